@@ -1,0 +1,48 @@
+"""How many CPUs this rank may use."""
+
+import math
+import os
+from pathlib import Path
+
+_MOST_WORKERS = 16
+
+
+def _quota(folder: Path) -> float:
+    try:
+        if (folder / "cpu.max").exists():
+            limit, period = (folder / "cpu.max").read_text().split()
+        else:
+            limit, period = ((folder / f"cpu.cfs_{name}_us").read_text() for name in ("quota", "period"))
+        return int(limit) / int(period) if int(limit) > 0 else math.inf
+    except (OSError, ValueError):  # No such controller, or the word "max".
+        return math.inf
+
+
+def cgroup_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The tightest CPU quota on this process's cgroup (v1 or v2) and those above it."""
+    folders = {root, root / "cpu"}
+    try:
+        lines = membership.read_text().splitlines()
+    except OSError:
+        lines = []
+    for line in lines:
+        _, controllers, name = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            base, own = root / "cpu" if controllers else root, Path(name.lstrip("/"))
+            folders.update(base / part for part in (own, *own.parents))
+    return min(map(_quota, folders))
+
+
+def usable_cpus(local_ranks: int | None = None) -> int:
+    """This rank's share of the CPUs that affinity and cgroups leave to the job."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    ranks = local_ranks or int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    # A launcher that binds each rank to CPUs of its own has already divided them.
+    bound = allowed * ranks <= (os.cpu_count() or 1) and int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) == allowed
+    return max(1, int(min(allowed if bound else allowed / ranks, cgroup_limit() / ranks)))
+
+
+def auto_workers(local_ranks: int | None = None) -> int:
+    """One worker a CPU, less one for the training loop where there are more than four."""
+    cpus = usable_cpus(local_ranks)
+    return min(_MOST_WORKERS, cpus - 1 if cpus > 4 else cpus)

@@ -1,0 +1,35 @@
+"""The errors we raise, the logger we write to, and checks of plain arguments."""
+
+import logging
+import operator
+from typing import Any
+
+log = logging.getLogger("lit_prefetch")
+
+
+class DataError(ValueError):
+    """A file, a record or a sample cannot be used. The message says where it is and what to do."""
+
+
+def whole(name: str, value: Any, minimum: int = 1) -> int:
+    """Return ``value`` as an int, or raise an error that names the argument."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool) or number < minimum:
+        raise ValueError(f"{name} must be a whole number of at least {minimum}, not {value!r}")
+    return number
+
+
+def seconds(name: str, value: float | None) -> float | None:
+    if value is not None and not (isinstance(value, int | float) and value > 0):
+        raise ValueError(f"{name} must be a positive number of seconds or None, not {value!r}")
+    return value
+
+
+def describe(loader: object) -> str:
+    """A short name for a loader in messages, such as ``DataLoader(MNIST)``."""
+    name = getattr(loader, "__qualname__", None) or type(loader).__name__
+    dataset = getattr(loader, "dataset", None)
+    return name if dataset is None else f"{name}({type(dataset).__name__})"

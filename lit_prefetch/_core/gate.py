@@ -1,0 +1,90 @@
+"""Hold every loading thread between two items, for a fork or a CUDA graph capture.
+
+A child forked while another thread holds a lock (torch's generator, a logger, a decoder) inherits
+that lock closed and hangs. So loading threads work inside ``with working``, and every fork waits for them.
+"""
+
+import logging  # noqa: F401  Fork hooks run newest first, and ours must run before logging takes its lock.
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+# An item that has run for this long is taken to be blocked on I/O, and is not waited for.
+_PATIENCE = 5.0
+
+
+class _Gate:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._changed = threading.Condition()
+        self._working: dict[int, float] = {}
+        self._pausing: list[int] = []
+
+    def __enter__(self) -> None:
+        me = threading.get_ident()
+        with self._changed:
+            while self._pausing and me not in self._pausing:
+                self._changed.wait()
+            self._working[me] = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        with self._changed:
+            self._working.pop(threading.get_ident(), None)
+            if self._pausing:
+                self._changed.notify_all()
+
+    def pause(self) -> None:
+        me = threading.get_ident()
+        with self._changed:
+            self._pausing.append(me)
+            self._changed.notify_all()
+            while others := [since for who, since in self._working.items() if who not in self._pausing]:
+                left = max(others) + _PATIENCE - time.monotonic()
+                if left <= 0:
+                    break
+                self._changed.wait(left)
+
+    def resume(self) -> None:
+        me = threading.get_ident()
+        with self._changed:
+            if me in self._pausing:
+                self._pausing.remove(me)
+            self._changed.notify_all()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Step aside while waiting for another loading thread, which could else be held for ever."""
+        me = threading.get_ident()
+        was_working, pauses = me in self._working, self._pausing.count(me)
+        if was_working:
+            self.__exit__()
+        for _ in range(pauses):
+            self.resume()
+        try:
+            yield
+        finally:
+            for _ in range(pauses):
+                self.pause()
+            if was_working:
+                self.__enter__()
+
+
+working = _Gate()
+waiting = working.waiting
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=working.pause, after_in_parent=working.resume, after_in_child=working.reset)
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Let every loading thread finish its item, and hold them all until the block ends."""
+    try:
+        working.pause()
+        yield
+    finally:
+        working.resume()

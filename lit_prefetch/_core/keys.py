@@ -1,0 +1,89 @@
+"""Counter-based randomness: every draw is a pure function of a key and a position.
+
+Checkpoints hold only a seed and a position, so these functions are part of the state format. They use
+no library's random stream, which may change between versions.
+"""
+
+import hashlib
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+_MASK = (1 << 64) - 1
+_GOLDEN, _MUL1, _MUL2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # SplitMix64
+_TABLE_LIMIT = 1 << 16
+_BLOCK = 1 << 13
+
+
+def derive(*parts: int | str) -> int:
+    """A 63-bit key that depends on every part."""
+    text = "\0".join(map(str, parts)).encode(errors="surrogateescape")
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 1
+
+
+def digest(*buffers: Any) -> str:
+    """A short hash of the bytes of ``buffers``."""
+    state = hashlib.blake2b(digest_size=8)
+    for buffer in buffers:
+        state.update(buffer)
+    return state.hexdigest()
+
+
+def key_at(key: int, position: int) -> int:
+    z = (key + (position + 1) * _GOLDEN) & _MASK
+    z = ((z ^ (z >> 30)) * _MUL1) & _MASK
+    z = ((z ^ (z >> 27)) * _MUL2) & _MASK
+    return z ^ (z >> 31)
+
+
+def keys_at(key: int, positions: NDArray[Any]) -> NDArray[np.uint64]:
+    """``key_at`` over an array."""
+    z = (positions.astype(np.uint64) + np.uint64(1)) * np.uint64(_GOLDEN) + np.uint64(key)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(_MUL1)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(_MUL2)
+    return z ^ (z >> np.uint64(31))
+
+
+def uniform(key: int, start: int, stop: int) -> NDArray[np.float64]:
+    """The numbers in [0, 1) at positions ``start`` to ``stop``."""
+    return (keys_at(key, np.arange(start, stop)) >> np.uint64(11)).astype(np.float64) * 2.0**-53
+
+
+def shuffled(key: int, size: int) -> Indices:
+    return np.argsort(keys_at(key, np.arange(size)), kind="stable").astype(np.int64)
+
+
+class Permutation:
+    """A shuffle of ``range(size)`` that is read by position, in constant memory whatever the size."""
+
+    def __init__(self, key: int, size: int) -> None:
+        self._key, self._size = key, size
+        self._cached: tuple[int, Indices] = (0, np.empty(0, np.int64))
+
+    def __call__(self, start: int, stop: int) -> Indices:
+        first, block = self._cached
+        if not first <= start <= stop <= first + len(block):
+            if self._size <= _TABLE_LIMIT:
+                first, block = 0, shuffled(self._key, self._size)
+            else:
+                first, block = start, self._walk(start, min(self._size, max(stop, start + _BLOCK)))
+            self._cached = (first, block)
+        return block[start - first : stop - first]
+
+    def _walk(self, start: int, stop: int) -> Indices:
+        # The network permutes a power of four; applying it again to a value out of range ends in range.
+        values = self._feistel(np.arange(start, stop, dtype=np.uint64))
+        while len(outside := np.flatnonzero(values >= self._size)):
+            values[outside] = self._feistel(values[outside])
+        return values.astype(np.int64)
+
+    def _feistel(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        half = np.uint64(((self._size - 1).bit_length() + 1) // 2)
+        mask = np.uint64((1 << int(half)) - 1)
+        left, right = values >> half, values & mask
+        for turn in range(6):
+            left, right = right, left ^ (keys_at(key_at(self._key, turn), right) & mask)
+        return np.asarray((left << half) | right, np.uint64)

@@ -1,0 +1,85 @@
+"""Walk a nested batch, keeping the type of every container."""
+
+import copy
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+
+_ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
+
+
+def movable(value: object) -> bool:
+    """Whether this is an object, other than a tensor, that knows how to move itself."""
+    return not isinstance(value, torch.Tensor | type) and callable(getattr(value, "to", None))
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any, leaf: Callable[[Any], bool] | None = None) -> Any:
+    """Apply ``function`` to all but containers, strings and numbers. ``value`` is never modified.
+
+    A container for which ``leaf`` holds is not entered. One whose items all stay is returned itself.
+    """
+    if type(value) in _ATOMS:
+        return value
+    if isinstance(value, torch.Tensor) or (leaf is not None and leaf(value)):
+        return function(value)
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping):
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        old = [getattr(value, name) for name in names]
+    elif isinstance(value, Mapping):
+        names, old = list(value.keys()), list(value.values())
+    elif isinstance(value, list | tuple | deque | set | frozenset):
+        names, old = [], list(value)
+    else:
+        return function(value)
+    new = [map_leaves(function, item, leaf) for item in old]
+    if all(a is b for a, b in zip(old, new, strict=True)):
+        return value
+    return _rebuild(value, names, new)
+
+
+def _rebuild(original: Any, names: list[Any], items: list[Any]) -> Any:
+    kind = type(original)
+    if isinstance(original, dict) or (isinstance(original, MutableMapping) and hasattr(kind, "__copy__")):
+        clone = copy.copy(original)
+        for name, item in zip(names, items, strict=True):
+            clone[name] = item
+        return clone
+    if isinstance(original, Mapping):  # A shallow copy would share its storage with the original.
+        return kind(dict(zip(names, items, strict=True)))
+    if dataclasses.is_dataclass(original):
+        record = copy.copy(original)
+        for name, item in zip(names, items, strict=True):
+            object.__setattr__(record, name, item)
+        return record
+    if isinstance(original, list | deque):
+        sequence = copy.copy(original)
+        sequence.clear()
+        sequence.extend(items)
+        return sequence
+    return kind(*items) if hasattr(original, "_fields") else kind(items)
+
+
+def leaves(value: Any, leaf: Callable[[Any], bool] | None = None) -> list[Any]:
+    found: list[Any] = []
+
+    def note(item: Any) -> Any:
+        found.append(item)
+        return item
+
+    map_leaves(note, value, leaf)
+    return found
+
+
+def count_samples(batch: Any) -> int:
+    """The length of the first array in ``batch``, or 1 if it has none."""
+    if isinstance(batch, dict | list | tuple) and batch:
+        first = next(iter(batch.values() if isinstance(batch, dict) else batch))
+        if isinstance(first, torch.Tensor) and first.dim():  # The common case, without a walk.
+            return first.size(0)
+    for value in leaves(batch):
+        if getattr(value, "ndim", 0):
+            return int(value.size(0) if isinstance(value, torch.Tensor) else value.shape[0])
+    return 1

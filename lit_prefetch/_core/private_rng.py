@@ -1,0 +1,161 @@
+"""Give one thread a torch generator of its own, without a change to the code that draws.
+
+Torch's default generator is shared by all threads, so draws from a loading thread would interleave
+with the model's, differently in every run.
+"""
+
+import os
+import random
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional, init
+from torch.overrides import TorchFunctionMode
+
+
+def _named(owner: object, names: str) -> list[Any]:
+    return [getattr(owner, name) for name in names.split()]
+
+
+def _randint_like(generator: torch.Generator, input: torch.Tensor, *bounds: int, **options: Any) -> Any:
+    bounds += tuple(options.pop(name) for name in ("low", "high") if name in options)
+    return torch.empty_like(input, **options).random_(*bounds, generator=generator)
+
+
+def _dropout(
+    generator: torch.Generator, input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> torch.Tensor:
+    if not training or not 0 < p < 1:
+        return functional.dropout(input, p, training, inplace)
+    keep = torch.empty_like(input).bernoulli_(1 - p, generator=generator).div_(1 - p)
+    return input.mul_(keep) if inplace else input * keep
+
+
+# These take no generator in some or all supported versions of torch. Each stand-in draws the same numbers.
+_STAND_INS: dict[Any, Callable[..., Any]] = {
+    torch.rand_like: lambda g, input, **options: torch.empty_like(input, **options).uniform_(generator=g),
+    torch.randn_like: lambda g, input, **options: torch.empty_like(input, **options).normal_(generator=g),
+    torch.randint_like: _randint_like,
+    functional.dropout: _dropout,
+}
+_RANDOM = frozenset(
+    _named(torch, "rand randn randint randperm normal bernoulli binomial multinomial poisson")
+    + _named(torch, "_standard_gamma _sample_dirichlet")
+    + _named(torch.Tensor, "random_ uniform_ normal_ bernoulli bernoulli_ multinomial")
+    + _named(torch.Tensor, "exponential_ geometric_ cauchy_ log_normal_")
+    + _named(init, "uniform_ normal_ kaiming_uniform_")
+    + list(_STAND_INS)
+)
+
+
+class PrivateRandom(TorchFunctionMode):
+    """Inside ``with``, this thread's torch draws come from generators seeded by ``seed``."""
+
+    def __init__(self, seed: int = 0) -> None:
+        super().__init__()
+        self._seed = seed
+        self._generators: dict[torch.device, torch.Generator] = {}
+        self._seeded: set[torch.device] = set()
+        self._outer: PrivateRandom | None = None
+
+    def reseed(self, seed: int) -> None:
+        # Seeding is put off until a draw, because most samples of most datasets make none.
+        self._seed = seed
+        self._seeded.clear()
+
+    def generator(self, device: torch.device) -> torch.Generator:
+        if device not in self._seeded:
+            if device not in self._generators:
+                self._generators[device] = torch.Generator(device)
+            self._generators[device].manual_seed(self._seed)
+            self._seeded.add(device)
+        return self._generators[device]
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func not in _RANDOM or (kwargs and kwargs.get("generator") is not None):
+            return func(*args, **kwargs) if kwargs else func(*args)
+        options = {name: value for name, value in (kwargs or {}).items() if name != "generator"}
+        tensors = (value.device for value in (*args, *options.values()) if isinstance(value, torch.Tensor))
+        device = torch.device(options.get("device") or next(tensors, _CPU))
+        if device.type == "meta":
+            return func(*args, **options)
+        if func in _STAND_INS:
+            return _STAND_INS[func](self.generator(device), *args, **options)
+        return func(*args, **options, generator=self.generator(device))
+
+    def __enter__(self) -> "PrivateRandom":
+        self._outer, _thread.mode = _thread.mode, self
+        _router.hold(+1)
+        TorchFunctionMode.__enter__(self)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        TorchFunctionMode.__exit__(self, *error)
+        _router.hold(-1)
+        _thread.mode = self._outer
+
+
+class _Thread(threading.local):
+    mode: PrivateRandom | None = None
+
+
+class _Router:
+    """Stands in for the generator behind ``torch.manual_seed`` and ``torch.set_rng_state``.
+
+    Datasets reseed to give an image and its mask the same crop. On a loading thread that has to reach
+    the private generator, and must leave the model's alone. Other threads get torch's own.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._users = 0
+
+    def hold(self, change: int) -> None:
+        with self._lock:
+            self._users += change
+            vars(torch.random)["default_generator"] = self if self._users else torch.default_generator
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_thread.mode.generator(_CPU) if _thread.mode else torch.default_generator, name)
+
+
+_CPU = torch.device("cpu")
+_thread = _Thread()
+_router = _Router()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_router.after_fork)
+
+
+def _seed_numpy_and_random(seed: int) -> None:
+    np.random.seed(seed & 0xFFFFFFFF)
+    random.seed(seed)
+
+
+def seed_process(seed: int) -> None:
+    """Seed torch, numpy and ``random`` in a process that does nothing but load."""
+    if _thread.mode is not None:  # Forked from a thread that was inside a private generator.
+        _thread.mode.reseed(seed)
+    torch.default_generator.manual_seed(seed)
+    _seed_numpy_and_random(seed)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed torch, numpy and ``random`` for a short block, and put them back as they were."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    _seed_numpy_and_random(seed)
+    try:
+        with PrivateRandom(seed):
+            yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)

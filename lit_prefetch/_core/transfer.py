@@ -1,0 +1,148 @@
+"""Move batches to a device: on a side stream under CUDA, and plainly anywhere else."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from lit_prefetch._core.nesting import leaves, map_leaves, movable
+from lit_prefetch._core.private_rng import PrivateRandom
+
+Transform = Callable[[Any], Any]
+
+
+class Sent(NamedTuple):
+    """A batch on its way. ``event`` marks the end of its work on the side stream, if there is any."""
+
+    batch: Any
+    event: Any = None
+    # False where some of it must be moved on the consumer's stream, and so the transform must wait.
+    complete: bool = True
+
+
+def resolve_device(device: torch.device | str | int | None) -> torch.device:
+    """``None`` is the current accelerator if there is one. A CUDA device always gets its index."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if chosen.type == "cuda":
+        if not torch.cuda.is_available():
+            raise RuntimeError(f"device {chosen} was asked for, but CUDA is not available; use device='cpu'")
+        if chosen.index is None:
+            return torch.device("cuda", torch.cuda.current_device())
+    return chosen
+
+
+def move(batch: Any, device: torch.device) -> Any:
+    """Move every tensor, and every object that has a ``to``, on the current stream."""
+
+    def one(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(device, non_blocking=device.type == "cuda")
+        moved = value.to(device) if movable(value) else None
+        return value if moved is None else moved
+
+    return map_leaves(one, batch, movable)
+
+
+def apply_transform(transform: Transform, batch: Any, seed: int) -> Any:
+    """Run a device transform with draws of its own, so that they are the same on any thread."""
+    if getattr(transform, "_draws_nothing", False):
+        return transform(batch)
+    with PrivateRandom(seed):
+        return transform(batch)
+
+
+def _plain(value: Any) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_quantized)
+    )
+
+
+def _needs_consumer(value: Any) -> bool:
+    # Neither has a record_stream that covers its memory, so it must be allocated where it is used.
+    return not _plain(value) if isinstance(value, torch.Tensor) else movable(value)
+
+
+def pin(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.device.type != "cpu" or tensor.is_pinned():
+        return tensor
+    # pin_memory() cannot write to the overlapping elements of an expanded tensor.
+    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+
+
+def pin_batch(batch: Any) -> Any:
+    def custom(value: Any) -> bool:
+        return not isinstance(value, torch.Tensor) and hasattr(value, "pin_memory")
+
+    return map_leaves(lambda v: pin(v) if _plain(v) else v.pin_memory() if custom(v) else v, batch, custom)
+
+
+class Transfer:
+    """One loader's way to one device. ``send`` runs on the producer and ``receive`` on the consumer."""
+
+    def __init__(self, device: torch.device, transform: Transform | None = None) -> None:
+        self.device, self.transform = device, transform
+        self._stream: Any = None
+        self._unprotected: Any = None
+        if isinstance(transform, torch.nn.Module):
+            transform.to(device)
+
+    @property
+    def works_ahead(self) -> bool:
+        """Whether ``send`` has work for a thread. MPS and the like may be used from one thread only."""
+        return self.device.type == "cuda" or (self.device.type == "cpu" and self.transform is not None)
+
+    def send(self, batch: Any, seed: int) -> Sent:
+        if self.device.type == "cuda":
+            return self._send_on_stream(batch, seed)
+        return Sent(self._finish(batch, seed))
+
+    def receive(self, sent: Sent, seed: int) -> Any:
+        if sent.event is not None:
+            consumer = torch.cuda.current_stream(self.device)
+            self._wait_for(sent.event, consumer)
+            self._keep_alive(sent.batch, consumer)
+        return sent.batch if sent.complete else self._finish(sent.batch, seed)
+
+    def _finish(self, batch: Any, seed: int) -> Any:
+        batch = move(batch, self.device)
+        return batch if self.transform is None else apply_transform(self.transform, batch, seed)
+
+    def _send_on_stream(self, batch: Any, seed: int) -> Sent:
+        if self._stream is None:
+            self._stream = torch.cuda.Stream(self.device)
+            # The transform's own parameters were copied on the default stream.
+            self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        found = leaves(batch, movable)
+        complete = self._unprotected is None and not any(map(_needs_consumer, found))
+        if any(_plain(value) and value.device == self.device for value in found):
+            # The source made these on its own stream, which may not have written them yet.
+            self._stream.wait_stream(torch.cuda.current_stream(self.device))
+            self._keep_alive(batch, self._stream)
+        with torch.cuda.stream(self._stream):
+            batch = map_leaves(self._copy, batch, movable)
+            if complete and self.transform is not None:
+                batch = apply_transform(self.transform, batch, seed)
+                if any(map(_needs_consumer, leaves(batch, movable))):
+                    # record_stream cannot protect this result: keep it, and let the consumer make the rest.
+                    self._unprotected = batch
+            event = torch.cuda.Event()
+            event.record(self._stream)
+        return Sent(batch, event, complete)
+
+    def _copy(self, value: Any) -> Any:
+        return pin(value).to(self.device, non_blocking=True) if _plain(value) else value
+
+    @staticmethod
+    def _wait_for(event: Any, stream: Any) -> None:
+        # Not wait_stream, which would also wait for the copies of later batches.
+        stream.wait_event(event)
+
+    def _keep_alive(self, batch: Any, stream: Any) -> None:
+        # Else the allocator hands a freed tensor's memory to the next copy while `stream` still reads it.
+        for value in leaves(batch):
+            if _plain(value) and value.device == self.device:
+                value.record_stream(stream)
