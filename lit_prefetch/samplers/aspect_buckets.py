@@ -1,0 +1,64 @@
+"""``AspectBuckets``: one resolution a batch."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lit_prefetch._core.errors import whole
+from lit_prefetch._core.keys import Indices, keys_at, shuffled
+from lit_prefetch.samplers.columns import column, one_each
+from lit_prefetch.samplers.order import Job, Order, Sampler, Span, Stepped, table
+
+
+class AspectBuckets(Sampler):
+    """Puts each image in the bucket nearest to its aspect ratio, and takes each step from one bucket.
+
+    The built-in transforms produce the bucket's size. Others read it from ``images.target_size()``.
+
+    Args:
+        buckets: The (height, width) of each bucket.
+        sizes: Each image's (height, width). The default is the dataset's ``image_sizes``.
+    """
+
+    def __init__(self, buckets: Sequence[Sequence[int]], *, sizes: ArrayLike | None = None) -> None:
+        if not len(buckets) or any(np.shape(bucket) != (2,) for bucket in buckets):
+            raise ValueError(f"buckets must be a list of (height, width) pairs, not {buckets!r}")
+        self.buckets = [(whole("a bucket's height", h), whole("a bucket's width", w)) for h, w in buckets]
+        self.sizes = None if sizes is None else np.asarray(sizes)
+
+    def _assign(self, dataset: Any) -> Indices:
+        sizes = column(dataset, lambda d: getattr(d, "image_sizes", None)) if self.sizes is None else self.sizes
+        if sizes is None or sizes.shape[1:] != (2,) or (sizes <= 0).any():
+            raise ValueError(
+                "AspectBuckets needs a positive (height, width) for each image: pass sizes=, "
+                f"or give {type(dataset).__name__} an `image_sizes` attribute"
+            )
+        one_each("sizes", sizes, dataset)
+        ratios = np.log([height / width for height, width in self.buckets])
+        ranked = np.argsort(ratios, kind="stable")
+        between = (ratios[ranked][1:] + ratios[ranked][:-1]) / 2
+        return np.asarray(ranked[np.searchsorted(between, np.log(sizes[:, 0] / sizes[:, 1]))], np.int64)
+
+    def _order(self, job: Job) -> Order:
+        bucket_of: Indices = job.once(self, lambda: self._assign(job.dataset))
+        take = table(np.lexsort((keys_at(self._key(job, job.epoch), np.arange(len(bucket_of))), bucket_of)))
+        batch, first, steps = job.global_batch, 0, []
+        for bucket, count in enumerate(np.bincount(bucket_of).tolist()):
+            edges = list(range(first, first + count + 1, batch))
+            if (rest := count % batch) and not job.drop_last:
+                if count > batch and rest * 2 < batch:
+                    # Even out the last two steps, in a way that does not depend on the number of ranks.
+                    edges[-1] -= (batch - rest) // 2
+                edges.append(first + count)
+            steps += [(low, high, bucket) for low, high in itertools.pairwise(edges)]
+            first += count
+        places = shuffled(self._key(job, job.epoch, "steps"), len(steps))
+
+        def span(step: int) -> Span:
+            low, high, bucket = steps[places[step]]
+            return Span(take, low, high, size=self.buckets[bucket])
+
+        return Stepped(len(steps), span)

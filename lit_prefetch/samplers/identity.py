@@ -1,0 +1,62 @@
+"""``Identity``: batches of P identities with K samples each."""
+
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from lit_prefetch._core.errors import whole
+from lit_prefetch._core.keys import Indices, keys_at, shuffled
+from lit_prefetch.samplers.columns import class_numbers
+from lit_prefetch.samplers.order import Job, Order, Sampler, Span, Stepped
+
+
+class Identity(Sampler):
+    """Each rank's batch holds ``batch_size / samples_per_identity`` identities, and no two ranks share one.
+
+    An epoch goes round the identities until every sample is served. An identity with too few samples
+    repeats them, and a round's last step is filled with other identities, or dropped with ``drop_last``.
+
+    Args:
+        labels: Each sample's identity. The default is the dataset's ``targets`` or ``labels``.
+    """
+
+    def __init__(self, samples_per_identity: int = 4, *, labels: ArrayLike | None = None) -> None:
+        self.samples_per_identity = whole("samples_per_identity", samples_per_identity)
+        self.labels = None if labels is None else np.asarray(labels)
+
+    def _order(self, job: Job) -> Order:
+        each = self.samples_per_identity
+        if job.batch_size % each:
+            raise ValueError(f"batch_size {job.batch_size} is not a multiple of samples_per_identity {each}")
+        identity: Indices = job.once(self, lambda: class_numbers(job.dataset, self.labels, self))
+        counts = np.bincount(identity)
+        per_step = job.global_batch // each
+        if per_step > len(counts):
+            raise ValueError(
+                f"a step of {job.global_batch} samples needs {per_step} identities, but there are only "
+                f"{len(counts)}; lower batch_size or raise samples_per_identity"
+            )
+        members = np.lexsort((keys_at(self._key(job, job.epoch), np.arange(len(identity))), identity))
+        firsts = np.cumsum(counts) - counts
+        groups = -(-counts // each)
+        in_round = np.cumsum(np.bincount(groups)[::-1])[::-1][1:]
+        ends = np.cumsum(in_round // per_step if job.drop_last else -(-in_round // per_step))
+        steps = int(ends[-1])
+        # Late rounds hold only the large identities, so the steps of all rounds are mixed.
+        places = shuffled(self._key(job, job.epoch, "steps"), steps)
+
+        @lru_cache(maxsize=64)
+        def line_up(turn: int) -> Indices:
+            everyone = shuffled(self._key(job, job.epoch, "round", turn), len(counts))
+            return everyone[np.argsort(groups[everyone] <= turn, kind="stable")]
+
+        def span(step: int) -> Span:
+            turn = int(np.searchsorted(ends, places[step], "right"))
+            first = (int(places[step]) - (int(ends[turn - 1]) if turn else 0)) * per_step
+            chosen = line_up(turn).take(range(first, first + per_step), mode="wrap")[:, None]
+            batch = members[firsts[chosen] + (turn * each + np.arange(each)) % counts[chosen]].ravel()
+            start = step * job.global_batch
+            return Span(lambda low, high: batch[low - start : high - start], start, start + len(batch))
+
+        return Stepped(steps, span)

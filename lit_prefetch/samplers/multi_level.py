@@ -1,0 +1,67 @@
+"""``MultiLevel``: a shuffle that keeps to a few list files at a time."""
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from lit_prefetch._core.errors import whole
+from lit_prefetch._core.keys import Indices, Permutation, derive, shuffled
+from lit_prefetch.samplers.order import Flat, Job, Order, Sampler, Span, Stepped, Take, chain
+
+
+class MultiLevel(Sampler):
+    """Shuffles the files of a nested ``IndexFile`` (or TFRecord shards), then each few files' records.
+
+    A pass holds every record once, whatever the size of its file, and ranks are disjoint.
+
+    Args:
+        files_at_once: How many files are mixed at a time.
+        steps_per_epoch: Make an epoch this many steps. The next goes on where it stopped.
+        endless: Make one epoch that never ends.
+    """
+
+    def __init__(self, *, files_at_once: int = 8, steps_per_epoch: int | None = None, endless: bool = False) -> None:
+        if endless and steps_per_epoch is not None:
+            raise ValueError("MultiLevel takes steps_per_epoch or endless, not both")
+        self.files_at_once = whole("files_at_once", files_at_once)
+        self.steps_per_epoch = None if steps_per_epoch is None else whole("steps_per_epoch", steps_per_epoch)
+        self.endless = endless
+
+    def _counts(self, dataset: Any) -> Indices:
+        return np.asarray(getattr(dataset, "records_per_file", [len(dataset)]), np.int64)
+
+    def _order(self, job: Job) -> Order:
+        size, counts = len(job.dataset), self._counts(job.dataset)
+        if not size or (self.steps_per_epoch is None and not self.endless):
+            return Flat(job, size, self._pass(counts, self._key(job, job.epoch)))
+        if self.steps_per_epoch is None:
+            return Flat(job, None, chain(size, lambda n: self._pass(counts, self._key(job, job.epoch, n))))
+        batch = job.global_batch
+        first = job.epoch * self.steps_per_epoch * batch
+        take = chain(size, lambda n: self._pass(counts, self._key(job, n)), first)
+        return Stepped(self.steps_per_epoch, lambda step: Span(take, step * batch, (step + 1) * batch))
+
+    def _pass(self, counts: Indices, key: int) -> Take:
+        files = shuffled(key, len(counts))
+        files = files[counts[files] > 0]
+        # Lay the shuffled files end to end, then shuffle within each group of them.
+        ends = np.cumsum(counts[files])
+        shift = np.cumsum(counts)[files] - ends
+        edges = np.append(np.append(0, ends)[: -1 : self.files_at_once], ends[-1:])
+
+        @lru_cache(maxsize=2)
+        def within(group: int) -> Permutation:
+            return Permutation(derive(key, group), int(edges[group + 1] - edges[group]))
+
+        def take(start: int, stop: int) -> Indices:
+            parts = []
+            while start < stop:
+                group = int(np.searchsorted(edges, start, "right")) - 1
+                low, high = int(edges[group]), min(stop, int(edges[group + 1]))
+                parts.append(low + within(group)(start - low, high - low))
+                start = high
+            places = np.concatenate(parts)
+            return np.asarray(places + shift[np.searchsorted(ends, places, "right")])
+
+        return take

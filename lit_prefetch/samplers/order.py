@@ -1,0 +1,200 @@
+"""The global order of an epoch, and the one place where it is cut into ranks' batches."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from lit_prefetch._core.keys import Indices, derive, digest
+from lit_prefetch._core.sample import Size
+
+# The dataset indices at positions start to stop.
+Take = Callable[[int, int], Indices]
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that an order may depend on."""
+
+    dataset: Any
+    seed: int
+    epoch: int
+    batch_size: int
+    rank: int = 0
+    world_size: int = 1
+    drop_last: bool = False
+    # Kept by the loader from epoch to epoch, for what a sampler reads from the dataset once.
+    memo: dict[Any, Any] = field(default_factory=dict)
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.world_size
+
+    def once(self, owner: object, compute: Callable[[], Any]) -> Any:
+        key = (id(owner), id(self.dataset), len(self.dataset))
+        if key not in self.memo:
+            self.memo[key] = compute()
+        return self.memo[key]
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One rank's batch: what to load, and the global position that seeds its first sample."""
+
+    indices: list[Any]
+    position: int
+    padding: int = 0
+    source: str | None = None
+    size: Size | None = None
+
+
+@dataclass(frozen=True)
+class Span:
+    """One step of all ranks together: positions ``start`` to ``stop`` of ``take``."""
+
+    take: Take
+    start: int
+    stop: int
+    source: str | None = None
+    size: Size | None = None
+    # Where the ranks' batches begin and end, if the span is not to be cut evenly.
+    cuts: tuple[int, ...] | None = None
+    # Added to positions where they would else repeat within an epoch, and so repeat their augmentation.
+    offset: int = 0
+
+    def share(self, rank: int, world_size: int) -> Draw:
+        """A run of the span. A rank left without one repeats a real batch, and says so in ``padding``."""
+        ranks = min(world_size, self.stop - self.start) if self.cuts is None else len(self.cuts) - 1
+        owner = rank % ranks
+        if self.cuts is None:
+            each, extra = divmod(self.stop - self.start, ranks)
+            low = self.start + owner * each + min(owner, extra)
+            high = low + each + (owner < extra)
+        else:
+            low, high = self.cuts[owner : owner + 2]
+        padding = high - low if rank >= ranks else 0
+        return Draw(self.take(low, high).tolist(), low + self.offset, padding, self.source, self.size)
+
+
+class Order(ABC):
+    """The steps of one epoch. ``steps`` is ``None`` where the end is unknown or there is none."""
+
+    steps: int | None
+
+    @abstractmethod
+    def walk(self, step: int = 0, position: int | None = None) -> Iterator[Span]:
+        """The spans from ``step`` on. An order that can, goes on from ``position`` instead."""
+
+    def step_at(self, position: int) -> int | None:
+        """The step number that leaves just enough steps for the rest, or ``None`` if there is none."""
+        return None
+
+
+class Stepped(Order):
+    """An order whose batches are made whole, and so depend on the global batch size."""
+
+    def __init__(self, steps: int | None, span: Callable[[int], Span | None]) -> None:
+        self.steps, self.span = steps, span
+
+    def walk(self, step: int = 0, position: int | None = None) -> Iterator[Span]:
+        for number in itertools.count(step) if self.steps is None else range(step, self.steps):
+            if (span := self.span(number)) is None:
+                return
+            yield span
+
+
+class Flat(Order):
+    """A sequence of samples that any batch size and world size can cut up."""
+
+    def __init__(self, job: Job, size: int | None, take: Take) -> None:
+        self.size, self.take, self._job = size, take, job
+        self.steps = self._steps_from(0)
+
+    def _steps_from(self, position: int) -> int | None:
+        if self.size is None:
+            return None
+        full, rest = divmod(max(0, self.size - position), self._job.global_batch)
+        return full + bool(rest and not self._job.drop_last)
+
+    def step_at(self, position: int) -> int:
+        if self.steps is None:
+            return position // self._job.global_batch
+        return self.steps - (self._steps_from(position) or 0)
+
+    def walk(self, step: int = 0, position: int | None = None) -> Iterator[Span]:
+        origin, first = (0, step) if position is None else (position, 0)
+        steps = self._steps_from(origin)
+        for number in itertools.count(first) if steps is None else range(first, steps):
+            yield Span(self.take, self._edge(origin, number), self._edge(origin, number + 1))
+
+    def _edge(self, origin: int, number: int) -> int:
+        job = self._job
+        edge = origin + number * job.global_batch
+        if self.size is None:
+            return edge
+        rest = self.size - edge
+        if number and 0 < rest < job.world_size and job.batch_size > 1 and not job.drop_last:
+            # Too few are left for every rank to get one: the last two steps share them evenly.
+            return self.size - (job.global_batch + rest) // 2
+        return min(edge, self.size)
+
+
+def chain(size: int, one_pass: Callable[[int], Take], first: int = 0) -> Take:
+    """Passes of ``size`` positions each, end to end, counted from position ``first``."""
+    cached = lru_cache(maxsize=2)(one_pass)
+
+    def take(start: int, stop: int) -> Indices:
+        start, stop, parts = start + first, stop + first, []
+        while start < stop:
+            number, low = divmod(start, size)
+            high = min(size, low + stop - start)
+            parts.append(cached(number)(low, high))
+            start += high - low
+        return np.concatenate(parts)
+
+    return take
+
+
+def table(indices: Any) -> Take:
+    return lambda start, stop: indices[start:stop]
+
+
+class Sampler(ABC):
+    """Describes the global order of an epoch. It holds no dataset, rank or seed."""
+
+    @abstractmethod
+    def _order(self, job: Job) -> Order: ...
+
+    def _prepare(self, job: Job) -> None:  # noqa: B027
+        """Called first, with the true rank and world size."""
+
+    def _shards(self, world_size: int) -> bool:
+        """Whether ranks divide the order among them. If not, each takes it whole."""
+        return True
+
+    def _is_pure(self) -> bool:
+        """Whether an order may be made early, on any thread, and comes out the same on every rank."""
+        return True
+
+    def _key(self, job: Job, *parts: int | str) -> int:
+        return derive(job.seed, "order", *parts)
+
+    def __repr__(self) -> str:
+        # Checkpoints store this to tell whether the sampler has changed.
+        def show(value: Any) -> str:
+            return f"<{digest(np.ascontiguousarray(value))}>" if isinstance(value, np.ndarray) else repr(value)
+
+        options = (f"{name}={show(value)}" for name, value in vars(self).items() if not name.startswith("_"))
+        return f"{type(self).__name__}({', '.join(options)})"
+
+
+def plan(sampler: Sampler, job: Job) -> tuple[Order, Job]:
+    """The order, and the job to cut it by: that of a lone rank where the ranks do not divide it."""
+    sampler._prepare(job)
+    if not sampler._shards(job.world_size):
+        job = replace(job, rank=0, world_size=1)
+    return sampler._order(job), job

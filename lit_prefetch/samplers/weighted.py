@@ -1,0 +1,68 @@
+"""``Weighted``: draw samples by weight."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from lit_prefetch._core.errors import whole
+from lit_prefetch._core.keys import uniform
+from lit_prefetch.samplers.columns import class_numbers, one_each
+from lit_prefetch.samplers.order import Flat, Job, Order, Sampler, table
+
+
+def checked_weights(weights: ArrayLike) -> NDArray[np.float64]:
+    values = np.asarray(weights, np.float64)
+    if values.ndim != 1 or not np.isfinite(values).all() or (values < 0).any() or not values.any():
+        raise ValueError("weights must be a flat list of finite numbers, none negative and not all zero")
+    return values
+
+
+def pick(cumulative: NDArray[Any], draws: NDArray[Any]) -> NDArray[np.int64]:
+    """The entries that uniform ``draws`` fall on. One of weight zero is never picked."""
+    return np.asarray(np.searchsorted(cumulative, draws * cumulative[-1], "right"), np.int64)
+
+
+class Weighted(Sampler):
+    """Draws samples by ``weights``, or without them so that every class is equally likely.
+
+    Args:
+        labels: The classes to balance. The default is the dataset's ``targets`` or ``labels``.
+        num_samples: The length of an epoch over all ranks. The default is the dataset's.
+    """
+
+    def __init__(
+        self,
+        weights: ArrayLike | None = None,
+        *,
+        labels: ArrayLike | None = None,
+        num_samples: int | None = None,
+        replacement: bool = True,
+    ) -> None:
+        if weights is not None and labels is not None:
+            raise ValueError("Weighted takes weights or labels, not both")
+        self.weights = None if weights is None else checked_weights(weights)
+        self.labels = None if labels is None else np.asarray(labels)
+        self.num_samples = None if num_samples is None else whole("num_samples", num_samples)
+        self.replacement = replacement
+
+    def _weights(self, dataset: Any) -> NDArray[Any]:
+        if self.weights is not None:
+            return one_each("weights", self.weights, dataset)
+        classes = class_numbers(dataset, self.labels, self)
+        return np.asarray(1.0 / np.bincount(classes)[classes])
+
+    def _order(self, job: Job) -> Order:
+        key = self._key(job, job.epoch)
+        if self.replacement:
+            cumulative = job.once(self, lambda: np.cumsum(self._weights(job.dataset)))
+            size = self.num_samples or len(job.dataset)
+            return Flat(job, size, lambda start, stop: pick(cumulative, uniform(key, start, stop)))
+        weights = self._weights(job.dataset)
+        possible = np.flatnonzero(weights)
+        size = self.num_samples or len(possible)
+        if size > len(possible):
+            raise ValueError(f"cannot draw {size} of {len(possible)} samples without replacement")
+        # The order in which exponential clocks with these rates ring is a draw without replacement.
+        rings = -np.log1p(-uniform(key, 0, len(possible))) / weights[possible]
+        return Flat(job, size, table(possible[np.argsort(rings, kind="stable")]))
