@@ -1,0 +1,7 @@
+"""Map-style datasets over image folders, index files and TFRecord shards."""
+
+from lit_prefetch.datasets.image_folder import ImageFolder
+from lit_prefetch.datasets.index_file import IndexFile
+from lit_prefetch.datasets.tfrecords import TFRecordImages, TFRecords
+
+__all__ = ["ImageFolder", "IndexFile", "TFRecordImages", "TFRecords"]

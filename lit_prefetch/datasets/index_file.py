@@ -1,0 +1,100 @@
+"""``IndexFile``: records listed in text or JSON files."""
+
+import codecs
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_prefetch._core import files
+from lit_prefetch._core.errors import DataError
+from lit_prefetch._core.keys import digest
+from lit_prefetch.datasets.base import Images, Transform
+from lit_prefetch.datasets.index_tree import record_files
+from lit_prefetch.datasets.record_file import Options
+from lit_prefetch.images.crops import CenterCrop
+
+
+class IndexFile(Images):
+    """A dict for each record of an index. With ``image_size`` or a ``transform`` it has the ``image`` too.
+
+    Only the offsets of the records are kept in memory. The path is in the field ``img_path``, or else in
+    the first field.
+
+    Args:
+        delimiter: Any string. The default is a comma, and a tab in a ``.tsv``.
+        path_prefix: A folder or URL to join each path to. A relative result is read from the index's folder.
+        prompt_prefix: Text to put before the field ``prompt``.
+        image_size: Resize and centre-crop each image to this size, unless a ``transform`` is given.
+        transform: A built-in crop, or any function of a Pillow image.
+        encoding: For files that are neither UTF-8 nor UTF-16.
+        header: Whether the first line is a header. By default it is one if it names the fields.
+        cache: A memory budget for decoded images, such as ``"8GB"``.
+    """
+
+    def __init__(
+        self,
+        path: files.PathLike,
+        fields: Sequence[str] = ("img_path", "prompt"),
+        delimiter: str | None = None,
+        path_prefix: files.PathLike = "",
+        *,
+        prompt_prefix: str = "",
+        image_size: int | Sequence[int] | None = None,
+        transform: Transform | None = None,
+        encoding: str | None = None,
+        header: bool | None = None,
+        cache: int | str | None = None,
+    ) -> None:
+        if isinstance(fields, str) or not fields or len(set(fields)) != len(fields):
+            raise ValueError(f"fields must be a list of different names, not {fields!r}")
+        if delimiter is not None and (not delimiter or "\n" in delimiter):
+            raise ValueError(f"delimiter must be some text without a line break, not {delimiter!r}")
+        if encoding is not None:
+            codecs.lookup(encoding)
+        if transform is None and image_size is not None:
+            transform = CenterCrop(image_size, min(image_size) if isinstance(image_size, Sequence) else image_size)
+        super().__init__(transform, cache)
+        self.path, self.fields = files.absolute(path), tuple(fields)
+        self.path_prefix, self.prompt_prefix = str(path_prefix), prompt_prefix
+        self._path_field = "img_path" if "img_path" in self.fields else self.fields[0]
+        self._files = record_files(self.path, Options(self.fields, delimiter, encoding, header))
+        self.records_per_file = np.array([len(file.starts) for file in self._files], np.int64)
+        self._firsts = np.append(0, np.cumsum(self.records_per_file))
+        if not len(self):
+            raise DataError(f"{self.path} holds no records")
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        index = self._checked(index)
+        record = self._record(index)
+        if self.transform is not None:
+            record["image"] = self._image(index)
+        return record
+
+    @cached_property
+    def targets(self) -> NDArray[Any] | None:
+        """The field ``label`` of every record, if there is one. Samplers read it."""
+        return np.array([self._record(i)["label"] for i in range(len(self))]) if "label" in self.fields else None
+
+    def sample_path(self, index: int) -> str:
+        return files.beside(self.path, str(self._record(index)[self._path_field]))
+
+    def _record(self, index: int) -> dict[str, Any]:
+        part = int(self._firsts.searchsorted(index, "right")) - 1
+        record = dict(zip(self.fields, self._files[part].values(index - self._firsts[part]), strict=True))
+        if self.path_prefix:
+            record[self._path_field] = files.join(self.path_prefix, str(record[self._path_field]))
+        if self.prompt_prefix and "prompt" in record:
+            record["prompt"] = f"{self.prompt_prefix}{record['prompt']}"
+        return record
+
+    def _image_bytes(self, index: int) -> bytes:
+        return files.read(self.sample_path(index))
+
+    def _fingerprint(self) -> str:
+        return digest(self.records_per_file, np.array([file.checksum for file in self._files], np.int64))

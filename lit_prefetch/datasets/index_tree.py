@@ -1,0 +1,62 @@
+"""Follow a nested index down to its files of records."""
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from lit_prefetch._core import files
+from lit_prefetch._core.errors import DataError
+from lit_prefetch.datasets.record_file import Options, RecordFile, scan_text, store_records
+from lit_prefetch.datasets.text import listed_names, read_text
+
+MAX_LEVELS = 8
+
+
+def _read_json(path: str, options: Options) -> tuple[int, list[Any]]:
+    try:
+        index = json.loads(read_text(path, options.encoding))
+    except json.JSONDecodeError as error:
+        raise DataError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
+    except RecursionError:
+        raise DataError(f"{path}: the JSON is nested too deeply") from None
+    level, entries = (index.get("index_level"), index.get("list")) if isinstance(index, dict) else (None, None)
+    if type(level) is not int or level < 1 or not isinstance(entries, list):
+        raise DataError(f'{path} must look like {{"index_level": 2, "list": ["part-0.txt"]}}')
+    if level > MAX_LEVELS:
+        raise DataError(f"{path}: index_level is {level}, past the limit of {MAX_LEVELS}")
+    return level, entries
+
+
+def _leaves(path: str, level: int, above: tuple[str, ...], options: Options) -> Iterator[tuple[str, list[Any] | None]]:
+    real = path if files.is_url(path) else os.path.realpath(path)
+    if real in above:
+        raise DataError(f"the index has a cycle: {' -> '.join((*above, real))}")
+    if len(above) >= MAX_LEVELS:
+        raise DataError(f"{path} is nested past the limit of {MAX_LEVELS} levels")
+    if path.lower().endswith(".json"):
+        level, entries = _read_json(path, options)
+        if level == 1:
+            yield path, entries
+            return
+        children = [(name, f"{path}, entry {number}") for number, name in enumerate(entries, 1)]
+    elif level == 1:
+        yield path, None
+        return
+    else:
+        children = listed_names(path, options.encoding)
+    for name, where in children:
+        if not isinstance(name, str) or not files.is_file(child := files.beside(path, name)):
+            raise FileNotFoundError(f"{where}: there is no file {name!r} beside it; check the name and index_level")
+        yield from _leaves(child, level - 1, (*above, real), options)
+
+
+def record_files(path: str, options: Options) -> list[RecordFile]:
+    if not files.is_file(path):
+        raise FileNotFoundError(f"there is no index file {path}")
+    # The whole tree is checked before the first file of records, which may be long, is scanned.
+    found = [
+        leaf if records is None else store_records(leaf, records, options)
+        for leaf, records in _leaves(path, 1, (), options)
+    ]
+    return [scan_text(leaf, options) if isinstance(leaf, str) else leaf for leaf in found]

@@ -1,0 +1,153 @@
+"""One TFRecord file: its framing, its compression and its index of offsets."""
+
+import itertools
+import os
+import struct
+import zlib
+from array import array
+from contextlib import suppress
+from typing import IO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_prefetch._core import disk_cache, files
+from lit_prefetch._core.errors import DataError
+
+_HEADER, _FOOTER = 12, 4
+_INDEX_MAGIC = b"LPIX\x01\0\0\0"
+_BLOCK = 1 << 20
+# Protobuf's own limit on a message.
+_LONGEST_RECORD = (1 << 31) - 1
+
+
+def _masked_crc(data: bytes) -> bytes:
+    import google_crc32c
+
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+def _length(header: bytes) -> int | None:
+    """The payload's length, if this is a sound header."""
+    sound = len(header) >= _HEADER and _masked_crc(header[:8]) == header[8:_HEADER]
+    return int.from_bytes(header[:8], "little") if sound else None
+
+
+def _is_compressed(head: bytes) -> bool:
+    # A plain record's length can look like either magic number, so its checksum is asked first.
+    if len(head) < 2 or _length(head) is not None:
+        return False
+    return head[:2] == b"\x1f\x8b" or (head[0] & 0x0F == 8 and int.from_bytes(head[:2], "big") % 31 == 0)
+
+
+def _inflate(path: str, target: IO[bytes], limit: int) -> None:
+    inflater, written = None, 0
+    with files.open_binary(path) as source:
+        while data := source.read(_BLOCK):
+            while data or inflater is not None:
+                inflater = inflater or zlib.decompressobj(zlib.MAX_WBITS | 32)
+                try:
+                    block = inflater.decompress(data, _BLOCK)
+                except zlib.error as error:
+                    raise DataError(f"{path} is damaged near inflated offset {written} ({error})") from None
+                if (written := written + len(block)) > limit:
+                    raise DataError(f"{path} inflates to more than {limit:,} bytes; raise max_inflated")
+                target.write(block)
+                if inflater.eof:  # gzip files that were joined have several members.
+                    data, inflater = inflater.unused_data, None
+                elif not (data := inflater.unconsumed_tail) and len(block) < _BLOCK:
+                    break
+    if inflater is not None:
+        raise DataError(f"{path} is cut short at inflated offset {written}")
+
+
+def read_dali_index(path: str) -> NDArray[np.int64] | None:
+    """The edges of the records in a DALI index, or ``None`` unless they follow each other from 0."""
+    try:
+        rows = np.array(files.read(path).split(), np.int64).reshape(-1, 2)
+    except (ValueError, OverflowError):
+        return None
+    edges = np.append(0, np.cumsum(rows[:, 1]))
+    return edges if (rows[:, 0] == edges[:-1]).all() and (rows[:, 1] >= _HEADER + _FOOTER).all() else None
+
+
+class Shard:
+    """Record i lies between ``edges[i]`` and ``edges[i + 1]`` of the plain, or inflated, file."""
+
+    def __init__(self, path: str, max_inflated: int) -> None:
+        self.path = self._plain = path
+        if _is_compressed(files.read(path, 0, _HEADER)):
+            self._plain = disk_cache.derived(path, "inflated-v1", lambda file: _inflate(path, file, max_inflated))
+        self._size = files.stamp(self._plain)[0]
+        edges = self._from_dali_index() if self._size else np.zeros(1, np.int64)
+        self.edges = self._from_cache() if edges is None else edges
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def where(self, number: int) -> str:
+        return f"{self.path}, record {number} at offset {self.edges[number]}"
+
+    def payload(self, number: int) -> bytes:
+        start, stop = int(self.edges[number]), int(self.edges[number + 1])
+        record = files.read(self._plain, start, stop)
+        if len(record) < stop - start:
+            raise DataError(f"{self.where(number)} is cut short")
+        if _length(record) != len(record) - _HEADER - _FOOTER:
+            raise DataError(
+                f"{self.where(number)} has a damaged header, or the file has changed since it was indexed "
+                "(remove a stale .idx file)"
+            )
+        payload = record[_HEADER:-_FOOTER]
+        if _masked_crc(payload) != record[-_FOOTER:]:
+            raise DataError(f"{self.where(number)} is damaged: its CRC does not match")
+        return payload
+
+    def content_mark(self) -> bytes:
+        """The last record's checksum, which tells apart files whose records have the same lengths."""
+        return files.read(self._plain, self._size - _FOOTER, self._size) if self._size else b""
+
+    def _from_dali_index(self) -> NDArray[np.int64] | None:
+        for path in dict.fromkeys((f"{self.path}.idx", f"{os.path.splitext(self.path)[0]}.idx")):
+            edges = read_dali_index(path) if files.is_file(path) else None
+            if edges is not None and edges[-1] == self._size:
+                probes = np.unique(np.linspace(0, len(edges) - 2, 8).astype(int))
+                spans = zip(edges[probes].tolist(), edges[probes + 1].tolist(), strict=True)
+                if all(
+                    _length(files.read(self._plain, start, start + _HEADER)) == stop - start - _HEADER - _FOOTER
+                    for start, stop in spans
+                ):
+                    return edges
+        return None
+
+    def _from_cache(self) -> NDArray[np.int64]:
+        def write(file: IO[bytes]) -> None:
+            body = self._scan().astype("<i8").tobytes()
+            file.write(_INDEX_MAGIC + body + _masked_crc(body))
+
+        with suppress(OSError):  # With no cache to write to, the file is scanned each time.
+            for attempt in range(2):
+                data = files.read(disk_cache.derived(self.path, "tfrecord-index-v1", write, rebuild=attempt > 0))
+                body = data[len(_INDEX_MAGIC) : -_FOOTER]
+                if data.startswith(_INDEX_MAGIC) and body and _masked_crc(body) == data[-_FOOTER:]:
+                    return np.frombuffer(body, "<i8").astype(np.int64)
+        return self._scan()
+
+    def _scan(self) -> NDArray[np.int64]:
+        edges = array("q", [0])
+        with files.open_binary(self._plain) as file:
+            for number in itertools.count():
+                if (offset := edges[-1]) == self._size:
+                    break
+                file.seek(offset)
+                header = file.read(_HEADER)
+                length, where = _length(header), f"{self.path}, record {number} at offset {offset}"
+                if len(header) < _HEADER:
+                    raise DataError(f"{where} is cut short")
+                if length is None:
+                    raise DataError(f"{where} has a header whose CRC does not match: damaged, or no TFRecord")
+                if length > min(_LONGEST_RECORD, self._size - offset - _HEADER - _FOOTER):
+                    raise DataError(f"{where} is cut short, or its length of {length:,} bytes is wrong")
+                edges.append(offset + _HEADER + length + _FOOTER)
+        return np.array(edges, np.int64)

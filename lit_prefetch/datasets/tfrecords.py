@@ -1,0 +1,171 @@
+"""``TFRecords`` and ``TFRecordImages``: shards read by record number, without TensorFlow."""
+
+import glob
+import importlib
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_prefetch._core import files as storage
+from lit_prefetch._core.errors import DataError
+from lit_prefetch._core.keys import digest
+from lit_prefetch._core.sample import finished
+from lit_prefetch.datasets.base import BuiltIn, Images, Transform
+from lit_prefetch.datasets.example_proto import parse, value_of
+from lit_prefetch.datasets.shard import Shard
+from lit_prefetch.datasets.text import listed_names
+from lit_prefetch.images.cache import parse_bytes
+
+Files = storage.PathLike | Sequence[storage.PathLike]
+
+
+def _glob(pattern: str) -> list[str]:
+    if not storage.is_url(pattern):
+        return glob.glob(pattern, recursive=True)
+    fs, inner = storage.filesystem(pattern)
+    return [fs.unstrip_protocol(name) for name in fs.glob(inner)]
+
+
+def _shard_paths(path: str, may_list: bool = True) -> list[str]:
+    if not storage.is_file(path):
+        pattern = os.path.join(glob.escape(path), "*") if os.path.isdir(path) else path
+        found = [name for name in _glob(pattern) if not name.endswith(".idx") and storage.is_file(name)]
+        if not found:
+            raise FileNotFoundError(f"no TFRecord file matches {path}")
+        return sorted(found)
+    if may_list and path.lower().endswith((".txt", ".list", ".lst")):
+        return [shard for name, _ in listed_names(path) for shard in _shard_paths(storage.beside(path, name), False)]
+    return [path]
+
+
+class TFRecords(BuiltIn):
+    """A dict of features for each Example or SequenceExample, in plain, gzip or zlib files.
+
+    A feature is an int64 array, a float32 array or a list of bytes, even if it has one value. A feature
+    list is a list of those.
+
+    Args:
+        files: A path, a folder, a glob, a list of these, or a ``.txt``, ``.list`` or ``.lst`` file that
+            names them a line each. Local or fsspec.
+        transform: A function of the dict.
+        max_inflated: The most that one compressed file may inflate to in the cache folder.
+    """
+
+    def __init__(self, files: Files, transform: Transform | None = None, *, max_inflated: int | str = "16GiB") -> None:
+        for module in ("google.protobuf", "google_crc32c"):
+            try:
+                importlib.import_module(module)
+            except ImportError as error:
+                raise ImportError(
+                    "TFRecord files need the `tfrecord` extra: pip install protobuf google-crc32c"
+                ) from error
+        given = [files] if isinstance(files, str | os.PathLike) else list(files)
+        self.files = [path for entry in given for path in _shard_paths(storage.absolute(entry))]
+        if not self.files:
+            raise DataError(f"{files!r} names no TFRecord file")
+        self.transform = transform
+        self._shards = [Shard(path, parse_bytes("max_inflated", max_inflated)) for path in self.files]
+        self.records_per_file = np.array([len(shard) for shard in self._shards], np.int64)
+        self._firsts = np.append(0, np.cumsum(self.records_per_file))
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __getitem__(self, index: int) -> Any:
+        features, sequences = parse(self.payload(index), self.sample_path(index))
+        finished("read")
+        record = {name: value_of(features[name]) for name in sorted(features)}
+        for name in sorted(sequences):
+            record[f"feature_lists/{name}" if name in features else name] = list(map(value_of, sequences[name]))
+        finished("decode")
+        return record if self.transform is None else self.transform(record)
+
+    def payload(self, index: int) -> bytes:
+        """The bytes of a record, checked against its CRC."""
+        shard, number = self._locate(index)
+        return shard.payload(number)
+
+    def sample_path(self, index: int) -> str:
+        shard, number = self._locate(index)
+        return shard.where(number)
+
+    def _locate(self, index: int) -> tuple[Shard, int]:
+        index = self._checked(index)
+        part = int(self._firsts.searchsorted(index, "right")) - 1
+        return self._shards[part], index - int(self._firsts[part])
+
+    def _fingerprint(self) -> str:
+        return digest(*(part for shard in self._shards for part in (shard.edges, shard.content_mark())))
+
+
+class TFRecordImages(Images):
+    """``(image, label)`` for each Example. ``files`` is as in ``TFRecords``, the rest as in ``ImageFolder``.
+
+    Args:
+        label_offset: Subtracted from each label: 1 turns 1..1000 into 0..999.
+    """
+
+    def __init__(
+        self,
+        files: Files,
+        transform: Transform | None = None,
+        label_offset: int = 0,
+        *,
+        image_key: str = "image/encoded",
+        label_key: str = "image/class/label",
+        cache: int | str | None = None,
+        max_inflated: int | str = "16GiB",
+    ) -> None:
+        super().__init__(transform, cache)
+        self._records = TFRecords(files, max_inflated=max_inflated)
+        self.files, self.records_per_file = self._records.files, self._records.records_per_file
+        self.image_key, self.label_key, self.label_offset = image_key, label_key, label_offset
+        # The labels of cached images, so that a hit reads nothing.
+        self._labels = None if cache is None else np.zeros(len(self), np.int64)
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        index = self._checked(index)
+        if self._labels is not None and self._cache is not None and self._cache.get(index) is not None:
+            return self._image(index), int(self._labels[index])
+        data, label = self._encoded(index)
+        if self._labels is not None:
+            self._labels[index] = label
+        return self._image(index, data), label
+
+    @cached_property
+    def targets(self) -> NDArray[np.int64]:
+        """Every label. The first use reads every record."""
+        return np.array([self._encoded(index)[1] for index in range(len(self))], np.int64)
+
+    def sample_path(self, index: int) -> str:
+        return self._records.sample_path(index)
+
+    def _encoded(self, index: int) -> tuple[bytes, int]:
+        where = self.sample_path(index)
+        features, _ = parse(self._records.payload(index), where)
+        values = []
+        for option, kind in (("image_key", "bytes"), ("label_key", "ints")):
+            key = getattr(self, option)
+            if key not in features:
+                raise DataError(f"{where} has no {key!r}; set {option} to one of {', '.join(sorted(features))}")
+            found = getattr(features[key], kind).value
+            if len(found) != 1:
+                raise DataError(f"{where}: {key!r} holds {len(found)} values of {kind}, not one; check {option}")
+            values.append(found[0])
+        data, label = values[0], values[1] - self.label_offset
+        if label < 0 <= values[1]:
+            raise DataError(f"{where} has the label {values[1]}, which label_offset={self.label_offset} makes negative")
+        return data, label
+
+    def _image_bytes(self, index: int) -> bytes:
+        return self._encoded(index)[0]
+
+    def _fingerprint(self) -> str:
+        return self._records._fingerprint()

@@ -1,0 +1,7 @@
+"""Image transforms for the tuned path: a crop chosen before decoding, and normalising on the device."""
+
+from lit_prefetch._core.sample import target_size
+from lit_prefetch.images.crops import CenterCrop, RandomResizedCrop
+from lit_prefetch.images.normalize import Normalize
+
+__all__ = ["CenterCrop", "Normalize", "RandomResizedCrop", "target_size"]

@@ -1,0 +1,153 @@
+"""The built-in crops. Each chooses its view from the image's size alone, before any decoding."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from lit_prefetch._core.errors import whole
+from lit_prefetch._core.sample import Size, empty_images, sample_rng, target_size
+from lit_prefetch.images.decode import Decoded, convert
+from lit_prefetch.images.render import View, render
+
+# A reduced decode must leave this many pixels for each one of the output, along each side.
+_OVERSAMPLING = 1.75
+
+
+def _interval(name: str, values: Sequence[float]) -> tuple[float, float]:
+    if np.shape(values) != (2,) or not 0 < values[0] <= values[1]:
+        raise ValueError(f"{name} must be a pair of positive numbers, the smaller first, not {values!r}")
+    return float(values[0]), float(values[1])
+
+
+class Crop(ABC):
+    def __init__(self, size: int | Sequence[int], reduced_decode: bool) -> None:
+        pair = size if isinstance(size, Sequence) else (size, size)
+        if len(pair) != 2:
+            raise ValueError(f"size must be a number or (height, width), not {size!r}")
+        self.size = (whole("size", pair[0]), whole("size", pair[1]))
+        self.reduced_decode = reduced_decode
+
+    @abstractmethod
+    def _view(self, image: Size, out: Size) -> View: ...
+
+    @abstractmethod
+    def _least_zoom(self, image: Size, out: Size) -> float:
+        """The fewest image pixels for each output pixel, along a side, of any view."""
+
+    def _shrink(self, image: Size) -> int:
+        """By how much to reduce the decode. It does not depend on the view, so a cache can share it."""
+        out = target_size() or self.size
+        if not self.reduced_decode or min(image) < 2 * _OVERSAMPLING * min(out):
+            return 1
+        room = self._least_zoom(image, out) / _OVERSAMPLING
+        return next((factor for factor in (8, 4, 2) if factor <= room), 1)
+
+    def _choose(self, image: Size, shrink: int) -> View:
+        view = self._view(image, target_size() or self.size)
+        if shrink == 1 or view[2:4] == image:
+            return view
+        top, left, height, width = (side - side % shrink for side in view[:4])
+        return View(top, left, height, width, *view[4:])
+
+    def __call__(self, image: Any) -> torch.Tensor:
+        """Crop a Pillow image, a uint8 array (H x W x C) or a uint8 tensor (C x H x W) to a tensor."""
+        if isinstance(image, Image.Image):
+            image = np.array(convert(image, "RGB"))
+        elif isinstance(image, torch.Tensor) and image.ndim == 3:
+            image = image.permute(1, 2, 0).numpy()
+        pixels = np.atleast_3d(image)
+        if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3):
+            raise TypeError(f"{self!r} takes a grey or RGB uint8 image, not {pixels.dtype} of {pixels.shape}")
+        pixels = np.require(pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels, requirements=["C", "W"])
+        size = (pixels.shape[0], pixels.shape[1])
+        view = self._choose(size, 1)
+        return render(Decoded(pixels, 1, size), view, empty_images(1, view.size)[0])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v}' for k, v in vars(self).items())})"
+
+
+class RandomResizedCrop(Crop):
+    """A box of random area and aspect ratio, resized to ``size``, as in torchvision.
+
+    Args:
+        flip: The chance of a horizontal flip.
+        reduced_decode: Whether a photo far larger than any crop needs may be decoded at a smaller size.
+    """
+
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        flip: float = 0.5,
+        *,
+        scale: Sequence[float] = (0.08, 1.0),
+        ratio: Sequence[float] = (3 / 4, 4 / 3),
+        reduced_decode: bool = True,
+    ) -> None:
+        super().__init__(size, reduced_decode)
+        if not 0 <= flip <= 1:
+            raise ValueError(f"flip is a chance from 0 to 1, not {flip!r}")
+        self.flip, self.scale, self.ratio = float(flip), _interval("scale", scale), _interval("ratio", ratio)
+
+    def _ratios(self, out: Size) -> tuple[float, float]:
+        # In a bucket, `ratio` is relative to the bucket's shape; else wide buckets would be stretched.
+        shape = out[1] / out[0] if target_size() else 1.0
+        return self.ratio[0] * shape, self.ratio[1] * shape
+
+    def _fallback(self, image: Size, out: Size) -> Size:
+        (height, width), (narrow, wide) = image, self._ratios(out)
+        return max(1, min(height, round(width / narrow))), max(1, min(width, round(height * wide)))
+
+    def _least_zoom(self, image: Size, out: Size) -> float:
+        area, (narrow, wide) = image[0] * image[1] * self.scale[0], self._ratios(out)
+        height, width = self._fallback(image, out)
+        return min(min(height, math.sqrt(area / wide)) / out[0], min(width, math.sqrt(area * narrow)) / out[1])
+
+    def _view(self, image: Size, out: Size) -> View:
+        (full_height, full_width), (narrow, wide), (small, large) = image, self._ratios(out), self.scale
+        draws = sample_rng().random(23).tolist()
+        flip = draws[0] < self.flip
+        for attempt in range(3, 23, 2):
+            area = full_height * full_width * (small + (large - small) * draws[attempt])
+            ratio = narrow * (wide / narrow) ** draws[attempt + 1]
+            height, width = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            if 0 < height <= full_height and 0 < width <= full_width:
+                top, left = (int(draws[1] * (full_height - height + 1)), int(draws[2] * (full_width - width + 1)))
+                return View(top, left, height, width, out, out, flip)
+        height, width = self._fallback(image, out)
+        return View((full_height - height) // 2, (full_width - width) // 2, height, width, out, out, flip)
+
+
+class CenterCrop(Crop):
+    """Resize the shorter side to ``resize`` and keep the central ``size``, as torchvision's two steps do.
+
+    Args:
+        resize: The default is 8/7 of the size: 256 for 224.
+        reduced_decode: Whether a photo far larger than the crop needs may be decoded at a smaller size.
+    """
+
+    def __init__(self, size: int | Sequence[int], resize: int | None = None, *, reduced_decode: bool = True) -> None:
+        super().__init__(size, reduced_decode)
+        self.resize = round(min(self.size) * 8 / 7) if resize is None else whole("resize", resize, min(self.size))
+
+    def _scaled(self, image: Size, out: Size) -> Size:
+        side, short = round(self.resize * min(out) / min(self.size)), min(image)
+        height, width = (side * length // short for length in image)
+        if height < out[0] or width < out[1]:  # An oblong crop: grow until it is covered.
+            zoom = max(out[0] / image[0], out[1] / image[1])
+            height, width = max(out[0], round(image[0] * zoom)), max(out[1], round(image[1] * zoom))
+        return height, width
+
+    def _least_zoom(self, image: Size, out: Size) -> float:
+        return image[0] / self._scaled(image, out)[0]
+
+    def _view(self, image: Size, out: Size) -> View:
+        # A sliver such as 1 x 60,000 would be blown up to gigabytes, of which the crop needs only the middle.
+        height, width = (min(length, 32 * min(image)) for length in image)
+        top, left = (image[0] - height) // 2, (image[1] - width) // 2
+        return View(top, left, height, width, self._scaled((height, width), out), out)

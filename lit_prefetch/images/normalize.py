@@ -1,0 +1,65 @@
+"""``Normalize``: from uint8 to normalised floats, after the batch has reached the device."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lit_prefetch._core.nesting import leaves, map_leaves
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+class Normalize:
+    """A ``device_transform`` that normalises the images in a batch and leaves all else alone.
+
+    Images are the uint8 tensors of N x C x H x W. If there are none, float tensors of that shape are
+    taken to be images in 0 to 1. ``mean`` and ``std`` are on that scale too, and default to ImageNet's.
+
+    Args:
+        key: The one field or position of the batch to look in.
+        channels_last: Give the channels-last memory format in place of the contiguous one.
+    """
+
+    _draws_nothing = True
+
+    def __init__(
+        self,
+        mean: Sequence[float] = IMAGENET_MEAN,
+        std: Sequence[float] = IMAGENET_STD,
+        *,
+        key: str | int | None = None,
+        channels_last: bool = False,
+    ) -> None:
+        self.mean, self.std = tuple(map(float, mean)), tuple(map(float, std))
+        if len(self.mean) != len(self.std) or not self.std or min(self.std) <= 0:
+            raise ValueError(f"mean and std need one value a channel, and std above 0; got {mean} and {std}")
+        self.key, self.channels_last = key, channels_last
+
+    def __call__(self, batch: Any) -> Any:
+        part = batch if self.key is None else batch[self.key]
+        shaped = [
+            value
+            for value in leaves(part)
+            if isinstance(value, torch.Tensor)
+            and value.ndim >= (3 if value is part else 4)
+            and value.shape[-3] == len(self.mean)
+        ]
+        images = [x for x in shaped if x.dtype == torch.uint8] or [x for x in shaped if x.is_floating_point()]
+        if not images:
+            raise ValueError(f"Normalize found no tensor of N x {len(self.mean)} x H x W in the batch")
+        chosen = set(map(id, images))
+        return map_leaves(lambda value: self._normalize(value) if id(value) in chosen else value, batch)
+
+    def _normalize(self, images: torch.Tensor) -> torch.Tensor:
+        white = 255.0 if images.dtype == torch.uint8 else 1.0
+        layout = torch.channels_last if self.channels_last and images.ndim == 4 else torch.contiguous_format
+        out = images.to(torch.promote_types(images.dtype, torch.float32), memory_format=layout, copy=True)
+        # Plain numbers, because a tensor of constants would have to be copied to the device and waited for.
+        for channel, mean, std in zip(out.unbind(-3), self.mean, self.std, strict=True):
+            channel.sub_(mean * white).mul_(1 / (std * white))
+        return out
+
+    def __repr__(self) -> str:
+        return f"Normalize(mean={self.mean}, std={self.std})"

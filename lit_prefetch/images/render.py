@@ -1,0 +1,56 @@
+"""Cut a view out of decoded pixels and resize it, into memory that the caller gives."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lit_prefetch._core.sample import Size
+from lit_prefetch.images.decode import Decoded, flips, turned, upright
+
+# What interpolate(mode="bilinear", antialias=True) calls, for it alone takes `out`.
+_resize: Any = torch._C._nn._upsample_bilinear2d_aa
+
+
+class View(NamedTuple):
+    """Resize a box of the upright image to ``scaled``, keep its central ``size``, and perhaps mirror it."""
+
+    top: int
+    left: int
+    height: int
+    width: int
+    scaled: Size
+    size: Size
+    flip: bool = False
+
+
+def stored_box(view: View, size: Size, orientation: int, shrink: int) -> tuple[int, int, int, int]:
+    """The top, bottom, left and right of the view's box among the decoded pixels."""
+    top, left, height, width = view[:4]
+    if orientation != 1:
+        if orientation >= 5:
+            top, left, height, width = left, top, width, height
+        (rows, columns), (full_height, full_width) = flips(orientation), turned(size, orientation)
+        top = full_height - top - height if rows else top
+        left = full_width - left - width if columns else left
+    return top // shrink, -(-(top + height) // shrink), left // shrink, -(-(left + width) // shrink)
+
+
+def render(image: Decoded, view: View, out: torch.Tensor) -> torch.Tensor:
+    """Write the view into ``out``, a channels-last uint8 tensor of 3 x height x width."""
+    top, bottom, left, right = stored_box(view, image.size, image.orientation, image.shrink)
+    box = torch.from_numpy(image.pixels[None, top:bottom, left:right].transpose(0, 3, 1, 2))
+    plain = image.orientation == 1 and view.scaled == view.size
+    target = out.permute(1, 2, 0)
+    if plain and not view.flip:
+        _resize(box, view.size, False, out=target.unsqueeze(0).permute(0, 3, 1, 2))
+        return out
+    resized = _resize(box, turned(view.scaled, image.orientation), False)
+    if plain:
+        out.copy_(resized.flip(3)[0])
+        return out
+    pixels = upright(resized[0].permute(1, 2, 0).numpy(), image.orientation)
+    row, column = (round((whole - part) / 2) for whole, part in zip(view.scaled, view.size, strict=True))
+    pixels = pixels[row : row + view.size[0], column : column + view.size[1]]
+    np.copyto(target.numpy(), pixels[:, ::-1] if view.flip else pixels)
+    return out
