@@ -1,0 +1,64 @@
+"""Torch's default collation, with a chosen device and errors that name the field."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils.data._utils.collate import collate as torch_collate
+from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+
+from lit_prefetch._core.errors import DataError
+from lit_prefetch._core.sample import BatchBuffer
+
+
+class CollateError(DataError, RuntimeError):
+    """Also a ``RuntimeError``, which is what torch raises here."""
+
+
+def _outline(value: Any) -> str:
+    if hasattr(value, "shape"):
+        return f"shape {tuple(value.shape)}"
+    if isinstance(value, Mapping):
+        return f"the keys {sorted(map(str, value))}"
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return f"length {len(value)}"
+    return "None" if value is None else "a single value"
+
+
+def _mismatch(values: Sequence[Any], names: Sequence[Any], field: str) -> str | None:
+    first = values[0]
+    for name, value in zip(names, values, strict=True):
+        if _outline(value) != _outline(first):
+            return f"{field} has {_outline(first)} in sample {names[0]} but {_outline(value)} in sample {name}"
+    if isinstance(first, Mapping):
+        keys = list(first)
+    else:
+        keys = list(range(len(first))) if _outline(first).startswith("length") else []
+    for key in keys:
+        label = f".{first._fields[key]}" if hasattr(first, "_fields") else f"[{key!r}]"
+        if found := _mismatch([value[key] for value in values], names, field + label):
+            return found
+    return None
+
+
+def collate(
+    samples: list[Any],
+    names: Sequence[Any] | None = None,
+    device: torch.device | None = None,
+    buffer: BatchBuffer | None = None,
+) -> Any:
+    """Collate ``samples``, known as ``names``. Tensors that are on some device are stacked on ``device``."""
+
+    def stack(tensors: list[torch.Tensor], **_: Any) -> Any:
+        if buffer is not None and (images := buffer.holding(tensors)) is not None:
+            return images
+        if (away := next((tensor for tensor in tensors if not tensor.is_cpu), None)) is not None:
+            return torch.stack([tensor.to(device or away.device) for tensor in tensors])
+        return collate_tensor_fn(tensors)
+
+    try:
+        return torch_collate(samples, collate_fn_map={**default_collate_fn_map, torch.Tensor: stack})
+    except (RuntimeError, KeyError, TypeError, ValueError) as error:
+        if found := _mismatch(samples, names or range(len(samples)), "sample"):
+            raise CollateError(f"cannot collate: {found}; make them equal, or pass a collate_fn") from error
+        raise

@@ -1,0 +1,104 @@
+"""What a loader can learn about a dataset without loading from it."""
+
+import bisect
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+
+from lit_prefetch._core.keys import digest
+from lit_prefetch.datasets.base import BuiltIn
+
+Sources = Mapping[str | None, Any]
+
+
+def is_stream(dataset: Any) -> bool:
+    indexed = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
+    return isinstance(dataset, IterableDataset) or not indexed
+
+
+def parts(dataset: Any) -> Iterator[Any]:
+    """A dataset, and all those inside it if it is a ``Subset`` or a ``ConcatDataset``."""
+    yield dataset
+    inside = [dataset.dataset] if isinstance(dataset, Subset) else []
+    for inner in dataset.datasets if isinstance(dataset, ConcatDataset) else inside:
+        yield from parts(inner)
+
+
+def hooks(dataset: Any, name: str) -> list[Any]:
+    """The methods of that name on the dataset and on its parts."""
+    return [hook for part in parts(dataset) if callable(hook := getattr(part, name, None))]
+
+
+def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
+    """The innermost dataset that holds a sample, and its index there."""
+    while True:
+        if type(dataset) is Subset:
+            dataset, index = dataset.dataset, dataset.indices[index]
+            index = int(index) if isinstance(index, torch.Tensor) else index
+        elif type(dataset) is ConcatDataset:
+            part = bisect.bisect_right(dataset.cumulative_sizes, index)
+            dataset, index = (dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
+        else:
+            return dataset, index
+
+
+def loads_in_batches(dataset: Any) -> bool:
+    # Subset has a __getitems__ of its own, which loads one by one unless the dataset inside has one.
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    if isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
+        return False
+    return callable(getattr(dataset, "__getitems__", None))
+
+
+def suits_threads(dataset: Any) -> bool:
+    """Whether all its code is known to be thread-safe, and to draw from ``sample_rng`` alone."""
+    return all(
+        part._suits_threads() if isinstance(part, BuiltIn) else type(part) in (Subset, ConcatDataset, TensorDataset)
+        for part in parts(dataset)
+    )
+
+
+def sample_path(dataset: Any, index: Any) -> str | None:
+    with suppress(Exception):  # This serves an error message, and must not raise another in its place.
+        dataset, index = locate(dataset, index)
+        if hasattr(dataset, "sample_path"):
+            return str(dataset.sample_path(index))
+        for name in ("samples", "imgs", "paths", "files", "filenames"):
+            if hasattr(dataset, name):
+                entry = getattr(dataset, name)[index]
+                entry = entry[0] if isinstance(entry, tuple) else entry
+                if isinstance(entry, str) or hasattr(entry, "__fspath__"):
+                    return str(entry)
+    return None
+
+
+def fingerprint(dataset: Any) -> str:
+    """Tells a checkpoint's dataset from another: by length, and for the built-in ones by their samples."""
+    if is_stream(dataset):
+        return type(dataset).__name__
+    marks = [part._fingerprint().encode() for part in parts(dataset) if isinstance(part, BuiltIn)]
+    marks += [torch.as_tensor(part.indices).numpy().tobytes() for part in parts(dataset) if isinstance(part, Subset)]
+    return f"{type(dataset).__name__} of {len(dataset)}" + (f" ({digest(*marks)})" if marks else "")
+
+
+def appearance(value: Any, depth: int = 4) -> Any:
+    """A shallow picture of an object, which changes when code sets an attribute on it or on its transforms.
+
+    Workers and batches that were made before such a change are stale.
+    """
+    if value is None or isinstance(value, str | int | float):
+        return repr(value)
+    if isinstance(value, torch.Tensor):
+        return id(value), 0 if value.is_inference() else value._version
+    if isinstance(value, list | tuple | dict):
+        items = list(value.values()) if isinstance(value, dict) and len(value) <= 32 else value
+        small = depth and len(value) <= 32
+        return [appearance(item, depth - 1) for item in items] if small else (id(value), len(value))
+    public = {name: item for name, item in getattr(value, "__dict__", {}).copy().items() if name[:1] != "_"}
+    if not depth or isinstance(value, type):
+        return id(value)
+    return id(value), {name: appearance(item, depth - 1) for name, item in public.items()}

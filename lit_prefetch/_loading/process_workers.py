@@ -1,0 +1,173 @@
+"""Run tasks in order on torch's ``DataLoader`` workers, which stay from pass to pass."""
+
+import os
+import pickle
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, get_worker_info
+
+from lit_prefetch._core import gate
+
+
+class WorkerTraceback(Exception):
+    """Shows, as the cause of an error, where it was raised in the worker."""
+
+
+class _Failure:
+    def __init__(self, error: BaseException) -> None:
+        self._trace = "".join(traceback.format_exception(error))
+        try:
+            self._pickled = pickle.dumps(error)
+            intact = str(pickle.loads(self._pickled)) == str(error)
+        except Exception:
+            intact = False
+        if not intact:
+            self._pickled = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
+
+    def throw(self) -> None:
+        raise pickle.loads(self._pickled) from WorkerTraceback(f"in a worker process:\n{self._trace}")
+
+
+class _Pickled:
+    """Arrives as the value itself, so its shared memory is taken over even if the batch is discarded."""
+
+    def __init__(self, value: Any) -> None:
+        self._data = bytes(ForkingPickler.dumps(value))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self._data,)
+
+
+class _Tasks(Dataset[Any]):
+    """To the DataLoader this is a dataset, and each task is an index."""
+
+    def __init__(self, handle: Callable[[Any], Any], dataset: Any, init: Callable[[int], None] | None) -> None:
+        self._handle, self._dataset, self._init = handle, dataset, init
+
+    def start(self, number: int) -> None:
+        # A user's code expects to find its own dataset there.
+        object.__setattr__(get_worker_info(), "dataset", self._dataset)
+        if self._init is not None:
+            self._init(number)
+
+    def __getitem__(self, task: Any) -> Any:
+        try:
+            # Pickled here: on the queue's feeder thread a failure would leave us waiting for ever.
+            return _Pickled(self._handle(task))
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            return _Failure(error)
+
+
+class _Supply:
+    """The DataLoader's sampler: the tasks of the pass that has it now."""
+
+    tasks: Iterator[Any] = iter(())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.tasks
+
+
+def _start(number: int) -> None:
+    info: Any = get_worker_info()
+    info.dataset.start(number)
+
+
+def _unchanged(result: Any) -> Any:
+    return result
+
+
+class ProcessWorkers:
+    """Task n goes to worker n modulo ``count``. Passes that overlap get a set of processes each."""
+
+    def __init__(
+        self,
+        handle: Callable[[Any], Any],
+        dataset: Any,
+        count: int,
+        init: Callable[[int], None] | None,
+        *,
+        seed: int,
+        persistent: bool,
+        **options: Any,
+    ) -> None:
+        self.count, self._tasks = count, _Tasks(handle, dataset, init)
+        self._seed, self._persistent, self._options = seed, persistent, options
+        self._idle: list[DataLoader[Any]] = []
+        self._all: list[DataLoader[Any]] = []
+        self._lock, self._pid = threading.RLock(), os.getpid()
+
+    def run(self, tasks: Iterator[Any], timeout: float | None) -> Iterator[Any]:
+        """Starts processes, if need be, at once and on this thread. The results come later."""
+        results = self._run(tasks, timeout)
+        next(results)
+        return results
+
+    def close(self) -> None:
+        for loader in list(self._all) if self._pid == os.getpid() else []:
+            self._shut(loader)
+
+    def retire(self) -> None:
+        self._persistent = False
+        for loader in list(self._idle):
+            self._shut(loader)
+
+    def _run(self, tasks: Iterator[Any], timeout: float | None) -> Iterator[Any]:
+        with self._lock:
+            loader = self._idle.pop() if self._idle else self._new(timeout)
+        reusable = False
+        try:
+            supply: Any = loader.sampler
+            supply.tasks = tasks
+            with gate.paused() if loader._iterator is None else gate.waiting():
+                results = iter(loader)
+            reusable = True
+            yield None
+            while True:
+                reusable = False  # Until next returns: a dead worker or a timeout leaves it so.
+                with gate.waiting():
+                    result = next(results, None)
+                reusable = True
+                if result is None:
+                    return
+                if isinstance(result, _Failure):
+                    result.throw()
+                yield result
+        finally:
+            with self._lock:
+                keep = reusable and self._persistent and not self._idle and loader in self._all
+                if keep:
+                    self._idle.append(loader)
+            if not keep and self._pid == os.getpid():
+                self._shut(loader)
+
+    def _new(self, timeout: float | None) -> DataLoader[Any]:
+        loader = DataLoader(
+            self._tasks,
+            batch_size=None,
+            sampler=_Supply(),
+            num_workers=self.count,
+            collate_fn=_unchanged,
+            worker_init_fn=_start,
+            timeout=timeout or 0,
+            persistent_workers=True,
+            generator=torch.Generator().manual_seed(self._seed),  # Else it draws from the model's.
+            **self._options,
+        )
+        self._all.append(loader)
+        return loader
+
+    def _shut(self, loader: DataLoader[Any]) -> None:
+        with self._lock:
+            self._all = [other for other in self._all if other is not loader]
+            self._idle = [other for other in self._idle if other is not loader]
+            workers: Any = loader._iterator
+            loader._iterator = None
+        if workers is not None:
+            workers._shutdown_workers()
