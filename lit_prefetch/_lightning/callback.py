@@ -1,0 +1,50 @@
+"""``PrefetchCallback``, apart from its base class."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from lit_prefetch._core.stats import StageStats
+from lit_prefetch._lightning.options import Options
+from lit_prefetch._lightning.session import Session
+
+# Spelled out, and not an alias of aliases, so that LightningCLI can parse it.
+DeviceTransform = Callable[[Any], Any] | dict[str, Callable[[Any], Any] | None] | None
+
+
+class CallbackBase:
+    """Reads every loader of a trainer ahead on a thread, and moves its batches on a side stream.
+
+    ``stats`` holds the waits of each stage's latest run, as in ``stats["train"].wait_fraction``.
+    """
+
+    def __init__(
+        self,
+        depth: int | None = 4,
+        *,
+        device_depth: int = 2,
+        transfer: bool = True,
+        device_transform: DeviceTransform = None,
+        timeout: float | None = None,
+        report: bool = True,
+        trace: str | os.PathLike[str] | None = None,
+    ) -> None:
+        """
+        Args:
+            depth: The most batches that each loader holds on the host. ``None`` sets no bound.
+            device_depth: The most batches that each loader holds on the device.
+            transfer: Whether to move batches early. If not, Lightning moves them.
+            device_transform: A function of a loader's batch, run once after the transfer; or a dict of
+                them by stage (train, val, test, predict).
+            timeout: Seconds to wait for a batch before raising ``TimeoutError``.
+            report: Whether to say at the end of ``fit`` if data was the bottleneck.
+            trace: Where to write a Chrome trace of load, copy, wait and step.
+        """
+        super().__init__()
+        self.depth, self.device_depth, self.transfer = depth, device_depth, transfer
+        self.device_transform, self.timeout, self.report, self.trace = (device_transform, timeout, report, trace)
+        Options.of(self)
+        self.stats: dict[str, StageStats] = {}
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        Session.join(trainer, self)

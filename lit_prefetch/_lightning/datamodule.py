@@ -1,0 +1,232 @@
+"""``PrefetchDataModule``, apart from its base class."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sized
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from lit_prefetch._core.errors import DataError, whole
+from lit_prefetch._core.keys import derive
+from lit_prefetch._core.stats import StageStats
+from lit_prefetch._lightning import internals, splits
+from lit_prefetch._lightning.callback import DeviceTransform
+from lit_prefetch._lightning.options import Options
+from lit_prefetch._lightning.session import Session, binding
+from lit_prefetch._loading.epochs import STATE_VERSION, Binding, EpochLoader, check_version, global_seed
+from lit_prefetch._loading.inspection import is_stream
+from lit_prefetch._loading.loader import Loader, check_workers
+from lit_prefetch.samplers import Mixture, Sequential, Shuffle
+from lit_prefetch.samplers.foreign import as_sampler
+
+_SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
+_SAVED = ("batch_size", "eval_batch_size", "drop_last", "seed", "num_workers", "worker_type", "max_bad_samples")
+
+
+def refuse_multirun_with_subprocesses(trainer: Any) -> None:
+    """Each DDP subprocess reruns the command line, and with it the whole sweep."""
+    if "hydra" in sys.modules and internals.launches_subprocesses(trainer):
+        from hydra.core.hydra_config import HydraConfig
+        from hydra.types import RunMode
+
+        if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
+            raise ValueError(
+                "--multirun cannot be used with strategy=ddp, whose subprocesses would each rerun the whole "
+                "sweep. Use ddp_spawn (trainer=ddp_spawn), or start one command for each run."
+            )
+
+
+class DataModuleBase:
+    """Builds a ``Loader`` for each split, sharded by the trainer's strategy, and prefetches from it.
+
+    It needs no callback beside it, and a run resumes from any checkpoint at the next batch.
+    """
+
+    trainer: Any
+    hparams: Any
+
+    def __init__(
+        self,
+        train: Any = None,
+        val: Any = None,
+        test: Any = None,
+        predict: Any = None,
+        *,
+        batch_size: int = 32,
+        eval_batch_size: int | None = None,
+        sampler: Any = None,
+        drop_last: bool = False,
+        seed: int | None = None,
+        num_workers: int | str = "auto",
+        worker_type: str = "auto",
+        collate_fn: Callable[[Any], Any] | None = None,
+        max_bad_samples: int = 0,
+        overlap_epochs: bool = True,
+        depth: int | None = 4,
+        device_depth: int = 2,
+        transfer: bool = True,
+        device_transform: DeviceTransform = None,
+        timeout: float | None = None,
+        report: bool = True,
+        trace: str | os.PathLike[str] | None = None,
+        shard_stream: bool | None = None,
+        multiprocessing_context: str | None = None,
+    ) -> None:
+        """The options from ``depth`` to ``trace`` are ``PrefetchCallback``'s, and most others ``Loader``'s.
+
+        Args:
+            train: A dataset, an iterable dataset, a ready loader, a function that builds one, or a list or
+                dict of these. So are ``val``, ``test`` and ``predict``.
+            batch_size: For each rank.
+            eval_batch_size: The default is ``batch_size``.
+            sampler: The order of ``train``. The default is ``Shuffle``.
+            drop_last: Whether training drops a short last step. Evaluation never does.
+            seed: The default is ``seed_everything``'s, or else one that rank 0 draws.
+            max_bad_samples: How many training samples may fail and be replaced, on each rank.
+            overlap_epochs: Whether to load the first batches of validation and of the next epoch early.
+        """
+        super().__init__()
+        self.train, self.val, self.test, self.predict = train, val, test, predict
+        self.batch_size = whole("batch_size", batch_size)
+        self.eval_batch_size = None if eval_batch_size is None else whole("eval_batch_size", eval_batch_size)
+        self.seed = None if seed is None else whole("seed", seed, 0)
+        self.max_bad_samples = whole("max_bad_samples", max_bad_samples, 0)
+        check_workers(num_workers, worker_type)
+        if sampler is not None:
+            as_sampler(sampler)
+        self.sampler, self.drop_last, self.collate_fn = sampler, drop_last, collate_fn
+        self.num_workers, self.worker_type, self.overlap_epochs = num_workers, worker_type, overlap_epochs
+        self.shard_stream, self.multiprocessing_context = shard_stream, multiprocessing_context
+        self.depth, self.device_depth, self.transfer = depth, device_depth, transfer
+        self.device_transform, self.timeout, self.report, self.trace = (device_transform, timeout, report, trace)
+        Options.of(self)
+        self.stats: dict[str, StageStats] = {}
+        self._settled_seed: int | None = None
+        self._settled_from = self.seed
+        self._built: dict[str, tuple[Any, Any]] = {}
+        if type(self).__init__ is DataModuleBase.__init__:  # A subclass has arguments of its own to save.
+            self.hparams.update({name: getattr(self, name) for name in _SAVED})
+
+    def __getstate__(self) -> dict[str, Any]:
+        # What a function built is built again, and may well not pickle.
+        return {**vars(self), "trainer": None, "_built": {}}
+
+    def setup(self, stage: str | None = None) -> None:
+        self._join()
+        for name in _SPLITS.get(stage or "", ("train", "val", "test", "predict")):
+            self._split(name)
+
+    def train_dataloader(self) -> Any:
+        return self._loaders("train")
+
+    def val_dataloader(self) -> Any:
+        # In fit, an empty list is how Lightning is told that there is no validation.
+        fitting = self.trainer is not None and self.trainer.state.fn == "fit"
+        return [] if fitting and self.val is None else self._loaders("val")
+
+    def test_dataloader(self) -> Any:
+        return self._loaders("test")
+
+    def predict_dataloader(self) -> Any:
+        return self._loaders("predict")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": STATE_VERSION, "seed": self._settled_seed}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_version(state_dict)
+        self._join()
+        if (seed := state_dict["seed"]) is not None:
+            if self.seed not in (None, seed):
+                warnings.warn(f"resuming with the checkpoint's seed {seed}, not {self.seed}", stacklevel=2)
+            self._settled_seed, self._settled_from = seed, self.seed
+
+    def _running(self) -> Any:
+        trainer = self.trainer
+        return trainer if trainer is not None and trainer.state.status == "running" else None
+
+    def _join(self) -> None:
+        # From every hook that needs it, because a subclass's setup may not call ours.
+        if (trainer := self._running()) is not None:
+            refuse_multirun_with_subprocesses(trainer)
+            context = Session.join(trainer, self).context
+            context.managed = True
+            context.overlaps = self.overlap_epochs and not trainer.reload_dataloaders_every_n_epochs
+
+    def _seed(self) -> int:
+        if self._settled_seed is None or self._settled_from != self.seed:
+            seed = global_seed() if self.seed is None else self.seed
+            seed = int(torch.randint(1 << 62, (), device="cpu")) if seed is None else seed
+            # Even a given seed, as scripts often add the rank to theirs, and ranks must shuffle alike.
+            trainer = self._running()
+            self._settled_seed = seed if trainer is None else trainer.strategy.broadcast(seed)
+            self._settled_from = self.seed
+        assert self._settled_seed is not None
+        return self._settled_seed
+
+    def _split(self, name: str) -> Any:
+        given = getattr(self, name)
+        if name not in self._built or self._built[name][0] is not given:
+            self._built[name] = (given, splits.built(given))
+        return self._built[name][1]
+
+    def _loaders(self, name: str) -> Any:
+        if getattr(self, name) is None:
+            raise ValueError(f"{type(self).__name__} has no {name} data; pass {name}=")
+        self._join()
+        split, seed, trainer = self._split(name), self._seed(), self._running()
+        mixed = name == "train" and isinstance(self.sampler, Mixture)
+
+        def one(source: Any, path: tuple[Any, ...]) -> Any:
+            loader = (
+                self._loader(name, source, mixed) if mixed or splits.is_dataset(source) else self._ready(name, source)
+            )
+            if isinstance(loader, EpochLoader):
+                own_seed = derive(seed, *path) if path else seed
+                loader._bind(Binding(*loader._ranks(), own_seed) if trainer is None else binding(trainer, own_seed))
+            return loader
+
+        return one(split, ()) if mixed else splits.map_split(one, split)
+
+    def _loader(self, name: str, dataset: Any, mixed: bool) -> Loader:
+        training, trainer = name == "train", self._running()
+        sampler = self.sampler if training else None
+        if is_stream(dataset) and not mixed:
+            sampler = None if isinstance(sampler, Shuffle | Sequential) else sampler
+        elif isinstance(dataset, Sized) and not isinstance(dataset, str | bytes) and not len(dataset):
+            raise DataError(f"the {name} dataset is empty")
+        elif training and not mixed and trainer is not None and trainer.overfit_batches:
+            sampler = Sequential()
+        elif training and sampler is None:
+            sampler = Shuffle()
+        return Loader(
+            dataset,
+            self.batch_size if training else self.eval_batch_size or self.batch_size,
+            sampler=sampler,
+            num_workers=self.num_workers,
+            collate_fn=self.collate_fn,
+            drop_last=self.drop_last and training,
+            multiprocessing_context=self.multiprocessing_context,
+            worker_type=self.worker_type,
+            max_bad_samples=self.max_bad_samples if training else 0,
+            shard_stream=self.shard_stream,
+        )
+
+    def _ready(self, name: str, loader: Any) -> Any:
+        if not hasattr(loader, "__iter__"):
+            raise TypeError(f"{name} must be a dataset, a loader or a function that builds one, not {loader!r:.80}")
+        if name == "train" and self.sampler is not None and not isinstance(self.sampler, Shuffle):
+            raise ValueError("train is a ready loader with an order of its own; pass its dataset, or no sampler")
+        trainer = self._running()
+        if name != "train" and isinstance(loader, DataLoader) and trainer is not None and trainer.world_size > 1:
+            uneven = isinstance(loader.dataset, Sized) and len(loader.dataset) % binding(trainer, None).world_size
+            if uneven and name != "predict":
+                warnings.warn(
+                    f"{name} is a DataLoader, which Lightning pads with repeated samples; pass its dataset to "
+                    "count each sample once",
+                    stacklevel=2,
+                )
+        return loader

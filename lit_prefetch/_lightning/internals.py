@@ -1,0 +1,213 @@
+"""Every use of a private part of Lightning, and a check that those parts are still there."""
+
+import copy
+import inspect
+import operator
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from lightning_utilities.core.overrides import is_overridden
+
+_NEEDED = (
+    "fit_loop._combined_loader",
+    "fit_loop._data_fetcher",
+    "fit_loop.epoch_progress.current.processed",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop.batch_progress.current.processed",
+    "fit_loop.epoch_loop.batch_progress.is_last_batch",
+    "fit_loop.epoch_loop.restarting",
+    "fit_loop.epoch_loop.val_loop._combined_loader",
+    "fit_loop.epoch_loop.val_loop._max_batches",
+    "validate_loop._combined_loader",
+    "test_loop._combined_loader",
+    "predict_loop._combined_loader",
+    "predict_loop._predictions",
+    "predict_loop.epoch_batch_indices",
+    "lightning_module._call_batch_hook",
+    "strategy.process_dataloader",
+    "strategy.batch_to_device",
+)
+_STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
+
+
+def package(trainer: Any, module: str = "") -> Any:
+    """``lightning.pytorch`` or ``pytorch_lightning``, whichever made the trainer, or a module of it."""
+    home = next(kind.__module__ for kind in type(trainer).__mro__ if kind.__module__.endswith(".trainer.trainer"))
+    return import_module(home.removesuffix(".trainer.trainer") + module)
+
+
+def _require(owner: Any, paths: tuple[str, ...], trainer: Any) -> None:
+    for path in paths:
+        try:
+            operator.attrgetter(path)(owner)
+        except AttributeError:
+            raise RuntimeError(
+                f"lit_prefetch needs {type(owner).__name__}.{path}, which Lightning {package(trainer).__version__} "
+                "does not have. Upgrade lit_prefetch, or install a Lightning from 2.5 to 2.6."
+            ) from None
+
+
+def check(trainer: Any) -> None:
+    _require(trainer, _NEEDED, trainer)
+    combined = package(trainer, ".utilities").CombinedLoader([[]])
+    iter(combined)
+    _require(combined, ("_mode", "_iterator._idx", "_iterator.iterators"), trainer)
+    _require(package(trainer, ".loops.fetchers"), ("_PrefetchDataFetcher",), trainer)
+    _require(package(trainer, ".loops.fetchers")._PrefetchDataFetcher(), ("fetched", "batches"), trainer)
+
+
+class Place(NamedTuple):
+    """Where a loader sits in the trainer."""
+
+    stage: str
+    loop: Any
+    combined: Any
+    number: int
+
+    @property
+    def sequential(self) -> bool:
+        return bool(self.combined._mode == "sequential")
+
+    @property
+    def alone(self) -> bool:
+        """Whether each step's batch comes from this loader only."""
+        return self.sequential or len(self.combined.flattened) == 1
+
+    @property
+    def round(self) -> Any:
+        """An object that is new each time the loop starts over its loaders."""
+        return self.combined._iterator
+
+    def owns(self, iterator: Any) -> bool:
+        """Whether the loop made this iterator, and not a user's peek."""
+        return self.round is not None and any(iterator is own for own in self.round.iterators)
+
+    @property
+    def fetched(self) -> int:
+        return int(self.round._idx)
+
+    @property
+    def limit(self) -> float:
+        """The most batches that the loop takes from this loader in a round."""
+        return float(self.combined.limits[self.number] if self.sequential else self.round.__len__())
+
+    @property
+    def validation_limit(self) -> float:
+        """The limit of a real validation, even during the sanity check."""
+        return float(self.loop._max_batches[self.number])
+
+
+def places(trainer: Any) -> list[tuple[Any, Place]]:
+    """Every loader that the trainer holds."""
+    loops = (
+        ("train", trainer.fit_loop),
+        ("val", trainer.fit_loop.epoch_loop.val_loop),
+        ("val", trainer.validate_loop),
+        ("test", trainer.test_loop),
+        ("predict", trainer.predict_loop),
+    )
+    return [
+        (loader, Place(stage, loop, loop._combined_loader, number))
+        for stage, loop in loops
+        if loop._combined_loader is not None
+        for number, loader in enumerate(loop._combined_loader.flattened)
+    ]
+
+
+def give_back(place: Place, loaders: list[Any], kept: list[Any]) -> None:
+    """Put ``loaders`` in the ``CombinedLoader``, which may be the user's. The loop keeps a copy with ``kept``."""
+    if any(a is not b for a, b in zip(loaders, kept, strict=True)):
+        place.loop._combined_loader = copy.copy(place.combined)
+        place.loop._combined_loader.flattened = kept
+    place.combined.flattened = loaders
+
+
+def epoch(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_progress.current.processed)
+
+
+def logger_step(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def fetched_but_not_trained(trainer: Any) -> int:
+    """Lightning holds a batch of an unsized loader in reserve, and a step may be under way or have failed."""
+    fetcher, progress = trainer.fit_loop._data_fetcher, trainer.fit_loop.epoch_loop.batch_progress.current
+    if not hasattr(fetcher, "batches"):
+        return 0
+    return int(max(fetcher.fetched - progress.processed, len(fetcher.batches) + progress.ready - progress.processed))
+
+
+def shift_batch_index(trainer: Any, change: int) -> None:
+    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    for name in ("ready", "started", "processed", "completed"):
+        setattr(progress, name, getattr(progress, name) + change)
+
+
+def begin_epoch_afresh(trainer: Any) -> None:
+    """With ``max_steps`` set, Lightning treats even a clean epoch boundary as a restart in mid-epoch."""
+    trainer.fit_loop.restarting = False
+    trainer.fit_loop._restarting = trainer.fit_loop.epoch_loop.restarting = False
+
+
+def restart_train_iterator(trainer: Any) -> None:
+    iter(trainer.fit_loop._data_fetcher)
+
+
+def takes_dataloader_iter(trainer: Any, stage: str) -> bool:
+    return "dataloader_iter" in inspect.signature(getattr(trainer.lightning_module, _STEPS[stage])).parameters
+
+
+def expects_host_batches(trainer: Any) -> bool:
+    """Whether some code wants to see a batch before it is moved, or to move it."""
+    pl = package(trainer)
+    owners = ((trainer.lightning_module, pl.LightningModule), (trainer.datamodule, pl.LightningDataModule))
+    return is_overridden("batch_to_device", type(trainer.strategy), pl.strategies.Strategy) or any(
+        owner is not None and is_overridden(hook, owner, base)
+        for owner, base in owners
+        for hook in ("on_before_batch_transfer", "transfer_batch_to_device")
+    )
+
+
+def call_batch_hook(trainer: Any, name: str, *args: Any) -> Any:
+    return trainer.lightning_module._call_batch_hook(name, *args)
+
+
+def launches_subprocesses(trainer: Any) -> bool:
+    launcher = trainer.strategy.launcher
+    return type(launcher).__name__ == "_SubprocessScriptLauncher" and trainer.num_devices > 1
+
+
+def batch_index_record(trainer: Any) -> Any:
+    """The kind of batch sampler that a prediction writer takes its indices from."""
+    record = object.__new__(package(trainer, ".overrides.distributed")._IndexBatchSamplerWrapper)
+    record.seen_batch_indices = []
+    return record
+
+
+def drop_last_prediction(trainer: Any, dataloader_idx: int, keep: tuple[int, int]) -> None:
+    del trainer.predict_loop._predictions[dataloader_idx][keep[0] :]
+    del trainer.predict_loop.epoch_batch_indices[dataloader_idx][keep[1] :]
+
+
+def prediction_counts(trainer: Any, dataloader_idx: int, of_this_step: int) -> tuple[int, int]:
+    indices = len(trainer.predict_loop.epoch_batch_indices[dataloader_idx])
+    return len(trainer.predict_loop._predictions[dataloader_idx]), max(0, indices - of_this_step)
+
+
+def logged_values(trainer: Any) -> list[Any]:
+    """The accumulators behind ``self.log`` of plain values in the running loop."""
+    return [entry for entry in (trainer._results or {}).values() if entry.is_tensor]
+
+
+def count_in_floats(trainer: Any) -> None:
+    """Lightning averages the ranks' sample counts as integers: 5 and 4 make 4, and the mean is off."""
+    for entry in logged_values(trainer):
+        count = getattr(entry, "cumulated_batch_size", None)
+        if count is not None and not count.is_floating_point():
+            entry.cumulated_batch_size = count.to(entry.value.dtype)
+
+
+def metric_defaults(metric: Any) -> dict[str, Any]:
+    return dict(metric._defaults)

@@ -1,0 +1,88 @@
+"""Measure a run's waits, and send them to the trainer's loggers."""
+
+from typing import Any
+
+from lit_prefetch._core.nesting import count_samples
+from lit_prefetch._core.stats import Clock, StageStats
+from lit_prefetch._core.trace import Trace
+from lit_prefetch._lightning import internals
+from lit_prefetch._lightning.internals import Place
+from lit_prefetch._loading.epochs import Item
+
+
+class Meter:
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self.stats: dict[str, StageStats] = {}
+        self._copies: list[dict[str, StageStats]] = []
+        # The loader that served the latest batch.
+        self.place: Place | None = None
+        self.trace: Trace | None = None
+        self._clock = Clock(trainer.strategy.root_device)
+        self._fresh: set[str] = set()
+        self._stage: str | None = None
+        self._current = StageStats()
+        self._began = self._step_began = 0.0
+        self._interrupted = False
+
+    def share(self, stats: dict[str, StageStats]) -> None:
+        """Keep ``stats`` up to date too. It holds on to the stages of earlier runs."""
+        self._copies.append(stats)
+
+    def begin_wait(self, place: Place) -> None:
+        self.place = place
+        stage = "sanity_check" if self._trainer.sanity_checking else place.stage
+        if stage != self._stage:
+            self.pause()
+            self._stage, self._current = stage, self.stats.setdefault(stage, StageStats())
+            for copy in self._copies:
+                copy.update(self.stats)
+        self._began = self._clock.begin_wait(self._current)
+        self._trace_step(self._began)
+
+    def end_wait(self, place: Place, item: Item | None, fill: float) -> None:
+        """``item`` is ``None`` after a wait that gave no batch."""
+        stats, first = self._current, self._stage not in self._fresh
+        self._step_began = self._clock.end_wait(stats, first)
+        if self.trace is not None:
+            self.trace.add("wait", "loop", self._began, self._step_began)
+        if item is None:
+            return
+        stats.samples += (item.samples or count_samples(item.data)) - item.padding
+        stats.replaced_samples += len(item.bad)
+        if place.sequential or not place.number:
+            stats.steps += 1
+            stats._fill += fill
+        if first and self._stage is not None:
+            self._fresh.add(self._stage)
+            stats.epochs += 1
+
+    def pause(self) -> None:
+        """Charge the time from now to no stage."""
+        self._trace_step(self._clock.switch(None))
+        self._stage, self._interrupted = None, True
+
+    def was_interrupted(self) -> bool:
+        """Whether anything but steps of one stage has run since the last call."""
+        interrupted, self._interrupted = self._interrupted, False
+        return interrupted
+
+    def end_epoch(self, stage: str) -> None:
+        self.pause()
+        sanity = self._trainer.sanity_checking
+        self._fresh.discard("sanity_check" if sanity else stage)
+        if not sanity:
+            self.log(stage)
+
+    def log(self, stage: str) -> None:
+        if stage in self.stats and self._trainer.is_global_zero:
+            values = {f"prefetch/{stage}/{name}": value for name, value in self.stats[stage].as_dict().items()}
+            # At an epoch's end the last step is already counted, and loggers want steps that never fall.
+            step = max(0, internals.logger_step(self._trainer) - (stage == "train" and self._stage is None))
+            for logger in self._trainer.loggers:
+                logger.log_metrics(values, step=step)
+
+    def _trace_step(self, now: float) -> None:
+        if self.trace is not None and self._stage is not None and self._step_began:
+            self.trace.add("step", "loop", self._step_began, now)
+        self._step_began = 0.0

@@ -1,0 +1,40 @@
+"""Leave out of the results an evaluation step that a rank took only to keep pace with the others."""
+
+from typing import Any
+
+import torch
+from torchmetrics import Metric
+
+from lit_prefetch._lightning import internals
+
+
+def _copy(value: Any) -> Any:
+    return value.clone() if isinstance(value, torch.Tensor) else list(value)
+
+
+class Rollback:
+    """The state of ``self.log``, the module's metrics and the predictions, before such a step."""
+
+    def __init__(self, trainer: Any, dataloader_idx: int) -> None:
+        self._trainer, self._dataloader_idx = trainer, dataloader_idx
+        self._states = {
+            id(metric): {name: _copy(getattr(metric, name)) for name in internals.metric_defaults(metric)}
+            for metric in self._metrics()
+        }
+        self._counts = internals.prediction_counts(trainer, dataloader_idx, 1) if trainer.predicting else None
+
+    def _metrics(self) -> list[Any]:
+        owned = [module for module in self._trainer.lightning_module.modules() if isinstance(module, Metric)]
+        return owned + [entry for entry in internals.logged_values(self._trainer) if entry.meta.on_epoch]
+
+    def apply(self) -> None:
+        for metric in self._metrics():
+            for name, before in (self._states.get(id(metric)) or internals.metric_defaults(metric)).items():
+                now = getattr(metric, name)
+                if isinstance(before, torch.Tensor):
+                    setattr(metric, name, before.to(now.device, copy=True))
+                else:  # Gathering a list needs its dtype and shape even from a rank that has nothing.
+                    empty = [part[:0] for part in now[:1] if isinstance(part, torch.Tensor) and part.ndim]
+                    setattr(metric, name, list(before) or empty)
+        if self._counts is not None:
+            internals.drop_last_prediction(self._trainer, self._dataloader_idx, self._counts)

@@ -1,0 +1,78 @@
+"""Read, and mend, the fit loop's progress in a checkpoint.
+
+Lightning resumes well from some points only. A run that ``max_steps`` stopped has its epoch counted as
+done, a failed step leaves counters apart, and a checkpoint on an epoch's last batch can give an empty
+next epoch. Each is rewritten here to "k batches into epoch e" or "at the start of epoch e".
+"""
+
+from typing import Any, NamedTuple
+
+_BATCHES = "epoch_loop.batch_progress"
+
+
+class Position(NamedTuple):
+    epoch: int
+    # Batches of that epoch that were trained on.
+    step: int
+    # Whether they were all its batches, so that only its validation and closing hooks are left.
+    over: bool = False
+
+
+def _set(counters: dict[str, int], value: int) -> None:
+    counters.update(dict.fromkeys(counters, value))
+
+
+def _settle_batches(state: dict[str, Any], back: int = 0) -> None:
+    for counters in (state[_BATCHES]["total"], state[_BATCHES]["current"]):
+        _set(counters, counters["processed"] - back)
+    state[_BATCHES]["is_last_batch"] = False
+
+
+def _in_batch_end_hook(state: dict[str, Any]) -> bool:
+    counters = state[_BATCHES]["current"]
+    return bool(counters["ready"] == counters["processed"] > counters["completed"])
+
+
+def _is_over(state: dict[str, Any]) -> bool:
+    counters = state[_BATCHES]["current"]
+    return bool(state[_BATCHES]["is_last_batch"] and counters["ready"] == counters["processed"])
+
+
+def read(state: dict[str, Any]) -> Position:
+    epochs, step = state["epoch_progress"]["current"], state[_BATCHES]["current"]["processed"]
+    counted_done, over = epochs["processed"] >= epochs["started"], _is_over(state)
+    if not step or (counted_done and (over or epochs["ready"] > epochs["started"])):
+        return Position(epochs["processed"], 0)
+    if over and _in_batch_end_hook(state):
+        return Position(epochs["processed"] + 1, 0)
+    return Position(epochs["processed"] - counted_done, step, over)
+
+
+def align(state: dict[str, Any], position: Position) -> None:
+    """Make Lightning go on from ``position``, which ``read`` found in ``state``."""
+    epochs = state["epoch_progress"]
+    if position.epoch > epochs["current"]["processed"]:  # Saved before the last step was counted for loggers.
+        state["epoch_loop.state_dict"]["_batches_that_stepped"] += 1
+    change = position.epoch - epochs["current"]["processed"]
+    for counters in (epochs["total"], epochs["current"]):
+        _set(counters, counters["processed"] + change)
+        if position.step:
+            counters["ready"] = counters["started"] = counters["processed"] + 1
+    if not position.step:
+        _settle_batches(state)
+        _set(state[_BATCHES]["current"], 0)
+    elif not position.over and not _in_batch_end_hook(state):
+        _settle_batches(state)
+    # A validation that was interrupted starts over, so none of its batches count as done.
+    _set(state["epoch_loop.val_loop.batch_progress"]["current"], 0)
+
+
+def rewind_to_optimizer_step(state: dict[str, Any], accumulate: int) -> int:
+    """Take back the batches whose gradients were only accumulated, as no checkpoint holds those."""
+    position = read(state)
+    back = 0 if position.over else position.step % accumulate
+    if back:
+        _settle_batches(state, back)
+        if position.step == back:
+            align(state, Position(position.epoch, 0))
+    return back
