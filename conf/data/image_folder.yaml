@@ -1,0 +1,11 @@
+defaults:
+  - /loader@_here_: default
+  - _self_
+
+_target_: lit_prefetch.app.data.image_folder
+# Holds train/ and val/, or class folders that val_fraction splits.
+root: null
+val_fraction: 0.1
+image_size: 224
+# Memory for decoded training images, such as 8GB.
+cache: null

@@ -1,0 +1,18 @@
+defaults:
+  - /loader@_here_: default
+  - _self_
+
+_target_: lit_prefetch.app.data.index_file
+path: null
+val_path: null
+# In place of path, for sampler=mixture: +data.sources.NAME=FILE
+sources: {}
+fields: [img_path, prompt]
+# A comma, or a tab in a .tsv.
+delimiter: null
+path_prefix: ""
+prompt_prefix: ""
+encoding: null
+header: null
+image_size: 224
+cache: null

@@ -1,0 +1,2 @@
+_target_: lit_prefetch.samplers.Identity
+samples_per_identity: 4

@@ -1,0 +1,2 @@
+_target_: lit_prefetch.samplers.MultiFold
+num_folds: 2

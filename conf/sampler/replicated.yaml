@@ -1,0 +1,2 @@
+_target_: lit_prefetch.samplers.Replicated
+shuffle: true

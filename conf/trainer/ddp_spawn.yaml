@@ -1,0 +1,6 @@
+defaults:
+  - default
+  - _self_
+
+strategy: ddp_spawn
+devices: 2

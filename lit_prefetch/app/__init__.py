@@ -1,0 +1,1 @@
+"""The `lit-prefetch` command, with its demo model and data."""

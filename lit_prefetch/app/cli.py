@@ -1,0 +1,68 @@
+"""The entry point: Hydra's command line, with short messages for mistakes."""
+
+import os
+import sys
+import traceback
+import warnings
+
+import hydra
+from hydra.errors import HydraException, InstantiationException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+_FLAGS_WITH_A_VALUE = (
+    "--cfg -c --package -p --config-path -cp --config-name -cn --config-dir -cd --experimental-rerun".split()
+)
+# Where a plain ValueError or the like is a check of what the user gave, and not a fault in the user's code.
+_CHECKERS = ("lit_prefetch", "lightning", "fsspec", "hydra", "omegaconf")
+
+
+def _flags_first(arguments: list[str]) -> list[str]:
+    """DDP appends overrides to the command line of each subprocess, and argparse takes only one run of them."""
+    flags: list[str] = []
+    overrides: list[str] = []
+    for number, argument in enumerate(arguments):
+        is_value = number > 0 and arguments[number - 1] in _FLAGS_WITH_A_VALUE
+        (flags if argument.startswith("-") or is_value else overrides).append(argument)
+    return arguments if {"--info", "-i"} & set(flags) else flags + overrides
+
+
+def _short_message(error: BaseException) -> str | None:
+    """What to say about a mistake in the config or the data. Any other error keeps its traceback."""
+    if isinstance(error, InstantiationException) and error.__cause__ is not None:
+        while isinstance(error, InstantiationException) and error.__cause__ is not None:
+            error = error.__cause__
+        return str(error) or repr(error)
+    if isinstance(error, HydraException | OmegaConfBaseException | FileNotFoundError):
+        return str(error)
+    if type(error).__name__ in ("DataError", "MisconfigurationException"):
+        return str(error)
+    if type(error).__name__ == "ProcessRaisedException":  # From ddp_spawn, with the traceback as text.
+        kind, _, text = str(error).strip().splitlines()[-1].partition(": ")
+        return text if kind.endswith((".DataError", "FileNotFoundError")) else None
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    checked = frames[-1].f_globals.get("__name__", "").startswith(_CHECKERS)
+    return str(error) if checked and isinstance(error, ValueError | TypeError | ImportError | OSError) else None
+
+
+@hydra.main("pkg://lit_prefetch.conf", "config", version_base="1.3")
+def _app(config: DictConfig) -> None:
+    from lit_prefetch.app.run import run  # Here, so that --help does not wait for torch.
+
+    warnings.filterwarnings("ignore", ".*LeafSpec.*")  # Lightning's own use of torch; no user can act on it.
+    try:
+        status = run(config)
+    except Exception as error:
+        message = _short_message(error)
+        if message is None or os.environ.get("HYDRA_FULL_ERROR") == "1":
+            raise
+        sys.exit(f"lit-prefetch: {message}")
+    if status:
+        sys.exit(status)
+
+
+def main() -> None:
+    sys.argv[1:] = _flags_first(sys.argv[1:])
+    if os.getcwd() not in sys.path:  # So that a _target_ can name a module in the working directory.
+        sys.path.append(os.getcwd())
+    _app()

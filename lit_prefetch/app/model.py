@@ -1,0 +1,85 @@
+"""The demo model: a small convnet that classifies any images."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import nn
+from torch.nn import functional
+from torchmetrics.classification import MulticlassAccuracy
+
+
+class ConvNet(LightningModule):
+    """Takes ``(images, labels)``, or a dict with ``image`` and ``label``.
+
+    For a dict with a ``prompt`` and no label, a hash of the prompt is the class.
+    """
+
+    def __init__(self, num_classes: int = 1000, width: int = 16, lr: float = 0.01) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        self.num_classes, self.lr = num_classes, lr
+        layers: list[nn.Module] = []
+        for before, after in ((3, width), (width, 2 * width), (2 * width, 4 * width)):
+            layers += [nn.Conv2d(before, after, 3, 2, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU()]
+        self.net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, num_classes))
+        classes = max(2, num_classes)
+        self.top1 = MulticlassAccuracy(classes, average="micro", validate_args=False)
+        self.top5 = MulticlassAccuracy(classes, top_k=min(5, num_classes), average="micro", validate_args=False)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        images = images if images.is_floating_point() else images.to(self.dtype) / 255
+        logits: torch.Tensor = self.net(images.expand(-1, 3, -1, -1))
+        return logits
+
+    def _unpack(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        if not isinstance(batch, Mapping):
+            images, labels = batch
+        elif "label" not in batch:
+            images, labels = (
+                batch["image"],
+                [zlib.crc32(text.encode()) % self.num_classes for text in batch["prompt"]],
+            )
+        else:
+            images, labels = batch["image"], [int(label) for label in batch["label"]]
+        labels = torch.as_tensor(labels, device=images.device)
+        # On a GPU the check would make the host wait at every step.
+        if labels.is_cpu and labels.max() >= self.num_classes:
+            raise ValueError(
+                f"label {int(labels.max())} is too large for model.num_classes={self.num_classes}; "
+                "raise that, or set data.label_offset"
+            )
+        return images, labels
+
+    def training_step(self, batch: Any) -> torch.Tensor:
+        images, labels = self._unpack(batch)
+        loss = functional.cross_entropy(self(images), labels)
+        self.log("train_loss", loss, prog_bar=True, batch_size=len(labels))
+        return loss
+
+    def _evaluate(self, batch: Any, stage: str) -> None:
+        images, labels = self._unpack(batch)
+        logits = self(images)
+        self.log(f"{stage}_loss", functional.cross_entropy(logits, labels), sync_dist=True, batch_size=len(labels))
+        for name, metric in (("top1", self.top1), ("top5", self.top5)):
+            metric.update(logits, labels)
+            self.log(f"{stage}_{name}", metric, prog_bar=True, batch_size=len(labels))
+
+    def validation_step(self, batch: Any) -> None:
+        self._evaluate(batch, "val")
+
+    def test_step(self, batch: Any) -> None:
+        self._evaluate(batch, "test")
+
+    def predict_step(self, batch: Any) -> torch.Tensor:
+        images = batch["image"] if isinstance(batch, Mapping) else batch if torch.is_tensor(batch) else batch[0]
+        return self.forward(images).argmax(1)
+
+    def configure_optimizers(self) -> Any:
+        optimizer, steps = (torch.optim.AdamW(self.parameters(), self.lr), self.trainer.estimated_stepping_batches)
+        if not 0 < steps < float("inf"):
+            return optimizer
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0.0, 1 - step / steps))
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}

@@ -1,0 +1,85 @@
+"""``check``: read every sample, and list those that fail."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from tqdm.auto import tqdm
+
+from lit_prefetch._core.cpus import auto_workers
+from lit_prefetch._loading import inspection
+from lit_prefetch._loading.combined import CombinedSources
+from lit_prefetch._loading.loader import Loader
+from lit_prefetch.diagnose.sources import has_split, loaders_of
+
+
+class BadSample(NamedTuple):
+    split: str
+    # Its index in the dataset, or its position in a stream.
+    number: int
+    path: str | None
+    error: str
+
+    def __str__(self) -> str:
+        where = f" ({self.path})" if self.path and self.path not in self.error else ""
+        return f"{self.split} sample {self.number}{where}: {self.error}"
+
+
+class _Errors:
+    """In place of each sample, what went wrong with it."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> str | None:
+        try:
+            self._dataset[index]
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        return None
+
+
+def _datasets(loader: Any) -> Iterator[Any]:
+    if isinstance(loader, CombinedSources):
+        for source in loader.sources.values():
+            yield from _datasets(source)
+    elif isinstance(loader, Loader):
+        yield from loader._sources().values()
+    else:
+        yield loader if (dataset := getattr(loader, "dataset", None)) is None else dataset
+
+
+def _errors(dataset: Any) -> Iterator[str | None]:
+    if inspection.is_stream(dataset):
+        try:
+            yield from (None for _ in dataset)
+        except Exception as error:
+            yield f"{type(error).__name__}: {error} (a stream cannot be read past an error)"
+        return
+    kind = "thread" if inspection.suits_threads(dataset) else "process"
+    options: dict[str, Any] = {"num_workers": auto_workers(), "worker_type": kind, "rank": 0, "world_size": 1}
+    init = next(iter(inspection.hooks(dataset, "worker_init_fn")), None)
+    with Loader(_Errors(dataset), 32, collate_fn=list, worker_init_fn=init, seed=0, **options) as loader:
+        for batch in loader:
+            yield from batch
+
+
+def check(datamodule: Any, *, splits: Sequence[str] | None = None, progress: bool = True) -> list[BadSample]:
+    """Load every sample of ``splits``, by default all that there are, and return those that raise."""
+    if splits is None:
+        datamodule.prepare_data()
+        splits = [split for split in ("train", "val", "test", "predict") if has_split(datamodule, split)]
+    bad: list[BadSample] = []
+    seen: list[Any] = []
+    for split in splits:
+        for dataset in (dataset for loader in loaders_of(datamodule, split) for dataset in _datasets(loader)):
+            if not any(dataset is other for other in seen):
+                seen.append(dataset)
+                total = None if inspection.is_stream(dataset) else len(dataset)
+                errors = tqdm(_errors(dataset), f"Checking {split}", total, disable=not progress, leave=False)
+                for index, error in enumerate(errors):
+                    if error is not None:
+                        bad.append(BadSample(split, index, inspection.sample_path(dataset, index), error))
+    return bad

@@ -1,0 +1,69 @@
+"""``preview``: one augmented batch as a picture."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image, ImageDraw
+
+from lit_prefetch._core.errors import DataError, whole
+from lit_prefetch._core.files import PathLike
+from lit_prefetch._core.nesting import leaves
+from lit_prefetch._loading import inspection
+from lit_prefetch._loading.prefetcher import transforms_by_stage
+from lit_prefetch.diagnose.sources import loaders_of
+
+_CAPTION, _GAP, _SMALLEST = 16, 4, 96
+
+
+def _images(batch: Any) -> torch.Tensor:
+    for value in leaves(batch):
+        if isinstance(value, torch.Tensor) and value.ndim == 4 and value.shape[1] in (1, 3):
+            images = value.detach().cpu().expand(-1, 3, -1, -1)
+            if images.dtype == torch.uint8:
+                return images
+            # Undo any normalisation, near enough, by stretching each channel over the whole batch.
+            low, high = images.float().amin((0, 2, 3), True), images.float().amax((0, 2, 3), True)
+            return ((images - low) / (high - low).clamp(min=1e-12) * 255).round().byte()
+    raise DataError("the batch has no images of N x C x H x W to preview")
+
+
+def _captions(batch: Any, count: int, dataset: Any) -> list[str]:
+    if isinstance(batch, Mapping):
+        named = [batch[key] for key in ("label", "labels", "target", "prompt") if key in batch]
+        fields = [*named, *batch.values()]
+    else:
+        fields = list(batch) if isinstance(batch, list | tuple) else []
+    classes: list[str] = next((part.classes for part in inspection.parts(dataset) if hasattr(part, "classes")), [])
+    for field in fields:
+        values = field.tolist() if isinstance(field, torch.Tensor) and field.ndim == 1 else field
+        if isinstance(values, list | tuple) and len(values) == count:
+            return [str(classes[v] if isinstance(v, int) and 0 <= v < len(classes) else v) for v in values]
+    return [""] * count
+
+
+def preview(datamodule: Any, path: PathLike = "preview.png", *, split: str = "train", max_images: int = 64) -> Path:
+    """Write a PNG grid of the first batch of ``split``, after any device transform, with its labels."""
+    loader = loaders_of(datamodule, split)[0]
+    batch = next(iter(loader), None)
+    getattr(loader, "close", list)()
+    if (transform := transforms_by_stage(getattr(datamodule, "device_transform", None))[split]) is not None:
+        batch = transform(batch)
+    images = _images(batch)
+    captions = _captions(batch, len(images), getattr(loader, "dataset", None))
+    images = images[: whole("max_images", max_images)]
+    zoom = math.ceil(_SMALLEST / images.shape[3])
+    height, width = images.shape[2] * zoom, images.shape[3] * zoom
+    columns, pitch = math.ceil(math.sqrt(len(images))), (width + _GAP, height + _CAPTION + _GAP)
+    sheet = Image.new("RGB", (columns * pitch[0], math.ceil(len(images) / columns) * pitch[1]), "white")
+    for number, (image, caption) in enumerate(zip(images, captions, strict=False)):
+        cell = Image.new("RGB", (width, height + _CAPTION), "white")
+        cell.paste(Image.fromarray(image.permute(1, 2, 0).numpy()).resize((width, height), Image.Resampling.NEAREST))
+        ImageDraw.Draw(cell).text((1, height + 1), " ".join(caption.split()), "black")
+        sheet.paste(cell, (number % columns * pitch[0], number // columns * pitch[1]))
+    target = Path(path).absolute()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    sheet.save(target, "PNG")
+    return target
