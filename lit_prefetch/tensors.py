@@ -31,7 +31,7 @@ def _as_tensor(value: Any) -> Any:
 
 def to_device(value: Any, device: torch.device | str | int) -> Any:
     """Move tensors to ``device``. Numeric arrays and SciPy sparse matrices become tensors of their dtype."""
-    return move(map_leaves(_as_tensor, value), torch.device(device))
+    return move(map_leaves(_as_tensor, value, _is_scipy_sparse), torch.device(device))
 
 
 def _as_array(value: Any) -> Any:

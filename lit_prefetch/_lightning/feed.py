@@ -197,7 +197,8 @@ class Feed(Reader):
             if training and self._native is not None:
                 self._history.append(cursor)
             elif training and foreign.is_stateful(self._loader):
-                current.iterator = current.iterator or foreign.open_iterator(self._loader)
+                if current.iterator is None:
+                    current.iterator = foreign.open_iterator(self._loader)
                 self._history.append(copy.deepcopy(self._loader.state_dict()))
         limit = 0 if resume is not None and resume.aligned and resume.position.over else max(0, place.limit - done)
         budget = min(limit, context.batches_left()) if training else limit
@@ -218,11 +219,15 @@ class Feed(Reader):
             if self._native is not None:
                 cursor = None if state is None else self._native._restore(state, bool(step) and not over)
                 state = cursor if cursor is not None and step else Cursor(epoch, 0, step if resume.aligned else 0)
+            elif state is not None and resume.after_a_pass:
+                self._loader.load_state_dict(state)
+                iter(self._loader)  # Takes the finished pass with it, so that the next is a full one.
+                state = None
             self._resumed = (resume, state)
         return self._resumed[1]
 
     def _go_on(self, fresh: Cursor) -> Cursor:
-        state, resume = self._stored(), self._context.resume
+        state = self._stored()
         if self._native is not None:
             return Cursor(fresh.epoch, *state[1:])
         samplers = (
@@ -231,10 +236,8 @@ class Feed(Reader):
         if self._context.before_first_epoch:  # Lightning reads an unsized loader before it calls set_epoch.
             for sampler in {id(sampler): sampler for sampler in samplers}.values():
                 getattr(sampler, "set_epoch", int)(self._context.epoch())
-        if state is not None and resume is not None:
+        if state is not None:
             self._loader.load_state_dict(copy.deepcopy(state))
-            if not resume.position.step and resume.position.epoch:
-                iter(self._loader)  # The state is that of a finished pass, which this iterator takes with it.
         return fresh
 
     def _step(self, current: Pass, run: _Run, place: Place) -> Item | None:

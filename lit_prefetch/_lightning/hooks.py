@@ -58,7 +58,6 @@ class Hooks:
             self._context.meter.log("train")
 
     def on_train_epoch_end(self, trainer: Any, _: Any) -> None:
-        self._count_exactly(trainer)
         self._end("train")
         self._context.resume = None
 
@@ -79,7 +78,9 @@ class Hooks:
         if self._report and trainer.is_global_zero:
             print("\n".join(self._report), flush=True)
 
-    def _count_exactly(self, trainer: Any) -> None:
+    def settle_results(self, trainer: Any) -> None:
+        """Make what was logged come out as on one rank."""
+        self._roll_back()
         context = self._context
         if context.ranks.available and (context.managed or any(feed._native for feed in context.feeds)):
             internals.count_in_floats(trainer)
@@ -92,18 +93,14 @@ class Hooks:
             if batch_idx in feed._padded:
                 self._rollback = Rollback(trainer, dataloader_idx)
 
-    def _roll_back(self) -> None:
+    def _roll_back(self, *_: Any) -> None:
         # Not at the step's end, for the module's own hook there comes after ours.
         rollback, self._rollback = self._rollback, None
         if rollback is not None:
             rollback.apply()
 
-    def _before_results(self, trainer: Any, _: Any) -> None:
-        self._roll_back()
-        self._count_exactly(trainer)
-
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _before_step
-    on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _before_results
+    on_predict_epoch_end = _roll_back
 
     def _end(self, stage: str) -> None:
         self._context.meter.end_epoch(stage)

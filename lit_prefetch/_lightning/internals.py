@@ -24,6 +24,7 @@ _NEEDED = (
     "predict_loop._combined_loader",
     "predict_loop._predictions",
     "predict_loop.epoch_batch_indices",
+    "_logger_connector.epoch_end_reached",
     "lightning_module._call_batch_hook",
     "strategy.process_dataloader",
     "strategy.batch_to_device",
@@ -194,6 +195,11 @@ def drop_last_prediction(trainer: Any, dataloader_idx: int, keep: tuple[int, int
 def prediction_counts(trainer: Any, dataloader_idx: int, of_this_step: int) -> tuple[int, int]:
     indices = len(trainer.predict_loop.epoch_batch_indices[dataloader_idx])
     return len(trainer.predict_loop._predictions[dataloader_idx]), max(0, indices - of_this_step)
+
+
+def before_epoch_results(trainer: Any) -> tuple[Any, str]:
+    """The method that runs after a loader's last hook and before its logged values are reduced."""
+    return trainer._logger_connector, "epoch_end_reached"
 
 
 def logged_values(trainer: Any) -> list[Any]:

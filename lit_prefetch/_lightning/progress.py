@@ -38,8 +38,12 @@ def _is_over(state: dict[str, Any]) -> bool:
     return bool(state[_BATCHES]["is_last_batch"] and counters["ready"] == counters["processed"])
 
 
+def batches_done(state: dict[str, Any]) -> int:
+    return int(state[_BATCHES]["current"]["processed"])
+
+
 def read(state: dict[str, Any]) -> Position:
-    epochs, step = state["epoch_progress"]["current"], state[_BATCHES]["current"]["processed"]
+    epochs, step = state["epoch_progress"]["current"], batches_done(state)
     counted_done, over = epochs["processed"] >= epochs["started"], _is_over(state)
     if not step or (counted_done and (over or epochs["ready"] > epochs["started"])):
         return Position(epochs["processed"], 0)

@@ -34,6 +34,8 @@ class Resume:
             check_version(checkpoint[KEY])
             self._states = checkpoint[KEY]["train"]
         self.position = progress.read(state)
+        # Whether the states are from the end of the epoch before, and not from the start of this one.
+        self.after_a_pass = not self.position.step and progress.batches_done(state) > 0
         self.aligned = self._required or managed
         if self.aligned:
             progress.align(state, self.position)

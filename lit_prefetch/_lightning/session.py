@@ -1,6 +1,7 @@
 """One run of a trainer with prefetching: how it gets into the loop, and how it gets out again."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from lit_prefetch._core import files
@@ -28,12 +29,21 @@ class Session:
         self._trainer, self.context = trainer, Context(trainer)
         self._owners: set[int] = set()
         self._hooks = hooks_class(internals.package(trainer).Callback)(self.context, self.close)
-        strategy = trainer.strategy
+        self._undo = ExitStack()
         # Every loader passes here, after Lightning has sharded it and before it seeds the workers.
-        self._patches = {"process_dataloader": self._process_dataloader, "batch_to_device": self._batch_to_device}
-        self._originals = {name: getattr(strategy, name) for name in self._patches}
-        self._on_instance = {name: vars(strategy)[name] for name in self._patches if name in vars(strategy)}
-        vars(strategy).update(self._patches)
+        self._lightnings_process = self._patch(trainer.strategy, "process_dataloader", self._process_dataloader)
+        self._lightnings_transfer = self._patch(trainer.strategy, "batch_to_device", self._batch_to_device)
+        self._lightnings_epoch_end = self._patch(*internals.before_epoch_results(trainer), self._before_results)
+
+    def _patch(self, owner: Any, name: str, method: Any) -> Any:
+        """Replace a method on one instance until the session closes, and return the one it had."""
+        original = getattr(owner, name)
+        if name in vars(owner):
+            self._undo.callback(setattr, owner, name, original)
+        else:
+            self._undo.callback(delattr, owner, name)
+        setattr(owner, name, method)
+        return original
 
     @classmethod
     def join(cls, trainer: Any, owner: Any) -> "Session":
@@ -59,7 +69,7 @@ class Session:
                 context.meter.trace = Trace()
 
     def _process_dataloader(self, loader: Any) -> Feed:
-        loader = self._originals["process_dataloader"](unwrap(loader))
+        loader = self._lightnings_process(unwrap(loader))
         if isinstance(loader, EpochLoader):
             loader._bind(binding(self._trainer, loader._bound_seed))
         self.context.feeds.append(feed := wrap(loader, self.context))
@@ -69,7 +79,7 @@ class Session:
         """Run the device transform of a batch that could not be moved early, where an early one has it."""
         trainer, place = self._trainer, self.context.meter.place
         if place is None or not any(feed._late for feed in place.combined.flattened if type(feed) in _FEEDS):
-            return self._originals["batch_to_device"](batch, device, dataloader_idx)
+            return self._lightnings_transfer(batch, device, dataloader_idx)
         transform = self.context.transforms[place.stage]
         assert transform is not None
 
@@ -86,15 +96,17 @@ class Session:
         batch = trainer.precision_plugin.convert_input(finish(feeds, batch))
         return internals.call_batch_hook(trainer, "on_after_batch_transfer", batch, dataloader_idx)
 
+    def _before_results(self) -> None:
+        self._hooks.settle_results(self._trainer)
+        self._lightnings_epoch_end()
+
     def close(self, failed: bool = False) -> None:
         trainer, context = self._trainer, self.context
         if context.closed:
             return
         context.untrained_when_stopped, context.closed = context.untrained(), True
         context.meter.pause()
-        for name in self._patches:
-            vars(trainer.strategy).pop(name, None)
-        vars(trainer.strategy).update(self._on_instance)
+        self._undo.close()
         if not failed:  # After an error, a callback that comes later may still save a checkpoint.
             trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self._hooks]
         for feed in context.feeds:

@@ -68,7 +68,7 @@ class DaliIterator(EpochLoader):
     def close(self) -> None:
         self._spare = None
 
-    def _iterator(self, cursor: Cursor) -> Any:
+    def _build(self, cursor: Cursor) -> Any:
         if not self._is_factory:
             return self._source
         device = resolve_device(self._binding.device if self._binding else None)
@@ -84,7 +84,7 @@ class DaliIterator(EpochLoader):
 
     def _layout(self, epoch: int) -> tuple[dict[str, Any], int]:
         if self._meta is None or self._meta[0] != self._ranks():
-            iterator = self._iterator(Cursor(epoch))
+            iterator = self._build(Cursor(epoch))
             self._meta = (self._ranks(), _reader(iterator), iterator.batch_size)
         _, meta, batch_size = self._meta
         if self.world_size > 1 and (meta["shard_id"], meta["number_of_shards"]) != self._ranks():
@@ -110,7 +110,7 @@ class DaliIterator(EpochLoader):
     def _open(self, request: Request) -> Iterator[Item]:
         cursor, steps = request.cursor, self._steps(request.cursor.epoch)
         meta, batch_size = self._layout(cursor.epoch)
-        iterator, self._spare = self._iterator(cursor), None
+        iterator, self._spare = self._build(cursor), None
         if not self._is_factory:
             if cursor.epoch and cursor.step and not self._used:
                 warnings.warn(

@@ -13,7 +13,7 @@ from lit_prefetch.dali.library import dali
 from lit_prefetch.images import Normalize
 
 # Each fed batch has, for each sample: its bytes, its label, and the box, sizes and flip of its view.
-_INPUTS = 7
+_INPUTS = 8
 
 
 @dataclass(frozen=True)
@@ -48,15 +48,16 @@ class _Supply:
 
 def _standard_graph(recipe: Recipe, encoded: Any, view: list[Any], decoder: str) -> Any:
     fn, types = dali().fn, dali().types
-    corner, box, scaled, size, flip = view
+    corner, box, scaled, window, size, flip = view
     images = fn.decoders.image_slice(
         encoded, corner, box, axes=[0, 1], normalized_anchor=False, normalized_shape=False, device=decoder
     )
     images = fn.resize(images, size=scaled, interp_type=types.INTERP_LINEAR, antialias=True)
+    images = fn.slice(images, window, size, axes=[0, 1], normalized_anchor=False, normalized_shape=False)
     options: dict[str, Any] = {"dtype": types.UINT8}
     if (normalize := recipe.normalize) is not None:
         options = {"mean": [255 * x for x in normalize.mean], "std": [255 * x for x in normalize.std]}
-    return fn.crop_mirror_normalize(images, crop=size, mirror=flip, output_layout="CHW", **options)
+    return fn.crop_mirror_normalize(images, mirror=flip, output_layout="CHW", **options)
 
 
 class DecodePipeline:

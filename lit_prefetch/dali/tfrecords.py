@@ -45,7 +45,7 @@ class _Records(TFRecordImages):
         size = Encoded(data, self.sample_path(index)).size
         crop = self.transform
         view = crop._choose(size, 1) if isinstance(crop, Crop) else View(0, 0, *size, size, size)
-        sizes = np.array([view.scaled, view.size], np.float32)
+        sizes = np.array([view.scaled, view.window, view.size], np.float32)
         box = np.array([view[:2], view[2:4]], np.int32)
         return (np.frombuffer(data, np.uint8), np.array(label, np.int64), *box, *sizes, np.array(view.flip, np.int32))
 

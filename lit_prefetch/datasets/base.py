@@ -91,12 +91,12 @@ class Images(BuiltIn):
         cache = self._cache
         image = None if cache is None else cache.get(index)
         if image is not None and image.shrink == (crop._shrink(image.size) if crop else 1):
-            return image, crop._choose(image.size, image.shrink) if crop else None
+            return image, crop._choose(image.size, image.shrink, image.orientation) if crop else None
         data = self._image_bytes(index) if data is None else data
         finished("read")
         encoded = Encoded(data, self.sample_path(index))
         size, shrink = encoded.size, crop._shrink(encoded.size) if crop else 1
-        view = crop._choose(size, shrink) if crop else None
+        view = crop._choose(size, shrink, encoded.orientation) if crop else None
         if cache is not None and cache.has_room(3 * size[0] * size[1] // shrink**2):
             image = encoded.decode(shrink)
             cache.put(index, image)

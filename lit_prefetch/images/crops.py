@@ -11,7 +11,7 @@ from PIL import Image
 
 from lit_prefetch._core.errors import whole
 from lit_prefetch._core.sample import Size, empty_images, sample_rng, target_size
-from lit_prefetch.images.decode import Decoded, convert
+from lit_prefetch.images.decode import Decoded, convert, flips
 from lit_prefetch.images.render import View, render
 
 # A reduced decode must leave this many pixels for each one of the output, along each side.
@@ -47,11 +47,17 @@ class Crop(ABC):
         room = self._least_zoom(image, out) / _OVERSAMPLING
         return next((factor for factor in (8, 4, 2) if factor <= room), 1)
 
-    def _choose(self, image: Size, shrink: int) -> View:
+    def _choose(self, image: Size, shrink: int, orientation: int = 1) -> View:
         view = self._view(image, target_size() or self.size)
         if shrink == 1 or view[2:4] == image:
             return view
-        top, left, height, width = (side - side % shrink for side in view[:4])
+        # Put the box on the grid of the reduced pixels, which starts at the stored image's corner.
+        height, width = (side - side % shrink for side in view[2:4])
+        backwards = flips(orientation)[:: -1 if orientation >= 5 else 1]
+        top, left = (
+            start - start % shrink if not reverse else start + (full - start - length) % shrink
+            for start, length, full, reverse in zip(view[:2], (height, width), image, backwards, strict=True)
+        )
         return View(top, left, height, width, *view[4:])
 
     def __call__(self, image: Any) -> torch.Tensor:

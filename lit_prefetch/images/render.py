@@ -23,6 +23,11 @@ class View(NamedTuple):
     size: Size
     flip: bool = False
 
+    @property
+    def window(self) -> tuple[int, int]:
+        """The corner of the central ``size`` in the resized box, rounded as torchvision rounds it."""
+        return round((self.scaled[0] - self.size[0]) / 2), round((self.scaled[1] - self.size[1]) / 2)
+
 
 def stored_box(view: View, size: Size, orientation: int, shrink: int) -> tuple[int, int, int, int]:
     """The top, bottom, left and right of the view's box among the decoded pixels."""
@@ -50,7 +55,7 @@ def render(image: Decoded, view: View, out: torch.Tensor) -> torch.Tensor:
         out.copy_(resized.flip(3)[0])
         return out
     pixels = upright(resized[0].permute(1, 2, 0).numpy(), image.orientation)
-    row, column = (round((whole - part) / 2) for whole, part in zip(view.scaled, view.size, strict=True))
+    row, column = view.window
     pixels = pixels[row : row + view.size[0], column : column + view.size[1]]
     np.copyto(target.numpy(), pixels[:, ::-1] if view.flip else pixels)
     return out

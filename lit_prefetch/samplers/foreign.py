@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Iterator, Sized
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -66,7 +67,6 @@ class Foreign(Sampler):
         self._sampler: Any = None if is_factory else source
         self._batches = batches
         self._made_for: tuple[int, ...] = ()
-        self._first_states: dict[int, tuple[torch.Tensor, int]] = {}
 
     def __repr__(self) -> str:
         return type(self._sampler).__name__
@@ -90,22 +90,26 @@ class Foreign(Sampler):
                     return False
         return True
 
-    def _set_epoch(self, epoch: int) -> None:
-        for depth, layer in enumerate(_layers(self._sampler)):
-            if callable(getattr(layer, "set_epoch", None)):
-                layer.set_epoch(epoch)
-            elif isinstance(generator := getattr(layer, "generator", None), torch.Generator):
-                # A generator that ran on from epoch to epoch could not be resumed.
-                state, seed = self._first_states.setdefault(depth, (generator.get_state(), generator.initial_seed()))
-                generator.manual_seed(derive(seed, epoch)) if epoch else generator.set_state(state)
+    @contextmanager
+    def _at_epoch(self, epoch: int) -> Iterator[None]:
+        """A generator that ran on from epoch to epoch could not be resumed, so a copy stands in for it."""
+        with ExitStack() as stack:
+            for layer in _layers(self._sampler):
+                if callable(getattr(layer, "set_epoch", None)):
+                    layer.set_epoch(epoch)
+                elif isinstance(own := getattr(layer, "generator", None), torch.Generator):
+                    stack.callback(setattr, layer, "generator", own)
+                    layer.generator = torch.Generator(own.device).set_state(own.get_state())
+                    if epoch:
+                        layer.generator.manual_seed(derive(own.initial_seed(), epoch))
+            yield
 
     def _order(self, job: Job) -> Order:
         if isinstance(self._sampler, Sampler):
             return self._sampler._order(job)
         key = self._key(job, job.epoch)
         sized = isinstance(self._sampler, Sized)
-        with seeded(key):
-            self._set_epoch(job.epoch)
+        with seeded(key), self._at_epoch(job.epoch):
             rest = iter(self._sampler)
             head = list(rest if sized else itertools.islice(rest, _CHUNK))
         batches = self._batches

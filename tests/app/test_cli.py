@@ -1,0 +1,167 @@
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hydra import compose, initialize_config_module
+from hydra.utils import instantiate
+from PIL import Image
+
+from lit_prefetch.app.cli import main
+from tests.helpers import ROOT, write_folder, write_image_records
+
+TINY = ["data.image_size=16", "data.batch_size=4", "trainer.max_epochs=1", "trainer.enable_progress_bar=false"]
+FOLDER = ["data=image_folder", "data.root=photos", *TINY]
+RECORDS = ["data.train_files=records", "data.val_files=records", *TINY]
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, folder):
+    """Runs the command in this process, and gives its output and its exit status or message."""
+    write_image_records("records", range(9))
+    Path("index.txt").write_text("".join(f"photos/cat/{n}.jpg,cat {n}\n" for n in range(6)))
+
+    def command(*arguments):
+        monkeypatch.setattr(
+            sys, "argv", ["lit-prefetch", "hydra/job_logging=none", "hydra/hydra_logging=none", *arguments]
+        )
+        try:
+            status = main()
+        except SystemExit as exit:
+            status = exit.code
+        return "".join(capsys.readouterr()), status
+
+    return command
+
+
+def options_of(group):
+    return sorted(path.stem for path in (ROOT / "conf" / group).glob("*.yaml"))
+
+
+def checkpoint_in(output):
+    return re.search(r"Checkpoint: (.*)", output)[1]
+
+
+@pytest.mark.parametrize("data", options_of("data"))
+def test_every_data_option_trains_and_validates(cli, data):
+    if data.startswith("dali"):
+        pytest.importorskip("nvidia.dali")
+    needs = {
+        "demo": [*TINY, "trainer.limit_train_batches=2", "trainer.limit_val_batches=2"],
+        "image_folder": FOLDER[1:],
+        "index_file": ["data.path=index.txt", "data.val_path=index.txt", *TINY],
+    }
+    output, status = cli(f"data={data}", *needs.get(data, RECORDS))
+    assert status is None and "val_top1" in output and "val_top5" in output
+    assert "omegaconf" not in repr(torch.load(checkpoint_in(output), weights_only=True)).lower()
+
+
+@pytest.mark.parametrize("sampler", options_of("sampler"))
+def test_every_sampler_option_trains(cli, sampler):
+    mixed = ["data=index_file", *TINY, "+data.sources={a:index.txt,b:index.txt}", "+sampler.weights={a:3,b:1}"]
+    mixed.append("+sampler.samplers.a._target_=torch.utils.data.RandomSampler")
+    output, status = cli(f"sampler={sampler}", *(mixed if sampler == "mixture" else FOLDER))
+    assert status is None and "train_loss" in output
+
+
+@pytest.mark.parametrize("group", ["trainer", "model"])
+def test_every_trainer_and_model_option_builds(group):
+    with initialize_config_module("lit_prefetch.conf", version_base="1.3"):
+        for option in options_of(group):
+            config = compose("config", [f"{group}={option}", "trainer.default_root_dir=.", "model.num_classes=3"])
+            assert type(instantiate(config[group])).__name__ == config[group]._target_.rpartition(".")[2]
+
+
+def test_a_users_module_dataset_and_sampler(cli):
+    output, status = cli(
+        "model._target_=tests.helpers.Recorder",
+        "+model.dropout=0.1",
+        "data.train._target_=tests.helpers.Numbers",
+        "+data.train.size=12",
+        "sampler._target_=torch.utils.data.RandomSampler",
+        "+sampler.num_samples=8",
+        *TINY,
+    )
+    assert status is None and "step=2" in checkpoint_in(output)
+
+
+@pytest.mark.parametrize("with_val", [True, False])
+def test_train_and_val_folders_or_a_fraction(tmp_path, with_val):
+    write_folder(tmp_path / "root/train")
+    if with_val:
+        write_folder(tmp_path / "root/val", ["dog"], 2)
+    with initialize_config_module("lit_prefetch.conf", version_base="1.3"):
+        data = instantiate(compose("config", ["data=image_folder", "data.root=root", "data.val_fraction=0.34"]).data)
+    assert [label for _, label in data.val] == ([1, 1] if with_val else [0, 0, 1, 1])
+    assert with_val or sorted([*data.train.indices, *data.val.indices]) == list(range(12))
+    assert data.train_dataloader().worker_type == "thread"
+
+
+def test_modes_from_a_checkpoint(cli):
+    shutil.copy(checkpoint_in(cli(*FOLDER)[0]), "model.ckpt")
+    for mode, expected in (("validate", "val_top1"), ("test", "test_top1"), ("predict", "predictions.pt")):
+        output, status = cli(*FOLDER, f"mode={mode}", "ckpt_path=model.ckpt")
+        assert status is None and expected in output
+    saved = torch.load("predictions.pt")
+    assert saved["indices"] == [[0, 1]] and saved["predictions"][0].shape == (2,)
+    assert "epoch=1-step=6" in cli(*FOLDER, "ckpt_path=model.ckpt", "trainer.max_epochs=2")[0]
+
+
+def test_profile_check_and_preview(cli):
+    output, _ = cli(*FOLDER, "mode=profile", "profile.seconds=0.05", "profile.workers=[0,1]")
+    assert all(word in output for word in ("Profiling", "inline", "process", "read", "decode", "transform", "collate"))
+    assert cli(*FOLDER, *re.search(r"Best: (.*)", output)[1].split())[1] is None
+    assert cli(*FOLDER, "mode=preview")[1] is None and Image.open("preview.png").size == (200, 232)
+    assert cli(*FOLDER, "mode=check")[1] is None
+    Path("photos/dog/3.jpg").write_bytes(b"")
+    output, status = cli(*FOLDER, "mode=check")
+    assert status == 1 and "dog/3.jpg is empty" in output and "Bad samples: 1" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["data.batch=3"], "data.batch"),
+        (["data=nothing"], "image_folder"),
+        (["data.batch_size=0"], "batch_size must be"),
+        (["data.num_workers=lots"], "num_workers"),
+        (["+data.typo=1"], "typo"),
+        (["+trainer.typo=1"], "typo"),
+        (["trainer.max_epochs=x"], "max_epochs"),
+        (["model._target_=no.Such"], "no.Such"),
+        (["mode=train"], "fit, validate"),
+        (["mode=test"], "ckpt_path"),
+        (["ckpt_path=gone.ckpt"], "gone.ckpt"),
+        (["ckpt_path=index.txt"], "index.txt"),
+        (["sampler=mixture"], "weights"),
+        (["sampler=identity", "data.batch_size=6"], "multiple"),
+        (["data=image_folder"], "data.root=FOLDER"),
+        (["data=image_folder", "data.root=gone"], "no folder"),
+        (["data=image_folder", "data.root=photos/cat"], "no images"),
+        (["data=tfrecord", "data.train_files=index.*"], "no TFRecord"),
+        (["data=tfrecord", *RECORDS, "data.label_key=y"], "image/class/label"),
+        (["--multirun", "trainer=ddp", *FOLDER, "seed=1,2"], "ddp_spawn"),
+    ],
+)
+def test_a_mistake_gets_a_short_message(cli, arguments, message):
+    output, status = (
+        cli("data=image_folder", "data.root=photos", *arguments) if "data=" not in str(arguments) else cli(*arguments)
+    )
+    assert status and message in f"{output}{status}" and "Traceback" not in output
+
+
+def test_an_error_in_a_users_code_keeps_its_traceback(cli):
+    output, status = cli(*FOLDER, "model._target_=tests.helpers.Recorder")
+    assert status and "in training_step" in output
+
+
+@pytest.mark.parametrize("data", ["tfrecord", "dali_tfrecord"])
+def test_tf_benchmarks_trains_to_near_perfect_accuracy(cli, real_data, data):
+    if data.startswith("dali"):
+        pytest.importorskip("nvidia.dali")
+    shards = real_data / "tfrecord/tf_benchmarks"
+    files = [f"data.train_files={shards}/train-*", f"data.val_files={shards}/validation-*"]
+    output, _ = cli(f"data={data}", *files, "data.image_size=32", "trainer.enable_progress_bar=false")
+    assert float(re.search(r"val_top1: (.*)", output)[1]) > 0.98

@@ -1,0 +1,158 @@
+"""CUDA streams on the CPU: work is deferred, and freed memory is reused as CUDA's allocator reuses it.
+
+Nothing runs until `synchronize`, which then favours one stream wherever events leave it a choice.
+Favouring compute exposes a missing wait; favouring copies exposes a missing record_stream.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections import deque
+
+import torch
+
+
+class Block:
+    def __init__(self, shape, stream):
+        self.memory, self.stream = torch.full(shape, -1.0), stream
+        self.users, self.after = set(), []
+
+
+class DeviceTensor(torch.Tensor):
+    """Knows `*` and `read`, both of which are queued on the current stream."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @property
+    def device(self):
+        return self.place
+
+    def to(self, device, non_blocking=False):
+        assert device == self.place
+        return self
+
+    def record_stream(self, stream):
+        self.block.users.add(stream)
+
+    def __mul__(self, factor):
+        result, source = self.cuda_.allocate(self.shape, self.place), self.block.memory
+        self.cuda_.current_stream(self.place).work.append(lambda out=result.block.memory: out.copy_(source * factor))
+        return result
+
+    def read(self, into):
+        memory = self.block.memory
+        self.cuda_.current_stream(self.place).work.append(lambda: into.append(memory.flatten()[0].item()))
+
+
+class SimulatedCuda:
+    def __init__(self, monkeypatch, favour="compute"):
+        cuda, self.favour, self.time = self, favour, 0.0
+        self.side_streams, self.touched, self.free = [], set(), []
+        self.live = self.most_live = 0
+        self._lock, self._thread, self._defaults = threading.RLock(), threading.local(), {}
+
+        class Stream:
+            def __init__(self, device, side=True):
+                self.device, self.work = device, deque()
+                cuda.touched.add(device.index)
+                if side:
+                    cuda.side_streams.append(self)
+
+            def wait_event(self, event):
+                self.work.append(event)
+
+            def wait_stream(self, other):
+                event = Event()
+                event.record(other)
+                self.wait_event(event)
+
+        class Event:
+            def __init__(self, enable_timing=False):
+                self.at = None
+
+            def record(self, stream):
+                stream.work.append(lambda: setattr(self, "at", cuda.time))
+
+            def query(self):
+                return self.at is not None
+
+            def elapsed_time(self, other):
+                return (other.at - self.at) * 1000
+
+        self.Stream, self.Event, real_to = Stream, Event, torch.Tensor.to
+
+        def to(tensor, *args, **kwargs):
+            if not (args and isinstance(args[0], torch.device) and args[0].type == "cuda"):
+                return real_to(tensor, *args, **kwargs)
+            stream, dense = self.current_stream(args[0]), tensor.to_dense()
+            if stream in self.side_streams:
+                assert kwargs["non_blocking"] and tensor.is_pinned()
+            result = self.allocate(tensor.shape, args[0])
+            stream.work.append(lambda out=result.block.memory: out.copy_(dense))
+            return result
+
+        def pin_memory(tensor):
+            pinned = tensor.clone()
+            pinned.pinned = True
+            return pinned
+
+        monkeypatch.setattr(torch.Tensor, "to", to)
+        monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+        monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: hasattr(tensor, "pinned"))
+        for name in ("Stream", "Event", "stream", "current_stream", "set_device", "current_device"):
+            monkeypatch.setattr(torch.cuda, name, getattr(self, name))
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+
+    def set_device(self, index):
+        self.touched.add(index)
+        self._thread.device = index
+
+    def current_device(self):
+        self.touched.add(index := getattr(self._thread, "device", 0))
+        return index
+
+    def current_stream(self, device):
+        with self._lock:
+            if device not in self._defaults:
+                self._defaults[device] = self.Stream(device, side=False)
+        return getattr(self._thread, "stream", None) or self._defaults[device]
+
+    @contextlib.contextmanager
+    def stream(self, stream):
+        if threading.current_thread() is not threading.main_thread():
+            assert self.current_device() == stream.device.index
+        self._thread.stream = stream
+        try:
+            yield
+        finally:
+            self._thread.stream = None
+
+    def allocate(self, shape, device):
+        stream = self.current_stream(device)
+        with self._lock:
+            usable = (b for b in self.free if b.stream is stream and b.memory.shape == shape)
+            if block := next((b for b in usable if all(event.query() for event in b.after)), None):
+                self.free.remove(block)
+            block = block or Block(shape, stream)
+            self.live += 1
+            self.most_live = max(self.most_live, self.live)
+        tensor = block.memory.as_subclass(DeviceTensor)
+        tensor.block, tensor.place, tensor.cuda_ = block, device, self
+        weakref.finalize(tensor, self._release, block)
+        return tensor
+
+    def _release(self, block):
+        with self._lock:
+            block.after = [self.Event() for _ in block.users]
+            for event, stream in zip(block.after, block.users, strict=True):
+                event.record(stream)
+            block.users, self.live = set(), self.live - 1
+            self.free.append(block)
+
+    def synchronize(self):
+        streams = [*self._defaults.values(), *self.side_streams]
+        streams = streams if self.favour == "compute" else streams[::-1]
+        while ready := [s for s in streams if s.work and (callable(s.work[0]) or s.work[0].query())]:
+            if callable(step := ready[0].work.popleft()):
+                step()
+        assert not any(stream.work for stream in streams), "the streams are deadlocked"

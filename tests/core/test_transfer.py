@@ -1,0 +1,107 @@
+import collections
+import dataclasses
+
+import pytest
+import torch
+
+from lit_prefetch import Prefetcher
+from lit_prefetch._core.stats import Clock, StageStats
+from lit_prefetch._core.transfer import Transfer
+from tests.core.simulated_cuda import SimulatedCuda
+from tests.helpers import until
+
+Pair = collections.namedtuple("Pair", "x y")
+COUNT = 24
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    x: torch.Tensor
+    name: str = "record"
+
+
+class Opaque:
+    def __init__(self, x):
+        self.x = x
+
+    def to(self, device):
+        return Opaque(self.x.to(device))
+
+
+def batches():
+    return [{"x": torch.full((2,), float(number))} for number in range(COUNT)]
+
+
+def computed(cuda, transform=None):
+    seen = []
+    for batch in Prefetcher(batches(), "cuda:1", device_transform=transform):
+        batch["x"].read(seen)
+    cuda.synchronize()
+    return seen
+
+
+@pytest.mark.parametrize("favour", ["compute", "copy"])
+def test_the_step_reads_each_batch_whatever_the_schedule(monkeypatch, favour):
+    cuda = SimulatedCuda(monkeypatch, favour)
+    assert computed(cuda) == list(range(COUNT))
+    assert computed(cuda, lambda batch: {"x": batch["x"] * 2}) == list(range(0, 2 * COUNT, 2))
+
+
+@pytest.mark.parametrize(("guard", "favour"), [("_wait_for", "compute"), ("_keep_alive", "copy")])
+def test_without_the_wait_or_record_stream_the_step_reads_wrong_data(monkeypatch, guard, favour):
+    monkeypatch.setattr(Transfer, guard, lambda *_: None)
+    assert computed(SimulatedCuda(monkeypatch, favour)) != list(range(COUNT))
+
+
+def test_forty_epochs_use_one_side_stream_and_never_device_0(monkeypatch):
+    cuda = SimulatedCuda(monkeypatch)
+    prefetcher = Prefetcher(batches()[:3], "cuda:1")
+    assert sum(len(list(prefetcher)) for _ in range(40)) == 120
+    assert len(cuda.side_streams) == 1
+    assert cuda.touched == {1}
+
+
+def test_device_depth_is_bounded_apart_from_host_depth(monkeypatch):
+    cuda, read = SimulatedCuda(monkeypatch), []
+    source = (read.append(batch) or batch for batch in batches())
+    with Prefetcher(source, "cuda:0", depth=8, device_depth=2) as prefetcher:
+        held = next(iter(prefetcher))
+        until(lambda: len(read) == 1 + 8 + 2 and cuda.live == 3)
+    assert (cuda.most_live, len(read), held["x"].device.type) == (3, 11, "cuda")
+
+
+def test_what_record_stream_cannot_cover_is_moved_on_the_consumers_stream(monkeypatch):
+    cuda = SimulatedCuda(monkeypatch)
+    batch = [torch.ones(2), torch.ones(2).to_sparse(), Opaque(torch.ones(2))]
+    ((dense, sparse, opaque, scaled),) = Prefetcher([batch], "cuda:0", device_transform=lambda b: [*b, b[0] * 2])
+    on_side = [tensor.block.stream in cuda.side_streams for tensor in (dense, sparse, opaque.x, scaled)]
+    assert on_side == [True, False, False, False]
+
+
+def test_containers_keep_their_types_and_the_source_is_untouched():
+    x = torch.ones(2)
+    batch = collections.OrderedDict(
+        pair=Pair(x, 3), record=Record(x), rows=[(x, "text"), None], opaque=Opaque(x),
+        lists=collections.defaultdict(list, a=x), user=collections.UserDict(a=x),
+    )  # fmt: skip
+    (moved,) = Prefetcher([batch], "meta")
+    assert [type(value) for value in moved.values()] == [type(value) for value in batch.values()]
+    assert type(moved) is collections.OrderedDict and moved["lists"].default_factory is list
+    tensors = [moved[key].x for key in ("pair", "record", "opaque")] + [moved[key]["a"] for key in ("lists", "user")]
+    assert all(tensor.is_meta for tensor in [*tensors, moved["rows"][0][0]])
+    assert (moved["pair"].y, moved["record"].name, moved["rows"][0][1]) == (3, "record", "text")
+    assert batch["record"].x is x and batch["user"]["a"] is x
+
+
+@pytest.mark.parametrize(("queued_work", "idle"), [(5.0, 0.0), (1.0, 2.0)])
+def test_a_wait_counts_only_while_the_gpu_has_no_work(monkeypatch, queued_work, idle):
+    cuda, device, stats = SimulatedCuda(monkeypatch), torch.device("cuda:0"), StageStats()
+    clock, stream = Clock(device), cuda.current_stream(device)
+    stream.work.append(lambda: setattr(cuda, "time", queued_work))
+    clock.begin_wait(stats)
+    stream.work.append(lambda: setattr(cuda, "time", max(cuda.time, 3.0)))  # The batch arrives at 3 s.
+    clock.end_wait(stats, first=False)
+    assert stats.wait_seconds == 0
+    cuda.synchronize()
+    clock.switch(None)
+    assert stats.wait_seconds == idle

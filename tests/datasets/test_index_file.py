@@ -1,0 +1,134 @@
+import json
+import os
+import pickle
+import tracemalloc
+from pathlib import Path
+
+import psutil
+import pytest
+
+from lit_prefetch import DataError, Loader
+from lit_prefetch.datasets import IndexFile
+
+CLEAN = "a.jpg,a cat, asleep\nb.jpg,café\n"
+RECORDS = [{"img_path": "a.jpg", "prompt": "a cat, asleep"}, {"img_path": "b.jpg", "prompt": "café"}]
+
+
+def write(name, content):
+    path = Path(name)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    content = json.dumps(content) if isinstance(content, dict) else content
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def index(level, *entries):
+    return {"index_level": level, "list": list(entries)}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("i.txt", CLEAN, {}),
+        ("i.txt", CLEAN.rstrip(), {}),
+        ("i.txt", CLEAN.replace("\n", "\r\n"), {}),
+        ("i.txt", CLEAN.replace("\n", "\r"), {}),
+        ("i.txt", CLEAN.encode("utf-8-sig"), {}),
+        ("i.txt", CLEAN.replace("\n", "\r\n").encode("utf-16"), {}),
+        ("i.txt", CLEAN.encode("utf-16-be"), {}),
+        ("i.txt", CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
+        ("i.txt", "\n ,\n" + CLEAN.replace("\n", "\n,,\n\n"), {}),
+        ("i.txt", "IMG_PATH, Prompt\n" + CLEAN, {}),
+        ("i.txt", "Photos, summer\nmore title\n\nimg_path,prompt\n" + CLEAN + "img_path,prompt\n", {}),
+        ("i.txt", "file,text\n" + CLEAN, {"header": True}),
+        ("i.txt", "a.jpg#;#a cat, asleep\n#;#\nb.jpg#;#café", {"delimiter": "#;#"}),
+        ("i.csv", CLEAN, {}),
+        ("i.csv", '"img_path","prompt"\n"a.jpg","a cat, asleep"\n"",""\nb.jpg,"café"', {}),
+        ("i.csv", 'id,prompt,img_path,,\n1,"a cat, asleep",a.jpg,,\n2,café,b.jpg,,', {}),
+        ("i.tsv", 'a.jpg\t"a cat, asleep"\nb.jpg\tcafé', {}),
+        ("i.json", index(1, "a.jpg,a cat, asleep", "", RECORDS[1]), {}),
+    ],
+)
+def test_files_as_people_save_them(name, content, options):
+    assert list(pickle.loads(pickle.dumps(IndexFile(write(name, content), **options)))) == RECORDS
+
+
+def test_quotes():
+    text = 'a.jpg,"two\r\nlines, ""quoted"""\r\nb.jpg,"Hi" she said\r\nc.jpg,a 5" nail, rusty\r\n'
+    prompts = ['two\nlines, "quoted"', '"Hi" she said', 'a 5" nail, rusty']
+    assert [record["prompt"] for record in IndexFile(write("i.csv", text))] == prompts
+    assert IndexFile(write("i.txt", 'a.jpg,"as typed'))[0]["prompt"] == '"as typed'
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("i.txt", "a.jpg;cat\n", r"i.txt, line 1.*delimiter=';'"),
+        ("i.txt", "a.jpg\ta cat, asleep\n", r"line 1.*delimiter='\\t'"),
+        ("i.txt", CLEAN + "\nc.jpg\n", r"i.txt, line 4: too few fields.*fields="),
+        ("i.txt", CLEAN.encode("cp1252"), r"i.txt, line 2.*encoding="),
+        ("i.txt", "file,text\n" + CLEAN, r"line 1.*header=True"),
+        ("i.csv", 'a.jpg,"open\nb.jpg,dog\n', "line 1: a quote is never closed"),
+        ("i.csv", 'a.jpg,"open\nb.jpg,"dog" here\n', "line 1: a quote is never closed"),
+        ("i.txt", "\n", "no records"),
+        ("i.json", "{", "line 1: not valid JSON"),
+        ("i.json", "[]", "index_level"),
+        ("i.json", index(1, {"img_path": "a"}), "entry 1"),
+        ("i.json", index(2, "i.json"), "cycle"),
+        ("i.json", index(99, "x"), "limit of 8"),
+    ],
+)
+def test_what_is_ambiguous_is_refused(name, content, message):
+    with pytest.raises(DataError, match=message):
+        IndexFile(write(name, content))
+
+
+def test_nesting():
+    write("lists/parts/one.txt", "a.jpg,a cat, asleep")
+    write("lists/none.txt", "")
+    write("lists/all.txt", "parts/one.txt\r\n\r\nnone.txt\r\n../two.json")
+    write("two.json", index(1, ["b.jpg", "café"]))
+    data = IndexFile(write("top.json", index(3, "lists/all.txt")))
+    assert list(data) == RECORDS and data.records_per_file.tolist() == [1, 0, 1]
+    with pytest.raises(FileNotFoundError, match=r"top.json, entry 2.*gone.txt"):
+        IndexFile(write("top.json", index(2, "lists/none.txt", "gone.txt")))
+    for number in range(9):
+        write(f"{number}.json", index(2, f"{number + 1}.json" if number < 8 else "two.json"))
+    with pytest.raises(DataError, match="limit of 8 levels"):
+        IndexFile("0.json")
+
+
+def test_paths_are_resolved_only_when_the_image_is_loaded(folder, tmp_path):
+    path = write(folder / "index.txt", "0.jpg,cat\nmissing.jpg,none")
+    assert IndexFile(path, path_prefix="cat", prompt_prefix="a ")[1] == {
+        "img_path": "cat/missing.jpg",
+        "prompt": "a none",
+    }
+    data = IndexFile(os.path.relpath(path), path_prefix="cat", image_size=16)
+    os.chdir("/")
+    assert data[0]["image"].shape == (3, 16, 16)
+    with pytest.raises(FileNotFoundError, match=r"sample 1.*photos/cat/missing.jpg"):
+        list(Loader(data))
+
+
+def test_a_file_that_changes_under_it_is_an_error():
+    data = IndexFile(write("i.txt", CLEAN))
+    write("i.txt", "x" + CLEAN)
+    with pytest.raises(DataError, match="has changed"):
+        data[0]
+
+
+def private_memory(_):
+    return psutil.Process().memory_full_info().uss
+
+
+def test_records_cost_no_objects_and_workers_memory_stays_flat():
+    path = write("big.txt", "".join(f"images/{n:08}.jpg,prompt number {n}\n" for n in range(500_000)))
+    tracemalloc.start()
+    data = IndexFile(path)
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert held < 16 * 500_000 and data[-1]["prompt"] == "prompt number 499999"
+    with Loader(data, 5000, True, num_workers=2, collate_fn=private_memory, multiprocessing_context="fork") as loader:
+        sizes = list(loader)
+    assert len(sizes) == 100 and max(sizes[-10:]) - max(sizes[:10]) < 4 << 20

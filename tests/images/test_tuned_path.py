@@ -1,0 +1,122 @@
+import io
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision.transforms import v2
+
+from lit_prefetch import Loader, read_image
+from lit_prefetch._loading import collate
+from lit_prefetch.datasets import ImageFolder
+from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop, jpeg
+from tests.helpers import encode, picture
+from tests.images.test_read_image import error, tagged
+
+
+def folder_of(root, contents):
+    (root / "a").mkdir(parents=True)
+    for number, data in enumerate(contents):
+        (root / "a" / f"{number:02}.jpg").write_bytes(data)
+    return root
+
+
+def epochs(data, count=2, **options):
+    with Loader(data, 4, seed=0, **options) as loader:
+        return torch.cat([images for _ in range(count) for images, _ in loader])
+
+
+def error_against_pillow(data, count=2, orientation=1):
+    """The tuned path, against Pillow's full decode and antialiased bilinear resize of the same crop."""
+
+    def reference(image):
+        crop, size = data.transform, image.size[::-1]
+        view = crop._choose(size, crop._shrink(size), orientation)
+        box = image.crop((view.left, view.top, view.left + view.width, view.top + view.height))
+        pixels = np.array(box.resize(view.size[::-1], Image.Resampling.BILINEAR))
+        return torch.from_numpy(pixels[:, ::-1].copy() if view.flip else pixels).permute(2, 0, 1)
+
+    return error(epochs(data, count, num_workers=2), epochs(ImageFolder(data.root, reference), count))
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_and_format_gives_pillows_crop(tmp_path, orientation):
+    root = folder_of(tmp_path / "data", [tagged(orientation, kind) for kind in ("JPEG", "PNG", "WEBP")])
+    assert error_against_pillow(ImageFolder(root, RandomResizedCrop((24, 32)))) < 0.5
+
+
+def test_real_photos_give_pillows_crop(real_data):
+    assert error_against_pillow(ImageFolder(real_data / "photos/train", RandomResizedCrop(224)), 1) < 0.5
+
+
+@pytest.mark.parametrize("orientation", [1, 3, 6, 8])
+def test_a_reduced_decode_stays_close_and_can_be_turned_off(tmp_path, orientation):
+    root = folder_of(tmp_path / "data", [tagged(orientation, image=picture(1201, 1603).resize((2403, 1801)))] * 3)
+    assert RandomResizedCrop(64)._shrink((1801, 2403)) == 4
+    assert RandomResizedCrop(64, reduced_decode=False)._shrink((1801, 2403)) == 1
+    assert error_against_pillow(ImageFolder(root, RandomResizedCrop(64)), 2, orientation) < 0.5
+
+
+@pytest.mark.parametrize(
+    "options", [{"subsampling": n} for n in range(3)] + [{"progressive": True}, {"restart_marker_rows": 1}]
+)
+@pytest.mark.parametrize("shrink", [1, 2, 8])
+def test_stopping_early_changes_no_pixel(options, shrink):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (301, 77, 3), np.uint8))
+    data = encode(noise, **options)
+    header = jpeg.read_header(data)
+    whole = jpeg.decode(data, header, shrink=shrink)
+    assert shrink > 1 or np.array_equal(whole, Image.open(io.BytesIO(data)))
+    for rows in range(1, len(whole) + 1):
+        assert np.array_equal(jpeg.decode(data, header, shrink=shrink, rows=rows)[:rows], whole[:rows])
+
+
+@pytest.mark.parametrize("size", [(60, 80), (97, 41), (20, 20)])
+def test_center_crop_is_torchvisions(tmp_path, size):
+    root = folder_of(tmp_path / "data", [encode(picture(*size))])
+    theirs = v2.Compose([v2.Resize(37), v2.CenterCrop(32), v2.PILToTensor()])
+    ours = ImageFolder(root, CenterCrop(32))[0][0]
+    assert error(ours, ImageFolder(root, theirs)[0][0]) < 0.5
+    assert torch.equal(CenterCrop(32)(read_image(root / "a/00.jpg")), ours)
+
+
+def test_random_crops_are_distributed_as_torchvisions():
+    ours = np.array([RandomResizedCrop(8)._choose((300, 500), 1)[:4] for _ in range(3000)])
+    theirs = v2.RandomResizedCrop.get_params
+    theirs = np.array([theirs(torch.empty(3, 300, 500), (0.08, 1), (3 / 4, 4 / 3)) for _ in range(3000)])
+    assert ours.mean(0) == pytest.approx(theirs.mean(0), rel=0.06) and ours.std(0) == pytest.approx(
+        theirs.std(0), rel=0.06
+    )
+
+
+def test_odd_files_share_a_batch_that_is_written_in_place(tmp_path, monkeypatch):
+    grey = Image.new("L", (30, 20), 100)
+    wide = Image.fromarray(np.full((1, 900), 25700, np.uint16))
+    files = [encode(grey), encode(grey.convert("CMYK")), encode(grey.convert("P"), "GIF"), encode(wide, "PNG")]
+    stacked = []
+    monkeypatch.setattr(collate, "collate_tensor_fn", stacked.append)
+    for crop in (CenterCrop(8), RandomResizedCrop(8)):
+        batch = epochs(ImageFolder(folder_of(tmp_path / type(crop).__name__, files), crop), 1, num_workers=2)
+        assert batch.shape == (4, 3, 8, 8) and (batch.int() - 100).abs().max() <= 1 and not stacked
+
+
+@pytest.mark.parametrize("cache", ["1GB", "70kB"])
+def test_the_cache_changes_no_pixel_and_keeps_its_budget(folder, cache, monkeypatch):
+    expected = epochs(ImageFolder(folder, RandomResizedCrop(8)), 3)
+    data, reads = ImageFolder(folder, RandomResizedCrop(8), cache), []
+    monkeypatch.setattr(data, "_image_bytes", lambda n: reads.append(n) or ImageFolder._image_bytes(data, n))
+    assert torch.equal(epochs(data, 3, num_workers=2), expected) and not torch.equal(expected[:12], expected[12:24])
+    assert 0 < data._cache.used <= data._cache.budget
+    assert len(reads) < 20 if cache == "1GB" else 20 < len(reads) < 36
+
+
+def test_normalize_takes_the_images_and_nothing_else():
+    images, mask = torch.randint(0, 256, (2, 3, 4, 4), dtype=torch.uint8), torch.ones(2, 1, 4, 4, dtype=torch.uint8)
+    expected = v2.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))(images / 255)
+    batch = Normalize()({"image": images.to(memory_format=torch.channels_last), "mask": mask, "name": "x"})
+    torch.testing.assert_close(batch["image"], expected)
+    torch.testing.assert_close(Normalize()(images / 255), expected)
+    assert batch["image"].is_contiguous() and batch["mask"] is mask
+    assert Normalize(key=0)([images, images.clone()])[1].dtype == torch.uint8
+    with pytest.raises(ValueError, match="no tensor"):
+        Normalize()([mask])

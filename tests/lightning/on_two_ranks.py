@@ -1,0 +1,128 @@
+"""Scenarios for two real gloo processes. Starting those is slow, so one launch runs them all.
+
+Usage: on_two_ranks.py STRATEGY NODES [SCENARIO ...]. Each rank writes SCENARIO.RANK.json.
+"""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import torch
+from lightning.pytorch import seed_everything
+from lightning.pytorch.strategies import DDPStrategy
+from torch.utils.data import DataLoader
+from torchmetrics import CatMetric, MeanMetric
+
+from lit_prefetch import PrefetchCallback, PrefetchDataModule
+from lit_prefetch.dali import DaliTFRecords
+from lit_prefetch.images import CenterCrop
+from tests.helpers import Numbers, Recorder, Stream, plain, trainer
+from tests.samplers.cases import CASES
+from tests.samplers.test_orders import TwoByFour
+
+STRATEGY, NODES = (sys.argv[1], int(sys.argv[2])) if len(sys.argv) > 2 else ("ddp", 1)
+
+
+class Model(Recorder):
+    def __init__(self, name):
+        super().__init__()
+        self.name, self.mean, self.all = name, MeanMetric(), CatMetric()
+        self.results = {"warnings": []}
+
+    def setup(self, stage):
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, *_, **__: self.results["warnings"].append(str(message))
+
+    def loss(self, batch, stage):
+        if self.name == "dali":
+            batch = batch[1][:, None].expand(-1, 3).float()
+        return super().loss(batch, stage)
+
+    def validation_step(self, batch, batch_idx):
+        self.loss(batch, "val")
+        values = torch.tensor(self.seen["val"][-1])[:, 0]
+        self.log("mean", values.mean(), sync_dist=True, on_step=True, on_epoch=True, batch_size=len(values))
+        self.log("sum", values.sum(), sync_dist=True, reduce_fx="sum")
+        self.mean.update(values)
+        self.all.update(values)
+        self.log("metric", self.mean)
+
+    def on_validation_epoch_end(self):
+        self.results["all"] = sorted(self.all.compute().reshape(-1).tolist())
+        self.all.reset()
+
+    def on_predict_end(self):
+        self.results["predictions"] = plain(self.trainer.predict_loop.predictions)
+
+    def teardown(self, stage):
+        metrics = plain(dict(self.trainer.callback_metrics))
+        results = {**self.seen, **self.results, **metrics, "weights": plain(self.layer.weight.data)}
+        Path(f"{self.name}.{self.global_rank}.json").write_text(json.dumps(results))
+
+
+class ByRank(Stream):
+    def __iter__(self):
+        rank = torch.distributed.get_rank()
+        return iter(Stream(self.size[rank], 100 * rank))
+
+
+class TensorParallel(DDPStrategy):
+    """Like ModelParallelStrategy with one data-parallel replica, which itself needs GPUs."""
+
+    @property
+    def distributed_sampler_kwargs(self):
+        return {"num_replicas": 1, "rank": 0}
+
+
+def module(train=None, val=None, **options):
+    return PrefetchDataModule(train, val, **{"batch_size": 2, "num_workers": 0, "seed": 4, **options})
+
+
+def launch(name, data, method="fit", checkpoint=None, **options):
+    seed_everything(0)
+    defaults = {"strategy": STRATEGY, "devices": 2 // NODES, "num_nodes": NODES, "num_sanity_val_steps": 0}
+    runner = trainer(**{**defaults, **options})
+    source = {"datamodule": data} if isinstance(data, PrefetchDataModule) else {"train_dataloaders": data}
+    getattr(runner, method)(Model(name), **source, ckpt_path=checkpoint)
+    return runner
+
+
+def callback():
+    for name, callbacks in (("stock", []), ("callback", [PrefetchCallback()])):
+        launch(name, DataLoader(Numbers(14), 2, True), callbacks=callbacks)
+
+
+def exact():
+    launch("exact", module(Numbers(9, True), Numbers(9)))
+
+
+def padding():
+    launch("batch_of_one", module(Numbers(4), Numbers(5, first=1), batch_size=1))
+    launch("one_sample", module(val=Numbers(1, first=7)), "validate")
+    launch("predict", module(predict=Numbers(3), batch_size=1), "predict")
+
+
+def streams():
+    launch("uneven", module(ByRank([10, 15]), ByRank([3, 8])), max_epochs=1)
+    launch("unsharded", module(Stream(12), Stream(9), num_workers=2), max_epochs=1)
+    launch("uneven_callback", DataLoader(ByRank([10, 15])), callbacks=[PrefetchCallback()], max_epochs=1)
+
+
+def others():
+    launch("batch_sampler", module(Numbers(32), sampler=TwoByFour()))
+    launch("tensor_parallel", module(Numbers(6, True)), strategy=TensorParallel())
+    launch("dali", module(*(DaliTFRecords("records", CenterCrop(8), batch_size=2, shuffle=s) for s in (True, False))))
+
+
+def resume():
+    for name, case in CASES.items():
+        (train, sampler), (again, same) = case(), case()
+        launch(f"unbroken-{name}", module(train, sampler=sampler))
+        launch("stopped", module(again, sampler=same), max_steps=7).save_checkpoint(f"{name}.ckpt")
+        launch(f"resumed-{name}", module(again, sampler=same), checkpoint=f"{name}.ckpt")
+
+
+if __name__ == "__main__":
+    for scenario in sys.argv[3:]:
+        globals()[scenario]()

@@ -1,0 +1,88 @@
+import json
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from lit_prefetch import PrefetchDataModule
+from tests.helpers import ROOT, Recorder, flat, free_port, ids, run, trainer, write_image_records
+from tests.samplers.cases import CASES, DEPEND_ON_WORLD_SIZE
+
+SCRIPT = ROOT / "tests/lightning/on_two_ranks.py"
+
+
+def results(name):
+    with open(f"{name}.0.json") as first, open(f"{name}.1.json") as second:
+        return json.load(first), json.load(second)
+
+
+def both(name, stage):
+    return sorted(index for rank in results(name) for index in flat(rank[stage]))
+
+
+def warned(name, text):
+    return any(text in warning for rank in results(name) for warning in rank["warnings"])
+
+
+def check_callback_and_exactness():
+    for stock, ours in zip(results("stock"), results("callback"), strict=True):
+        assert (ours["train"], ours["weights"]) == (stock["train"], stock["weights"])
+    first, second = results("exact")
+    assert len(first["train"]) == len(second["train"]) == 6 and len(first["val"]) == len(second["val"])
+    assert both("exact", "train") == both("exact", "val") == sorted(list(range(9)) * 2)
+    assert (first["mean_epoch"], first["metric"], first["sum"], first["all"]) == (4, 4, 36, list(range(9)))
+
+
+def test_ddp():
+    done = run(SCRIPT, "ddp", 1, "callback", "exact", "padding", "streams")
+    check_callback_and_exactness()
+    assert "was the slowest" in done.stdout
+
+    for name, values in (("batch_of_one", [1, 2, 3, 4, 5]), ("one_sample", [7])):
+        mean, rank = sum(values) / len(values), results(name)[0]
+        assert (rank["mean_epoch"], rank["metric"], rank["sum"], rank["all"]) == (mean, mean, sum(values), values)
+        assert warned(name, "padding")
+    assert both("predict", "predictions") == [0, 1, 2]
+
+    first, second = results("uneven")
+    assert len(first["train"]) == len(second["train"]) == 5 and warned("uneven", "5 samples on rank 1")
+    assert first["all"] == [0, 1, 2, *range(100, 108)] and first["sum"] == sum(first["all"])
+    assert both("unsharded", "train") == list(range(12)) and warned("unsharded", "duplicates")
+    assert results("unsharded")[0]["all"] == list(range(9))
+    assert len(both("uneven_callback", "train")) == 20 and warned("uneven_callback", "5 samples on rank 1")
+
+
+def test_ddp_spawn():
+    run(SCRIPT, "ddp_spawn", 1, "callback", "exact")
+    check_callback_and_exactness()
+
+
+def test_two_torchrun_nodes():
+    pytest.importorskip("nvidia.dali")
+    write_image_records("records", range(9))
+    launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    with ThreadPoolExecutor(2) as pool:
+        nodes = [[*launcher, f"--node-rank={node}", SCRIPT, "ddp", 2, "callback", "exact", "others"] for node in (0, 1)]
+        list(pool.map(lambda arguments: run(*arguments), nodes))
+    check_callback_and_exactness()
+
+    batches = [ids(batch) for rank in results("batch_sampler") for batch in rank["train"]]
+    assert all(list(Counter(index // 4 for index in batch).values()) == [4, 4] for batch in batches)
+    assert both("batch_sampler", "train") == sorted(list(range(32)) * 2)
+    first, second = results("tensor_parallel")
+    assert first["train"] == second["train"] and len(flat(first["train"])) == 12
+    assert both("dali", "train") == both("dali", "val") == sorted(list(range(9)) * 2)
+
+
+def test_every_sampler_resumes_on_two_ranks_and_on_one():
+    run(SCRIPT, "ddp", 1, "resume")
+    for name, case in CASES.items():
+        unbroken = results(f"unbroken-{name}")
+        for whole, rest in zip(unbroken, results(f"resumed-{name}"), strict=True):
+            assert (rest["train"], rest["weights"]) == (whole["train"][7:], whole["weights"]), name
+        if name not in DEPEND_ON_WORLD_SIZE:
+            (train, sampler), model = case(), Recorder()
+            data = PrefetchDataModule(train, sampler=sampler, batch_size=4, num_workers=0)
+            trainer().fit(model, data, ckpt_path=f"{name}.ckpt")
+            joined = [a + b for a, b in zip(unbroken[0]["train"], unbroken[1]["train"], strict=True)]
+            assert model.seen["train"] == joined[7:], name

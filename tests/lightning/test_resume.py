@@ -1,0 +1,231 @@
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
+from torch.utils.data import DataLoader, DistributedSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lit_prefetch import CombinedSources, Loader, PrefetchCallback, PrefetchDataModule
+from lit_prefetch import samplers as s
+from tests.helpers import Numbers, Recorder, Stream, flat, nothing_left, run, trainer
+from tests.samplers.cases import CASES
+
+FIXTURE = Path(__file__).parent.parent / "fixtures" / "version-1.ckpt"
+
+
+def module(train=None, val=None, **options):
+    train = Numbers(14, True) if train is None else train
+    return PrefetchDataModule(train, val, **{"batch_size": 4, "num_workers": 0, **options})
+
+
+class Model(Recorder):
+    def __init__(self, one_cycle=False):
+        super().__init__()
+        self.one_cycle = one_cycle
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        if not self.one_cycle:
+            return optimizer
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, self.trainer.estimated_stepping_batches)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+
+def fit(data, checkpoint=None, one_cycle=False, save=None, **options):
+    torch.manual_seed(int(checkpoint is not None))
+    model, runner = Model(one_cycle), trainer(**options)
+    with nothing_left():
+        runner.fit(model, data, ckpt_path=checkpoint)
+    if save:
+        runner.save_checkpoint(save)
+    return model
+
+
+class SaveEverywhere(Callback):
+    """Saves at every kind of point, and notes how many batches had been trained on."""
+
+    def __init__(self):
+        self.saved = []
+
+    def save(self, trainer, model, *_):
+        if not trainer.sanity_checking:
+            self.saved.append((f"{len(self.saved)}.ckpt", len(model.seen["train"])))
+            trainer.save_checkpoint(self.saved[-1][0])
+
+    on_train_epoch_start = on_train_batch_start = on_train_batch_end = on_train_epoch_end = save
+    on_validation_batch_end = on_validation_end = save
+
+
+def stateful():
+    torch.manual_seed(7)
+    return StatefulDataLoader(Numbers(10), 4, True)
+
+
+POINTS = {
+    "no_validation": (module, {}),
+    "validation": (lambda: module(val=Numbers(6)), {}),
+    "max_steps": (lambda: module(val=Numbers(2)), {"max_steps": 8, "max_epochs": -1}),
+    "one_cycle": (module, {"one_cycle": True}),
+    "limit": (module, {"limit_train_batches": 2}),
+    "mid_epoch_validation": (lambda: module(val=Numbers(6)), {"val_check_interval": 3}),
+    "reload": (module, {"reload_dataloaders_every_n_epochs": 1}),
+    "stream": (lambda: module(Stream(10), Numbers(2)), {}),
+    "stream_alone": (lambda: module(Stream(10)), {}),
+    "cycled": (lambda: module({"a": Numbers(6, True), "b": Numbers(18, True)}), {}),
+    "combined": (lambda: module(CombinedSources({"a": Loader(Numbers(6), 2, True), "b": DataLoader(Numbers(6), 2, True)})), {}),
+    "loader_and_callback": (lambda: Loader(Numbers(10, True), 4, True), {"ours": True}),
+    "stateful": (stateful, {"ours": True}),
+    "stateful_one_cycle": (stateful, {"ours": True, "one_cycle": True}),
+    "stateful_stream": (lambda: StatefulDataLoader(Stream(10), 4), {"ours": True}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", POINTS)
+def test_every_point_of_a_run_resumes_exactly(name):
+    data, options = POINTS[name][0], dict(POINTS[name][1])
+    ours, saver = [PrefetchCallback()] * options.pop("ours", False), SaveEverywhere()
+    unbroken = fit(data(), callbacks=[saver, *ours], **options)
+    for path, trained in saver.saved:
+        resumed = fit(data(), path, callbacks=ours, **options)
+        assert resumed.seen["train"] == unbroken.seen["train"][trained:], path
+        assert resumed.weights() == unbroken.weights(), path
+        if name.endswith("validation"):
+            assert len(flat(resumed.seen["val"])) % 6 == 0, path
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_sampler_resumes_with_other_workers_and_loads_no_skipped_sample(name):
+    def data(**options):
+        train, sampler = CASES[name]()
+        return module(train, sampler=sampler, **options)
+
+    unbroken = fit(data()).seen["train"]
+    for steps, workers in ((7, {"num_workers": 2}), (len(unbroken) - 4, {"num_workers": 2, "worker_type": "thread"})):
+        fit(data(), max_steps=steps, save="stopped.ckpt")
+        assert fit(resumed := data(**workers), "stopped.ckpt").seen["train"] == unbroken[steps:]
+    datasets = resumed.train.values() if isinstance(resumed.train, dict) else [resumed.train]
+    assert sum(len(dataset._loaded) for dataset in datasets) == len(flat(unbroken[steps:]))
+
+
+@pytest.mark.parametrize("first", [{"max_steps": 2}, {"max_steps": 4}, {"max_steps": 5}, {"max_epochs": 1}])
+@pytest.mark.parametrize("then", [{}, {"max_steps": 8}])
+def test_a_run_that_was_stopped_goes_on_from_the_default_checkpoint(first, then):
+    unbroken, saver = fit(module(val=Numbers(2))), ModelCheckpoint(".")
+    before = fit(module(val=Numbers(2)), enable_checkpointing=True, callbacks=[saver], **first)
+    after = fit(module(val=Numbers(2)), saver.best_model_path, **then)
+    assert before.seen["train"] + after.seen["train"] == unbroken.seen["train"]
+    assert after.weights() == unbroken.weights()
+
+
+def test_a_chain_of_failed_steps():
+    def fail_second(trainer, model, *_):
+        assert len(model.seen["train"]) < 2, "the step failed"
+
+    unbroken, trained, path = fit(module(), max_epochs=3), [], None
+    for _ in range(5):
+        torch.manual_seed(0)
+        model, callbacks = Model(), [LambdaCallback(on_train_batch_start=fail_second), OnExceptionCheckpoint(".")]
+        with pytest.raises(AssertionError, match="the step failed"):
+            trainer(max_epochs=3, callbacks=callbacks, enable_checkpointing=True).fit(model, module(), ckpt_path=path)
+        trained, path = trained + model.seen["train"], "on_exception.ckpt"
+    last = fit(module(), path, max_epochs=3)
+    assert trained + last.seen["train"] == unbroken.seen["train"] and last.weights() == unbroken.weights()
+
+
+def test_batches_whose_gradients_were_only_accumulated_are_served_again():
+    saver = SaveEverywhere()
+    unbroken = fit(module(Numbers(20, True)), callbacks=[saver], accumulate_grad_batches=2)
+    for path, _ in saver.saved:
+        assert fit(module(Numbers(20, True)), path, accumulate_grad_batches=2).weights() == unbroken.weights(), path
+
+
+def test_after_kill_9():
+    code = """
+import os, signal
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from tests.lightning.test_resume import fit, module
+kill = LambdaCallback(on_train_batch_start=lambda t, *_: t.global_step == 7 and os.kill(os.getpid(), signal.SIGKILL))
+fit(module(), enable_checkpointing=True, callbacks=[kill, ModelCheckpoint(".", "at-{step}", every_n_train_steps=3)])
+"""
+    assert run("-c", code, check=False).returncode == -signal.SIGKILL
+    unbroken, resumed = fit(module()), fit(module(), "at-step=6.ckpt")
+    assert resumed.seen["train"] == unbroken.seen["train"][6:] and resumed.weights() == unbroken.weights()
+
+
+@pytest.mark.parametrize("batch_size", [1, 3, 9, 64])
+@pytest.mark.parametrize("hook", [True, False])
+def test_another_batch_size_serves_the_rest_once_and_still_validates(batch_size, hook):
+    saver = ModelCheckpoint(".", "first", every_n_train_steps=3)
+    before = fit(module(Numbers(30)), max_steps=3, enable_checkpointing=True, callbacks=[saver], save="end.ckpt")
+    after = fit(
+        module(Numbers(30), Numbers(1), batch_size=batch_size),
+        "first.ckpt" if hook else "end.ckpt",
+        num_sanity_val_steps=0,
+    )
+    served = flat(before.seen["train"] + after.seen["train"])
+    assert sorted(served[:30]) == sorted(served[30:]) == list(range(30)) and len(after.seen["val"]) == 2
+
+
+def test_what_cannot_be_exact_is_said():
+    fit(module(Numbers(40), sampler=s.Identity(2)), max_steps=2, save="stopped.ckpt")
+    with pytest.raises(ValueError, match="global batch size of 6 in place of 4"):
+        fit(module(Numbers(40), sampler=s.Identity(2), batch_size=6), "stopped.ckpt")
+    with pytest.warns(UserWarning, match="dataset has changed from Numbers of 40 to Numbers of 41"):
+        fit(module(Numbers(41), sampler=s.Identity(2)), "stopped.ckpt")
+    with pytest.warns(UserWarning, match=r"sampler has changed from Identity.* to Shuffle"):
+        fit(module(Numbers(40)), "stopped.ckpt")
+    with pytest.warns(UserWarning, match="checkpoint's seed"):
+        fit(module(Numbers(40), sampler=s.Identity(2), seed=99), "stopped.ckpt")
+
+
+def test_the_state_is_small_plain_and_versioned():
+    fit(module(Numbers(100_000), sampler=s.Weighted(range(100_000))), max_steps=2, save="stopped.ckpt")
+    checkpoint = torch.load("stopped.ckpt", weights_only=True)
+    (state,) = checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"]
+    assert (state["version"], state["position"]) == (1, 8) and len(repr(state)) < 400
+    state["version"] = 2
+    torch.save(checkpoint, "future.ckpt")
+    with pytest.raises(ValueError, match="upgrade lit_prefetch"):
+        fit(module(), "future.ckpt")
+
+
+def test_a_version_1_checkpoint():
+    """Saved after 2 steps of `module()`. The batches below pin the order and the augmentation for good."""
+    seen = fit(module(), shutil.copy(FIXTURE, "old.ckpt")).seen["train"]
+    assert flat(seen) == [9, 0, 10, 12, 7, 2, 9, 4, 1, 12, 7, 2, 0, 8, 3, 11, 5, 13, 6, 10]
+    assert seen[0][0][1:] == pytest.approx([0.874599, 0.3173631])
+
+
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
+@pytest.mark.parametrize("added", [True, False])
+def test_a_checkpoint_loads_after_the_callback_is_added_or_removed(kind, added):
+    before, after = ([], [PrefetchCallback()])[:: 1 if added else -1]
+    saver = ModelCheckpoint(".", "mid", every_n_train_steps=2)
+    fit(kind(Numbers(10), 2), max_steps=2, enable_checkpointing=True, callbacks=[saver, *before])
+    seen = flat(fit(kind(Numbers(10), 2), "mid.ckpt", max_epochs=1, callbacks=after).seen["train"])
+    assert seen == list(range(4, 10) if kind is StatefulDataLoader else range(6))
+
+
+def test_a_checkpoint_loads_after_the_datamodule_is_added_or_removed():
+    plain_loader = DataLoader(Numbers(14), 4)
+    for name, before, after in (("removed", module(), plain_loader), ("added", plain_loader, module())):
+        fit(
+            before,
+            max_steps=2,
+            enable_checkpointing=True,
+            callbacks=[ModelCheckpoint(".", name, every_n_train_steps=2)],
+        )
+        with pytest.warns(UserWarning, match="not resumable|no loader state"):
+            assert len(fit(after, f"{name}.ckpt").seen["train"]) == 6
+
+
+def test_the_first_resumed_epoch_has_its_own_order_with_workers():
+    def loader():
+        return DataLoader(Numbers(12), 4, sampler=DistributedSampler(range(12), 1, 0), num_workers=1)
+
+    fit(loader(), max_epochs=1, save="one.ckpt")
+    assert fit(loader(), "one.ckpt", callbacks=[PrefetchCallback()]).seen["train"] == fit(loader()).seen["train"][3:]

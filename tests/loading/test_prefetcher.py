@@ -1,0 +1,107 @@
+import itertools
+import pickle
+import time
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from lit_prefetch import Loader, Prefetcher
+from lit_prefetch._loading.backoff import Backoff
+from tests.helpers import Numbers, flat, ids, nothing_left, plain, until
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_it_keeps_length_attributes_and_shuffles(workers):
+    def two_epochs(wrap):
+        torch.manual_seed(1)
+        loader = wrap(DataLoader(Numbers(10), 3, True, num_workers=workers))
+        return len(loader), loader.batch_size, flat(loader), flat(loader)
+
+    with nothing_left():
+        assert two_epochs(lambda loader: pickle.loads(pickle.dumps(Prefetcher(loader, "cpu")))) == two_epochs(
+            lambda x: x
+        )
+
+
+def test_iter_twice_on_a_one_shot_source_loses_nothing():
+    read = []
+    with nothing_left(), Prefetcher((read.append(n) or n for n in range(20)), "cpu") as prefetcher:
+        iter(prefetcher)
+        first = list(itertools.islice(prefetcher, 3))
+        until(lambda: len(read) == 7)
+        assert first + list(prefetcher) == list(range(20))
+
+
+def test_an_iterator_that_resets_itself_starts_over():
+    class Resetting:
+        def __iter__(self):
+            self.numbers = iter(range(9))
+            return self
+
+        def __next__(self):
+            return next(self.numbers)
+
+    prefetcher = Prefetcher(Resetting(), "cpu")
+    assert list(itertools.islice(prefetcher, 2)) == [0, 1] and list(prefetcher) == list(range(9))
+
+
+def test_a_break_leaves_nothing():
+    prefetcher = Prefetcher(DataLoader(Numbers(99), num_workers=2), "cpu", device_transform=abs)
+    with nothing_left():
+        for _ in prefetcher:
+            break
+
+
+def test_draws_in_the_loader_and_the_transform_repeat():
+    def once():
+        torch.manual_seed(0)
+        prefetcher = Prefetcher(DataLoader(Numbers(20, True), 2), "cpu", device_transform=lambda x: x + torch.rand(()))
+        return [(plain(batch), torch.rand(()).item()) for _ in range(2) for batch in prefetcher]
+
+    first = once()
+    assert first == once() and len({batch[0][1] for batch, _ in first}) == 20
+
+
+def test_a_transform_for_each_stage():
+    transforms = {"train": lambda x: x + 1, "val": lambda x: x + 2}
+    results = [list(Prefetcher([0], "cpu", device_transform=transforms, stage=s)) for s in ("train", "val", "test")]
+    assert results == [[1], [2], [0]]
+    with pytest.raises(ValueError, match="validation"):
+        Prefetcher([], "cpu", device_transform={"validation": abs})
+
+
+@pytest.mark.parametrize("kind", [Loader, StatefulDataLoader])
+def test_the_state_counts_what_was_handed_over(kind):
+    data = Numbers(20)
+    with Prefetcher(kind(data, 2), "cpu") as prefetcher:
+        batches = iter(prefetcher)
+        assert ids(next(batches)) == [0, 1]
+        until(lambda: len(data._loaded) == 10)
+        state = prefetcher.state_dict()
+    resumed = Prefetcher(kind(data, 2), "cpu")
+    resumed.load_state_dict(state)
+    assert flat(resumed) == list(range(2, 20))
+    assert not hasattr(Prefetcher([], "cpu"), "state_dict")
+
+
+@pytest.mark.parametrize(
+    ("load_cpu", "step_cpu", "threaded", "inline", "backs_off", "most_inline_steps"),
+    [
+        (10, 10, 27, 20, True, 300),  # Both hold the GIL.
+        (10, 10, 20, 30, False, 25),  # It looks so, but the thread still hides a wait.
+        (20, 1, 21, 41, False, 0),  # The step waits for a GPU: no trial is needed.
+    ],
+)
+def test_backing_off(monkeypatch, load_cpu, step_cpu, threaded, inline, backs_off, most_inline_steps):
+    clock, backoff, inline_steps = {"wall": 0, "cpu": 0}, Backoff(), 0
+    monkeypatch.setattr(time, "perf_counter", lambda: clock["wall"])
+    monkeypatch.setattr(time, "thread_time", lambda: clock["cpu"])
+    backoff.load_cpu = load_cpu
+    for _ in range(300):
+        backoff.step(queued=0)
+        inline_steps += backoff.inline
+        clock["wall"] += inline if backoff.inline else threaded
+        clock["cpu"] += step_cpu + load_cpu * backoff.inline
+    assert backoff.backed_off == backs_off and 270 * backs_off <= inline_steps <= most_inline_steps
