@@ -5,6 +5,7 @@ import pickle
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -16,6 +17,18 @@ from lit_prefetch._core import gate
 
 class WorkerTraceback(Exception):
     """Shows, as the cause of an error, where it was raised in the worker."""
+
+
+@contextmanager
+def naming_a_dead_worker() -> Iterator[None]:
+    """Batches are fetched from the worker that made them, so its death can show as a broken socket."""
+    try:
+        yield
+    except (ConnectionError, EOFError, FileNotFoundError) as error:
+        homes = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if not any(home.startswith("multiprocessing.") for home in homes):
+            raise
+        raise RuntimeError("a loader's worker process has died; it may have been killed for lack of memory") from error
 
 
 class _Failure:
@@ -131,7 +144,7 @@ class ProcessWorkers:
             yield None
             while True:
                 reusable = False  # Until next returns: a dead worker or a timeout leaves it so.
-                with gate.waiting():
+                with gate.waiting(), naming_a_dead_worker():
                     result = next(results, None)
                 reusable = True
                 if result is None:

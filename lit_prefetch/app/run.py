@@ -1,5 +1,6 @@
 """Build the data, model and trainer that a config names, and run its mode."""
 
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,13 @@ from omegaconf import DictConfig, OmegaConf
 
 from lit_prefetch import diagnose
 from lit_prefetch._core import files
+from lit_prefetch._core.errors import whole
 from lit_prefetch._lightning.datamodule import refuse_multirun_with_subprocesses
 from lit_prefetch._loading import inspection
 
 MODES = ("fit", "validate", "test", "predict", "profile", "check", "preview")
 _DEMO_MODEL = "lit_prefetch.app.model.ConvNet"
+_TRAINER_COUNTS = ("max_epochs", "max_steps", "num_nodes", "accumulate_grad_batches", "log_every_n_steps")
 _DEMO_KEYS = ("num_classes", "width", "lr")
 
 
@@ -62,13 +65,24 @@ def _diagnose(config: DictConfig, datamodule: Any) -> int:
     return 0
 
 
-def run(config: DictConfig) -> int:
-    """The exit status."""
+def _check(config: DictConfig) -> None:
+    """Catch the mistakes that Lightning and torch would report without naming the key."""
     mode, checkpoint = config.mode, config.ckpt_path
     if mode not in MODES:
         raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}")
     if mode in ("validate", "test", "predict") and checkpoint is None:
         raise ValueError(f"mode={mode} needs a checkpoint; add ckpt_path=FILE")
+    if checkpoint is not None and Path(checkpoint).is_file() and not zipfile.is_zipfile(checkpoint):
+        raise ValueError(f"{checkpoint} is not a checkpoint, or is cut short")
+    for key in ("seed", *(f"trainer.{name}" for name in _TRAINER_COUNTS)):
+        if (value := OmegaConf.select(config, key)) is not None:
+            whole(key, value, -1)
+
+
+def run(config: DictConfig) -> int:
+    """The exit status."""
+    _check(config)
+    mode, checkpoint = config.mode, config.ckpt_path
     if config.seed is not None:
         seed_everything(config.seed, workers=True, verbose=False)
     datamodule = instantiate(config.data)

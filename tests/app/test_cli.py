@@ -154,7 +154,7 @@ def test_a_mistake_gets_a_short_message(cli, arguments, message):
 
 def test_an_error_in_a_users_code_keeps_its_traceback(cli):
     output, status = cli(*FOLDER, "model._target_=tests.helpers.Recorder")
-    assert status and "in training_step" in output
+    assert status and "in validation_step" in output
 
 
 @pytest.mark.parametrize("data", ["tfrecord", "dali_tfrecord"])

@@ -149,5 +149,5 @@ def test_a_damaged_record_comes_in_its_place():
 
 def test_without_dali_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "nvidia.dali", None)
-    with pytest.raises(ImportError, match="dali-cuda12.*dali-cuda13"):
+    with pytest.raises(ImportError, match=r"dali-cuda12.*dali-cuda13"):
         ours()

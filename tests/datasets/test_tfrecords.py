@@ -78,7 +78,7 @@ def test_a_sequence_example():
 
 def test_an_absurd_length_a_bomb_and_a_cut_archive_are_refused():
     length = struct.pack("<Q", 1 << 60)
-    with pytest.raises(DataError, match="offset 0.*length"):
+    with pytest.raises(DataError, match=r"offset 0.*length"):
         TFRecords(write("long", length + masked_crc(length) + b"data"))
     archive = gzip.compress(framed([bytes(5_000_000)]))
     with pytest.raises(DataError, match="max_inflated"):

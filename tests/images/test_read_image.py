@@ -88,7 +88,7 @@ def test_a_thumbnail_does_not_hide_that_a_jpeg_is_cut_off():
 def test_a_huge_image_is_refused_from_its_header():
     data = encode(picture())
     at = data.index(b"\xff\xc0") + 5
-    with pytest.raises(DataError, match="60000x60000.*limit"):
+    with pytest.raises(DataError, match=r"60000x60000.*limit"):
         read_image(data[:at] + struct.pack(">HH", 60000, 60000) + data[at + 4 :])
     with pytest.raises(DataError, match="limit of 100 pixels"):
         read_image(encode(picture(), "PNG"), max_pixels=100)

@@ -106,7 +106,8 @@ def test_every_sampler_resumes_with_other_workers_and_loads_no_skipped_sample(na
     unbroken = fit(data()).seen["train"]
     for steps, workers in ((7, {"num_workers": 2}), (len(unbroken) - 4, {"num_workers": 2, "worker_type": "thread"})):
         fit(data(), max_steps=steps, save="stopped.ckpt")
-        assert fit(resumed := data(**workers), "stopped.ckpt").seen["train"] == unbroken[steps:]
+        resumed = data(**workers)
+        assert fit(resumed, "stopped.ckpt").seen["train"] == unbroken[steps:]
     datasets = resumed.train.values() if isinstance(resumed.train, dict) else [resumed.train]
     assert sum(len(dataset._loaded) for dataset in datasets) == len(flat(unbroken[steps:]))
 

@@ -193,7 +193,7 @@ def test_a_killed_worker_is_an_error_and_the_next_pass_works(tmp_path):
         return index
 
     with nothing_left(), Loader(Computed(sample, 4), num_workers=1) as loader:
-        with pytest.raises((RuntimeError, OSError)):
+        with pytest.raises(RuntimeError, match="worker"):
             list(loader)
         assert plain(list(loader)) == [[0], [1], [2], [3]]
 

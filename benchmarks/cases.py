@@ -1,0 +1,86 @@
+"""What is run, and what is compared with what. `python -m benchmarks.cases NAME WORK SECONDS` runs one."""
+
+import json
+import os
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
+
+LOADERS = {
+    "ours": ("ours", {}),
+    "dali": ("dali", {}),
+    "torchvision_io": ("torchvision_io", {}),
+    "pillow": ("pillow", {}),
+    "spdl": ("spdl", {}),
+    "ours_normalized": ("ours_normalized", {}),
+    "ours_cache": ("ours", {"cache": "8GB"}),
+    "ours_half_cache": ("ours", {"cache": "350MB"}),
+    "ours_tfrecord": ("ours_tfrecord", {}),
+    "dali_tfrecord": ("dali", {"tfrecord": True}),
+    "ours_tenfold": ("ours", {"folder": "tenfold"}),
+    "ours_large": ("ours", {"folder": "large"}),
+    "dali_large": ("dali", {"folder": "large"}),
+    "torchvision_io_large": ("torchvision_io", {"folder": "large"}),
+    "ours_tensors": ("ours_small", {}),
+    "stock_tensors": ("stock_small", {}),
+    "ours_list": ("ours_small", {"own_class": True}),
+    "stock_list": ("stock_small", {"own_class": True}),
+    "ours_latency": ("ours_latency", {}),
+    "stock_latency": ("stock_latency", {"workers": 16}),
+}
+
+
+class Comparison(NamedTuple):
+    title: str
+    ours: str
+    peer: str
+    target: float | None = None
+
+
+SUITES = {
+    "photos": [
+        Comparison("DALI on the CPU", "ours", "dali", 1.4),
+        Comparison("DataLoader, torchvision.io, uint8", "ours", "torchvision_io", 1.6),
+        Comparison("DataLoader, Pillow, float", "ours", "pillow", 2.5),
+        Comparison("SPDL", "ours", "spdl"),
+        Comparison("DALI, our later epochs with cache=", "ours_cache", "dali", 5),
+        Comparison("DALI, both from TFRecord", "ours_tfrecord", "dali_tfrecord", 1.3),
+    ],
+    "other": [
+        Comparison("Pillow, with our Normalize on the CPU too", "ours_normalized", "pillow"),
+        Comparison("No cache, against one for half the set", "ours_half_cache", "ours"),
+        Comparison("The photos once, against ten times the data", "ours_tenfold", "ours"),
+        Comparison("DALI, 12 megapixels", "ours_large", "dali_large"),
+        Comparison("torchvision.io, 12 megapixels", "ours_large", "torchvision_io_large"),
+        Comparison("DataLoader, small samples in a TensorDataset", "ours_tensors", "stock_tensors"),
+        Comparison("DataLoader, small samples in a list", "ours_list", "stock_list"),
+        Comparison("DataLoader with 16 workers, 20 ms latency", "ours_latency", "stock_latency"),
+    ],
+    "fit": [
+        Comparison(title, f"ours:{name}", f"stock:{name}", target)
+        for title, name, target in (
+            ("fit: load and step take 20 ms each", "balanced", 1.85),
+            ("fit: free data, 5 ms step", "free_data", 0.97),
+            ("fit: pure-Python loader, 3,000 small operations", "python_bound", 0.95),
+            ("fit: short epochs, against persistent workers", "short_epochs", 1.15),
+            ("fit: a convnet on the CPU, against Pillow", "convnet", None),
+        )
+    ],
+}
+
+
+def run(name, work, seconds):
+    if ":" in name:
+        side, case = name.split(":")
+        return getattr(import_module("benchmarks.fit"), case)(work, side == "ours")
+    loaders = import_module("benchmarks.loaders")
+    if name == "error":
+        return {folder: loaders.error_against_pillow(work, folder) for folder in ("photos", "large")}
+    function, options = LOADERS[name]
+    return loaders.measure(getattr(loaders, function), work, seconds, **options)
+
+
+if __name__ == "__main__":
+    print(json.dumps(run(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3]))), flush=True)
+    os._exit(0)  # Some peers do not stop their threads.

@@ -1,0 +1,45 @@
+"""Lay the given photos out in the forms that the benchmarks read."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tests.helpers import example, framed
+
+AT_LEAST = 1024
+
+
+def _link(photos, root, count):
+    (root / "all").mkdir(parents=True)
+    for number in range(count):
+        os.symlink(photos[number % len(photos)], root / "all" / f"{number:06}.jpg")
+
+
+def _mosaic(photos, rng):
+    """12 megapixels with the detail of real photos, which an enlarged one would lack."""
+    sheet = Image.new("RGB", (4000, 3000))
+    for place in range(64):
+        tile = Image.open(photos[rng.integers(len(photos))]).convert("RGB").resize((500, 375))
+        sheet.paste(tile, (place % 8 * 500, place // 8 * 375))
+    return sheet
+
+
+def prepare(source, work):
+    photos = sorted(path.resolve() for path in Path(source).rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
+    if not photos:
+        raise SystemExit(f"{source} holds no JPEG photos; pass --photos FOLDER")
+    photos = photos[: 4 * AT_LEAST]
+    # A small set is repeated, so that an epoch is more than its start and end.
+    count = -(-AT_LEAST // len(photos)) * len(photos) // 64 * 64
+    _link(photos, work / "photos", count)
+    _link(photos, work / "tenfold", 10 * count)
+    rng, large = np.random.default_rng(0), [work / f"large-{number}.jpg" for number in range(8)]
+    for path in large:
+        _mosaic(photos, rng).save(path, quality=90)
+    _link(large, work / "large", 128)
+    with open(work / "records", "wb") as records, open(work / "records.idx", "w") as index:
+        for number in range(count):
+            features = {"image/encoded": [photos[number % len(photos)].read_bytes()], "image/class/label": [0]}
+            print(records.tell(), records.write(framed([example(features)])), file=index)
