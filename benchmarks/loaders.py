@@ -71,7 +71,9 @@ def dali(work, folder="photos", tfrecord=False):
         images = fn.decoders.image_random_crop(encoded, random_area=[0.08, 1.0], random_aspect_ratio=[3 / 4, 4 / 3])
         images = fn.resize(images, size=[SIZE, SIZE], interp_type=types.INTERP_LINEAR, antialias=True)
         pipeline.set_outputs(fn.flip(images, horizontal=fn.random.coin_flip()), labels)
-    iterator = DALIGenericIterator(pipeline, ["image", "label"], reader_name="reader", auto_reset=True)
+    iterator = DALIGenericIterator(
+        pipeline, ["image", "label"], reader_name="reader", auto_reset=True, prepare_first_batch=False
+    )
     return _Epochs(lambda: (list(batch[0].values()) for batch in iterator))
 
 

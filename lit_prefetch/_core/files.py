@@ -56,15 +56,20 @@ def read(path: str, start: int = 0, stop: int | None = None) -> bytes:
     if is_url(path):
         fs, inner = filesystem(path)
         return bytes(fs.cat_file(inner, start=start or None, end=stop))
-    with open(path, "rb", buffering=0) as file:
+    # No file object: each system call lets go of the GIL, and open() makes several.
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        size = (os.fstat(descriptor).st_size if stop is None else stop) - start
         if start:
-            file.seek(start)
-        if stop is None:
-            return file.readall()
-        data = file.read(stop - start)
-        while len(data) < stop - start and (more := file.read(stop - start - len(data))):
+            os.lseek(descriptor, start, os.SEEK_SET)
+        data = os.read(descriptor, max(0, size))
+        while len(data) < size and (more := os.read(descriptor, size - len(data))):
             data += more
         return data
+    except IsADirectoryError:
+        raise IsADirectoryError(f"{path} is a folder, not a file") from None
+    finally:
+        os.close(descriptor)
 
 
 def is_file(path: str) -> bool:

@@ -1,7 +1,10 @@
 """What a dataset may ask about the sample that its thread is loading."""
 
+import hashlib
+import struct
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -9,6 +12,8 @@ import torch
 from lit_prefetch._core.keys import key_at
 
 Size = tuple[int, int]
+
+_WORDS = struct.Struct("<24I")
 
 
 class BatchBuffer:
@@ -36,12 +41,15 @@ class BatchBuffer:
 
 def empty_images(count: int, size: Size, pin: bool = False) -> torch.Tensor:
     """Channels last in memory: that is how decoders write, and what torch's fast uint8 resize needs."""
-    return torch.empty((count, *size, 3), dtype=torch.uint8, device="cpu", pin_memory=pin).permute(0, 3, 1, 2)
+    if pin:
+        return torch.empty((count, *size, 3), dtype=torch.uint8, device="cpu", pin_memory=True).permute(0, 3, 1, 2)
+    # numpy asks Linux for huge pages, which saves thousands of page faults a batch.
+    return torch.from_numpy(np.empty((count, *size, 3), np.uint8).transpose(0, 3, 1, 2))
 
 
 class _Current(threading.local):
     key: int | None = None
-    position = 0
+    position = calls = 0
     rng: np.random.Generator | None = None
     size: Size | None = None
     buffer: BatchBuffer | None = None
@@ -62,6 +70,30 @@ def sample_rng() -> np.random.Generator:
     if current.rng is None:
         current.rng = np.random.Generator(np.random.PCG64(key_at(current.key, current.position)))
     return current.rng
+
+
+def sample_words() -> tuple[int, ...]:
+    """24 random 32-bit numbers that are the sample's own, and new at each call.
+
+    For the built-in crops: between two decodes, building a numpy generator costs a twentieth of a sample.
+    """
+    if current.key is None:
+        seed = int(torch.randint(1 << 62, (), device="cpu"))
+    else:
+        current.calls += 1
+        seed = key_at(current.key, current.position) + (current.calls << 64)
+    return _WORDS.unpack(hashlib.shake_128(seed.to_bytes(16, "little")).digest(_WORDS.size))
+
+
+@contextmanager
+def restored() -> Iterator[None]:
+    """Put ``current`` back afterwards, for a loader that runs inside another's sample."""
+    outer = vars(current).copy()
+    try:
+        yield
+    finally:
+        vars(current).clear()
+        vars(current).update(outer)
 
 
 def target_size() -> Size | None:

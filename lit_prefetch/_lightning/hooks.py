@@ -13,6 +13,10 @@ from lit_prefetch._loading.epochs import Cursor
 
 
 class Hooks:
+    # Lightning skips a hook that is not callable, which saves its profiler's cost at every step.
+    on_train_batch_start = on_before_backward = on_after_backward = None
+    on_before_optimizer_step = on_before_zero_grad = None
+
     def __init__(self, context: Context, close: Callable[..., None]) -> None:
         self._context, self._close = context, close
         self._rollback: Rollback | None = None

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset, default_convert
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import derive, key_at
 from lit_prefetch._core.private_rng import PrivateRandom, seed_process
-from lit_prefetch._core.sample import BatchBuffer, current, finished
+from lit_prefetch._core.sample import BatchBuffer, current, finished, restored
 from lit_prefetch._loading import inspection
 from lit_prefetch._loading.collate import collate
 from lit_prefetch.samplers.order import Draw
@@ -48,7 +48,7 @@ class Work:
 
 
 def seed_sample(key: int, position: int, private: PrivateRandom | None, whole_process: bool) -> None:
-    current.key, current.position, current.rng = key, position, None
+    current.key, current.position, current.calls, current.rng = key, position, 0, None
     if whole_process:
         seed_process(key_at(key, position))
     elif private is not None:
@@ -122,18 +122,13 @@ class Fetcher:
         if self.is_a_gather(draw.source):
             return
         private = self._private(draw.source)
-        outer = vars(current).copy()
-        current.size, current.buffer = draw.size, work.buffer
-        try:
-            with private or nullcontext():
-                if self._whole[draw.source]:
-                    self._load_together(work, private)
-                else:
-                    for row in range(start, stop):
-                        self._load_row(work, row, private)
-        finally:
-            vars(current).clear()
-            vars(current).update(outer)
+        with restored(), private or nullcontext():
+            current.size, current.buffer = draw.size, work.buffer
+            if self._whole[draw.source]:
+                self._load_together(work, private)
+            else:
+                for row in range(start, stop):
+                    self._load_row(work, row, private)
 
     def finish(self, work: Work) -> Fetched:
         draw = work.task.draw
@@ -152,13 +147,10 @@ class Fetcher:
             if not self._batched:
                 return default_convert(samples[0])
             return collate(samples, work.indices if work else None, self.device, work.buffer if work else None)
-        private, outer = self._private(source), (current.key, current.position, current.rng)
-        try:
-            with private or nullcontext():
-                seed_sample(key, position, private, self.in_process)
-                return function(samples if self._batched else samples[0])
-        finally:
-            current.key, current.position, current.rng = outer
+        private = self._private(source)
+        with restored(), private or nullcontext():
+            seed_sample(key, position, private, self.in_process)
+            return function(samples if self._batched else samples[0])
 
     def _private(self, source: str | None) -> PrivateRandom | None:
         return None if self.in_process or self._quiet[source] else PrivateRandom()

@@ -11,7 +11,7 @@ from torch.utils.data import get_worker_info
 
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.private_rng import PrivateRandom
-from lit_prefetch._core.sample import current
+from lit_prefetch._core.sample import restored
 from lit_prefetch._loading.fetch import Fetcher, explain, seed_sample
 
 
@@ -64,16 +64,12 @@ class StreamReader:
             self._samples, self._count, self._ended = None, 0, False
         key, samples = derive(task.key, worker), list[Any]()
         private = None if self._fetcher.in_process else PrivateRandom()
-        outer = (current.key, current.position, current.rng)
-        try:
-            with private or nullcontext():
-                while not self._ended and len(samples) < task.batch_size:
-                    seed_sample(key, self._count, private, self._fetcher.in_process)
-                    samples += self._next()
-                    if worker and not self._shards_itself:
-                        self._ended, samples = True, []
-        finally:
-            current.key, current.position, current.rng = outer
+        with restored(), private or nullcontext():
+            while not self._ended and len(samples) < task.batch_size:
+                seed_sample(key, self._count, private, self._fetcher.in_process)
+                samples += self._next()
+                if worker and not self._shards_itself:
+                    self._ended, samples = True, []
         if len(samples) < task.batch_size:
             return Piece(rest=samples)
         return Piece(self._fetcher.collate(None, samples, derive(key, "collate"), self._count))

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from lit_prefetch._core.errors import whole
-from lit_prefetch._core.sample import Size, empty_images, sample_rng, target_size
+from lit_prefetch._core.sample import Size, empty_images, sample_words, target_size
 from lit_prefetch.images.decode import Decoded, convert, flips
 from lit_prefetch.images.render import View, render
 
@@ -116,14 +116,14 @@ class RandomResizedCrop(Crop):
 
     def _view(self, image: Size, out: Size) -> View:
         (full_height, full_width), (narrow, wide), (small, large) = image, self._ratios(out), self.scale
-        draws = sample_rng().random(23).tolist()
-        flip = draws[0] < self.flip
+        draws, unit = sample_words(), 2.0**-32
+        flip = draws[0] * unit < self.flip
         for attempt in range(3, 23, 2):
-            area = full_height * full_width * (small + (large - small) * draws[attempt])
-            ratio = narrow * (wide / narrow) ** draws[attempt + 1]
+            area = full_height * full_width * (small + (large - small) * draws[attempt] * unit)
+            ratio = narrow * (wide / narrow) ** (draws[attempt + 1] * unit)
             height, width = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < height <= full_height and 0 < width <= full_width:
-                top, left = (int(draws[1] * (full_height - height + 1)), int(draws[2] * (full_width - width + 1)))
+                top, left = (draws[1] * (full_height - height + 1) >> 32, draws[2] * (full_width - width + 1) >> 32)
                 return View(top, left, height, width, out, out, flip)
         height, width = self._fallback(image, out)
         return View((full_height - height) // 2, (full_width - width) // 2, height, width, out, out, flip)

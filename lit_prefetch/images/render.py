@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lit_prefetch._core.sample import Size
+from lit_prefetch._core.sample import Size, empty_images
 from lit_prefetch.images.decode import Decoded, flips, turned, upright
 
 # What interpolate(mode="bilinear", antialias=True) calls, for it alone takes `out`.
@@ -45,17 +45,14 @@ def render(image: Decoded, view: View, out: torch.Tensor) -> torch.Tensor:
     """Write the view into ``out``, a channels-last uint8 tensor of 3 x height x width."""
     top, bottom, left, right = stored_box(view, image.size, image.orientation, image.shrink)
     box = torch.from_numpy(image.pixels[None, top:bottom, left:right].transpose(0, 3, 1, 2))
-    plain = image.orientation == 1 and view.scaled == view.size
-    target = out.permute(1, 2, 0)
-    if plain and not view.flip:
-        _resize(box, view.size, False, out=target.unsqueeze(0).permute(0, 3, 1, 2))
+    if image.orientation == 1 and view.scaled == view.size:
+        # The resize needs a compact copy of the box anyway, and flipping makes one.
+        _resize(box.flip(3) if view.flip else box, view.size, False, out=out.unsqueeze(0))
         return out
-    resized = _resize(box, turned(view.scaled, image.orientation), False)
-    if plain:
-        out.copy_(resized.flip(3)[0])
-        return out
-    pixels = upright(resized[0].permute(1, 2, 0).numpy(), image.orientation)
+    scaled = turned(view.scaled, image.orientation)
+    resized = _resize(box, scaled, False, out=empty_images(1, scaled))
+    pixels = upright(resized.numpy()[0].transpose(1, 2, 0), image.orientation)
     row, column = view.window
     pixels = pixels[row : row + view.size[0], column : column + view.size[1]]
-    np.copyto(target.numpy(), pixels[:, ::-1] if view.flip else pixels)
+    np.copyto(out.numpy().transpose(1, 2, 0), pixels[:, ::-1] if view.flip else pixels)
     return out
