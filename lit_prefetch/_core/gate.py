@@ -4,6 +4,7 @@ A child forked while another thread holds a lock (torch's generator, a logger, a
 that lock closed and hangs. So loading threads work inside ``with working``, and every fork waits for them.
 """
 
+import gc
 import logging  # noqa: F401  Fork hooks run newest first, and ours must run before logging takes its lock.
 import os
 import threading
@@ -23,6 +24,12 @@ class _Gate:
         self._changed = threading.Condition()
         self._working: dict[int, float] = {}
         self._pausing: list[int] = []
+
+    def after_fork(self) -> None:
+        if self._pausing.count(threading.get_ident()) > 1:  # Forked inside paused(), as loaders' workers are.
+            # Collecting the parent's garbage would run destructors that wait for the parent's threads.
+            gc.freeze()
+        self.reset()
 
     def __enter__(self) -> None:
         me = threading.get_ident()
@@ -77,7 +84,7 @@ working = _Gate()
 waiting = working.waiting
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=working.pause, after_in_parent=working.resume, after_in_child=working.reset)
+    os.register_at_fork(before=working.pause, after_in_parent=working.resume, after_in_child=working.after_fork)
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import operator
 import re
 import zlib
 from array import array
@@ -21,6 +22,7 @@ from lit_prefetch.datasets.text import as_utf8, wrong_encoding
 _MOST_TITLE_LINES = 10
 _MOST_LINES_IN_A_CELL = 200
 _SEPARATORS = ("#;#", "\t", ";", "|", ",")
+_IMAGE_NAME = re.compile(r"\.(jpe?g|png|webp)$", re.IGNORECASE)
 _FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,4}$")
 
 
@@ -154,6 +156,27 @@ class _Scan:
             )
         return head
 
+    def _infer_columns(self, head: list[tuple[int, int, int, str]]) -> None:
+        """Without a header, only the first records can show that the columns are not just the fields."""
+        dialect, fields = self.dialect, self._options.fields
+        rows = [[cell.strip() for cell in dialect.cells(line[3].rstrip("\r\n"))] for line in head]
+        if dialect.quoted and len(rows) > 1:
+            # A spreadsheet ends every row with the same blank columns.
+            blank = min(len(list(itertools.takewhile(operator.not_, reversed(row[len(fields) :])))) for row in rows)
+            self.dialect = replace(dialect, width=dialect.width + blank, blank=blank)
+        named = [
+            n for n in range(len(fields)) if rows and all(_IMAGE_NAME.search("".join(row[n : n + 1])) for row in rows)
+        ]
+        if (
+            named
+            and "img_path" in fields
+            and not any("." in "".join(row[fields.index("img_path") :][:1]) for row in rows)
+        ):
+            raise DataError(
+                f"{self._path}, line {head[0][0]}: the image seems to be in column {named[0] + 1}, which is "
+                f"{fields[named[0]]!r}; pass fields= in the order of the columns"
+            )
+
     def _check_separator(self, head: list[tuple[int, int, int, str]]) -> None:
         # "a.jpg;a cat, asleep" splits at its comma too, into a wrong path and half a prompt.
         for number, _, _, text in head if len(self._options.fields) > 1 else []:
@@ -168,6 +191,8 @@ class _Scan:
         head = list(itertools.islice(lines, _MOST_TITLE_LINES + 1))
         self._check_separator(head)
         head = self._without_header(head)
+        if self._header is None:
+            self._infer_columns(head)
         dialect, header, checksum = self.dialect, self._header, 0
         delimiter, needed = dialect.delimiter, dialect.width - dialect.blank - 1
         starts, lengths = array("Q"), array("I")

@@ -1,3 +1,4 @@
+import gc
 import itertools
 import pickle
 import sys
@@ -151,3 +152,16 @@ def test_without_dali_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "nvidia.dali", None)
     with pytest.raises(ImportError, match=r"dali-cuda12.*dali-cuda13"):
         ours()
+
+
+def test_a_forked_worker_does_not_collect_an_inherited_pipeline():
+    """Its destructor would wait for threads that the child does not have."""
+    gc.disable()
+    try:
+        garbage = [users_iterator()]
+        garbage.append(garbage)
+        del garbage
+        loader = Loader([0], collate_fn=lambda _: gc.collect() >= 0, num_workers=1, timeout=20)
+        assert list(loader) == [True]
+    finally:
+        gc.enable()
