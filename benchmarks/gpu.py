@@ -133,9 +133,8 @@ def main():
         rounds = [[measure(kind, contender, options) for contender in contenders] for _ in range(options.rounds)]
         for contender, rates in zip(contenders, zip(*rounds, strict=True), strict=True):
             share = statistics.median(rate / others[0] for rate, others in zip(rates, rounds, strict=True))
-            print(
-                f"| {kind} | {contender} | {statistics.median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f}) | {share:.1%} |"
-            )
+            rate = f"{statistics.median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})"
+            print(f"| {kind} | {contender} | {rate} | {share:.1%} |")
 
 
 if __name__ == "__main__":

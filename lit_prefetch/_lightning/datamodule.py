@@ -114,6 +114,17 @@ class DataModuleBase:
         # What a function built is built again, and may well not pickle.
         return {**vars(self), "trainer": None, "_built": {}}
 
+    def __getattribute__(self, name: str) -> Any:
+        # Lightning tells from this method whether there is validation data, and warns if it is of no use.
+        if name == "val_dataloader" and self.val is None and self._fitting():
+            hooks = (getattr(type(self), hook) is getattr(DataModuleBase, hook) for hook in ("setup", name))
+            if all(hooks):
+                return super().val_dataloader  # type: ignore[misc]
+        return super().__getattribute__(name)
+
+    def _fitting(self) -> bool:
+        return self._running() is not None and self.trainer.state.fn == "fit"
+
     def setup(self, stage: str | None = None) -> None:
         self._join()
         for name in _SPLITS.get(stage or "", ("train", "val", "test", "predict")):
@@ -124,8 +135,7 @@ class DataModuleBase:
 
     def val_dataloader(self) -> Any:
         # In fit, an empty list is how Lightning is told that there is no validation.
-        fitting = self.trainer is not None and self.trainer.state.fn == "fit"
-        return [] if fitting and self.val is None else self._loaders("val")
+        return [] if self._fitting() and self.val is None else self._loaders("val")
 
     def test_dataloader(self) -> Any:
         return self._loaders("test")

@@ -1,8 +1,6 @@
 """The wrapper that the trainer gets in place of each loader."""
 
-import copy
 import math
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -11,14 +9,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
 
 from lit_prefetch._core.errors import describe, log
 from lit_prefetch._core.transfer import Transfer
 from lit_prefetch._lightning import internals, lockstep
+from lit_prefetch._lightning.bookmark import Bookmark
 from lit_prefetch._lightning.context import Context
 from lit_prefetch._lightning.internals import Place
-from lit_prefetch._loading import foreign, inspection
+from lit_prefetch._lightning.standby import Standby
+from lit_prefetch._loading import foreign
 from lit_prefetch._loading.backoff import Backoff
 from lit_prefetch._loading.epochs import Cursor, Item, Request
 from lit_prefetch._loading.pipeline import Pipeline
@@ -50,13 +49,11 @@ class Feed(Reader):
         self._context = context
         self._place: Place | None = None
         self._run: _Run | None = None
-        self._standby: tuple[Any, Pipeline] | None = None
+        self._standby: Standby | None = None
         self._length: int | None = None
         self._in_lockstep = self._converts = False
         self._indices: Any = None
-        self._resumed: Any = None
-        # The loader's state before the round, and after each of its latest batches.
-        self._history: deque[Any] = deque()
+        self._bookmark: Bookmark | None = None
         # Seeds of batches that were handed over with their device transform still to run.
         self._late: deque[int] | None = None
         self._turns: AbstractContextManager[Any] = nullcontext()
@@ -84,11 +81,15 @@ class Feed(Reader):
         return self._loader.batch_sampler if self._indices is None else self._indices
 
     def __iter__(self) -> Pass:
+        self._find_place()
+        return super().__iter__()
+
+    def _find_place(self) -> None:
+        # Not known at wrapping: the Tuner sets up validation loaders while the trainer says "train".
         if not self._context.closed and (place := self._context.locate(self)) is not None:
             first, self._place = self._place is None, place
             if first:
                 self._set_up(place)
-        return super().__iter__()
 
     def _set_up(self, place: Place) -> None:
         context, trainer = self._context, self._context.trainer
@@ -111,26 +112,13 @@ class Feed(Reader):
             self._backoff = Backoff()
         self._turns = context.turns_at(self._loader)
         if context.ranks.available and place.alone and (place.stage == "train" or self._native or context.managed):
-            self._match_ranks(place)
-
-    def _match_ranks(self, place: Place) -> None:
-        try:
-            length = len(self._loader)
-        except (TypeError, NotImplementedError):
-            length = None
+            self._length, self._in_lockstep = lockstep.agree(self._loader, context.ranks, place.stage == "train")
         if self._native is not None:
-            self._in_lockstep = self._native._is_stream()
-        else:
-            self._in_lockstep = length is None or isinstance(getattr(self._loader, "dataset", None), IterableDataset)
-        lengths = self._context.ranks.gather(length)
-        if None not in lengths and len(set(lengths)) > 1:
-            if place.stage == "train":
-                warnings.warn(
-                    f"{describe(self._loader)} has {lengths} batches on the ranks; all end after {min(lengths)}, "
-                    "and the rest are dropped",
-                    stacklevel=2,
-                )
-            self._length, self._in_lockstep = (min if place.stage == "train" else max)(lengths), True
+            self._standby = Standby(self._native, transform, place.stage == "train", self._pipeline)
+        if place.stage == "train":
+            stateful = [feed for feed in place.combined.flattened if type(feed) is StatefulFeed]
+            number = next((number for number, feed in enumerate(stateful) if feed is self), None)
+            self._bookmark = Bookmark(self._loader, context, number, len(stateful))
 
     def _early_iterator(self) -> Iterator[Any] | None:
         # On resume, set_epoch and the stored state must reach the loader before its iter().
@@ -187,58 +175,18 @@ class Feed(Reader):
             cursor = before.cursor._replace(lap=before.cursor.lap + 1, step=0, position=None)
         else:
             self._padded.clear()
-            self._history = deque(maxlen=context.trainer.accumulate_grad_batches + 3)
             if self._late is not None:
                 self._late.clear()
             if self._indices is not None:
                 self._indices.seen_batch_indices = []
-            if resume is not None:
-                cursor = self._go_on(cursor)
-            if training and self._native is not None:
-                self._history.append(cursor)
-            elif training and foreign.is_stateful(self._loader):
-                if current.iterator is None:
-                    current.iterator = foreign.open_iterator(self._loader)
-                self._history.append(copy.deepcopy(self._loader.state_dict()))
+            if self._bookmark is not None:
+                cursor = self._bookmark.begin_epoch(current, cursor)
         limit = 0 if resume is not None and resume.aligned and resume.position.over else max(0, place.limit - done)
         budget = min(limit, context.batches_left()) if training else limit
         self._run = _Run(weakref.ref(current), place.round, limit, budget, cursor)
         if self._backoff is not None:
             self._backoff.interrupt()
         return self._run
-
-    def _stored(self) -> Any:
-        """This loader's state in the checkpoint: a cursor for one of ours."""
-        resume, place = self._context.resume, self._place
-        assert resume is not None and place is not None
-        if self._resumed is None or self._resumed[0] is not resume:
-            stateful = [feed for feed in place.combined.flattened if type(feed) is StatefulFeed]
-            number = next((n for n, feed in enumerate(stateful) if feed is self), None)
-            state = None if number is None else resume.state_of(number, len(stateful))
-            epoch, step, over = resume.position
-            if self._native is not None:
-                cursor = None if state is None else self._native._restore(state, bool(step) and not over)
-                state = cursor if cursor is not None and step else Cursor(epoch, 0, step if resume.aligned else 0)
-            elif state is not None and resume.after_a_pass:
-                self._loader.load_state_dict(state)
-                iter(self._loader)  # Takes the finished pass with it, so that the next is a full one.
-                state = None
-            self._resumed = (resume, state)
-        return self._resumed[1]
-
-    def _go_on(self, fresh: Cursor) -> Cursor:
-        state = self._stored()
-        if self._native is not None:
-            return Cursor(fresh.epoch, *state[1:])
-        samplers = (
-            getattr(owner, "sampler", None) for owner in (self._loader, getattr(self._loader, "batch_sampler", None))
-        )
-        if self._context.before_first_epoch:  # Lightning reads an unsized loader before it calls set_epoch.
-            for sampler in {id(sampler): sampler for sampler in samplers}.values():
-                getattr(sampler, "set_epoch", int)(self._context.epoch())
-        if state is not None:
-            self._loader.load_state_dict(copy.deepcopy(state))
-        return fresh
 
     def _step(self, current: Pass, run: _Run, place: Place) -> Item | None:
         def take() -> Item | None:
@@ -265,7 +213,8 @@ class Feed(Reader):
         return item
 
     def _note(self, item: Item, place: Place) -> None:
-        self._history.append(item.after)
+        if self._bookmark is not None:
+            self._bookmark.note(item.after)
         if self._late is not None:
             self._late.append(item.seed)
         if self._indices is not None and item.indices is not None:
@@ -287,34 +236,16 @@ class Feed(Reader):
             )
 
     def _start(self, current: Pass, run: _Run, place: Place) -> Pipeline:
-        training = place.stage == "train"
-        if self._native is None:
-            snapshots = training and foreign.is_stateful(self._loader)
+        ranks = self._context.ranks
+        if self._standby is not None:
+            gather = ranks.gather if ranks.available else None
+            current.pipeline = current.own(self._standby.open(run.cursor, run.limit, run.budget, gather))
+        else:
+            snapshots = place.stage == "train" and foreign.is_stateful(self._loader)
             budget = run.budget - current.taken
             current.pipeline = self._open_foreign(current, budget, snapshots, self._context.trainer.global_rank)
             current.pipeline.set_inline(self._backoff is not None and self._backoff.inline)
-            return current.pipeline
-        request = self._request(run.cursor, run.limit, training)
-        standby = self._standby
-        if standby is not None and standby[0] == self._conditions(request):
-            self._standby, pipeline = None, standby[1]
-            pipeline.allow(self._native_budget(run.budget, run.limit))
-        else:
-            self._drop_standby()
-            gather = self._context.ranks.gather if self._context.ranks.available else None
-            items = self._native._open(request._replace(gather=gather))
-            pipeline = self._pipeline(items, self._native_budget(run.budget, run.limit))
-        current.pipeline = current.own(pipeline)
-        return pipeline
-
-    @staticmethod
-    def _native_budget(budget: float, limit: float) -> float:
-        # Our loaders stop at the limit by themselves, and give up their workers on being asked for more.
-        return budget if budget < limit else math.inf
-
-    @staticmethod
-    def _request(cursor: Cursor, limit: float, training: bool) -> Request:
-        return Request(cursor, None if math.isinf(limit) else int(limit), training)
+        return current.pipeline
 
     def _pipeline(self, items: Iterator[Item], budget: float = math.inf) -> Pipeline:
         assert self._place is not None
@@ -329,45 +260,26 @@ class Feed(Reader):
             lane=f"{self._place.stage} {self._place.number}",
         )
 
-    def _conditions(self, request: Request) -> Any:
-        assert self._native is not None
-        transform = None if self._transfer is None else self._transfer.transform
-        return request, self._native._appearance(), inspection.appearance(transform)
-
     def _overlap(self, current: Pass, run: _Run, place: Place) -> None:
         """Have the first batches of the next epoch, and of validation, ready before they are asked for."""
         context = self._context
         for feed in context.feeds_of("val"):
             feed._prepare_validation()
         pipeline = current.pipeline
-        if self._native is None or self._standby is not None or pipeline is None or not place.alone:
+        if self._standby is None or self._standby.waiting or pipeline is None or not place.alone:
             return
         left = run.limit - current.taken
         if (pipeline.host.ended or left <= 0) and (budget := context.batches_after_this_epoch(left)) > 0:
             if left <= 0:
                 pipeline.close()  # Frees its workers for the next pass.
-            epoch = run.cursor.epoch + (not context.trainer.overfit_batches)
-            self._stand_by(self._request(Cursor(epoch), place.limit, True), self._native_budget(budget, place.limit))
+            self._standby.prepare(Cursor(run.cursor.epoch + (not context.trainer.overfit_batches)), place.limit, budget)
 
     def _prepare_validation(self) -> None:
-        if self._native is not None and self._standby is None:
-            if self._place is None and (place := self._context.locate(self)) is not None:
-                self._place = place
-                self._set_up(place)
-            if self._place is not None and self._place.sequential:
-                with torch.no_grad():
-                    self._stand_by(self._request(Cursor(), self._place.validation_limit, False), math.inf)
-
-    def _stand_by(self, request: Request, budget: float) -> None:
-        if self._native is not None and self._threaded and self._native._may_open_early():
-            pipeline = self._pipeline(self._native._open(request), budget)
-            self._standby = (self._conditions(request), pipeline)
-            pipeline.start()
-
-    def _drop_standby(self) -> None:
-        standby, self._standby = self._standby, None
-        if standby is not None:
-            standby[1].close()
+        if self._place is None:
+            self._find_place()
+        if self._standby is not None and not self._standby.waiting and self._place and self._place.sequential:
+            with torch.no_grad():
+                self._standby.prepare(Cursor(), self._place.validation_limit)
 
     def _end_run(self) -> None:
         if self._run is not None:
@@ -377,7 +289,8 @@ class Feed(Reader):
 
     def _release(self, keep_workers: bool = False) -> None:
         self._end_run()
-        self._drop_standby()
+        if self._standby is not None:
+            self._standby.close()
         Reader.close(self)
         if self._native is not None and not keep_workers:
             self._native.close()
@@ -385,24 +298,12 @@ class Feed(Reader):
     def close(self) -> Any:
         return self._loader.close()
 
-    def _state(self, back: int = 0) -> Any:
-        """The state after the last batch that was trained on, or ``back`` batches before it."""
-        if self._history:
-            state = self._history[max(0, len(self._history) - 1 - back - self._context.untrained())]
-        elif self._context.resume is not None and self._place is not None and self._place.stage == "train":
-            state = self._stored()
-        else:
-            state = None if self._native is None else Cursor(self._epoch(True))
-        if self._native is not None:
-            return self._native._state_at(state)
-        return self._loader.state_dict() if state is None else state
-
 
 class StatefulFeed(Feed):
     """Lightning looks for these two on the class, and a stateless loader must not seem to have them."""
 
     def state_dict(self) -> Any:
-        return self._state()
+        return (self._bookmark or self._loader).state_dict()
 
     def load_state_dict(self, state: Any) -> None:
         self._loader.load_state_dict(state)

@@ -36,16 +36,17 @@ class Hooks:
 
     def on_save_checkpoint(self, trainer: Any, _: Any, checkpoint: dict[str, Any]) -> None:
         feeds = [feed for feed in self._context.feeds_of("train") if type(feed) is StatefulFeed]
-        if feeds and (state := resume.fit_state(checkpoint)):
+        marks = [feed._bookmark for feed in feeds if feed._bookmark is not None]
+        if marks and (state := resume.fit_state(checkpoint)):
             back = progress.rewind_to_optimizer_step(state, trainer.accumulate_grad_batches)
-            resume.store(checkpoint, [feed._state(back) for feed in feeds], self._context.managed)
+            resume.store(checkpoint, [mark.state_dict(back) for mark in marks], self._context.managed)
 
     def on_train_start(self, trainer: Any, _: Any) -> None:
         context = self._context
         context.untrained_when_stopped = None
         if context.resume is not None and context.resume.aligned:
             position, feeds = context.resume.position, context.feeds_of("train")
-            states = [feed._stored() for feed in feeds]
+            states = [feed._bookmark.stored(context.resume) for feed in feeds]
             if not position.step:
                 internals.begin_epoch_afresh(trainer)
             elif len(feeds) == 1 and isinstance(states[0], Cursor) and not position.over:

@@ -3,15 +3,39 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
+from torch.utils.data import IterableDataset
+
+from lit_prefetch._core.errors import describe
 from lit_prefetch._core.nesting import count_samples
 from lit_prefetch._lightning.collectives import Collectives
-from lit_prefetch._loading.epochs import Item
+from lit_prefetch._loading.epochs import EpochLoader, Item
 
 # How many of the dropped batches are read to count them. The stream may be endless.
 _MOST_COUNTED = 32
 
 Take = Callable[[], Item | None]
+
+
+def agree(loader: Any, ranks: Collectives, training: bool) -> tuple[int | None, bool]:
+    """The length for all ranks to claim, if theirs differ; and whether they must vote at each step."""
+    try:
+        length = len(loader)
+    except (TypeError, NotImplementedError):
+        length = None
+    lengths = ranks.gather(length)
+    if None not in lengths and len(set(lengths)) > 1:
+        if training:
+            warnings.warn(
+                f"{describe(loader)} has {lengths} batches on the ranks; all end after {min(lengths)}, and the "
+                "rest are dropped",
+                stacklevel=2,
+            )
+        return (min if training else max)(lengths), True
+    if isinstance(loader, EpochLoader):
+        return None, loader._is_stream()
+    return None, length is None or isinstance(getattr(loader, "dataset", None), IterableDataset)
 
 
 def end_with_the_first(take: Take, ranks: Collectives, name: str, served: int) -> Item | None:

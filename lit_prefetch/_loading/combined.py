@@ -183,7 +183,7 @@ class CombinedSources(EpochLoader):
         if isinstance(source, EpochLoader):
             return source._open(request._replace(cursor=cursor._replace(position=None)))
         key = derive(self._seed_of(cursor), name, cursor.epoch)
-        getattr(getattr(source, "sampler", None), "set_epoch", int)(cursor.epoch)
+        foreign.set_epoch(source, cursor.epoch)
         with PrivateRandom(derive(key, "iter")):
             iterator = itertools.chain(self._held.pop(name, []), foreign.open_iterator(source))
         return _plain_items(iterator, key, cursor.step)

@@ -23,7 +23,7 @@ class Cursor(NamedTuple):
     # Passes already made in this epoch, by a short loader that Lightning cycles beside a longer one.
     lap: int = 0
     step: int = 0
-    # Samples served so far over all ranks, where the order can go on from there at any batch size.
+    # How much of the order all ranks have served, where the order can go on from there at any batch size.
     position: int | None = None
 
 
@@ -157,6 +157,10 @@ class EpochLoader(ABC):
         """The step that goes with ``cursor.position`` at the present batch size, if there is one."""
         return None
 
+    def _order_mark(self, cursor: Cursor) -> int | None:
+        """A hash of how an epoch begins, where its order may not come out the same a second time."""
+        return None
+
     def _bind(self, binding: Binding) -> None:
         self._binding = binding
 
@@ -247,7 +251,7 @@ class EpochLoader(ABC):
 
     def _state_at(self, cursor: Cursor) -> dict[str, Any]:
         head = {"format": "lit_prefetch", "version": STATE_VERSION, "seed": self.seed}
-        return {**head, **cursor._asdict(), **self._identity()}
+        return {**head, **cursor._asdict(), **self._identity(), "order": self._order_mark(cursor)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from ``state``. What cannot be kept exact is named in a warning."""
@@ -269,11 +273,17 @@ class EpochLoader(ABC):
                 stacklevel=3,
             )
             return cursor._replace(position=None)
-        if state["global_batch_size"] == now["global_batch_size"]:
-            return cursor
+        marks = {state.get("order"), self._order_mark(cursor) if mid_epoch and cursor.step else None}
+        if None not in marks and len(marks) > 1:
+            warnings.warn(
+                f"The sampler has changed: {now['sampler']} gives epoch {cursor.epoch} another order than before, so "
+                "the interrupted epoch may repeat or miss samples. Its order should follow from set_epoch, or from "
+                "the generators of torch, numpy or random.",
+                stacklevel=3,
+            )
         if (step := self._step_at(cursor)) is not None:
             return cursor._replace(step=step)
-        if mid_epoch and cursor.step:
+        if mid_epoch and cursor.step and state["global_batch_size"] != now["global_batch_size"]:
             raise ValueError(
                 f"cannot resume in mid-epoch with a global batch size of {now['global_batch_size']} in place of "
                 f"{state['global_batch_size']}: {now['sampler']} makes its batches whole, so their size is part "

@@ -56,6 +56,14 @@ def _draws_nothing(loader: Any) -> bool:
     return tensors or loader.num_workers > 0
 
 
+def set_epoch(loader: Any, epoch: int) -> None:
+    """Reach the samplers that Lightning would."""
+    samplers = (getattr(owner, "sampler", None) for owner in (loader, getattr(loader, "batch_sampler", None)))
+    for sampler in {id(sampler): sampler for sampler in samplers}.values():
+        if callable(getattr(sampler, "set_epoch", None)):
+            sampler.set_epoch(epoch)  # type: ignore[union-attr]
+
+
 def open_iterator(loader: Iterable[Any]) -> Iterator[Any]:
     # One pause for all the workers that it may fork, in place of one for each.
     with gate.paused() if getattr(loader, "num_workers", 0) else nullcontext():

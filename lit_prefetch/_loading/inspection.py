@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from lit_prefetch._core.keys import digest
 from lit_prefetch.datasets.base import BuiltIn
@@ -95,9 +95,14 @@ def appearance(value: Any, depth: int = 4) -> Any:
     if isinstance(value, torch.Tensor):
         return id(value), 0 if value.is_inference() else value._version
     if isinstance(value, list | tuple | dict):
-        items = list(value.values()) if isinstance(value, dict) and len(value) <= 32 else value
-        small = depth and len(value) <= 32
-        return [appearance(item, depth - 1) for item in items] if small else (id(value), len(value))
+        # Settings and lists of transforms are looked into. Not so a log or a cache, which loading itself fills.
+        if not depth or not 0 < len(value) <= 32:
+            return id(value)
+        if isinstance(value, dict):
+            settings = all(isinstance(key, str) and key.isidentifier() for key in list(value))
+            return [appearance(item, depth - 1) for item in list(value.values())] if settings else id(value)
+        settings = isinstance(value, tuple) or all(callable(item) or isinstance(item, Dataset) for item in value[:])
+        return [appearance(item, depth - 1) for item in value[:]] if settings else id(value)
     public = {name: item for name, item in getattr(value, "__dict__", {}).copy().items() if name[:1] != "_"}
     if not depth or isinstance(value, type):
         return id(value)

@@ -17,7 +17,7 @@ from lit_prefetch._loading.fetch import Fetcher, Task
 from lit_prefetch._loading.stream import stream_batches, stream_tasks
 from lit_prefetch.samplers import Mixture, Sequential, Shuffle
 from lit_prefetch.samplers.foreign import as_sampler
-from lit_prefetch.samplers.order import Flat, Job, Order, Span, plan
+from lit_prefetch.samplers.order import Job, Order, Span, plan
 
 
 def check_workers(num_workers: int | str, worker_type: str) -> None:
@@ -155,7 +155,8 @@ class Loader(EpochLoader):
         return self._look(), self.batch_size, self.drop_last, self.seed, repr(self._order)
 
     def _look(self) -> Any:
-        return [inspection.appearance(part) for part in (*self._sources().values(), self.collate_fn)]
+        parts = (*self._sources().values(), self.collate_fn)
+        return [(inspection.appearance(part), isinstance(part, Sized) and len(part)) for part in parts]
 
     def _workers(self) -> Engine:
         binding = self._binding
@@ -227,7 +228,18 @@ class Loader(EpochLoader):
             self._memo[key] = ", ".join(marks)
         ranks = self.world_size if self._is_stream() else self._plan(self._cursor)[1].world_size
         sampler = "an iterable dataset" if self._is_stream() else repr(self._order)
+        if ranks < self.world_size and not self._order._is_pure():
+            sampler += f" on {self.world_size} ranks"  # It shards by itself, so a position is one rank's.
         return {"dataset": self._memo[key], "sampler": sampler, "global_batch_size": (self.batch_size or 1) * ranks}
+
+    def _order_mark(self, cursor: Cursor) -> int | None:
+        if self._is_stream() or self._order._is_pure():
+            return None
+        order, job = self._plan(cursor)
+        if job.world_size < self.world_size or isinstance(self._order, Mixture):
+            return None  # These orders may differ by rank.
+        indices = (index for span in order.walk() for index in span.take(span.start, span.stop).tolist())
+        return derive(*map(str, itertools.islice(indices, 16)))
 
     def _open(self, request: Request) -> Iterator[Item]:
         engine = self._fresh_workers(request.cursor.epoch)
@@ -251,7 +263,7 @@ class Loader(EpochLoader):
         try:
             yield None
             for step, (fetched, (span, draw)) in enumerate(zip(results, for_items, strict=False), cursor.step + 1):
-                after = cursor._replace(step=step, position=span.stop if isinstance(order, Flat) else None)
+                after = cursor._replace(step=step, position=span.after)
                 seed = derive(key, "device", draw.position)
                 data = self._pinned_if_asked(fetched.data)
                 yield Item(data, seed, after, len(draw.indices), fetched.indices, draw.padding, fetched.bad)
@@ -281,7 +293,9 @@ class Loader(EpochLoader):
             wanted = itertools.islice(self._own_share(batches, request), cursor.step, stop)
             for step, (data, count) in enumerate(wanted, cursor.step + 1):
                 seed = derive(key, "device", step, self.rank)
-                yield Item(self._pinned_if_asked(data), seed, cursor._replace(step=step), count)
+                yield Item(
+                    self._pinned_if_asked(data), seed, cursor._replace(step=step), count or 1, padding=int(not count)
+                )
         finally:
             getattr(pieces, "close", list)()
 
@@ -296,7 +310,7 @@ class Loader(EpochLoader):
                     f"{describe(self)} is iterable, and every rank would get duplicates unless it shards itself. "
                     "Pass shard_stream=True to shard it here, or shard_stream=False if it does."
                 )
-        return ranks.every_nth(batches, *self._ranks()) if shard else batches
+        return ranks.every_nth(batches, *self._ranks(), pad=not request.training) if shard else batches
 
     def _pinned_if_asked(self, data: Any) -> Any:
         return pin_batch(data) if self.pin_memory and torch.cuda.is_available() else data

@@ -52,5 +52,11 @@ def looks_unsharded(batches: Batches, gather: Callable[[Any], list[Any]], name: 
     return same and not marks[0][1], itertools.chain(first, batches)
 
 
-def every_nth(batches: Batches, rank: int, world_size: int) -> Batches:
-    return itertools.islice(batches, rank, None, world_size)
+def every_nth(batches: Batches, rank: int, world_size: int, pad: bool) -> Batches:
+    """With ``pad``, a rank whose turn never comes repeats the last batch, with a size of 0."""
+    number, batch = -1, None
+    for number, batch in enumerate(batches):
+        if number % world_size == rank:
+            yield batch
+    if pad and batch is not None and number < rank:
+        yield batch[0], 0

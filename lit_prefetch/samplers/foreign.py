@@ -5,6 +5,7 @@ import inspect
 import itertools
 from collections.abc import Iterator, Sized
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.private_rng import seeded
-from lit_prefetch.samplers.order import Flat, Job, Order, Sampler, Span, Stepped, table
+from lit_prefetch.samplers.order import Flat, Job, Order, Sampler, Span, table
 
 # How many entries of a sampler without a length are drawn at a time.
 _CHUNK = 1 << 14
@@ -127,12 +128,30 @@ class Foreign(Sampler):
                     return
                 yield from chunk
 
-        if not sized:
-            return _Lazy(job, entries(), batches)
-        world = job.world_size
-        starts = [0, *itertools.accumulate(map(len, head))]
-        steps = len(head) // world if job.drop_last else -(-len(head) // world)
-        return Stepped(steps, lambda n: _whole_batches(head[n * world : (n + 1) * world], starts[n * world]))
+        return _Batches(job, head) if sized else _Lazy(job, entries(), batches)
+
+
+class _Batches(Order):
+    """A batch sampler's batches, dealt out whole. A position counts batches."""
+
+    def __init__(self, job: Job, batches: list[Any]) -> None:
+        self._job, self._batches = job, batches
+        self._starts = [0, *itertools.accumulate(map(len, batches))]
+        self.steps = self._steps_from(0)
+
+    def _steps_from(self, position: int) -> int:
+        full, rest = divmod(max(0, len(self._batches) - position), self._job.world_size)
+        return full + bool(rest and not self._job.drop_last)
+
+    def step_at(self, position: int) -> int:
+        return self._steps_from(0) - self._steps_from(position)
+
+    def walk(self, step: int = 0, position: int | None = None) -> Iterator[Span]:
+        world = self._job.world_size
+        origin = step * world if position is None else position
+        for first in range(origin, origin + world * self._steps_from(origin), world):
+            batches = self._batches[first : first + world]
+            yield replace(_whole_batches(batches, self._starts[first]), after=first + len(batches))
 
 
 def _whole_batches(batches: list[Any], position: int) -> Span:

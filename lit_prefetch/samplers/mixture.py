@@ -118,4 +118,4 @@ class _Mixed(Order):
                 name, count = self._names[source], int(counts[source])
                 span = self._sources[source](count)
                 counts[source] += 1
-                yield replace(span, source=name, offset=derive(name, count))
+                yield replace(span, source=name, offset=derive(name, count), after=None)

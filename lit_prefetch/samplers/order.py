@@ -65,6 +65,8 @@ class Span:
     cuts: tuple[int, ...] | None = None
     # Added to positions where they would else repeat within an epoch, and so repeat their augmentation.
     offset: int = 0
+    # The position to go on from, if the order can do so at any batch size and world size.
+    after: int | None = None
 
     def share(self, rank: int, world_size: int) -> Draw:
         """A run of the span. A rank left without one repeats a real batch, and says so in ``padding``."""
@@ -129,7 +131,8 @@ class Flat(Order):
         origin, first = (0, step) if position is None else (position, 0)
         steps = self._steps_from(origin)
         for number in itertools.count(first) if steps is None else range(first, steps):
-            yield Span(self.take, self._edge(origin, number), self._edge(origin, number + 1))
+            stop = self._edge(origin, number + 1)
+            yield Span(self.take, self._edge(origin, number), stop, after=stop)
 
     def _edge(self, origin: int, number: int) -> int:
         job = self._job

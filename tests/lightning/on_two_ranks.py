@@ -106,6 +106,7 @@ def padding():
 def streams():
     launch("uneven", module(ByRank([10, 15]), ByRank([3, 8])), max_epochs=1)
     launch("unsharded", module(Stream(12), Stream(9), num_workers=2), max_epochs=1)
+    launch("one_batch", module(val=Stream(2, first=3)), "validate")
     launch("uneven_callback", DataLoader(ByRank([10, 15])), callbacks=[PrefetchCallback()], max_epochs=1)
 
 

@@ -3,7 +3,7 @@ import time
 
 import pytest
 import torch
-from lightning.pytorch import seed_everything
+from lightning.pytorch import LightningModule, seed_everything
 from lightning.pytorch.callbacks import BasePredictionWriter, LambdaCallback
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
@@ -148,6 +148,14 @@ def test_limits_overfitting_and_peeks():
     assert flat(fit(module(Numbers(99)), overfit_batches=1)["train"]) == [0, 1, 2, 3] * 2
     peek = LambdaCallback(on_train_batch_end=lambda t, *_: next(iter(t.train_dataloader)))
     assert fit(module(num_workers=1), callbacks=[peek]) == fit(module())
+
+
+def test_without_validation_lightning_has_nothing_to_warn_of(recwarn):
+    class TrainOnly(Recorder):
+        validation_step = LightningModule.validation_step
+
+    trainer().fit(TrainOnly(), module())
+    assert not [warning for warning in recwarn if "val_dataloader" in str(warning.message)]
 
 
 def test_the_tuner():

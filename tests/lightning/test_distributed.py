@@ -49,6 +49,7 @@ def test_ddp():
     assert first["all"] == [0, 1, 2, *range(100, 108)] and first["sum"] == sum(first["all"])
     assert both("unsharded", "train") == list(range(12)) and warned("unsharded", "duplicates")
     assert results("unsharded")[0]["all"] == list(range(9))
+    assert results("one_batch")[0]["all"] == [3, 4]
     assert len(both("uneven_callback", "train")) == 20 and warned("uneven_callback", "5 samples on rank 1")
 
 

@@ -1,3 +1,4 @@
+import random
 import shutil
 import signal
 from pathlib import Path
@@ -6,7 +7,7 @@ import pytest
 import torch
 from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExceptionCheckpoint
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lit_prefetch import CombinedSources, Loader, PrefetchCallback, PrefetchDataModule
@@ -14,7 +15,7 @@ from lit_prefetch import samplers as s
 from tests.helpers import Numbers, Recorder, Stream, flat, nothing_left, run, trainer
 from tests.samplers.cases import CASES
 
-FIXTURE = Path(__file__).parent.parent / "fixtures" / "version-1.ckpt"
+FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 def module(train=None, val=None, **options):
@@ -65,6 +66,10 @@ def stateful():
     return StatefulDataLoader(Numbers(10), 4, True)
 
 
+def combined():
+    return CombinedSources({"a": Loader(Numbers(6), 2, True), "b": DataLoader(Numbers(6), 2, True)})
+
+
 POINTS = {
     "no_validation": (module, {}),
     "validation": (lambda: module(val=Numbers(6)), {}),
@@ -76,12 +81,12 @@ POINTS = {
     "stream": (lambda: module(Stream(10), Numbers(2)), {}),
     "stream_alone": (lambda: module(Stream(10)), {}),
     "cycled": (lambda: module({"a": Numbers(6, True), "b": Numbers(18, True)}), {}),
-    "combined": (lambda: module(CombinedSources({"a": Loader(Numbers(6), 2, True), "b": DataLoader(Numbers(6), 2, True)})), {}),
+    "combined": (lambda: module(combined()), {}),
     "loader_and_callback": (lambda: Loader(Numbers(10, True), 4, True), {"ours": True}),
     "stateful": (stateful, {"ours": True}),
     "stateful_one_cycle": (stateful, {"ours": True, "one_cycle": True}),
     "stateful_stream": (lambda: StatefulDataLoader(Stream(10), 4), {"ours": True}),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", POINTS)
@@ -183,6 +188,16 @@ def test_what_cannot_be_exact_is_said():
         fit(module(Numbers(40), sampler=s.Identity(2), seed=99), "stopped.ckpt")
 
 
+def test_a_sampler_with_a_generator_of_its_own_is_reported():
+    class OwnGenerator(RandomSampler):
+        def __iter__(self):
+            return iter(random.Random().sample(range(40), 40))
+
+    fit(module(Numbers(40), sampler=OwnGenerator), max_steps=2, save="stopped.ckpt")
+    with pytest.warns(UserWarning, match="gives epoch 0 another order"):
+        fit(module(Numbers(40), sampler=OwnGenerator), "stopped.ckpt")
+
+
 def test_the_state_is_small_plain_and_versioned():
     fit(module(Numbers(100_000), sampler=s.Weighted(range(100_000))), max_steps=2, save="stopped.ckpt")
     checkpoint = torch.load("stopped.ckpt", weights_only=True)
@@ -194,9 +209,10 @@ def test_the_state_is_small_plain_and_versioned():
         fit(module(), "future.ckpt")
 
 
-def test_a_version_1_checkpoint():
+@pytest.mark.parametrize("name", ["version-1-during-fit.ckpt", "version-1-after-fit.ckpt"])
+def test_a_version_1_checkpoint(name):
     """Saved after 2 steps of `module()`. The batches below pin the order and the augmentation for good."""
-    seen = fit(module(), shutil.copy(FIXTURE, "old.ckpt")).seen["train"]
+    seen = fit(module(), shutil.copy(FIXTURES / name, "old.ckpt")).seen["train"]
     assert flat(seen) == [9, 0, 10, 12, 7, 2, 9, 4, 1, 12, 7, 2, 0, 8, 3, 11, 5, 13, 6, 10]
     assert seen[0][0][1:] == pytest.approx([0.874599, 0.3173631])
 

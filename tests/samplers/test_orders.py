@@ -125,6 +125,17 @@ def test_a_users_sampler_is_sharded_exactly_once(factory):
     assert sorted(first + second) == list(range(12))
 
 
+def test_a_users_sampler_resumes_on_another_world_size_or_says_that_it_cannot():
+    ranks = on_ranks(Numbers(32), 4, TwoByFour())
+    first = [next(iter(loader)) for loader in ranks]
+    alone = Loader(Numbers(32), 8, sampler=TwoByFour())
+    alone.load_state_dict(ranks[0].state_dict())
+    assert sorted(flat([*first, *alone])) == list(range(32))
+    state = on_ranks(Numbers(32), 4, DistributedSampler)[0].state_dict()
+    with pytest.warns(UserWarning, match="on 2 ranks"):
+        on_ranks(Numbers(32), 2, DistributedSampler, world=4)[0].load_state_dict(state)
+
+
 def test_a_users_endless_sampler():
     class Endless:
         def __iter__(self):
