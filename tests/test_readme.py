@@ -29,10 +29,14 @@ def test_commands(command):
         output = run("-m", "lit_prefetch", *command[1:]).stdout
         assert ("Best: data.num_workers" if "mode=profile" in command else "val_top1") in output
     elif command[0] == "pip":  # tests/app/test_installed.py installs for real.
-        assert "Would install lit-prefetch" in run("-m", *command, "--dry-run", "--no-deps", cwd=ROOT).stdout.replace("_", "-")
+        assert "Would install lit-prefetch" in run("-m", *command, "--dry-run", "--no-deps", cwd=ROOT).stdout.replace(
+            "_", "-"
+        )
     else:
         assert command[0] == "make"
-        plan = subprocess.run([*command, "--dry-run", "--always-make", "ARGS="], cwd=ROOT, capture_output=True, text=True).stdout
+        plan = subprocess.run(
+            [*command, "--dry-run", "--always-make", "ARGS="], cwd=ROOT, capture_output=True, text=True
+        ).stdout
         assert "-m venv" in plan and {"run": "bin/lit-prefetch", "test": "-m pytest"}[command[1]] in plan
 
 

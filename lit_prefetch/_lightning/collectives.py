@@ -1,4 +1,7 @@
-"""Small exchanges between ranks, over gloo so that they never wait for a GPU."""
+"""Small exchanges between ranks.
+
+They use the job's own process group: a second one, over gloo, fails to connect on many NCCL clusters.
+"""
 
 from typing import Any
 
@@ -7,27 +10,23 @@ import torch.distributed as dist
 
 
 class Collectives:
-    def __init__(self) -> None:
-        self._group: Any = None
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
 
     @property
     def available(self) -> bool:
         return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
-    def _cpu_group(self) -> Any:
-        if self._group is None and "gloo" not in str(dist.get_backend()):
-            self._group = dist.new_group(backend="gloo")
-        return self._group
-
     def gather(self, value: Any) -> list[Any]:
         if not self.available:
             return [value]
         values: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(values, value, group=self._cpu_group())
+        dist.all_gather_object(values, value)
         return values
 
     def vote(self, yes: bool) -> tuple[bool, bool]:
         """Whether any rank says yes, and whether all do."""
-        count = torch.tensor([int(yes)], device="cpu")
-        dist.all_reduce(count, group=self._cpu_group())
-        return bool(count.item()), int(count.item()) == dist.get_world_size()
+        count = torch.tensor([int(yes)], device=self._device)
+        dist.all_reduce(count)
+        total = int(count.item())
+        return total > 0, total == dist.get_world_size()

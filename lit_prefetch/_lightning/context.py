@@ -28,7 +28,7 @@ def _datasets(loader: Any) -> Iterator[Any]:
 class Context:
     def __init__(self, trainer: Any) -> None:
         self.trainer = trainer
-        self.meter, self.ranks = Meter(trainer), Collectives()
+        self.meter, self.ranks = Meter(trainer), Collectives(trainer.strategy.root_device)
         self.feeds: list[Any] = []
         self.configure(Options())
         # Whether a PrefetchDataModule serves the data, and whether it wants boundaries overlapped.

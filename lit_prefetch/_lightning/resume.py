@@ -29,14 +29,13 @@ class Resume:
 
     def __init__(self, checkpoint: dict[str, Any], state: dict[str, Any], managed: bool) -> None:
         self._states: list[Any] = state["state_dict"].pop("combined_loader", [])
-        self._required = bool(self._states)
         if KEY in checkpoint:
             check_version(checkpoint[KEY])
             self._states = checkpoint[KEY]["train"]
         self.position = progress.read(state)
         # Whether the states are from the end of the epoch before, and not from the start of this one.
         self.after_a_pass = not self.position.step and progress.batches_done(state) > 0
-        self.aligned = self._required or managed
+        self.aligned = bool(self._states) or managed
         if self.aligned:
             progress.align(state, self.position)
 
