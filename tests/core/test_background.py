@@ -111,6 +111,7 @@ def test_a_stuck_source_is_named_and_then_abandoned():
     with pytest.warns(RuntimeWarning, match="Stuck.*abandoned"):
         generator.close()
     release.set()
+    until(lambda: not our_threads())
 
 
 def test_the_thread_has_the_callers_modes():

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from lit_prefetch import Loader, PrefetchCallback, Prefetcher
 from lit_prefetch._loading.backoff import Backoff
-from tests.helpers import Numbers, Recorder, Stream, flat, nothing_left, our_threads, plain, trainer
+from tests.helpers import Numbers, Recorder, Stream, flat, nothing_left, our_threads, plain, trainer, until
 
 
 def shuffled(size=14, **options):
@@ -294,6 +294,7 @@ def test_a_stuck_loader_is_named():
     with pytest.warns(RuntimeWarning, match="abandoned"), pytest.raises(TimeoutError, match=r"DataLoader\(Stuck\)"):
         trainer(callbacks=[PrefetchCallback(timeout=0.1)]).fit(Recorder(), DataLoader(Stuck(2)))
     release.set()
+    until(lambda: not our_threads())
 
 
 def test_a_prefetcher_is_not_prefetched_again():
