@@ -20,8 +20,10 @@ from lit_prefetch._lightning.standby import Standby
 from lit_prefetch._loading import foreign
 from lit_prefetch._loading.backoff import Backoff
 from lit_prefetch._loading.epochs import Cursor, Item, Request
+from lit_prefetch._loading.loader import Loader
 from lit_prefetch._loading.pipeline import Pipeline
 from lit_prefetch._loading.reader import Pass, Reader
+from lit_prefetch.images import Normalize
 
 
 @dataclass
@@ -119,6 +121,15 @@ class Feed(Reader):
             stateful = [feed for feed in place.combined.flattened if type(feed) is StatefulFeed]
             number = next((number for number, feed in enumerate(stateful) if feed is self), None)
             self._bookmark = Bookmark(self._loader, context, number, len(stateful))
+
+    def _runs_users_code_on_threads(self) -> bool:
+        transform = None if self._transfer is None else self._transfer.transform
+        if transform is not None and not isinstance(transform, Normalize):
+            return True
+        if isinstance(self._loader, Loader):
+            engine = self._loader._workers()
+            return not engine.fetcher.is_known_code() and (engine.kind == "thread" or not engine.count)
+        return not getattr(self._loader, "num_workers", 0)
 
     def _early_iterator(self) -> Iterator[Any] | None:
         # On resume, set_epoch and the stored state must reach the loader before its iter().

@@ -1,10 +1,11 @@
 """One run of a trainer with prefetching: how it gets into the loop, and how it gets out again."""
 
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from lit_prefetch._core import files
+from lit_prefetch._core.gate import paused
 from lit_prefetch._core.trace import Trace
 from lit_prefetch._core.transfer import apply_transform
 from lit_prefetch._lightning import internals
@@ -34,6 +35,15 @@ class Session:
         self._lightnings_process = self._patch(trainer.strategy, "process_dataloader", self._process_dataloader)
         self._lightnings_transfer = self._patch(trainer.strategy, "batch_to_device", self._batch_to_device)
         self._lightnings_epoch_end = self._patch(*internals.before_epoch_results(trainer), self._before_results)
+        if str(trainer.precision).endswith("-true") and trainer.precision != "32-true":
+            self._lightnings_forward = self._patch(trainer.precision_plugin, "forward_context", self._forward_context)
+
+    @contextmanager
+    def _forward_context(self) -> Iterator[None]:
+        """These precisions change the process's default dtype, and with it any tensor that a thread makes."""
+        exposed = any(feed._runs_users_code_on_threads() for feed in self.context.feeds)
+        with paused() if exposed else nullcontext(), self._lightnings_forward():
+            yield
 
     def _patch(self, owner: Any, name: str, method: Any) -> Any:
         """Replace a method on one instance until the session closes, and return the one it had."""

@@ -284,6 +284,25 @@ def test_the_device_transform_runs_once_after_the_transfer_in_the_trainers_preci
     assert flat(seen["val"]) == [n + 100 * (case == "hooks") for n in moved]
 
 
+@pytest.mark.parametrize("precision", ["bf16-true", "64-true"])
+def test_a_true_precision_does_not_leak_into_the_dataset(precision):
+    dtypes = set()
+
+    class Watching(Numbers):
+        def __getitem__(self, index):
+            time.sleep(0.003)
+            dtypes.add(torch.zeros(1).dtype)
+            return super().__getitem__(index)
+
+    class SlowStep(Recorder):
+        def training_step(self, batch):
+            time.sleep(0.01)
+            return super().training_step(batch)
+
+    trainer(callbacks=[PrefetchCallback()], precision=precision).fit(SlowStep(), DataLoader(Watching(8)))
+    assert dtypes == {torch.float32}
+
+
 def test_a_stuck_loader_is_named():
     release = threading.Event()
 
