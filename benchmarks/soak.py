@@ -94,10 +94,6 @@ def run(fault, setup):
 
 
 def resources():
-    # A thread that was waiting for a killed worker ends at torch's next poll, within five seconds.
-    for thread in threading.enumerate():
-        if thread.name.startswith("lit_prefetch"):
-            thread.join(6)
     gc.collect()
     time.sleep(0.2)  # The feeder threads of closed queues end by themselves.
     me = psutil.Process()

@@ -119,8 +119,9 @@ class Session:
         self._undo.close()
         if not failed:  # After an error, a callback that comes later may still save a checkpoint.
             trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self._hooks]
-        for feed in context.feeds:
-            feed._release()
+        with ExitStack() as releases:  # All of them, even if a signal handler raises during one.
+            for feed in reversed(context.feeds):
+                releases.callback(feed._release)
         for _, place in internals.places(trainer):
             if not place.number:
                 held = list(place.combined.flattened)

@@ -14,9 +14,9 @@ from torch.utils import data
 from lit_prefetch._core import gate
 from lit_prefetch._core.keys import derive, digest, key_at
 from lit_prefetch._core.private_rng import PrivateRandom
+from lit_prefetch._loading import liveness
 from lit_prefetch._loading.backoff import Backoff
 from lit_prefetch._loading.epochs import Item
-from lit_prefetch._loading.process_workers import naming_a_dead_worker
 
 _SAMPLERS_THAT_DRAW_ONCE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
 
@@ -81,14 +81,19 @@ def foreign_items(
     key = derive(digest(torch.get_rng_state().numpy()), *salt)
     private = None if _draws_nothing(loader) else PrivateRandom(key)
     snapshot: Callable[[], Any] = (lambda: copy.deepcopy(loader.state_dict())) if snapshots else (lambda: None)
-    guard: Callable[[], Any] = naming_a_dead_worker if getattr(loader, "num_workers", 0) else nullcontext
+    liveness.watch(iterator)
     for number in itertools.count():
         began = time.thread_time()
         try:
-            with guard(), private if private is not None and number else nullcontext():
+            with private if private is not None and number else nullcontext():
                 item = Item(next(iterator), key_at(key, number), snapshot())
         except StopIteration:
             return
+        except Exception:
+            # Torch's error holds its iterator in a cycle, and so the workers, until a collection that takes seconds.
+            if type(loader) is data.DataLoader and not loader.persistent_workers and liveness.is_watched(iterator):
+                liveness.shut_down(iterator)
+            raise
         if backoff is not None:
             backoff.load_cpu = time.thread_time() - began
         yield item

@@ -1,11 +1,11 @@
 """Run tasks in order on torch's ``DataLoader`` workers, which stay from pass to pass."""
 
+import itertools
 import os
 import pickle
 import threading
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -13,22 +13,16 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from lit_prefetch._core import gate
+from lit_prefetch._core.errors import log
+from lit_prefetch._loading import liveness
 
 
 class WorkerTraceback(Exception):
     """Shows, as the cause of an error, where it was raised in the worker."""
 
 
-@contextmanager
-def naming_a_dead_worker() -> Iterator[None]:
-    """Batches are fetched from the worker that made them, so its death can show as a broken socket."""
-    try:
-        yield
-    except (ConnectionError, EOFError, FileNotFoundError) as error:
-        homes = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if not any(home.startswith("multiprocessing.") for home in homes):
-            raise
-        raise RuntimeError("a loader's worker process has died; it may have been killed for lack of memory") from error
+class _Died(BaseException):
+    """Passes torch's ``except Exception``, which takes a lock that the dead worker may hold."""
 
 
 class _Failure:
@@ -132,26 +126,31 @@ class ProcessWorkers:
             self._shut(loader)
 
     def _run(self, tasks: Iterator[Any], timeout: float | None) -> Iterator[Any]:
-        with self._lock:
-            loader = self._idle.pop() if self._idle else self._new(timeout)
-        reusable = False
+        loader, reusable = self._free_loader(timeout), False
         try:
             supply: Any = loader.sampler
-            supply.tasks = tasks
+            issued = itertools.count()
+            supply.tasks = (task for task, _ in zip(tasks, issued, strict=False))
             with gate.paused() if loader._iterator is None else gate.waiting():
                 results = iter(loader)
+                liveness.silence_sigchld(results)
+                liveness.watch(results, _Died)
             reusable = True
             yield None
-            while True:
+            for taken in itertools.count():
                 reusable = False  # Until next returns: a dead worker or a timeout leaves it so.
-                with gate.waiting(), naming_a_dead_worker():
+                with gate.waiting():
                     result = next(results, None)
+                if loader._iterator is not results and next(issued) > taken:
+                    raise RuntimeError("the loader was closed")  # Torch would skip what its workers did not finish.
                 reusable = True
                 if result is None:
                     return
                 if isinstance(result, _Failure):
                     result.throw()
                 yield result
+        except _Died as died:
+            raise RuntimeError(*died.args) from None
         finally:
             with self._lock:
                 keep = reusable and self._persistent and not self._idle and loader in self._all
@@ -159,6 +158,17 @@ class ProcessWorkers:
                     self._idle.append(loader)
             if not keep and self._pid == os.getpid():
                 self._shut(loader)
+
+    def _free_loader(self, timeout: float | None) -> DataLoader[Any]:
+        with self._lock:
+            if not self._idle:
+                return self._new(timeout)
+            loader = self._idle.pop()
+        if loader._iterator is None or (death := liveness.death(loader._iterator)) is None:
+            return loader
+        log.warning("lit_prefetch: between two passes %s. New workers take over, and no batch is lost.", death)
+        self._shut(loader)
+        return self._free_loader(timeout)
 
     def _new(self, timeout: float | None) -> DataLoader[Any]:
         loader = DataLoader(
@@ -183,4 +193,4 @@ class ProcessWorkers:
             workers: Any = loader._iterator
             loader._iterator = None
         if workers is not None:
-            workers._shutdown_workers()
+            liveness.shut_down(workers)

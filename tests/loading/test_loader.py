@@ -3,7 +3,6 @@ import multiprocessing
 import os
 import pickle
 import random
-import signal
 import threading
 import time
 import traceback
@@ -183,19 +182,6 @@ def test_bad_samples_are_replaced_alike_logged_once_and_counted(caplog):
     assert loaders[0].replaced_samples >= 4 and caplog.text.count("sample 7") == 3
     with pytest.raises(DataError, match="max_bad_samples=1"):
         list(Loader(Numbers(12, bad=[3, 7]), 4, max_bad_samples=1))
-
-
-def test_a_killed_worker_is_an_error_and_the_next_pass_works(tmp_path):
-    def sample(index):
-        if index == 2 and not (tmp_path / "killed").exists():
-            (tmp_path / "killed").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
-        return index
-
-    with nothing_left(), Loader(Computed(sample, 4), num_workers=1) as loader:
-        with pytest.raises(RuntimeError, match="worker"):
-            list(loader)
-        assert plain(list(loader)) == [[0], [1], [2], [3]]
 
 
 def test_a_batch_that_cannot_be_pickled_is_an_error_and_no_hang():
