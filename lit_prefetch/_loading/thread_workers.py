@@ -35,8 +35,12 @@ class _Batch:
         self._result: Fetched | None = None
         self.done = threading.Event()
         self.cancelled = False
+        self.rows, self.threads = rows, threads
+        # The time that threads spent on its rows, summed.
+        self.seconds = 0.0
 
     def load(self, start: int, stop: int) -> None:
+        began = time.perf_counter()
         try:
             with self._ambient.applied():
                 if not self.cancelled:
@@ -45,6 +49,7 @@ class _Batch:
             self._errors[start] = error
         with self._lock:
             self._left -= 1
+            self.seconds += time.perf_counter() - began
             last = not self._left
         if last:
             try:
@@ -62,7 +67,10 @@ class _Batch:
 
 
 class _Growth:
-    """Decides when more threads would help: they mostly sleep, and the last doubling paid off."""
+    """Decides when more threads would help: they mostly sleep, and the last doubling paid off.
+
+    The rate is worked out from the time that a row takes. Batches arrive in bursts, so counting them misleads.
+    """
 
     def __init__(self, cpus: int) -> None:
         self._cpus, self._before = cpus, 0.0
@@ -70,16 +78,20 @@ class _Growth:
 
     def restart(self) -> None:
         self._since, self._cpu_since = time.perf_counter(), time.process_time()
-        self._rows, self._waited = 0, 0.0
+        self._rows, self._seconds, self._waited = 0, 0.0, 0.0
 
-    def wants_more(self, rows: int, waited: float) -> bool:
-        self._rows, self._waited = self._rows + rows, self._waited + waited
+    def wants_more(self, batch: _Batch, threads: int, waited: float) -> bool:
+        if batch.threads != threads:  # Begun before the last doubling.
+            self.restart()
+            return False
+        self._rows, self._seconds = self._rows + batch.rows, self._seconds + batch.seconds
+        self._waited += waited
         elapsed = time.perf_counter() - self._since
         if elapsed < 0.1:
             return False
         starved = self._waited > 0.5 * elapsed
         idle = time.process_time() - self._cpu_since < 0.6 * self._cpus * elapsed
-        rate = self._rows / elapsed
+        rate = threads * self._rows / max(self._seconds, 1e-9)
         self.restart()
         if starved and idle and rate > 1.25 * self._before:
             self._before = rate
@@ -119,10 +131,9 @@ class ThreadWorkers:
                 if not pending:
                     return
                 waited = self._wait(pending[0], timeout)
-                fetched = pending.popleft().result()
-                if self._growth and self._growth.wants_more(len(fetched.indices), waited):
+                if self._growth and self._growth.wants_more(pending[0], self.count, waited):
                     self._add(min(self.count, _MOST_THREADS - self.count))
-                yield fetched
+                yield pending.popleft().result()
         finally:
             for batch in pending:
                 batch.cancelled = True
