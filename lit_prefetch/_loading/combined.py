@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, DistributedSampler
 
+from lit_prefetch._core.closing import close
 from lit_prefetch._core.errors import describe
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.nesting import count_samples
@@ -171,7 +172,7 @@ class CombinedSources(EpochLoader):
                 items = self._source_items(name, Request(self._upcoming()._replace(step=0), 1))
                 if (item := next(items, None)) is None:
                     raise ValueError(f"source {name!r} is empty, so its fields are unknown")
-                getattr(items, "close", list)()
+                close(items)
                 firsts[name] = item.data
                 if foreign.is_one_shot(source):
                     self._held[name] = [item.data]

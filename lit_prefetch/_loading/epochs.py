@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import SequentialSampler
 
+from lit_prefetch._core.closing import close
 from lit_prefetch._core.errors import whole
 from lit_prefetch._core.keys import derive
 
@@ -222,7 +223,7 @@ class EpochLoader(ABC):
                 self._deliver(item)
                 yield item.data
         finally:
-            getattr(items, "close", list)()
+            close(items)
 
     def _upcoming(self) -> Cursor:
         """Where the next pass starts."""

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from lit_prefetch._core.closing import close
 from lit_prefetch._core.errors import DataError, describe, log, seconds, whole
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.transfer import pin_batch
@@ -268,7 +269,7 @@ class Loader(EpochLoader):
                 data = self._pinned_if_asked(fetched.data)
                 yield Item(data, seed, after, len(draw.indices), fetched.indices, draw.padding, fetched.bad)
         finally:
-            getattr(results, "close", list)()
+            close(results)
 
     def _agreed(self, spans: Iterator[Span], gather: Callable[[Any], list[Any]]) -> Iterator[Span]:
         first = list(itertools.islice(spans, 4))
@@ -297,7 +298,7 @@ class Loader(EpochLoader):
                     self._pinned_if_asked(data), seed, cursor._replace(step=step), count or 1, padding=int(not count)
                 )
         finally:
-            getattr(pieces, "close", list)()
+            close(pieces)
 
     def _own_share(self, batches: ranks.Batches, request: Request) -> ranks.Batches:
         shard = self._shard_stream

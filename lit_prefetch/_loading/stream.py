@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from lit_prefetch._core.closing import close
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.private_rng import PrivateRandom
 from lit_prefetch._core.sample import restored
@@ -109,7 +110,7 @@ def stream_batches(
             if len(ended) == workers:
                 break
     finally:
-        getattr(pieces, "close", list)()
+        close(pieces)
     while len(rest) >= (batch_size if drop_last else 1):
         samples = [rest.popleft() for _ in range(min(batch_size, len(rest)))]
         yield collate(samples, len(rest)), len(samples)

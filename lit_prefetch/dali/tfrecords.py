@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lit_prefetch._core.closing import close
 from lit_prefetch._core.cpus import auto_workers
 from lit_prefetch._core.errors import whole
 from lit_prefetch._core.keys import Indices, derive
@@ -144,6 +145,6 @@ class DaliTFRecords(Loader):
         except GeneratorExit:
             pipeline.drain()
         finally:
-            getattr(records, "close", list)()
+            close(records)
         if recipe.graph is None:  # A user's graph draws inside DALI, and is seeded anew for each pass.
             self._idle = pipeline

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from PIL import Image, ImageDraw
 
+from lit_prefetch._core.closing import close
 from lit_prefetch._core.errors import DataError, whole
 from lit_prefetch._core.files import PathLike
 from lit_prefetch._core.nesting import leaves
@@ -48,7 +49,7 @@ def preview(datamodule: Any, path: PathLike = "preview.png", *, split: str = "tr
     """Write a PNG grid of the first batch of ``split``, after any device transform, with its labels."""
     loader = loaders_of(datamodule, split)[0]
     batch = next(iter(loader), None)
-    getattr(loader, "close", list)()
+    close(loader)
     if (transform := transforms_by_stage(getattr(datamodule, "device_transform", None))[split]) is not None:
         batch = transform(batch)
     images = _images(batch)
