@@ -241,7 +241,7 @@ class Feed(Reader):
         pipeline.set_inline(backoff.inline)
         if backoff.backed_off and self._context.first_time("back off"):
             log.warning(
-                "lit_prefetch: reading %s ahead slows the step, as both compete for the interpreter, so it is "
+                "lit_prefetch: reading %s ahead gains nothing, as it competes with the step for the CPU, so it is "
                 "now loaded inline. Give it process workers (num_workers) to overlap them.",
                 describe(self._loader),
             )

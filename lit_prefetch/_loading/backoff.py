@@ -12,17 +12,19 @@ class Backoff:
 
     Two threads that both run Python take turns at the GIL, and pay for every hand-over. A trial without
     the thread costs time wherever the thread helps, so it is made only if the CPU clocks show no overlap.
-    A decision is tested again after a rest, which doubles each time.
+    Inline wins if it takes less time, or no more for each second of CPU: a shared machine's speed can
+    change by half between two windows, and that ratio does not. A decision is tested again after a rest,
+    which doubles each time.
     """
 
     def __init__(self) -> None:
         self.inline = False
-        # Whether the last trial found loading inline to be faster.
+        # Whether the last trial found the thread to be of no use.
         self.backed_off = False
         self.load_cpu = 0.0
-        self._threaded_step = 0.0
+        self._threaded_step = self._threaded_cpu = 0.0
         self._rest, self._next_rest = 1, _FIRST_REST
-        self._window: list[tuple[float, float]] = []
+        self._window: list[tuple[float, float, float]] = []
         self._last: tuple[float, float] | None = None
 
     def interrupt(self) -> None:
@@ -41,15 +43,17 @@ class Backoff:
             if not self._rest:
                 self.inline = False
             return
-        self._window.append((now[0] - last[0], now[1] - last[1]))
+        self._window.append((now[0] - last[0], now[1] - last[1], self.load_cpu))
         if len(self._window) == _WINDOW:
-            wall, cpu = (statistics.median(column) for column in zip(*self._window, strict=True))
+            wall, cpu, load_cpu = (statistics.median(column) for column in zip(*self._window, strict=True))
             self._window.clear()
-            self._decide(wall, cpu)
+            self._decide(wall, cpu, load_cpu)
 
-    def _decide(self, wall: float, cpu: float) -> None:
+    def _decide(self, wall: float, cpu: float, load_cpu: float) -> None:
         if self.inline:
-            self.inline = self.backed_off = wall < 0.97 * self._threaded_step
+            hid_nothing = self._threaded_step * cpu > 0.97 * wall * self._threaded_cpu
+            self.inline = self.backed_off = hid_nothing or wall < 0.97 * self._threaded_step
             self._rest, self._next_rest = self._next_rest * (4 if self.inline else 1), self._next_rest * 2
-        elif min(cpu, self.load_cpu) > 0.08 * wall and wall > 0.9 * (cpu + self.load_cpu):
-            self.inline, self._threaded_step, self._last = True, wall, None
+        elif min(cpu, load_cpu) > 0.08 * wall and wall > 0.9 * (cpu + load_cpu):
+            self.inline, self._last = True, None
+            self._threaded_step, self._threaded_cpu = wall, cpu + load_cpu

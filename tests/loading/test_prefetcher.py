@@ -105,3 +105,17 @@ def test_backing_off(monkeypatch, load_cpu, step_cpu, threaded, inline, backs_of
         clock["wall"] += inline if backoff.inline else threaded
         clock["cpu"] += step_cpu + load_cpu * backoff.inline
     assert backoff.backed_off == backs_off and 270 * backs_off <= inline_steps <= most_inline_steps
+
+
+@pytest.mark.parametrize(("step_cpu", "threaded", "backs_off"), [(10, 21, True), (100, 100, False)])
+def test_backing_off_on_a_machine_that_slows_down_during_the_trial(monkeypatch, step_cpu, threaded, backs_off):
+    """In the second case the step spins on a GPU, and the thread hides all of the load."""
+    clock, backoff = {"wall": 0, "cpu": 0}, Backoff()
+    monkeypatch.setattr(time, "perf_counter", lambda: clock["wall"])
+    monkeypatch.setattr(time, "thread_time", lambda: clock["cpu"])
+    backoff.load_cpu = 10
+    for _ in range(40):
+        backoff.step(queued=0)
+        clock["wall"] += 1.5 * (step_cpu + 10) if backoff.inline else threaded
+        clock["cpu"] += 1.5 * (step_cpu + 10) if backoff.inline else step_cpu
+    assert backoff.backed_off == backs_off
