@@ -28,6 +28,7 @@ LOADERS = {
     "stock_list": ("stock_small", {"own_class": True}),
     "ours_latency": ("ours_latency", {}),
     "stock_latency": ("stock_latency", {"workers": 16}),
+    "stock_latency_64": ("stock_latency", {"workers": 64}),
 }
 
 
@@ -56,6 +57,7 @@ SUITES = {
         Comparison("DataLoader, small samples in a TensorDataset", "ours_tensors", "stock_tensors"),
         Comparison("DataLoader, small samples in a list", "ours_list", "stock_list"),
         Comparison("DataLoader with 16 workers, 20 ms latency", "ours_latency", "stock_latency"),
+        Comparison("DataLoader with 64 workers, 20 ms latency", "ours_latency", "stock_latency_64"),
     ],
     "fit": [
         Comparison(title, f"ours:{name}", f"stock:{name}", target)

@@ -121,7 +121,7 @@ def stock_small(_, own_class=False):
 
 class _Store:
     def __len__(self):
-        return 1024
+        return 64 * BATCH  # A batch for each of a peer's 64 workers.
 
     def __getitem__(self, index):
         time.sleep(LATENCY)
