@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+from lit_prefetch._core.closing import close
 from lit_prefetch._core.errors import seconds, whole
 from lit_prefetch._core.producer import Producer
 from lit_prefetch._core.trace import Trace
@@ -131,7 +132,6 @@ class Pipeline:
         self.host.close()
         if self._device is not None:
             self._device.close()
-        items: Any = self._items
-        self._items = iter(())
-        if self.host.join(0) and hasattr(items, "close") and not getattr(items, "gi_running", False):
-            items.close()
+        items, self._items = self._items, iter(())
+        if self.host.join(0) and not getattr(items, "gi_running", False):
+            close(items)
