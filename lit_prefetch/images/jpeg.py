@@ -13,6 +13,7 @@ _BASELINE, _PROGRESSIVE = (0xC0, 0xC1), 0xC2
 _START_OF_SCAN, _EXIF = 0xDA, 0xE1
 _ORIENTATION_TAG = 0x0112
 _LARGEST_SCRATCH = 48 << 20
+_UNWRITTEN = np.frombuffer(b"not decoded", np.uint8)
 
 
 class Header(NamedTuple):
@@ -94,8 +95,14 @@ def decode(data: bytes, header: Header, *, shrink: int = 1, rows: int | None = N
                 _scratch.buffer = np.empty(size, np.uint8)
             buffer = _scratch.buffer
     smaller = {"min_height": -(-height // shrink), "min_width": width} if shrink > 1 else {}
-    # Not strict, for the skipped data draws a warning. A file that is cut short is caught by `whole`.
-    pixels: Pixels = simplejpeg.decode_jpeg(source, buffer=buffer, strict=False, **smaller)
-    if pixels.shape[1] != width:
-        raise ValueError("the decoder chose another scale")
+    # Only a shortened file is decoded leniently, as its skipped data draws a warning. A lenient decode also
+    # hides a later failure, and then leaves the buffer as it was: a mark in the last pixels shows that.
+    lenient = source is not data
+    if lenient:
+        buffer = np.empty(size, np.uint8) if buffer is None else buffer
+        mark = _UNWRITTEN[:size]
+        buffer[size - len(mark) : size] = mark
+    pixels: Pixels = simplejpeg.decode_jpeg(source, buffer=buffer, strict=not lenient, **smaller)
+    if pixels.shape[1] != width or (lenient and pixels.reshape(-1)[-len(mark) :].tobytes() == mark.tobytes()):
+        raise ValueError("the decoder chose another scale, or stopped early")
     return pixels

@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 from torchvision.transforms import v2
 
-from lit_prefetch import Loader, read_image
+from lit_prefetch import DataError, Loader, read_image
 from lit_prefetch._loading import collate
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop, jpeg
@@ -120,3 +120,21 @@ def test_normalize_takes_the_images_and_nothing_else():
     assert Normalize(key=0)([images, images.clone()])[1].dtype == torch.uint8
     with pytest.raises(ValueError, match="no tensor"):
         Normalize()([mask])
+
+
+def without_tables(data):
+    """A stray byte draws a warning, after which the missing quantisation table is fatal."""
+    at = data.index(b"\xff\xdb")
+    return data[:at] + b"\xff\xfe" + data[at + 2 :].replace(b"\xff\xda", b"\xff\xfe\0\2\0\xff\xda", 1)
+
+
+@pytest.mark.parametrize("transform", [None, CenterCrop(16), RandomResizedCrop(16)], ids=repr)
+@pytest.mark.parametrize("damage", ["restarted", "no tables"])
+def test_a_damaged_jpeg_is_never_served_as_the_image_before_it(tmp_path, transform, damage):
+    whole = encode(picture(200, 200), progressive=damage == "restarted")
+    damaged = whole[: len(whole) // 2] + whole if damage == "restarted" else without_tables(whole)
+    data = ImageFolder(folder_of(tmp_path / "data", [encode(Image.new("RGB", (200, 200), "red")), damaged]), transform)
+    for _ in range(8):
+        data[0]
+        with pytest.raises(DataError, match=r"01\.jpg"):
+            data[1]
