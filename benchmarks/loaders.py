@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lit_prefetch import Loader, Prefetcher
 from lit_prefetch.datasets import ImageFolder, TFRecordImages
 from lit_prefetch.images import Normalize, RandomResizedCrop
+from lit_prefetch.images._kernel import on_grid
 
 BATCH, WORKERS, SIZE = 64, 2, 224
 LATENCY = 0.02
@@ -85,7 +86,7 @@ def spdl(work):
     sizes = dict(zip(paths, ImageFolder(work / "photos").image_sizes.tolist(), strict=True))
 
     def load(path):
-        view = crop._choose(tuple(sizes[path]), 1)
+        view = crop.views(tuple(sizes[path]))[0]
         filters = f"crop={view.width}:{view.height}:{view.left}:{view.top},scale={SIZE}:{SIZE}:flags=bilinear"
         filters += ",hflip" * view.flip + ",format=pix_fmts=rgb24"
         return spdl.io.decode_packets(spdl.io.demux_image(path), filter_desc=filters)
@@ -172,7 +173,7 @@ def error_against_pillow(work, folder="photos"):
 
         def __getitem__(self, index):
             image = ImageOps.exif_transpose(Image.open(tuned.sample_path(index))).convert("RGB")
-            view = crop._choose(image.size[::-1], crop._shrink(image.size[::-1]))
+            view = on_grid(crop.views(size := image.size[::-1])[0], size, crop.reduction(size), 1)
             box = image.crop((view.left, view.top, view.left + view.width, view.top + view.height))
             box = box.resize((SIZE, SIZE), Image.Resampling.BILINEAR)
             return np.array(ImageOps.mirror(box) if view.flip else box).transpose(2, 0, 1)

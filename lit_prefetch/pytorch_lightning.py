@@ -8,9 +8,9 @@ from lit_prefetch._lightning.datamodule import DataModuleBase
 __all__ = ["PrefetchCallback", "PrefetchDataModule"]
 
 
-class PrefetchCallback(CallbackBase, Callback):
+class PrefetchCallback(CallbackBase, Callback):  # type: ignore[misc]
     __doc__ = CallbackBase.__doc__
 
 
-class PrefetchDataModule(DataModuleBase, LightningDataModule):
+class PrefetchDataModule(DataModuleBase, LightningDataModule):  # type: ignore[misc]
     __doc__ = DataModuleBase.__doc__

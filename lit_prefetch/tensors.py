@@ -13,7 +13,7 @@ from lit_prefetch._core.transfer import move
 __all__ = ["assign_", "to_device", "to_numpy", "truncated_normal_"]
 
 
-def _is_scipy_sparse(value: Any) -> bool:
+def _is_scipy_sparse(value: object) -> bool:
     # Whoever has such a matrix has imported SciPy.
     return "scipy.sparse" in sys.modules and bool(sys.modules["scipy.sparse"].issparse(value))
 
@@ -29,12 +29,12 @@ def _as_tensor(value: Any) -> Any:
     return value
 
 
-def to_device(value: Any, device: torch.device | str | int) -> Any:
+def to_device(value: object, device: torch.device | str | int) -> Any:
     """Move tensors to ``device``. Numeric arrays and SciPy sparse matrices become tensors of their dtype."""
     return move(map_leaves(_as_tensor, value, _is_scipy_sparse), torch.device(device))
 
 
-def _as_array(value: Any) -> Any:
+def _as_array(value: object) -> Any:
     if not isinstance(value, torch.Tensor):
         return value
     tensor = value.detach().cpu()
@@ -53,7 +53,7 @@ def _as_array(value: Any) -> Any:
     return matrix.tocsr() if tensor.layout == torch.sparse_csr else matrix
 
 
-def to_numpy(value: Any) -> Any:
+def to_numpy(value: object) -> Any:
     """Turn tensors into arrays of their dtype; those that numpy lacks, such as bfloat16, become float32.
 
     A sparse matrix becomes SciPy's where SciPy is installed and can hold it, and else a dense array.

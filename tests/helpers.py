@@ -20,6 +20,7 @@ from PIL import Image
 from torch.utils.data import Dataset, IterableDataset
 
 from lit_prefetch import sample_rng
+from lit_prefetch._core import producer
 
 ROOT = Path(__file__).parent.parent
 
@@ -122,6 +123,19 @@ def until(condition, timeout=20):
 
 def our_threads():
     return {thread for thread in threading.enumerate() if thread.name.startswith("lit_prefetch")}
+
+
+def is_waiting_in(thread, function):
+    """Whether `function` is the innermost frame of `thread`, apart from those of `threading`."""
+    frame = sys._current_frames().get(thread.ident)
+    while frame is not None and frame.f_code.co_filename == threading.__file__:
+        frame = frame.f_back
+    return frame is not None and frame.f_code.co_name == function
+
+
+def producers_are_idle():
+    """Whether no thread of ours has a batch under way, or leave to begin one."""
+    return all(p._closed or p.ended or not (p._busy or p._may_read()) for p in list(producer._running))
 
 
 @contextlib.contextmanager

@@ -1,20 +1,67 @@
 import ast
 
+import pytest
+import torch
+
+from lit_prefetch._core import torch_internals
 from tests.helpers import ROOT, run
 
-LAYERS = "_core tensors threads images samplers datasets _loading dali _lightning pytorch_lightning diagnose app"
+LAYERS = (
+    "_core _storage tensors threads images samplers datasets _workers _loading dali _lightning pytorch_lightning "
+    "diagnose app"
+).split()
+PACKAGE = ROOT / "lit_prefetch"
+TREES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+
+
+def upward_imports(layer, tree):
+    """A relative import, or a name of the top package that is no layer, counts as the top."""
+    names = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names += [f"{'lit_prefetch.?' if node.level else node.module}.{alias.name}" for alias in node.names]
+    ours = [name for name in names if name.split(".")[0] == "lit_prefetch"]
+    return [name for name in ours if f"{name}.".split(".")[1] not in LAYERS[: LAYERS.index(layer) + 1]]
 
 
 def test_imports_go_down_only():
-    rank = {name: number for number, name in enumerate(LAYERS.split())}
-    upward = []
-    for path in (ROOT / "lit_prefetch").rglob("*.py"):
-        layer = path.relative_to(ROOT).parts[1].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())) if layer in rank else ():
-            parts = (getattr(node, "module", None) or "").split(".")
-            if parts[0] == "lit_prefetch" and len(parts) > 1 and rank[parts[1]] > rank[layer]:
-                upward.append((path.name, node.module))
-    assert upward == []
+    layers = {name: name.split("/")[0].removesuffix(".py") for name in TREES}
+    assert set(layers.values()) - set(LAYERS) == {"__init__", "__main__", "_autoload"}
+    found = {name: upward_imports(layer, TREES[name]) for name, layer in layers.items() if layer in LAYERS}
+    assert {name: imports for name, imports in found.items() if imports} == {}
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["import lit_prefetch.app.cli", "import lit_prefetch", "from lit_prefetch import Loader", "from ..app import cli"],
+)
+def test_every_form_of_an_upward_import_is_caught(line):
+    assert upward_imports("images", ast.parse(line))
+
+
+def test_modules_keep_out_of_each_others_private_names():
+    found = []
+    for name, tree in TREES.items():
+        nodes = [] if name.endswith("internals.py") else list(ast.walk(tree))
+        own = {n.name for n in nodes if isinstance(n, ast.FunctionDef)}
+        own |= {n.id for n in nodes if isinstance(n, ast.Name)} | {"_asdict", "_fields", "_replace"}
+        reaches = [n for n in nodes if isinstance(n, ast.Attribute) and n.attr[0] == "_" and n.attr[-1] != "_"]
+        own |= {n.attr for n in reaches if ast.unparse(n.value) in ("self", "super()")}
+        found += [f"{name}: {ast.unparse(n)}" for n in reaches if n.attr not in own]
+    assert len(found) <= 10, found
+
+
+def test_few_parameters_are_bare_any():
+    parameters = [n for tree in TREES.values() for n in ast.walk(tree) if isinstance(n, ast.arg) and n.annotation]
+    assert sum(ast.unparse(n.annotation) == "Any" for n in parameters) <= 0.1 * len(parameters)
+
+
+def test_a_missing_private_part_of_torch_is_a_clear_error(monkeypatch):
+    monkeypatch.delattr(torch.utils.data._utils.signal_handling, "_remove_worker_pids")
+    with pytest.raises(ImportError, match=r"needs torch.*_remove_worker_pids.*Upgrade"):
+        torch_internals.check()
 
 
 def test_heavy_modules_load_only_where_they_are_used():

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from lit_prefetch._core.errors import describe, seconds, whole
+from lit_prefetch._core.errors import check_int, check_timeout, describe
 from lit_prefetch._core.producer import Producer
 
 T = TypeVar("T")
@@ -22,9 +22,11 @@ class BackgroundGenerator(Iterator[T]):
         timeout: Seconds to wait for an item before raising ``TimeoutError``.
     """
 
+    reads_ahead = True
+
     def __init__(self, iterable: Iterable[T], depth: int | None = 4, *, timeout: float | None = None) -> None:
-        bound = math.inf if depth is None else whole("depth", depth)
-        timeout = seconds("timeout", timeout)
+        bound = math.inf if depth is None else check_int("depth", depth)
+        timeout = check_timeout("timeout", timeout)
         self._producer = Producer(iter(iterable), describe(iterable), depth=bound, timeout=timeout)
         weakref.finalize(self, self._producer.close).atexit = False
         self._producer.start()

@@ -2,7 +2,7 @@
 
 import logging
 import operator
-from typing import Any
+from typing import SupportsIndex, cast
 
 log = logging.getLogger("lit_prefetch")
 
@@ -11,10 +11,10 @@ class DataError(ValueError):
     """A file, a record or a sample cannot be used. The message says where it is and what to do."""
 
 
-def whole(name: str, value: Any, minimum: int = 1) -> int:
+def check_int(name: str, value: object, minimum: int = 1) -> int:
     """Return ``value`` as an int, or raise an error that names the argument."""
     try:
-        number = operator.index(value)
+        number = operator.index(cast(SupportsIndex, value))
     except TypeError:
         number = None
     if number is None or isinstance(value, bool) or number < minimum:
@@ -22,7 +22,7 @@ def whole(name: str, value: Any, minimum: int = 1) -> int:
     return number
 
 
-def seconds(name: str, value: float | None) -> float | None:
+def check_timeout(name: str, value: float | None) -> float | None:
     if value is not None and not (isinstance(value, int | float) and value > 0):
         raise ValueError(f"{name} must be a positive number of seconds or None, not {value!r}")
     return value

@@ -16,7 +16,7 @@ def movable(value: object) -> bool:
     return not isinstance(value, torch.Tensor | type) and callable(getattr(value, "to", None))
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any, leaf: Callable[[Any], bool] | None = None) -> Any:
+def map_leaves(function: Callable[[Any], Any], value: object, leaf: Callable[[Any], bool] | None = None) -> Any:
     """Apply ``function`` to all but containers, strings and numbers. ``value`` is never modified.
 
     A container for which ``leaf`` holds is not entered. One whose items all stay is returned itself.
@@ -62,10 +62,10 @@ def _rebuild(original: Any, names: list[Any], items: list[Any]) -> Any:
     return kind(*items) if hasattr(original, "_fields") else kind(items)
 
 
-def leaves(value: Any, leaf: Callable[[Any], bool] | None = None) -> list[Any]:
+def leaves(value: object, leaf: Callable[[Any], bool] | None = None) -> list[Any]:
     found: list[Any] = []
 
-    def note(item: Any) -> Any:
+    def note(item: object) -> Any:
         found.append(item)
         return item
 
@@ -73,7 +73,7 @@ def leaves(value: Any, leaf: Callable[[Any], bool] | None = None) -> list[Any]:
     return found
 
 
-def count_samples(batch: Any) -> int:
+def count_samples(batch: object) -> int:
     """The length of the first array in ``batch``, or 1 if it has none."""
     if isinstance(batch, dict | list | tuple) and batch:
         first = next(iter(batch.values() if isinstance(batch, dict) else batch))

@@ -16,6 +16,8 @@ import torch
 from torch.nn import functional, init
 from torch.overrides import TorchFunctionMode
 
+from lit_prefetch._core import torch_internals
+
 
 def _named(owner: object, names: str) -> list[Any]:
     return [getattr(owner, name) for name in names.split()]
@@ -44,7 +46,7 @@ _STAND_INS: dict[Any, Callable[..., Any]] = {
 }
 _RANDOM = frozenset(
     _named(torch, "rand randn randint randperm normal bernoulli binomial multinomial poisson")
-    + _named(torch, "_standard_gamma _sample_dirichlet")
+    + torch_internals.DISTRIBUTION_SAMPLERS
     + _named(torch.Tensor, "random_ uniform_ normal_ bernoulli bernoulli_ multinomial")
     + _named(torch.Tensor, "exponential_ geometric_ cauchy_ log_normal_")
     + _named(init, "uniform_ normal_ kaiming_uniform_")
@@ -119,7 +121,7 @@ class _Router:
     def hold(self, change: int) -> None:
         with self._lock:
             self._users += change
-            vars(torch.random)["default_generator"] = self if self._users else torch.default_generator
+            torch_internals.route_seeding(self if self._users else torch.default_generator)
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()

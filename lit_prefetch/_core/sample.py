@@ -5,6 +5,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,6 +15,14 @@ from lit_prefetch._core.keys import key_at
 Size = tuple[int, int]
 
 _WORDS = struct.Struct("<24I")
+
+
+class Indexed(Protocol):
+    """A dataset with a length and an index."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: Any, /) -> Any: ...
 
 
 class BatchBuffer:
@@ -108,7 +117,7 @@ def claim_image(size: Size) -> torch.Tensor:
     return empty_images(1, size)[0] if slot is None else slot
 
 
-def finished(phase: str) -> None:
+def mark_phase(phase: str) -> None:
     """Tell the profiler, if there is one, that this sample's ``phase`` has just ended."""
     if current.timer is not None:
         current.timer(phase)

@@ -43,6 +43,9 @@ class StageStats:
     def samples_per_second(self) -> float:
         return self.samples / self.seconds if self.seconds else 0.0
 
+    def count_step(self, fill: float) -> None:
+        self.steps, self._fill = self.steps + 1, self._fill + fill
+
     def as_dict(self) -> dict[str, float]:
         names = "wait_fraction wait_per_step first_batch_wait queue_fill samples_per_second replaced_samples"
         return {name: float(getattr(self, name)) for name in names.split()}

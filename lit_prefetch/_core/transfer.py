@@ -1,12 +1,13 @@
 """Move batches to a device: on a side stream under CUDA, and plainly anywhere else."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
 from lit_prefetch._core.nesting import leaves, map_leaves, movable
 from lit_prefetch._core.private_rng import PrivateRandom
+from lit_prefetch._core.traits import has_trait
 
 Transform = Callable[[Any], Any]
 
@@ -15,7 +16,7 @@ class Sent(NamedTuple):
     """A batch on its way. ``event`` marks the end of its work on the side stream, if there is any."""
 
     batch: Any
-    event: Any = None
+    event: torch.cuda.Event | None = None
     # False where some of it must be moved on the consumer's stream, and so the transform must wait.
     complete: bool = True
 
@@ -33,7 +34,7 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
     return chosen
 
 
-def move(batch: Any, device: torch.device) -> Any:
+def move(batch: object, device: torch.device) -> Any:
     """Move every tensor, and every object that has a ``to``, on the current stream."""
 
     def one(value: Any) -> Any:
@@ -45,15 +46,15 @@ def move(batch: Any, device: torch.device) -> Any:
     return map_leaves(one, batch, movable)
 
 
-def apply_transform(transform: Transform, batch: Any, seed: int) -> Any:
+def apply_transform(transform: Transform, batch: object, seed: int) -> Any:
     """Run a device transform with draws of its own, so that they are the same on any thread."""
-    if getattr(transform, "_draws_nothing", False):
+    if has_trait(transform, "known_code"):
         return transform(batch)
     with PrivateRandom(seed):
         return transform(batch)
 
 
-def _plain(value: Any) -> bool:
+def _plain(value: object) -> TypeGuard[torch.Tensor]:
     return (
         isinstance(value, torch.Tensor)
         and value.layout == torch.strided
@@ -61,7 +62,7 @@ def _plain(value: Any) -> bool:
     )
 
 
-def _needs_consumer(value: Any) -> bool:
+def _needs_consumer(value: object) -> bool:
     # Neither has a record_stream that covers its memory, so it must be allocated where it is used.
     return not _plain(value) if isinstance(value, torch.Tensor) else movable(value)
 
@@ -73,8 +74,8 @@ def pin(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
 
 
-def pin_batch(batch: Any) -> Any:
-    def custom(value: Any) -> bool:
+def pin_batch(batch: object) -> Any:
+    def custom(value: object) -> bool:
         return not isinstance(value, torch.Tensor) and hasattr(value, "pin_memory")
 
     return map_leaves(lambda v: pin(v) if _plain(v) else v.pin_memory() if custom(v) else v, batch, custom)
@@ -85,7 +86,7 @@ class Transfer:
 
     def __init__(self, device: torch.device, transform: Transform | None = None) -> None:
         self.device, self.transform = device, transform
-        self._stream: Any = None
+        self._stream: torch.cuda.Stream | None = None
         self._unprotected: Any = None
         if isinstance(transform, torch.nn.Module):
             transform.to(device)
@@ -95,7 +96,7 @@ class Transfer:
         """Whether ``send`` has work for a thread. MPS and the like may be used from one thread only."""
         return self.device.type == "cuda" or (self.device.type == "cpu" and self.transform is not None)
 
-    def send(self, batch: Any, seed: int) -> Sent:
+    def send(self, batch: object, seed: int) -> Sent:
         if self.device.type == "cuda":
             return self._send_on_stream(batch, seed)
         return Sent(self._finish(batch, seed))
@@ -107,11 +108,11 @@ class Transfer:
             self._keep_alive(sent.batch, consumer)
         return sent.batch if sent.complete else self._finish(sent.batch, seed)
 
-    def _finish(self, batch: Any, seed: int) -> Any:
+    def _finish(self, batch: object, seed: int) -> Any:
         batch = move(batch, self.device)
         return batch if self.transform is None else apply_transform(self.transform, batch, seed)
 
-    def _send_on_stream(self, batch: Any, seed: int) -> Sent:
+    def _send_on_stream(self, batch: object, seed: int) -> Sent:
         if self._stream is None:
             self._stream = torch.cuda.Stream(self.device)
             # The transform's own parameters were copied on the default stream.
@@ -133,15 +134,15 @@ class Transfer:
             event.record(self._stream)
         return Sent(batch, event, complete)
 
-    def _copy(self, value: Any) -> Any:
+    def _copy(self, value: object) -> Any:
         return pin(value).to(self.device, non_blocking=True) if _plain(value) else value
 
     @staticmethod
-    def _wait_for(event: Any, stream: Any) -> None:
+    def _wait_for(event: torch.cuda.Event, stream: torch.cuda.Stream) -> None:
         # Not wait_stream, which would also wait for the copies of later batches.
         stream.wait_event(event)
 
-    def _keep_alive(self, batch: Any, stream: Any) -> None:
+    def _keep_alive(self, batch: object, stream: torch.cuda.Stream) -> None:
         # Else the allocator hands a freed tensor's memory to the next copy while `stream` still reads it.
         for value in leaves(batch):
             if _plain(value) and value.device == self.device:

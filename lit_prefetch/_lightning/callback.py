@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.session import Session
+
+if TYPE_CHECKING:
+    from lit_prefetch._lightning.internals import Trainer
 
 # Spelled out, and not an alias of aliases, so that LightningCLI can parse it.
 DeviceTransform = Callable[[Any], Any] | dict[str, Callable[[Any], Any] | None] | None
@@ -46,5 +49,5 @@ class CallbackBase:
         Options.of(self)
         self.stats: dict[str, StageStats] = {}
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: "Trainer", pl_module: object, stage: str) -> None:
         Session.join(trainer, self)

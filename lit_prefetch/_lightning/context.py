@@ -1,24 +1,29 @@
 """What the feeds of one run share."""
 
+from __future__ import annotations
+
 import math
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from lit_prefetch._lightning import internals
 from lit_prefetch._lightning.collectives import Collectives
-from lit_prefetch._lightning.internals import Place
+from lit_prefetch._lightning.internals import LoopSlot
 from lit_prefetch._lightning.meter import Meter
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.resume import Resume
-from lit_prefetch._loading import inspection
 from lit_prefetch._loading.pipeline import Depths
 from lit_prefetch._loading.prefetcher import transforms_by_stage
+from lit_prefetch._workers import inspection
+
+if TYPE_CHECKING:
+    from lit_prefetch._lightning.internals import Trainer
 
 
-def _datasets(loader: Any) -> Iterator[Any]:
+def _datasets(loader: object) -> Iterator[Any]:
     for _ in range(8):
         if (loader := getattr(loader, "dataset", None)) is None:
             return
@@ -26,10 +31,10 @@ def _datasets(loader: Any) -> Iterator[Any]:
 
 
 class Context:
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
         self.meter, self.ranks = Meter(trainer), Collectives(trainer.strategy.root_device)
-        self.feeds: list[Any] = []
+        self.overfits = bool(trainer.overfit_batches)
         self.configure(Options())
         # Whether a PrefetchDataModule serves the data, and whether it wants boundaries overlapped.
         self.managed = self.overlaps = False
@@ -38,7 +43,7 @@ class Context:
         self.before_first_epoch = True
         self.closed = False
         # Kept for checkpoints that are saved after the loop is torn down.
-        self.untrained_when_stopped: int | None = None
+        self._untrained_when_stopped: int | None = None
         self._said: set[str] = set()
         self._locks: dict[int, threading.RLock] = {}
 
@@ -47,22 +52,26 @@ class Context:
         self.depths = Depths(options.depth, options.device_depth, options.timeout)
         self.transforms = transforms_by_stage(options.device_transform)
 
-    def locate(self, feed: Any) -> Place | None:
-        """Where the trainer holds ``feed``. Feeds that it has replaced meanwhile are released."""
-        held = internals.places(self.trainer)
-        gone = [old for old in self.feeds if not any(old is loader for loader, _ in held)]
-        self.feeds = [old for old in self.feeds if not any(old is other for other in gone)]
-        for old in gone:
-            old._release(keep_workers=any(old._loader is kept._loader for kept in self.feeds))
-        return next((place for loader, place in held if loader is feed), None)
+    def manage(self, overlap: bool) -> None:
+        self.managed, self.overlaps = True, overlap and not self.trainer.reload_dataloaders_every_n_epochs
 
-    def feeds_of(self, stage: str) -> list[Any]:
-        own = set(map(id, self.feeds))
-        return [
-            loader for loader, place in internals.places(self.trainer) if place.stage == stage and id(loader) in own
-        ]
+    def resume_from(self, resume: Resume) -> None:
+        self.resume, self.resume_step, self.before_first_epoch = resume, resume.progress.step, True
 
-    def turns_at(self, loader: Any) -> AbstractContextManager[Any]:
+    def resume_at(self, step: int) -> None:
+        self.resume_step = step
+
+    def start_training(self) -> None:
+        self.before_first_epoch, self._untrained_when_stopped = False, None
+
+    def end_epoch(self) -> None:
+        self.resume = None
+
+    def stop(self, *, close: bool) -> None:
+        self._untrained_when_stopped, self.closed = self.untrained(), self.closed or close
+        self.meter.pause()
+
+    def turns_at(self, loader: object) -> AbstractContextManager[Any]:
         """Loaders without workers that share a dataset take turns at it, as they would on one thread."""
         keys = [] if getattr(loader, "num_workers", 0) else [id(dataset) for dataset in _datasets(loader)]
         if not keys:
@@ -74,7 +83,7 @@ class Context:
     def epoch(self) -> int:
         # estimated_stepping_batches sets the loaders up before the loop's progress is restored.
         if self.resume is not None and self.resume.aligned and self.before_first_epoch:
-            return self.resume.position.epoch
+            return self.resume.progress.epoch
         return internals.epoch(self.trainer)
 
     def batches_left(self) -> float:
@@ -93,8 +102,8 @@ class Context:
 
     def untrained(self) -> int:
         """How many of the batches that Lightning took it has not trained on."""
-        if self.untrained_when_stopped is not None:
-            return self.untrained_when_stopped
+        if self._untrained_when_stopped is not None:
+            return self._untrained_when_stopped
         return internals.fetched_but_not_trained(self.trainer)
 
     def first_time(self, what: str) -> bool:
@@ -102,14 +111,14 @@ class Context:
         self._said.add(what)
         return new
 
-    def warn_of_padding(self, place: Place, name: str) -> None:
-        if self.first_time(f"padding {place.stage} {place.number}"):
-            if place.stage != "train" and place.alone:
+    def warn_of_padding(self, slot: LoopSlot, name: str) -> None:
+        if self.first_time(f"padding {slot.stage} {slot.number}"):
+            if slot.stage != "train" and slot.alone:
                 effect = "self.log, the module's torchmetrics and predictions leave it out, other code does not"
             else:
-                effect = "it counts twice" + ", unless drop_last is set" * (place.stage == "train")
+                effect = "it counts twice" + ", unless drop_last is set" * (slot.stage == "train")
             warnings.warn(
-                f"The last {place.stage} step of {name} has too few samples for every rank, so rank "
+                f"The last {slot.stage} step of {name} has too few samples for every rank, so rank "
                 f"{self.trainer.global_rank} repeats a batch as padding; {effect}.",
                 stacklevel=2,
             )

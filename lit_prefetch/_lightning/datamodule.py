@@ -4,29 +4,35 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sized
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from lit_prefetch._core.errors import DataError, whole
+from lit_prefetch._core.errors import DataError, check_int
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._lightning import internals, splits
 from lit_prefetch._lightning.callback import DeviceTransform
 from lit_prefetch._lightning.options import Options
-from lit_prefetch._lightning.session import Session, binding
-from lit_prefetch._loading.epochs import STATE_VERSION, Binding, EpochLoader, check_version, global_seed
-from lit_prefetch._loading.inspection import is_stream
+from lit_prefetch._lightning.session import Session
+from lit_prefetch._loading.coordinates import global_seed
+from lit_prefetch._loading.cursor_source import STATE_VERSION, check_version
+from lit_prefetch._loading.epochs import source_of
 from lit_prefetch._loading.loader import Loader, check_workers
+from lit_prefetch._loading.source import Binding
+from lit_prefetch._workers.inspection import is_stream
 from lit_prefetch.samplers import Mixture, Sequential, Shuffle
 from lit_prefetch.samplers.foreign import as_sampler
+
+if TYPE_CHECKING:
+    from lit_prefetch._lightning.internals import Trainer
 
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 _SAVED = ("batch_size", "eval_batch_size", "drop_last", "seed", "num_workers", "worker_type", "max_bad_samples")
 
 
-def refuse_multirun_with_subprocesses(trainer: Any) -> None:
+def refuse_multirun_with_subprocesses(trainer: "Trainer") -> None:
     """Each DDP subprocess reruns the command line, and with it the whole sweep."""
     if "hydra" in sys.modules and internals.launches_subprocesses(trainer):
         from hydra.core.hydra_config import HydraConfig
@@ -45,7 +51,7 @@ class DataModuleBase:
     It needs no callback beside it, and a run resumes from any checkpoint at the next batch.
     """
 
-    trainer: Any
+    trainer: "Trainer | None"
     hparams: Any
 
     def __init__(
@@ -90,10 +96,10 @@ class DataModuleBase:
         """
         super().__init__()
         self.train, self.val, self.test, self.predict = train, val, test, predict
-        self.batch_size = whole("batch_size", batch_size)
-        self.eval_batch_size = None if eval_batch_size is None else whole("eval_batch_size", eval_batch_size)
-        self.seed = None if seed is None else whole("seed", seed, 0)
-        self.max_bad_samples = whole("max_bad_samples", max_bad_samples, 0)
+        self.batch_size = check_int("batch_size", batch_size)
+        self.eval_batch_size = None if eval_batch_size is None else check_int("eval_batch_size", eval_batch_size)
+        self.seed = None if seed is None else check_int("seed", seed, 0)
+        self.max_bad_samples = check_int("max_bad_samples", max_bad_samples, 0)
         check_workers(num_workers, worker_type)
         if sampler is not None:
             as_sampler(sampler)
@@ -123,7 +129,7 @@ class DataModuleBase:
         return super().__getattribute__(name)
 
     def _fitting(self) -> bool:
-        return self._running() is not None and self.trainer.state.fn == "fit"
+        return (trainer := self._running()) is not None and trainer.state.fn == "fit"
 
     def setup(self, stage: str | None = None) -> None:
         self._join()
@@ -154,7 +160,7 @@ class DataModuleBase:
                 warnings.warn(f"resuming with the checkpoint's seed {seed}, not {self.seed}", stacklevel=2)
             self._settled_seed, self._settled_from = seed, self.seed
 
-    def _running(self) -> Any:
+    def _running(self) -> "Trainer | None":
         trainer = self.trainer
         return trainer if trainer is not None and trainer.state.status == "running" else None
 
@@ -162,9 +168,7 @@ class DataModuleBase:
         # From every hook that needs it, because a subclass's setup may not call ours.
         if (trainer := self._running()) is not None:
             refuse_multirun_with_subprocesses(trainer)
-            context = Session.join(trainer, self).context
-            context.managed = True
-            context.overlaps = self.overlap_epochs and not trainer.reload_dataloaders_every_n_epochs
+            Session.join(trainer, self).context.manage(self.overlap_epochs)
 
     def _seed(self) -> int:
         if self._settled_seed is None or self._settled_from != self.seed:
@@ -190,18 +194,17 @@ class DataModuleBase:
         split, seed, trainer = self._split(name), self._seed(), self._running()
         mixed = name == "train" and isinstance(self.sampler, Mixture)
 
-        def one(source: Any, path: tuple[Any, ...]) -> Any:
+        def one(source: object, path: tuple[Any, ...]) -> Any:
             loader = (
                 self._loader(name, source, mixed) if mixed or splits.is_dataset(source) else self._ready(name, source)
             )
-            if isinstance(loader, EpochLoader):
-                own_seed = derive(seed, *path) if path else seed
-                loader._bind(Binding(*loader._ranks(), own_seed) if trainer is None else binding(trainer, own_seed))
+            own_seed = derive(seed, *path) if path else seed
+            source_of(loader).bind(Binding(seed=own_seed) if trainer is None else internals.binding(trainer, own_seed))
             return loader
 
         return one(split, ()) if mixed else splits.map_split(one, split)
 
-    def _loader(self, name: str, dataset: Any, mixed: bool) -> Loader:
+    def _loader(self, name: str, dataset: object, mixed: bool) -> Loader:
         training, trainer = name == "train", self._running()
         sampler = self.sampler if training else None
         if is_stream(dataset) and not mixed:
@@ -232,7 +235,8 @@ class DataModuleBase:
             raise ValueError("train is a ready loader with an order of its own; pass its dataset, or no sampler")
         trainer = self._running()
         if name != "train" and isinstance(loader, DataLoader) and trainer is not None and trainer.world_size > 1:
-            uneven = isinstance(loader.dataset, Sized) and len(loader.dataset) % binding(trainer, None).world_size
+            ranks = internals.binding(trainer).ranks or (0, 1)
+            uneven = isinstance(loader.dataset, Sized) and len(loader.dataset) % ranks[1]
             if uneven and name != "predict":
                 warnings.warn(
                     f"{name} is a DataLoader, which Lightning pads with repeated samples; pass its dataset to "

@@ -1,12 +1,32 @@
 """Every use of a private part of Lightning, and a check that those parts are still there."""
 
+from __future__ import annotations
+
 import copy
 import inspect
 import operator
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_utilities.core.overrides import is_overridden
+
+from lit_prefetch._loading.source import Binding
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+    from lightning.pytorch.utilities import CombinedLoader
+    from torchmetrics import Metric
+
+    class Trainer(pl.Trainer):
+        """With the attributes that Lightning sets from outside the class, and so hides from mypy."""
+
+        callbacks: list[pl.Callback]
+        datamodule: pl.LightningDataModule | None
+        fit_loop: Any
+        log_every_n_steps: int
+        overfit_batches: float
+        reload_dataloaders_every_n_epochs: int
+
 
 _NEEDED = (
     "fit_loop._combined_loader",
@@ -32,13 +52,13 @@ _NEEDED = (
 _STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
 
 
-def package(trainer: Any, module: str = "") -> Any:
+def package(trainer: Trainer, module: str = "") -> Any:
     """``lightning.pytorch`` or ``pytorch_lightning``, whichever made the trainer, or a module of it."""
     home = next(kind.__module__ for kind in type(trainer).__mro__ if kind.__module__.endswith(".trainer.trainer"))
     return import_module(home.removesuffix(".trainer.trainer") + module)
 
 
-def _require(owner: Any, paths: tuple[str, ...], trainer: Any) -> None:
+def _require(owner: object, paths: tuple[str, ...], trainer: Trainer) -> None:
     for path in paths:
         try:
             operator.attrgetter(path)(owner)
@@ -49,7 +69,7 @@ def _require(owner: Any, paths: tuple[str, ...], trainer: Any) -> None:
             ) from None
 
 
-def check(trainer: Any) -> None:
+def check(trainer: Trainer) -> None:
     _require(trainer, _NEEDED, trainer)
     combined = package(trainer, ".utilities").CombinedLoader([[]])
     iter(combined)
@@ -58,12 +78,12 @@ def check(trainer: Any) -> None:
     _require(package(trainer, ".loops.fetchers")._PrefetchDataFetcher(), ("fetched", "batches"), trainer)
 
 
-class Place(NamedTuple):
+class LoopSlot(NamedTuple):
     """Where a loader sits in the trainer."""
 
     stage: str
     loop: Any
-    combined: Any
+    combined: CombinedLoader
     number: int
 
     @property
@@ -80,7 +100,7 @@ class Place(NamedTuple):
         """An object that is new each time the loop starts over its loaders."""
         return self.combined._iterator
 
-    def owns(self, iterator: Any) -> bool:
+    def owns(self, iterator: object) -> bool:
         """Whether the loop made this iterator, and not a user's peek."""
         return self.round is not None and any(iterator is own for own in self.round.iterators)
 
@@ -91,7 +111,7 @@ class Place(NamedTuple):
     @property
     def limit(self) -> float:
         """The most batches that the loop takes from this loader in a round."""
-        return float(self.combined.limits[self.number] if self.sequential else self.round.__len__())
+        return float((self.combined.limits or [])[self.number] if self.sequential else self.round.__len__())
 
     @property
     def validation_limit(self) -> float:
@@ -99,7 +119,7 @@ class Place(NamedTuple):
         return float(self.loop._max_batches[self.number])
 
 
-def places(trainer: Any) -> list[tuple[Any, Place]]:
+def slots(trainer: Trainer) -> list[tuple[Any, LoopSlot]]:
     """Every loader that the trainer holds."""
     loops = (
         ("train", trainer.fit_loop),
@@ -109,30 +129,36 @@ def places(trainer: Any) -> list[tuple[Any, Place]]:
         ("predict", trainer.predict_loop),
     )
     return [
-        (loader, Place(stage, loop, loop._combined_loader, number))
+        (loader, LoopSlot(stage, loop, loop._combined_loader, number))
         for stage, loop in loops
         if loop._combined_loader is not None
         for number, loader in enumerate(loop._combined_loader.flattened)
     ]
 
 
-def give_back(place: Place, loaders: list[Any], kept: list[Any]) -> None:
+def give_back(slot: LoopSlot, loaders: list[Any], kept: list[Any]) -> None:
     """Put ``loaders`` in the ``CombinedLoader``, which may be the user's. The loop keeps a copy with ``kept``."""
     if any(a is not b for a, b in zip(loaders, kept, strict=True)):
-        place.loop._combined_loader = copy.copy(place.combined)
-        place.loop._combined_loader.flattened = kept
-    place.combined.flattened = loaders
+        slot.loop._combined_loader = copy.copy(slot.combined)
+        slot.loop._combined_loader.flattened = kept
+    slot.combined.flattened = loaders
 
 
-def epoch(trainer: Any) -> int:
+def epoch(trainer: Trainer) -> int:
     return int(trainer.fit_loop.epoch_progress.current.processed)
 
 
-def logger_step(trainer: Any) -> int:
+def binding(trainer: Trainer, seed: int | None = None) -> Binding:
+    # Not global_rank, which differs between tensor-parallel ranks that must get the same data.
+    ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+    return Binding((ranks["rank"], ranks["num_replicas"]), seed, trainer.strategy.root_device, trainer.num_devices)
+
+
+def logger_step(trainer: Trainer) -> int:
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
-def fetched_but_not_trained(trainer: Any) -> int:
+def fetched_but_not_trained(trainer: Trainer) -> int:
     """Lightning holds a batch of an unsized loader in reserve, and a step may be under way or have failed."""
     fetcher, progress = trainer.fit_loop._data_fetcher, trainer.fit_loop.epoch_loop.batch_progress.current
     if not hasattr(fetcher, "batches"):
@@ -140,74 +166,74 @@ def fetched_but_not_trained(trainer: Any) -> int:
     return int(max(fetcher.fetched - progress.processed, len(fetcher.batches) + progress.ready - progress.processed))
 
 
-def shift_batch_index(trainer: Any, change: int) -> None:
+def shift_batch_index(trainer: Trainer, change: int) -> None:
     progress = trainer.fit_loop.epoch_loop.batch_progress.current
     for name in ("ready", "started", "processed", "completed"):
         setattr(progress, name, getattr(progress, name) + change)
 
 
-def begin_epoch_afresh(trainer: Any) -> None:
+def begin_epoch_afresh(trainer: Trainer) -> None:
     """With ``max_steps`` set, Lightning treats even a clean epoch boundary as a restart in mid-epoch."""
     trainer.fit_loop.restarting = False
     trainer.fit_loop._restarting = trainer.fit_loop.epoch_loop.restarting = False
 
 
-def restart_train_iterator(trainer: Any) -> None:
+def restart_train_iterator(trainer: Trainer) -> None:
     iter(trainer.fit_loop._data_fetcher)
 
 
-def takes_dataloader_iter(trainer: Any, stage: str) -> bool:
+def takes_dataloader_iter(trainer: Trainer, stage: str) -> bool:
     return "dataloader_iter" in inspect.signature(getattr(trainer.lightning_module, _STEPS[stage])).parameters
 
 
-def expects_host_batches(trainer: Any) -> bool:
+def expects_host_batches(trainer: Trainer) -> bool:
     """Whether some code wants to see a batch before it is moved, or to move it."""
-    pl = package(trainer)
-    owners = ((trainer.lightning_module, pl.LightningModule), (trainer.datamodule, pl.LightningDataModule))
-    return is_overridden("batch_to_device", type(trainer.strategy), pl.strategies.Strategy) or any(
+    home = package(trainer)
+    owners = ((trainer.lightning_module, home.LightningModule), (trainer.datamodule, home.LightningDataModule))
+    return is_overridden("batch_to_device", type(trainer.strategy), home.strategies.Strategy) or any(
         owner is not None and is_overridden(hook, owner, base)
         for owner, base in owners
         for hook in ("on_before_batch_transfer", "transfer_batch_to_device")
     )
 
 
-def call_batch_hook(trainer: Any, name: str, *args: Any) -> Any:
+def call_batch_hook(trainer: Trainer, name: str, *args: object) -> Any:
     return trainer.lightning_module._call_batch_hook(name, *args)
 
 
-def launches_subprocesses(trainer: Any) -> bool:
+def launches_subprocesses(trainer: Trainer) -> bool:
     launcher = trainer.strategy.launcher
     return type(launcher).__name__ == "_SubprocessScriptLauncher" and trainer.num_devices > 1
 
 
-def batch_index_record(trainer: Any) -> Any:
+def batch_index_record(trainer: Trainer) -> Any:
     """The kind of batch sampler that a prediction writer takes its indices from."""
     record = object.__new__(package(trainer, ".overrides.distributed")._IndexBatchSamplerWrapper)
     record.seen_batch_indices = []
     return record
 
 
-def drop_last_prediction(trainer: Any, dataloader_idx: int, keep: tuple[int, int]) -> None:
+def drop_last_prediction(trainer: Trainer, dataloader_idx: int, keep: tuple[int, int]) -> None:
     del trainer.predict_loop._predictions[dataloader_idx][keep[0] :]
     del trainer.predict_loop.epoch_batch_indices[dataloader_idx][keep[1] :]
 
 
-def prediction_counts(trainer: Any, dataloader_idx: int, of_this_step: int) -> tuple[int, int]:
+def prediction_counts(trainer: Trainer, dataloader_idx: int, of_this_step: int) -> tuple[int, int]:
     indices = len(trainer.predict_loop.epoch_batch_indices[dataloader_idx])
     return len(trainer.predict_loop._predictions[dataloader_idx]), max(0, indices - of_this_step)
 
 
-def before_epoch_results(trainer: Any) -> tuple[Any, str]:
+def before_epoch_results(trainer: Trainer) -> tuple[Any, str]:
     """The method that runs after a loader's last hook and before its logged values are reduced."""
     return trainer._logger_connector, "epoch_end_reached"
 
 
-def logged_values(trainer: Any) -> list[Any]:
+def logged_values(trainer: Trainer) -> list[Any]:
     """The accumulators behind ``self.log`` of plain values in the running loop."""
     return [entry for entry in (trainer._results or {}).values() if entry.is_tensor]
 
 
-def count_in_floats(trainer: Any) -> None:
+def count_in_floats(trainer: Trainer) -> None:
     """Lightning averages the ranks' sample counts as integers: 5 and 4 make 4, and the mean is off."""
     for entry in logged_values(trainer):
         count = getattr(entry, "cumulated_batch_size", None)
@@ -215,5 +241,5 @@ def count_in_floats(trainer: Any) -> None:
             entry.cumulated_batch_size = count.to(entry.value.dtype)
 
 
-def metric_defaults(metric: Any) -> dict[str, Any]:
+def metric_defaults(metric: Metric) -> dict[str, Any]:
     return dict(metric._defaults)

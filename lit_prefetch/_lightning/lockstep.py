@@ -1,16 +1,13 @@
 """Make ranks whose sources run out at different steps end together."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
-from lit_prefetch._core.errors import describe
 from lit_prefetch._core.nesting import count_samples
 from lit_prefetch._lightning.collectives import Collectives
-from lit_prefetch._loading.epochs import EpochLoader, Item
+from lit_prefetch._loading.source import BatchSource, Item, length_of
 
 # How many of the dropped batches are read to count them. The stream may be endless.
 _MOST_COUNTED = 32
@@ -18,27 +15,38 @@ _MOST_COUNTED = 32
 Take = Callable[[], Item | None]
 
 
-def agree(loader: Any, ranks: Collectives, training: bool) -> tuple[int | None, bool]:
-    """The length for all ranks to claim, if theirs differ; and whether they must vote at each step."""
-    try:
-        length = len(loader)
-    except (TypeError, NotImplementedError):
-        length = None
-    lengths = ranks.gather(length)
-    if None not in lengths and len(set(lengths)) > 1:
-        if training:
-            warnings.warn(
-                f"{describe(loader)} has {lengths} batches on the ranks; all end after {min(lengths)}, and the "
-                "rest are dropped",
-                stacklevel=2,
-            )
-        return (min if training else max)(lengths), True
-    if isinstance(loader, EpochLoader):
-        return None, loader._is_stream()
-    return None, length is None or isinstance(getattr(loader, "dataset", None), IterableDataset)
+class Lockstep:
+    """Without ``ranks``, or where all of them are known to take equally many steps, it makes no collective."""
+
+    def __init__(self, loader: Iterable[Any], source: BatchSource, ranks: Collectives | None, training: bool) -> None:
+        self._name, self._training = source.name, training
+        self._previous: Item | None = None
+        # The length for all ranks to claim, if theirs differ.
+        self.length: int | None = None
+        lengths = [] if ranks is None else ranks.gather(length_of(loader))
+        if None not in lengths and len(set(lengths)) > 1:
+            self.length = (min if training else max)(lengths)
+            if training:
+                warnings.warn(
+                    f"{source.name} has {lengths} batches on the ranks; all end after {self.length}, and the "
+                    "rest are dropped",
+                    stacklevel=2,
+                )
+        self._ranks = ranks if ranks is not None and (self.length is not None or source.is_stream()) else None
+
+    def step(self, take: Take, served: int) -> Item | None:
+        if self._ranks is None:
+            return take()
+        if self._training:
+            return _end_with_the_first(take, self._ranks, self._name, served)
+        self._previous = _end_with_the_last(take, self._ranks, self._name, self._previous)
+        return self._previous
+
+    def forget(self) -> None:
+        self._previous = None
 
 
-def end_with_the_first(take: Take, ranks: Collectives, name: str, served: int) -> Item | None:
+def _end_with_the_first(take: Take, ranks: Collectives, name: str, served: int) -> Item | None:
     """For training: the epoch ends when one rank runs out, and what the others drop is reported."""
     item = take()
     anyone, everyone = ranks.vote(item is not None)
@@ -56,7 +64,7 @@ def end_with_the_first(take: Take, ranks: Collectives, name: str, served: int) -
     return None
 
 
-def end_with_the_last(take: Take, ranks: Collectives, name: str, previous: Item | None) -> Item | None:
+def _end_with_the_last(take: Take, ranks: Collectives, name: str, previous: Item | None) -> Item | None:
     """For evaluation: a rank that has run out repeats its last batch, marked as padding."""
     item = take()
     anyone, everyone = ranks.vote(item is not None)

@@ -1,22 +1,27 @@
 """Measure a run's waits, and send them to the trainer's loggers."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from lit_prefetch._core.nesting import count_samples
 from lit_prefetch._core.stats import Clock, StageStats
 from lit_prefetch._core.trace import Trace
 from lit_prefetch._lightning import internals
-from lit_prefetch._lightning.internals import Place
-from lit_prefetch._loading.epochs import Item
+from lit_prefetch._lightning.internals import LoopSlot
+from lit_prefetch._loading.source import Item
+
+if TYPE_CHECKING:
+    from lit_prefetch._lightning.internals import Trainer
 
 
 class Meter:
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self.stats: dict[str, StageStats] = {}
         self._copies: list[dict[str, StageStats]] = []
         # The loader that served the latest batch.
-        self.place: Place | None = None
+        self.slot: LoopSlot | None = None
         self.trace: Trace | None = None
         self._clock = Clock(trainer.strategy.root_device)
         self._fresh: set[str] = set()
@@ -25,13 +30,16 @@ class Meter:
         self._began = self._step_began = 0.0
         self._interrupted = False
 
+    def start_trace(self) -> None:
+        self.trace = self.trace or Trace()
+
     def share(self, stats: dict[str, StageStats]) -> None:
         """Keep ``stats`` up to date too. It holds on to the stages of earlier runs."""
         self._copies.append(stats)
 
-    def begin_wait(self, place: Place) -> None:
-        self.place = place
-        stage = "sanity_check" if self._trainer.sanity_checking else place.stage
+    def begin_wait(self, slot: LoopSlot) -> None:
+        self.slot = slot
+        stage = "sanity_check" if self._trainer.sanity_checking else slot.stage
         if stage != self._stage:
             self.pause()
             self._stage, self._current = stage, self.stats.setdefault(stage, StageStats())
@@ -40,7 +48,7 @@ class Meter:
         self._began = self._clock.begin_wait(self._current)
         self._trace_step(self._began)
 
-    def end_wait(self, place: Place, item: Item | None, fill: float) -> None:
+    def end_wait(self, slot: LoopSlot, item: Item | None, fill: float) -> None:
         """``item`` is ``None`` after a wait that gave no batch."""
         stats, first = self._current, self._stage not in self._fresh
         self._step_began = self._clock.end_wait(stats, first)
@@ -50,9 +58,8 @@ class Meter:
             return
         stats.samples += (item.samples or count_samples(item.data)) - item.padding
         stats.replaced_samples += len(item.bad)
-        if place.sequential or not place.number:
-            stats.steps += 1
-            stats._fill += fill
+        if slot.sequential or not slot.number:
+            stats.count_step(fill)
         if first and self._stage is not None:
             self._fresh.add(self._stage)
             stats.epochs += 1

@@ -2,10 +2,17 @@
 
 import os
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import Any, Protocol
 
+from lit_prefetch._core.stats import StageStats
 from lit_prefetch._loading.pipeline import Depths
 from lit_prefetch._loading.prefetcher import transforms_by_stage
+
+
+class Owner(Protocol):
+    """A callback or a DataModule. It also has each option as an attribute."""
+
+    stats: dict[str, StageStats]
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,16 @@
 """Leave out of the results an evaluation step that a rank took only to keep pace with the others."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torchmetrics import Metric
 
 from lit_prefetch._lightning import internals
+
+if TYPE_CHECKING:
+    from lit_prefetch._lightning.internals import Trainer
 
 
 def _copy(value: Any) -> Any:
@@ -15,7 +20,7 @@ def _copy(value: Any) -> Any:
 class Rollback:
     """The state of ``self.log``, the module's metrics and the predictions, before such a step."""
 
-    def __init__(self, trainer: Any, dataloader_idx: int) -> None:
+    def __init__(self, trainer: Trainer, dataloader_idx: int) -> None:
         self._trainer, self._dataloader_idx = trainer, dataloader_idx
         self._states = {
             id(metric): {name: _copy(getattr(metric, name)) for name in internals.metric_defaults(metric)}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 _BATCHES = "epoch_loop.batch_progress"
 
 
-class Position(NamedTuple):
+class FitProgress(NamedTuple):
     epoch: int
     # Batches of that epoch that were trained on.
     step: int
@@ -42,17 +42,17 @@ def batches_done(state: dict[str, Any]) -> int:
     return int(state[_BATCHES]["current"]["processed"])
 
 
-def read(state: dict[str, Any]) -> Position:
+def read(state: dict[str, Any]) -> FitProgress:
     epochs, step = state["epoch_progress"]["current"], batches_done(state)
     counted_done, over = epochs["processed"] >= epochs["started"], _is_over(state)
     if not step or (counted_done and (over or epochs["ready"] > epochs["started"])):
-        return Position(epochs["processed"], 0)
+        return FitProgress(epochs["processed"], 0)
     if over and _in_batch_end_hook(state):
-        return Position(epochs["processed"] + 1, 0)
-    return Position(epochs["processed"] - counted_done, step, over)
+        return FitProgress(epochs["processed"] + 1, 0)
+    return FitProgress(epochs["processed"] - counted_done, step, over)
 
 
-def align(state: dict[str, Any], position: Position) -> None:
+def align(state: dict[str, Any], position: FitProgress) -> None:
     """Make Lightning go on from ``position``, which ``read`` found in ``state``."""
     epochs = state["epoch_progress"]
     if position.epoch > epochs["current"]["processed"]:  # Saved before the last step was counted for loggers.
@@ -78,5 +78,5 @@ def rewind_to_optimizer_step(state: dict[str, Any], accumulate: int) -> int:
     if back:
         _settle_batches(state, back)
         if position.step == back:
-            align(state, Position(position.epoch, 0))
+            align(state, FitProgress(position.epoch, 0))
     return back

@@ -1,17 +1,16 @@
 """The few lines at the end of ``fit`` that say whether data was the bottleneck."""
 
-from typing import Any
-
 from lit_prefetch._core.stats import StageStats
-from lit_prefetch._loading import inspection
+from lit_prefetch._core.traits import has_trait
 from lit_prefetch._loading.epochs import EpochLoader
-from lit_prefetch.datasets.base import Images
+from lit_prefetch._workers import inspection
+from lit_prefetch.datasets.image_records import ImageRecords
 
 # Below this share of waiting, nothing that a user could change is worth the trouble.
 DATA_BOUND = 0.1
 
 
-def advice(stats: StageStats, loader: Any, cpus: int, overlaps: bool) -> str:
+def advice(stats: StageStats, loader: object, cpus: int, overlaps: bool) -> str:
     """The one change most likely to shorten the wait."""
     ours, workers = isinstance(loader, EpochLoader), getattr(loader, "num_workers", None)
     if stats.first_batch_seconds > stats.wait_seconds / 2 and stats.steps > stats.epochs:
@@ -26,10 +25,10 @@ def advice(stats: StageStats, loader: Any, cpus: int, overlaps: bool) -> str:
     if workers < cpus:
         return f"raise num_workers from {workers} to {cpus}"
     parts = list(inspection.parts(getattr(loader, "dataset", None)))
-    images = [part for part in parts if isinstance(part, Images)]
-    if any(not part._suits_threads() for part in images):
+    images = [part for part in parts if isinstance(part, ImageRecords)]
+    if any(not has_trait(part, "thread_safe") for part in images):
         return "use the built-in RandomResizedCrop, with Normalize as the device_transform"
-    if any(part._cache is None for part in images):
+    if any(not part.cache_budget for part in images):
         return "keep decoded images in memory, with cache='8GB' or what fits"
     return "find the slow part with lit_prefetch.diagnose.profile; if it is I/O, use more workers than CPUs"
 

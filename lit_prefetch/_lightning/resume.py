@@ -4,7 +4,8 @@ import warnings
 from typing import Any
 
 from lit_prefetch._lightning import progress
-from lit_prefetch._loading.epochs import STATE_VERSION, check_version
+from lit_prefetch._loading.cursor_source import STATE_VERSION, check_version
+from lit_prefetch._loading.source import Cursor, ResumePoint
 
 KEY = "lit_prefetch"
 
@@ -32,12 +33,13 @@ class Resume:
         if KEY in checkpoint:
             check_version(checkpoint[KEY])
             self._states = checkpoint[KEY]["train"]
-        self.position = progress.read(state)
-        # Whether the states are from the end of the epoch before, and not from the start of this one.
-        self.after_a_pass = not self.position.step and progress.batches_done(state) > 0
+        self.progress = progress.read(state)
         self.aligned = bool(self._states) or managed
+        epoch, step, over = self.progress
+        after_a_pass = not step and progress.batches_done(state) > 0
+        self.point = ResumePoint(Cursor(epoch, 0, step if self.aligned else 0), bool(step) and not over, after_a_pass)
         if self.aligned:
-            progress.align(state, self.position)
+            progress.align(state, self.progress)
 
     def state_of(self, number: int, count: int) -> Any:
         """The state of one of ``count`` stateful loaders, or ``None`` if the checkpoint has none."""
@@ -48,7 +50,7 @@ class Resume:
                 f"the checkpoint has the states of {len(self._states)} train loaders, but there are now {count} "
                 "with a state; resume with the same loaders, or load the weights alone"
             )
-        if self.position.step and not self.position.over:
+        if self.progress.step and not self.progress.over:
             warnings.warn(
                 "The checkpoint holds no loader state, so the interrupted epoch may repeat or miss samples.",
                 stacklevel=2,

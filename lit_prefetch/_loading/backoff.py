@@ -31,6 +31,9 @@ class Backoff:
         """The time up to the next batch is not that of a step."""
         self._last = None
 
+    def note_load(self, cpu_seconds: float) -> None:
+        self.load_cpu = cpu_seconds
+
     def step(self, queued: int) -> None:
         """Call before taking each batch, with the number that are ready."""
         last, now = self._last, (time.perf_counter(), time.thread_time())

@@ -4,48 +4,44 @@ import copy
 import inspect
 import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch.utils import data
 
-from lit_prefetch._core import gate
+from lit_prefetch._core.errors import describe
 from lit_prefetch._core.keys import derive, digest, key_at
 from lit_prefetch._core.private_rng import PrivateRandom
-from lit_prefetch._loading import liveness
-from lit_prefetch._loading.backoff import Backoff
-from lit_prefetch._loading.epochs import Item
+from lit_prefetch._core.torch_internals import WorkerIterator
+from lit_prefetch._loading.source import (
+    BatchSource,
+    Binding,
+    Cursor,
+    Item,
+    LazyIterator,
+    PassRequest,
+    ResumePoint,
+    length_of,
+)
+from lit_prefetch._workers import liveness
 
 _SAMPLERS_THAT_DRAW_ONCE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
 
 
-def is_stateful(loader: Any) -> bool:
-    return callable(getattr(loader, "state_dict", None)) and callable(getattr(loader, "load_state_dict", None))
-
-
-def is_one_shot(loader: Any) -> bool:
+def _is_one_shot(loader: object) -> bool:
     """Whether ``iter`` does nothing but return the loader, so that a second pass goes on from the first."""
-    if not hasattr(loader, "__next__"):
-        return False
     method = getattr(type(loader), "__iter__", None)
-    return not inspect.isfunction(method) or not method.__code__.co_names
+    return hasattr(loader, "__next__") and (not inspect.isfunction(method) or not method.__code__.co_names)
 
 
-def shares_its_iterator(loader: Any) -> bool:
-    """Whether a second ``iter`` resets, or replaces, what the first one is reading."""
-    return hasattr(loader, "__next__") or is_stateful(loader) or bool(getattr(loader, "persistent_workers", False))
+def _prefetches(loader: object) -> bool:
+    is_dali = any(kind.__module__.startswith("nvidia.dali") for kind in type(loader).__mro__)
+    return is_dali or getattr(type(loader), "reads_ahead", False) is True
 
 
-def prefetches_itself(loader: Any) -> bool:
-    homes = (kind.__module__ for kind in type(loader).__mro__)
-    return any(home.startswith(("nvidia.dali", "lit_prefetch._core.background")) for home in homes) or (
-        getattr(type(loader), "_prefetches", False)
-    )
-
-
-def _draws_nothing(loader: Any) -> bool:
+def _draws_nothing(loader: object) -> bool:
     """Whether, after its first batch, the loader is known to leave torch's generator alone."""
     if type(loader) is not data.DataLoader:
         return type(loader) in (list, tuple, range)
@@ -56,45 +52,114 @@ def _draws_nothing(loader: Any) -> bool:
     return tensors or loader.num_workers > 0
 
 
-def set_epoch(loader: Any, epoch: int) -> None:
-    """Reach the samplers that Lightning would."""
-    samplers = (getattr(owner, "sampler", None) for owner in (loader, getattr(loader, "batch_sampler", None)))
-    for sampler in {id(sampler): sampler for sampler in samplers}.values():
-        if callable(getattr(sampler, "set_epoch", None)):
-            sampler.set_epoch(epoch)  # type: ignore[union-attr]
+class ForeignSource(BatchSource):
+    """Its marks are the loader's own ``state_dict``."""
 
+    exact = False
 
-def open_iterator(loader: Iterable[Any]) -> Iterator[Any]:
-    # One pause for all the workers that it may fork, in place of one for each.
-    with gate.paused() if getattr(loader, "num_workers", 0) else nullcontext():
-        return iter(loader)
+    def __init__(self, loader: Any) -> None:
+        self._loader, self.name = loader, describe(loader)
+        self.stateful = all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict"))
+        self.prefetches, self.one_shot = _prefetches(loader), _is_one_shot(loader)
+        shared = hasattr(loader, "__next__") or self.stateful or bool(getattr(loader, "persistent_workers", False))
+        self.shares_iterator = shared and not self.one_shot
+        self._opened = 0
+        self._delivered: object = None
 
+    def bind(self, binding: Binding) -> None:
+        """Lightning shards it."""
 
-def foreign_items(
-    loader: Any, iterator: Iterator[Any], salt: tuple[int, ...], snapshots: bool, backoff: Backoff | None = None
-) -> Iterator[Item]:
-    """The first batch must be taken while the training thread waits.
+    def steps(self, epoch: int) -> int | None:
+        return length_of(self._loader)
 
-    It draws from torch's own generator, so a shuffle gets the seed that it always would. Later batches
-    draw from a private one, which is seeded from the state of torch's without a draw.
-    """
-    key = derive(digest(torch.get_rng_state().numpy()), *salt)
-    private = None if _draws_nothing(loader) else PrivateRandom(key)
-    snapshot: Callable[[], Any] = (lambda: copy.deepcopy(loader.state_dict())) if snapshots else (lambda: None)
-    liveness.watch(iterator)
-    for number in itertools.count():
-        began = time.thread_time()
-        try:
-            with private if private is not None and number else nullcontext():
-                item = Item(next(iterator), key_at(key, number), snapshot())
-        except StopIteration:
-            return
-        except Exception:
-            # Torch's error holds its iterator in a cycle, and so the workers, until a collection that takes seconds.
-            if type(loader) is data.DataLoader and not loader.persistent_workers and liveness.is_watched(iterator):
-                liveness.shut_down(iterator)
-            raise
-        if backoff is not None:
-            backoff.load_cpu = time.thread_time() - began
-        yield item
-        del item
+    def is_stream(self) -> bool:
+        return self.steps(0) is None or isinstance(getattr(self._loader, "dataset", None), data.IterableDataset)
+
+    def changes_by_epoch(self) -> bool:
+        return True
+
+    def runs_user_code_in_process(self) -> bool:
+        return not getattr(self._loader, "num_workers", 0)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Reach the samplers that Lightning would."""
+        owners = (self._loader, getattr(self._loader, "batch_sampler", None))
+        for sampler in {id(found): found for found in (getattr(o, "sampler", None) for o in owners)}.values():
+            if callable(hook := getattr(sampler, "set_epoch", None)):
+                hook(epoch)
+
+    def on_iter(self, iterator: LazyIterator) -> None:
+        self._delivered = self._delivered if self.one_shot else None
+        iterator.get()
+
+    def begin(self) -> Cursor:
+        return Cursor()
+
+    def peek(self, request: PassRequest) -> Iterator[Any]:
+        return (request.iterator or LazyIterator(self._loader)).get()
+
+    def open(self, request: PassRequest) -> Iterator[Item]:
+        if request.seed is None:
+            self._opened += 1
+            return self._items(self.peek(request), request)
+        self.set_epoch(request.cursor.epoch)
+        with PrivateRandom(derive(request.seed, "iter")):
+            return self._items(self.peek(request), request)
+
+    def _items(self, iterator: Iterator[Any], request: PassRequest) -> Iterator[Item]:
+        """Without a seed in ``request``, the first batch must be taken while the training thread waits.
+
+        It draws from torch's own generator, so a shuffle gets the seed that it always would. Later batches
+        draw from a private one, which is seeded from the state of torch's without a draw.
+        """
+        loader, key, seeded = self._loader, request.seed, request.seed is not None
+        key = derive(digest(torch.get_rng_state().numpy()), self._opened, request.rank) if key is None else key
+        private = None if not seeded and _draws_nothing(loader) else PrivateRandom(key)
+        snapshots = self.stateful and request.training and not seeded
+        liveness.watch(iterator)
+        for number in itertools.count():
+            began = time.thread_time()
+            try:
+                with private if private is not None and (number or seeded) else nullcontext():
+                    item = Item(next(iterator), key_at(key, number))
+                    item.after = copy.deepcopy(loader.state_dict()) if snapshots else None
+            except StopIteration:
+                return
+            except Exception:
+                # Torch's error holds its iterator in a cycle, and so the workers, until a slow collection.
+                if type(loader) is data.DataLoader and loader.num_workers and not loader.persistent_workers:
+                    WorkerIterator(iterator).shut_down()
+                raise
+            item.cpu_seconds = time.thread_time() - began
+            if not seeded or number >= request.cursor.step:
+                yield item
+            del item
+
+    def deliver(self, item: Item | None) -> None:
+        # Once the pass has ended nothing is read ahead, so the loader's own state is right.
+        self._delivered = None if item is None else item.after
+
+    def state_dict(self) -> Any:
+        return self.state_at(self._delivered, 0)
+
+    def load_state_dict(self, state: object) -> None:
+        self._delivered = None
+        self._loader.load_state_dict(state)
+
+    def restore(self, state: object, point: ResumePoint) -> object:
+        if state is None or not point.after_a_pass:
+            return state
+        self._loader.load_state_dict(state)
+        iter(self._loader)  # Takes the finished pass with it, so that the next is a full one.
+        return None
+
+    def seek(self, mark: object, cursor: Cursor, iterator: LazyIterator) -> tuple[Cursor, object]:
+        if mark is not None:
+            self._loader.load_state_dict(copy.deepcopy(mark))
+        if not self.stateful:
+            return cursor, None
+        iterator.get()
+        return cursor, copy.deepcopy(self._loader.state_dict())
+
+    def state_at(self, mark: object, epoch: int) -> Any:
+        return self._loader.state_dict() if mark is None else mark

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from lit_prefetch._core.closing import close
-from lit_prefetch._core.errors import seconds, whole
+from lit_prefetch._core.errors import check_int, check_timeout
 from lit_prefetch._core.producer import Producer
 from lit_prefetch._core.trace import Trace
 from lit_prefetch._core.transfer import Sent, Transfer
-from lit_prefetch._loading.epochs import Item
+from lit_prefetch._loading.source import Item
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,9 @@ class Depths:
 
     def __post_init__(self) -> None:
         if self.host is not None:
-            whole("depth", self.host)
-        whole("device_depth", self.device)
-        seconds("timeout", self.timeout)
+            check_int("depth", self.host)
+        check_int("device_depth", self.device)
+        check_timeout("timeout", self.timeout)
 
 
 def _load(items: Iterator[Item], turns: AbstractContextManager[Any], trace: Trace | None, lane: str) -> Iterator[Item]:

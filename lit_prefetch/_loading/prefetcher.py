@@ -1,16 +1,15 @@
 """``Prefetcher``: any loader, read ahead and delivered on the device."""
 
-import math
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any, cast
 
 import torch
 
 from lit_prefetch._core.transfer import Transfer, Transform, resolve_device
-from lit_prefetch._loading import foreign
-from lit_prefetch._loading.epochs import Binding, Request
-from lit_prefetch._loading.pipeline import Depths
+from lit_prefetch._loading.epochs import source_of
+from lit_prefetch._loading.pipeline import Depths, Pipeline
 from lit_prefetch._loading.reader import Pass, Reader
+from lit_prefetch._loading.source import Binding, Item, PassRequest
 
 STAGES = ("train", "val", "test", "predict")
 DeviceTransform = Transform | Mapping[str, Transform | None] | None
@@ -26,7 +25,7 @@ def transforms_by_stage(transform: DeviceTransform) -> dict[str, Transform | Non
     return {stage: chosen.get(stage) for stage in STAGES}
 
 
-class Prefetcher(Reader):
+class Prefetcher:
     """Wraps any loader, and yields its batches already on ``device``.
 
     It has the loader's length and attributes, and can be iterated again. A ``state_dict`` counts the
@@ -40,6 +39,8 @@ class Prefetcher(Reader):
             them by stage, of which ``stage`` picks one.
         timeout: Seconds to wait for a batch before raising ``TimeoutError``.
     """
+
+    reads_ahead = True
 
     def __init__(
         self,
@@ -56,18 +57,20 @@ class Prefetcher(Reader):
             raise TypeError(f"Prefetcher needs an iterable, not {type(iterable).__name__}")
         if stage not in STAGES:
             raise ValueError(f"stage must be one of {', '.join(STAGES)}, not {stage!r}")
-        super().__init__(iterable, Depths(depth, device_depth, timeout))
+        self._loader, self._source, self._depths = iterable, source_of(iterable), Depths(depth, device_depth, timeout)
+        self._reader = Reader(iterable, self._source, timeout)
         self.device = resolve_device(device)
         self._transform = transforms_by_stage(device_transform)[stage]
         self._transfer = Transfer(self.device, self._transform)
-        self._consumed: Any = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuilt, (self._loader, self.device, self._depths, self._transform)
 
     def __getattr__(self, name: str) -> Any:
-        found = super().__getattr__(name)
-        return {"state_dict": self._state_dict, "load_state_dict": self._load_state_dict}.get(name, found)
+        if name == "_loader":
+            raise AttributeError(name)
+        found = getattr(self._loader, name)
+        return {"state_dict": self._source.state_dict, "load_state_dict": self._load_state_dict}.get(name, found)
 
     def __enter__(self) -> "Prefetcher":
         return self
@@ -75,37 +78,35 @@ class Prefetcher(Reader):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _state_dict(self) -> Any:
-        return self._loader.state_dict() if self._consumed is None else self._consumed
+    def __len__(self) -> int:
+        return len(cast(Sized, self._loader))
 
-    def _load_state_dict(self, state: Any) -> None:
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Pass:
+        return self._reader.new_pass(self._serve)
+
+    def close(self) -> None:
+        """End every pass and its threads. The loader can be iterated again."""
+        self._reader.close()
+
+    def _load_state_dict(self, state: object) -> None:
         self.close()
-        self._consumed = None
-        self._loader.load_state_dict(state)
+        self._source.load_state_dict(state)
 
-    def _early_iterator(self) -> Iterator[Any] | None:
-        self._consumed = None if not foreign.is_one_shot(self._loader) else self._consumed
-        return super()._early_iterator()
+    def _pipeline(self, items: Iterator[Item], budget: float) -> Pipeline:
+        return Pipeline(items, self._source.name, self._depths, self._transfer, budget=budget)
 
-    def _next(self, current: Pass) -> Any:
-        if current.pipeline is None:
-            if self._native is None:
-                current.pipeline = self._open_foreign(current, math.inf, foreign.is_stateful(self._loader))
-            else:
-                if self._native._binding is None and self.device.type != "cpu":
-                    self._native._bind(Binding(*self._native._ranks(), device=self.device))
-                current.pipeline = current.own(self._pipeline(self._native._open(Request(self._native._begin()))))
-        try:
-            item = self._take(current, current.pipeline)
-        except StopIteration:
-            self._consumed = None  # Nothing is read ahead any more, so the loader's own state is right.
-            raise
-        if self._native is None:
-            self._consumed = item.after
-        return item.data
+    def _serve(self, current: Pass) -> Any:
+        if (pipeline := current.pipeline) is None:
+            if self.device.type != "cpu":
+                self._source.bind(Binding(device=self.device))
+            pipeline = self._reader.start(current, PassRequest(self._source.begin()), self._pipeline)
+        return current.take(pipeline).data
 
 
-def _rebuilt(loader: Any, device: torch.device, depths: Depths, transform: Transform | None) -> Prefetcher:
+def _rebuilt(loader: Iterable[Any], device: torch.device, depths: Depths, transform: Transform | None) -> Prefetcher:
     return Prefetcher(
         loader,
         device,

@@ -1,38 +1,59 @@
-"""Passes over one loader, ours or foreign, each with a pipeline of its own."""
+"""Passes over one source, each with a pipeline of its own."""
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from lit_prefetch._core.errors import describe
-from lit_prefetch._core.transfer import Transfer
-from lit_prefetch._loading import foreign
-from lit_prefetch._loading.backoff import Backoff
-from lit_prefetch._loading.epochs import EpochLoader, Item
-from lit_prefetch._loading.pipeline import Depths, Pipeline
+from lit_prefetch._core.producer import Producer
+from lit_prefetch._loading.pipeline import Pipeline
+from lit_prefetch._loading.source import BatchSource, Item, LazyIterator, PassRequest
+
+# Makes a pipeline from its items and the most of them that it may read ahead.
+PipelineFactory = Callable[[Iterator[Item], float], Pipeline]
 
 
 class Pass(Iterator[Any]):
-    """One iterator over a reader. It starts at its first ``next``, and ends when it is dropped."""
+    """One iterator over a source. It starts at its first ``next``, and ends when it is dropped."""
 
-    def __init__(self, reader: "Reader", iterator: Iterator[Any] | None) -> None:
-        self.reader, self.iterator = reader, iterator
+    def __init__(self, serve: Callable[["Pass"], Any], source: BatchSource, iterator: LazyIterator) -> None:
+        self._serve, self._source, self.iterator = serve, source, iterator
         self.pipeline: Pipeline | None = None
         self.taken = 0
-        self.ended = False
+        self._ended = False
+        self._peeked: Iterator[Any] | None = None
         self._finalizer: weakref.finalize[Any, Any] | None = None
 
-    def own(self, pipeline: Pipeline) -> Pipeline:
-        self._finalizer = weakref.finalize(self, pipeline.close)
-        self._finalizer.atexit = False
+    def use(self, pipeline: Pipeline) -> Pipeline:
+        self.pipeline = pipeline
+        if not self._source.one_shot:
+            self._finalizer = weakref.finalize(self, pipeline.close)
+            self._finalizer.atexit = False
         return pipeline
 
+    def take(self, pipeline: Pipeline) -> Item:
+        try:
+            item = pipeline.get()
+        except StopIteration:
+            self._source.deliver(None)
+            raise
+        if not self._source.prefetches:
+            pipeline.start()
+        self.taken += 1
+        self._source.deliver(item)
+        return item
+
+    def peek(self, request: PassRequest) -> Any:
+        """The next batch, without reading ahead."""
+        if self._peeked is None:
+            self._peeked = self._source.peek(request._replace(iterator=self.iterator))
+        return next(self._peeked)
+
     def __next__(self) -> Any:
-        if self.ended:
+        if self._ended:
             raise StopIteration
         try:
-            return self.reader._next(self)
+            return self._serve(self)
         except TimeoutError:
             raise  # Still waiting: the caller may ask again.
         except BaseException as error:
@@ -49,90 +70,48 @@ class Pass(Iterator[Any]):
 
     def close(self) -> None:
         self.interrupt()
-        self.ended, self.iterator = True, None
+        self._ended, self._peeked, self.iterator = True, None, LazyIterator(())
 
 
 class Reader:
-    """Passes over one loader: what ``Prefetcher`` and the trainer's wrapper share.
+    """Keeps the passes over a source from getting in each other's way."""
 
-    Attributes that it lacks are the loader's.
-    """
-
-    _prefetches = True
-
-    def __init__(self, loader: Any, depths: Depths) -> None:
-        self._loader, self._depths = loader, depths
-        self._native: EpochLoader | None = loader if isinstance(loader, EpochLoader) else None
-        self._threaded = not foreign.prefetches_itself(loader)
-        self._transfer: Transfer | None = None
-        self._backoff: Backoff | None = None
+    def __init__(self, loader: Iterable[Any], source: BatchSource, timeout: float | None) -> None:
+        self._loader, self._source, self._timeout = loader, source, timeout
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
-        self._opened = 0
         # A one-shot source has one pipeline for all passes, so that what was read ahead is not lost.
-        self._shared: Pipeline | None = None
-        self._latest: weakref.ref[Any] | None = None
+        self.shared: Pipeline | None = None
+        self._latest: weakref.ref[Producer[Item]] | None = None
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "_loader":
-            raise AttributeError(name)
-        return getattr(self._loader, name)
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __iter__(self) -> Pass:
-        if foreign.shares_its_iterator(self._loader) and not self._native and not foreign.is_one_shot(self._loader):
+    def new_pass(self, serve: Callable[[Pass], Any], *, deferred: bool = False) -> Pass:
+        """With ``deferred``, even what the loader does in ``iter()`` waits for the first batch."""
+        if self._source.shares_iterator:
             for running in list(self._passes):
                 running.interrupt()
             # A slow read that closing gave up on must end before the iterator is reset under it.
             host = None if self._latest is None else self._latest()
-            if host is not None and not host.join(self._depths.timeout):
-                raise TimeoutError(f"{describe(self._loader)} is still stuck in a read from its last pass")
-        current = Pass(self, self._early_iterator())
-        self._passes.add(current)
+            if host is not None and not host.join(self._timeout):
+                raise TimeoutError(f"{self._source.name} is still stuck in a read from its last pass")
+        self._passes.add(current := Pass(serve, self._source, LazyIterator(self._loader)))
+        if not deferred:
+            self._source.on_iter(current.iterator)
         return current
+
+    def start(self, current: Pass, request: PassRequest, make: PipelineFactory, budget: float = math.inf) -> Pipeline:
+        if self.shared is not None:
+            self.shared.allow(budget)
+            return current.use(self.shared)
+        pipeline = make(self._source.open(request._replace(iterator=current.iterator)), budget)
+        self._latest = weakref.ref(pipeline.host)
+        if self._source.one_shot:
+            self.shared = pipeline
+            weakref.finalize(self, pipeline.close).atexit = False
+        return current.use(pipeline)
 
     def close(self) -> None:
         """End every pass and its threads. The loader can be iterated again."""
         for running in list(self._passes):
             running.close()
-        shared, self._shared = self._shared, None
+        shared, self.shared = self.shared, None
         if shared is not None:
             shared.close()
-
-    def _early_iterator(self) -> Iterator[Any] | None:
-        return None if self._native else foreign.open_iterator(self._loader)
-
-    def _pipeline(self, items: Iterator[Item], budget: float = math.inf) -> Pipeline:
-        return Pipeline(items, describe(self._loader), self._depths, self._transfer, budget=budget)
-
-    def _open_foreign(self, current: Pass, budget: float, snapshots: bool, salt: int = 0) -> Pipeline:
-        if self._shared is not None:
-            self._shared.allow(budget)
-            return self._shared
-        if current.iterator is None:
-            current.iterator = foreign.open_iterator(self._loader)
-        self._opened += 1
-        items = foreign.foreign_items(self._loader, current.iterator, (self._opened, salt), snapshots, self._backoff)
-        pipeline = self._pipeline(items, budget)
-        self._latest = weakref.ref(pipeline.host)
-        if not foreign.is_one_shot(self._loader):
-            return current.own(pipeline)
-        self._shared = pipeline
-        weakref.finalize(self, pipeline.close).atexit = False
-        return pipeline
-
-    def _take(self, current: Pass, pipeline: Pipeline) -> Item:
-        item = pipeline.get()
-        if self._threaded:
-            pipeline.start()
-        current.taken += 1
-        if self._native is not None:
-            self._native._deliver(item)
-        return item
-
-    def _next(self, current: Pass) -> Any:
-        raise NotImplementedError

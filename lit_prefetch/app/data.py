@@ -7,14 +7,16 @@ import numpy as np
 from hydra.utils import instantiate
 from torch.utils.data import Subset
 
-from lit_prefetch._core import files
-from lit_prefetch._core.keys import shuffled
+from lit_prefetch._core.keys import Indices, shuffled
 from lit_prefetch._lightning.public import PrefetchDataModule
+from lit_prefetch._storage import files
 from lit_prefetch.app.shapes import shapes_folder
 from lit_prefetch.dali import DaliTFRecords
 from lit_prefetch.datasets import ImageFolder, IndexFile, TFRecordImages
 from lit_prefetch.datasets.image_folder import subfolders
+from lit_prefetch.datasets.tfrecords import Files
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
+from lit_prefetch.images.crops import Crop
 from lit_prefetch.samplers import Mixture, Shuffle
 
 _SPLITS = ("train", "val", "test", "predict")
@@ -62,13 +64,13 @@ def _datamodule(splits: Callable[[], tuple[Any, Any]], options: dict[str, Any], 
     return PrefetchDataModule(sampler=sampler, **options)
 
 
-def _required(name: str, value: Any, example: str) -> Any:
+def _required(name: str, value: object, example: str) -> Any:
     if value is None:
         raise ValueError(f"data.{name} is not set; add data.{name}={example}")
     return value
 
 
-def _held_out(labels: Any, fraction: float) -> Any:
+def _held_out(labels: Indices, fraction: float) -> Any:
     """The same part of each class in every run, leaving at least one image of each for training."""
     if not 0 <= fraction < 1:
         raise ValueError(f"data.val_fraction must be from 0 to below 1, not {fraction}")
@@ -80,7 +82,7 @@ def _held_out(labels: Any, fraction: float) -> Any:
     return held
 
 
-def _folders(root: str, fraction: float, train_crop: Any, val_crop: Any, cache: Any) -> tuple[Any, Any]:
+def _folders(root: str, fraction: float, train_crop: Crop, val_crop: Crop, cache: int | str | None) -> tuple[Any, Any]:
     root = files.absolute(root)
     inside = subfolders(root)
     val_root = next((files.join(root, name) for name in ("val", "valid", "validation") if name in inside), None)
@@ -148,8 +150,8 @@ def index_file(
 
 
 def tfrecord(
-    train_files: Any = None,
-    val_files: Any = None,
+    train_files: Files | None = None,
+    val_files: Files | None = None,
     image_size: int = 224,
     image_key: str = "image/encoded",
     label_key: str = "image/class/label",
@@ -157,7 +159,7 @@ def tfrecord(
     cache: int | str | None = None,
     **options: Any,
 ) -> Any:
-    def images(paths: Any, crop: Any, cache: Any = None) -> TFRecordImages:
+    def images(paths: Files, crop: Crop, cache: int | str | None = None) -> TFRecordImages:
         return TFRecordImages(paths, crop, label_offset, image_key=image_key, label_key=label_key, cache=cache)
 
     def splits() -> tuple[Any, Any]:
@@ -168,8 +170,8 @@ def tfrecord(
 
 
 def dali_tfrecord(
-    train_files: Any = None,
-    val_files: Any = None,
+    train_files: Files | None = None,
+    val_files: Files | None = None,
     image_size: int = 224,
     image_key: str = "image/encoded",
     label_key: str = "image/class/label",
@@ -184,7 +186,7 @@ def dali_tfrecord(
     sampler, graph = _sampler(options.pop("sampler", None)), _build(graph)
     batch_size = options.get("batch_size", 32)
 
-    def loader(paths: Any, crop: Any, **more: Any) -> DaliTFRecords:
+    def loader(paths: Files, crop: Crop, **more: Any) -> DaliTFRecords:
         work: dict[str, Any] = {"graph": graph} if graph else {"transform": crop, "normalize": Normalize()}
         keys: dict[str, Any] = {"image_key": image_key, "label_key": label_key, "label_offset": label_offset}
         return DaliTFRecords(paths, num_threads=num_threads, **work, **keys, **more)

@@ -1,21 +1,22 @@
 """Build the data, model and trainer that a config names, and run its mode."""
 
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.utils import instantiate
-from lightning.pytorch import seed_everything
+from lightning.pytorch import LightningDataModule, Trainer, seed_everything
 from lightning.pytorch.callbacks import BasePredictionWriter
 from omegaconf import DictConfig, OmegaConf
 
 from lit_prefetch import diagnose
-from lit_prefetch._core import files
-from lit_prefetch._core.errors import whole
+from lit_prefetch._core.errors import check_int
 from lit_prefetch._lightning.datamodule import refuse_multirun_with_subprocesses
-from lit_prefetch._loading import inspection
+from lit_prefetch._storage import files
+from lit_prefetch._workers import inspection
 
 MODES = ("fit", "validate", "test", "predict", "profile", "check", "preview")
 _DEMO_MODEL = "lit_prefetch.app.model.ConvNet"
@@ -30,14 +31,16 @@ class PredictionSaver(BasePredictionWriter):
         super().__init__("epoch")
         self._path = Path(path).absolute()
 
-    def write_on_epoch_end(self, trainer: Any, pl_module: Any, predictions: Any, batch_indices: Any) -> None:
+    def write_on_epoch_end(
+        self, trainer: Trainer, pl_module: object, predictions: object, batch_indices: Sequence[Any]
+    ) -> None:
         path = files.for_rank(self._path, trainer.global_rank)
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save({"predictions": predictions, "indices": batch_indices[0] if batch_indices else []}, path)
         print(f"Wrote {path}")
 
 
-def _model(config: DictConfig, datamodule: Any) -> Any:
+def _model(config: DictConfig, datamodule: LightningDataModule) -> Any:
     options: Any = OmegaConf.to_container(config, resolve=True)
     if options["_target_"] != _DEMO_MODEL:
         # The demo's settings are not a user's module's, unless the command line sets them.
@@ -53,7 +56,7 @@ def _model(config: DictConfig, datamodule: Any) -> Any:
     return instantiate(options, _convert_="all")
 
 
-def _diagnose(config: DictConfig, datamodule: Any) -> int:
+def _diagnose(config: DictConfig, datamodule: LightningDataModule) -> int:
     if config.mode == "profile":
         print(diagnose.profile(datamodule, **instantiate(config.profile, _convert_="all")))
     elif config.mode == "preview":
@@ -76,7 +79,7 @@ def _check(config: DictConfig) -> None:
         raise ValueError(f"{checkpoint} is not a checkpoint, or is cut short")
     for key in ("seed", *(f"trainer.{name}" for name in _TRAINER_COUNTS)):
         if (value := OmegaConf.select(config, key)) is not None:
-            whole(key, value, -1)
+            check_int(key, value, -1)
 
 
 def run(config: DictConfig) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 from filelock import FileLock
 from PIL import Image, ImageDraw
 
-from lit_prefetch._core.disk_cache import cache_folder
+from lit_prefetch._storage.disk_cache import cache_folder
 
 CLASSES = ("circle", "cross", "square", "triangle")
 _SIDE = 64

@@ -3,14 +3,18 @@
 import itertools
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from lit_prefetch._core.keys import derive
+from lit_prefetch._core.traits import KeptOn
 from lit_prefetch._core.transfer import resolve_device
-from lit_prefetch._loading.epochs import Cursor, EpochLoader, Item, Request
+from lit_prefetch._loading.coordinates import Coordinates
+from lit_prefetch._loading.cursor_source import CursorSource
+from lit_prefetch._loading.epochs import EpochLoader
+from lit_prefetch._loading.source import Cursor, Item, PassRequest
 from lit_prefetch.dali.library import dali
 
 
@@ -37,21 +41,11 @@ def _batch(outputs: dict[str, torch.Tensor], count: int) -> list[torch.Tensor]:
     return [x[:, 0].long() if x.shape[1:] == (1,) and not x.is_floating_point() else x for x in fields]
 
 
-class DaliIterator(EpochLoader):
-    """Serves a ``DALIGenericIterator`` as lists in the order of its ``output_map``, with int64 labels.
+class _IteratorSource(CursorSource):
+    name, prefetches = "DaliIterator", True
 
-    Args:
-        source: The iterator; or better ``source(shard_id=, num_shards=, device_id=, seed=)``, a function
-            that builds one. That is called for each pass, so the shard and device come from the trainer,
-            the loader pickles, and a resumed run has the same shuffle.
-        drop_last: Whether to drop a short last step.
-    """
-
-    _prefetches = True
-
-    def __init__(self, source: Any | Callable[..., Any], *, drop_last: bool = False, seed: int | None = None) -> None:
-        dali()
-        super().__init__(seed, None, None)
+    def __init__(self, source: Any, drop_last: bool, seed: int | None) -> None:
+        super().__init__(Coordinates(seed))
         self._source, self.drop_last = source, drop_last
         self._is_factory = not hasattr(source, "__next__")
         self._spare: tuple[Any, Any] | None = None
@@ -63,7 +57,10 @@ class DaliIterator(EpochLoader):
     def __getstate__(self) -> dict[str, Any]:
         if not self._is_factory:
             raise TypeError("a DALI iterator does not pickle; give DaliIterator a function that builds it")
-        return {**vars(self), "_spare": None}
+        return {**super().__getstate__(), "_spare": None}
+
+    def is_stream(self) -> bool:
+        return False
 
     def close(self) -> None:
         self._spare = None
@@ -71,44 +68,44 @@ class DaliIterator(EpochLoader):
     def _build(self, cursor: Cursor) -> Any:
         if not self._is_factory:
             return self._source
-        device = resolve_device(self._binding.device if self._binding else None)
+        device = resolve_device(self.coordinates.binding.device)
         arguments = {
-            "shard_id": self.rank,
-            "num_shards": self.world_size,
+            "shard_id": self.coordinates.rank,
+            "num_shards": self.coordinates.world_size,
             "device_id": device.index if device.type == "cuda" else None,
-            "seed": derive(self._seed_of(cursor), cursor.epoch) >> 32,
+            "seed": derive(self.coordinates.seed_of(cursor), cursor.epoch) >> 32,
         }
         if self._spare is None or self._spare[0] != arguments:
             self._spare = (arguments, self._source(**arguments))
         return self._spare[1]
 
     def _layout(self, epoch: int) -> tuple[dict[str, Any], int]:
-        if self._meta is None or self._meta[0] != self._ranks():
+        if self._meta is None or self._meta[0] != self.coordinates.ranks:
             iterator = self._build(Cursor(epoch))
-            self._meta = (self._ranks(), _reader(iterator), iterator.batch_size)
-        _, meta, batch_size = self._meta
-        if self.world_size > 1 and (meta["shard_id"], meta["number_of_shards"]) != self._ranks():
+            self._meta = (self.coordinates.ranks, _reader(iterator), iterator.batch_size)
+        (rank, world_size), meta, batch_size = self._meta
+        if world_size > 1 and (meta["shard_id"], meta["number_of_shards"]) != (rank, world_size):
             raise ValueError(
                 f"the DALI reader has shard {meta['shard_id']} of {meta['number_of_shards']}, but this is rank "
-                f"{self.rank} of {self.world_size}; give DaliIterator a function that builds the iterator"
+                f"{rank} of {world_size}; give DaliIterator a function that builds the iterator"
             )
         return meta, batch_size
 
-    def _steps(self, epoch: int) -> int:
+    def steps(self, epoch: int) -> int:
         meta, batch_size = self._layout(epoch)
         records, step = meta["epoch_size"], meta["number_of_shards"] * batch_size
         return int(records // step if self.drop_last else -(-records // step))
 
-    def _identity(self) -> dict[str, Any]:
-        meta, batch_size = self._layout(self._cursor.epoch)
+    def identity(self) -> dict[str, Any]:
+        meta, batch_size = self._layout(self.cursor.epoch)
         return {
             "dataset": f"a DALI reader of {meta['epoch_size']}",
             "sampler": f"a DALI reader in {meta['number_of_shards']} shards",
             "global_batch_size": batch_size * meta["number_of_shards"],
         }
 
-    def _open(self, request: Request) -> Iterator[Item]:
-        cursor, steps = request.cursor, self._steps(request.cursor.epoch)
+    def open(self, request: PassRequest) -> Iterator[Item]:
+        cursor, steps = request.cursor, self.steps(request.cursor.epoch)
         meta, batch_size = self._layout(cursor.epoch)
         iterator, self._spare = self._build(cursor), None
         if not self._is_factory:
@@ -126,7 +123,7 @@ class DaliIterator(EpochLoader):
             zip(range(stop), iter(iterator.__next__, None), strict=False), cursor.step, None
         ):
             real = min(batch_size, size - step * batch_size)
-            count, seed = max(1, real), derive(self.seed, cursor.epoch, step, self.rank)
+            count, seed = max(1, real), derive(self.coordinates.seed, cursor.epoch, step, self.coordinates.rank)
             yield Item(_batch(outputs[0], count), seed, cursor._replace(step=step + 1), count, padding=int(real <= 0))
 
     def _rewind(self, iterator: Any) -> None:
@@ -136,3 +133,20 @@ class DaliIterator(EpochLoader):
             if iterator._auto_reset == "no":
                 iterator.reset()
         self._used = True
+
+
+class DaliIterator(EpochLoader):
+    """Serves a ``DALIGenericIterator`` as lists in the order of its ``output_map``, with int64 labels.
+
+    Args:
+        source: The iterator; or better ``source(shard_id=, num_shards=, device_id=, seed=)``, a function
+            that builds one. That is called for each pass, so the shard and device come from the trainer,
+            the loader pickles, and a resumed run has the same shuffle.
+        drop_last: Whether to drop a short last step.
+    """
+
+    drop_last = KeptOn[bool]("_source")
+
+    def __init__(self, source: object, *, drop_last: bool = False, seed: int | None = None) -> None:
+        dali()
+        super().__init__(_IteratorSource(source, drop_last, seed))

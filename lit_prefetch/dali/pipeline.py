@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from lit_prefetch._loading.epochs import Item
+from lit_prefetch._loading.source import Item
 from lit_prefetch.dali.library import dali
 from lit_prefetch.images import Normalize
 
 # Each fed batch has, for each sample: its bytes, its label, and the box, sizes and flip of its view.
 _INPUTS = 8
+Graph = Callable[[Any, Any, str], Any]
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class Recipe:
     num_threads: int
     device: torch.device
     normalize: Normalize | None
-    graph: Callable[[Any, Any, str], Any] | None
+    graph: Graph | None
 
 
 class _Supply:

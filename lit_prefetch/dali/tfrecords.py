@@ -4,26 +4,29 @@ DALI's own reader checks no CRC, reads no gzip and cannot seek. So the records, 
 crops come from a ``Loader``, and sharding, length and resume are exactly its own.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, cast
 
 import numpy as np
 import torch
 
 from lit_prefetch._core.closing import close
 from lit_prefetch._core.cpus import auto_workers
-from lit_prefetch._core.errors import whole
+from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import Indices, derive
+from lit_prefetch._core.sample import Indexed
+from lit_prefetch._core.traits import KeptOn
 from lit_prefetch._core.transfer import resolve_device
-from lit_prefetch._loading.epochs import Item, Request
+from lit_prefetch._loading.dataset_source import DatasetSource
 from lit_prefetch._loading.loader import Loader
+from lit_prefetch._loading.source import Item, PassRequest
 from lit_prefetch.dali.library import dali
-from lit_prefetch.dali.pipeline import DecodePipeline, Recipe
+from lit_prefetch.dali.pipeline import DecodePipeline, Graph, Recipe
 from lit_prefetch.datasets.tfrecords import Files, TFRecordImages
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
 from lit_prefetch.images.crops import Crop
 from lit_prefetch.images.decode import Encoded
-from lit_prefetch.images.render import View
+from lit_prefetch.images.view import View
 from lit_prefetch.samplers import MultiLevel, Sequential, Shuffle
 
 
@@ -34,7 +37,7 @@ class _Buffered(MultiLevel):
         super().__init__(files_at_once=min(size, 32))
         self.size = size
 
-    def _counts(self, dataset: Any) -> Indices:
+    def _counts(self, dataset: Indexed) -> Indices:
         return np.diff(np.append(np.arange(0, len(dataset), self.size // self.files_at_once), len(dataset)))
 
 
@@ -42,10 +45,10 @@ class _Records(TFRecordImages):
     """What the pipeline is fed for each record."""
 
     def __getitem__(self, index: int) -> Any:
-        data, label = self._encoded(index)
+        data, label = cast(tuple[bytes, int], self.records[index])
         size = Encoded(data, self.sample_path(index)).size
         crop = self.transform
-        view = crop._choose(size, 1) if isinstance(crop, Crop) else View(0, 0, *size, size, size)
+        view = crop.views(size)[0] if isinstance(crop, Crop) else View(0, 0, *size, size, size)
         sizes = np.array([view.scaled, view.window, view.size], np.float32)
         box = np.array([view[:2], view[2:4]], np.int32)
         return (np.frombuffer(data, np.uint8), np.array(label, np.int64), *box, *sizes, np.array(view.flip, np.int32))
@@ -53,6 +56,45 @@ class _Records(TFRecordImages):
 
 def _columns(samples: list[Any]) -> list[list[Any]]:
     return [list(column) for column in zip(*samples, strict=True)]
+
+
+class _DecodingSource(DatasetSource):
+    prefetches = True
+    num_threads: int | None = None
+    _idle: DecodePipeline | None = None
+
+    def __init__(self, plain: DatasetSource, normalize: Normalize | None, graph: Graph | None) -> None:
+        super().__init__(plain.settings, plain.coordinates)
+        self.name, self._normalize, self._graph = "DaliTFRecords", normalize, graph
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_idle": None}
+
+    def close(self) -> None:
+        super().close()
+        self._idle = None
+
+    def _recipe(self) -> Recipe:
+        settings, binding = self.settings, self.coordinates.binding
+        threads = self.num_threads or auto_workers(binding.local_ranks)
+        device = resolve_device(settings.device or binding.device)
+        return Recipe(settings.batch_size or 1, threads, device, self._normalize, self._graph)
+
+    def open(self, request: PassRequest) -> Iterator[Item]:
+        records, recipe = super().open(request), self._recipe()
+        pipeline, self._idle = self._idle, None
+        if pipeline is None or pipeline.recipe != recipe:
+            pipeline = DecodePipeline(
+                recipe, derive(self.coordinates.seed, *map(str, request.cursor[:3]), self.coordinates.rank)
+            )
+        try:
+            yield from pipeline.run(records)
+        except GeneratorExit:
+            pipeline.drain()
+        finally:
+            close(records)
+        if recipe.graph is None:  # A user's graph draws inside DALI, and is seeded anew for each pass.
+            self._idle = pipeline
 
 
 class DaliTFRecords(Loader):
@@ -70,7 +112,7 @@ class DaliTFRecords(Loader):
         device: The default is the trainer's, or else the current GPU or the CPU.
     """
 
-    _prefetches = True
+    num_threads = KeptOn[int | None]("_source")
 
     def __init__(
         self,
@@ -79,11 +121,11 @@ class DaliTFRecords(Loader):
         *,
         batch_size: int = 32,
         normalize: Normalize | None = None,
-        graph: Callable[[Any, Any, str], Any] | None = None,
+        graph: Graph | None = None,
         num_threads: int | None = None,
         shuffle: bool = False,
         shuffle_buffer: int | None = None,
-        sampler: Any = None,
+        sampler: object = None,
         seed: int | None = None,
         label_offset: int = 0,
         image_key: str = "image/encoded",
@@ -103,7 +145,7 @@ class DaliTFRecords(Loader):
         if sampler is not None and (shuffle or shuffle_buffer is not None):
             raise ValueError("pass a sampler or shuffle, not both")
         if shuffle:
-            sampler = Shuffle() if shuffle_buffer is None else _Buffered(whole("shuffle_buffer", shuffle_buffer))
+            sampler = Shuffle() if shuffle_buffer is None else _Buffered(check_int("shuffle_buffer", shuffle_buffer))
         super().__init__(
             _Records(files, transform, label_offset, image_key=image_key, label_key=label_key),
             batch_size,
@@ -118,33 +160,5 @@ class DaliTFRecords(Loader):
             max_bad_samples=max_bad_samples,
             device=device,
         )
-        self._normalize, self._graph = normalize, graph
-        self._num_threads = None if num_threads is None else whole("num_threads", num_threads)
-
-    def _forget(self) -> None:
-        super()._forget()
-        self._idle: DecodePipeline | None = None
-
-    def close(self) -> None:
-        super().close()
-        self._idle = None
-
-    def _recipe(self) -> Recipe:
-        binding = self._binding
-        device = resolve_device(self._device or (binding.device if binding else None))
-        threads = self._num_threads or auto_workers(binding.local_ranks if binding else None)
-        return Recipe(self.batch_size or 1, threads, device, self._normalize, self._graph)
-
-    def _open(self, request: Request) -> Iterator[Item]:
-        records, recipe = super()._open(request), self._recipe()
-        pipeline, self._idle = self._idle, None
-        if pipeline is None or pipeline.recipe != recipe:
-            pipeline = DecodePipeline(recipe, derive(self.seed, *map(str, request.cursor[:3]), self.rank))
-        try:
-            yield from pipeline.run(records)
-        except GeneratorExit:
-            pipeline.drain()
-        finally:
-            close(records)
-        if recipe.graph is None:  # A user's graph draws inside DALI, and is seeded anew for each pass.
-            self._idle = pipeline
+        self._source = _DecodingSource(self._source, normalize, graph)
+        self.num_threads = None if num_threads is None else check_int("num_threads", num_threads)

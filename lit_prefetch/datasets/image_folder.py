@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from lit_prefetch._core import files
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import digest
-from lit_prefetch.datasets.base import Images, Transform
+from lit_prefetch._core.traits import KeptOn
+from lit_prefetch._storage import files
+from lit_prefetch.datasets.base import Transform
+from lit_prefetch.datasets.image_records import ImageRecords
+from lit_prefetch.datasets.records import Records
 
 _ENDINGS = "jpg jpeg jpe jfif mpo png apng webp avif bmp gif tif tiff ppm pgm pbm pnm"
 EXTENSIONS = tuple(f".{ending}" for ending in _ENDINGS.split())
@@ -48,7 +51,34 @@ def _images_in(root: str, folder: str, above: tuple[str, ...] = ()) -> Iterator[
             yield from _images_in(root, f"{folder}/{name}", (*above, real))
 
 
-class ImageFolder(Images):
+class _FolderRecords(Records):
+    thread_safe = known_code = True
+
+    def __init__(self, root: str, labels: dict[str, int]) -> None:
+        # One block of bytes: a forked worker would copy a list of strings as it counts references.
+        names, ends, targets = bytearray(), [0], []
+        for folder, label in labels.items():
+            for name in _images_in(root, folder):
+                names += os.fsencode(name)
+                ends.append(len(names))
+                targets.append(label)
+        if not targets:
+            raise DataError(f"{root} holds no images in class folders, such as {root}/cat/1.jpg")
+        self._names, self._ends = bytes(names), np.array(ends, np.int64)
+        self.root, self.targets = root, np.array(targets, np.int64)
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: int) -> tuple[str, int]:
+        name = os.fsdecode(self._names[self._ends[index] : self._ends[index + 1]])
+        return f"{self.root}/{name}", int(self.targets[index])
+
+    def fingerprint(self) -> str:
+        return digest(self._names, self.targets)
+
+
+class ImageFolder(ImageRecords):
     """``root/<class>/**/<image>`` as ``(image, label)``, with classes numbered in sorted order.
 
     Args:
@@ -58,6 +88,9 @@ class ImageFolder(Images):
         classes: The class names to number by, so that a split which lacks a class keeps the labels.
     """
 
+    root = KeptOn[str]("records")
+    targets = KeptOn[NDArray[np.int64]]("records")
+
     def __init__(
         self,
         root: files.PathLike,
@@ -66,37 +99,10 @@ class ImageFolder(Images):
         *,
         classes: Sequence[str] | None = None,
     ) -> None:
-        super().__init__(transform, cache)
-        self.root = files.absolute(root)
-        folders = subfolders(self.root)
+        root = files.absolute(root)
+        folders = subfolders(root)
         self.classes = folders if classes is None else list(classes)
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
         if unknown := [name for name in folders if name not in self.class_to_idx]:
-            raise DataError(f"{self.root} has the folders {unknown}, which are not among the classes")
-        # One block of bytes: a forked worker would copy a list of strings as it counts references.
-        names, ends, labels = bytearray(), [0], []
-        for folder in folders:
-            for name in _images_in(self.root, folder):
-                names += os.fsencode(name)
-                ends.append(len(names))
-                labels.append(self.class_to_idx[folder])
-        if not labels:
-            raise DataError(f"{self.root} holds no images in class folders, such as {self.root}/cat/1.jpg")
-        self._names, self._ends = bytes(names), np.array(ends, np.int64)
-        self.targets = np.array(labels, np.int64)
-
-    def __len__(self) -> int:
-        return len(self.targets)
-
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        index = self._checked(index)
-        return self._image(index), int(self.targets[index])
-
-    def sample_path(self, index: int) -> str:
-        return f"{self.root}/{os.fsdecode(self._names[self._ends[index] : self._ends[index + 1]])}"
-
-    def _image_bytes(self, index: int) -> bytes:
-        return files.read(self.sample_path(index))
-
-    def _fingerprint(self) -> str:
-        return digest(self._names, self.targets)
+            raise DataError(f"{root} has the folders {unknown}, which are not among the classes")
+        super().__init__(_FolderRecords(root, {n: self.class_to_idx[n] for n in folders}), transform, cache=cache)

@@ -8,16 +8,53 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core import files
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import digest
-from lit_prefetch.datasets.base import Images, Transform
+from lit_prefetch._core.traits import KeptOn, TraitOf
+from lit_prefetch._storage import files
+from lit_prefetch.datasets.base import Transform, checked_index
+from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.datasets.index_tree import record_files
 from lit_prefetch.datasets.record_file import Options
+from lit_prefetch.datasets.records import Records
 from lit_prefetch.images.crops import CenterCrop
 
 
-class IndexFile(Images):
+class _IndexRecords(Records):
+    """Each record's label is the dict of its fields."""
+
+    thread_safe = known_code = True
+
+    def __init__(self, path: str, options: Options, path_prefix: str, prompt_prefix: str) -> None:
+        self.path, self.fields, self.path_prefix, self.prompt_prefix = path, options.fields, path_prefix, prompt_prefix
+        self._path_field = "img_path" if "img_path" in self.fields else self.fields[0]
+        self._files = record_files(path, options)
+        self.records_per_file = np.array([len(file.starts) for file in self._files], np.int64)
+        self._firsts = np.append(0, np.cumsum(self.records_per_file))
+        if not len(self):
+            raise DataError(f"{path} holds no records")
+
+    def __len__(self) -> int:
+        return int(self._firsts[-1])
+
+    def __getitem__(self, index: int) -> tuple[str, dict[str, Any]]:
+        record = self.label(index)
+        return files.beside(self.path, str(record[self._path_field])), record
+
+    def label(self, index: int) -> dict[str, Any]:
+        part = int(self._firsts.searchsorted(index, "right")) - 1
+        record = dict(zip(self.fields, self._files[part].values(index - self._firsts[part]), strict=True))
+        if self.path_prefix:
+            record[self._path_field] = files.join(self.path_prefix, str(record[self._path_field]))
+        if self.prompt_prefix and "prompt" in record:
+            record["prompt"] = f"{self.prompt_prefix}{record['prompt']}"
+        return record
+
+    def fingerprint(self) -> str:
+        return digest(self.records_per_file, np.array([file.checksum for file in self._files], np.int64))
+
+
+class IndexFile(ImageRecords):
     """A dict for each record of an index. With ``image_size`` or a ``transform`` it has the ``image`` too.
 
     Only the offsets of the records are kept in memory. The path is in the field ``img_path``, or else in
@@ -33,6 +70,12 @@ class IndexFile(Images):
         header: Whether the first line is a header. By default it is one if it names the fields.
         cache: A memory budget for decoded images, such as ``"8GB"``.
     """
+
+    thread_safe = TraitOf("records", "transform")
+    known_code = TraitOf("records", "transform")
+    path, path_prefix, prompt_prefix = KeptOn[str]("records"), KeptOn[str]("records"), KeptOn[str]("records")
+    fields = KeptOn[tuple[str, ...]]("records")
+    records_per_file = KeptOn[NDArray[np.int64]]("records")
 
     def __init__(
         self,
@@ -56,45 +99,17 @@ class IndexFile(Images):
             codecs.lookup(encoding)
         if transform is None and image_size is not None:
             transform = CenterCrop(image_size, min(image_size) if isinstance(image_size, Sequence) else image_size)
-        super().__init__(transform, cache)
-        self.path, self.fields = files.absolute(path), tuple(fields)
-        self.path_prefix, self.prompt_prefix = str(path_prefix), prompt_prefix
-        self._path_field = "img_path" if "img_path" in self.fields else self.fields[0]
-        self._files = record_files(self.path, Options(self.fields, delimiter, encoding, header))
-        self.records_per_file = np.array([len(file.starts) for file in self._files], np.int64)
-        self._firsts = np.append(0, np.cumsum(self.records_per_file))
-        if not len(self):
-            raise DataError(f"{self.path} holds no records")
+        options = Options(tuple(fields), delimiter, encoding, header)
+        records = _IndexRecords(files.absolute(path), options, str(path_prefix), prompt_prefix)
+        super().__init__(records, transform, cache=cache)
 
-    def __len__(self) -> int:
-        return int(self._firsts[-1])
-
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        index = self._checked(index)
-        record = self._record(index)
-        if self.transform is not None:
-            record["image"] = self._image(index)
-        return record
+    def __getitem__(self, index: int) -> Any:
+        if self.transform is None:
+            return self.records.label(checked_index(index, len(self)))
+        image, record = super().__getitem__(index)
+        return {**record, "image": image}
 
     @cached_property
     def targets(self) -> NDArray[Any] | None:
         """The field ``label`` of every record, if there is one. Samplers read it."""
-        return np.array([self._record(i)["label"] for i in range(len(self))]) if "label" in self.fields else None
-
-    def sample_path(self, index: int) -> str:
-        return files.beside(self.path, str(self._record(index)[self._path_field]))
-
-    def _record(self, index: int) -> dict[str, Any]:
-        part = int(self._firsts.searchsorted(index, "right")) - 1
-        record = dict(zip(self.fields, self._files[part].values(index - self._firsts[part]), strict=True))
-        if self.path_prefix:
-            record[self._path_field] = files.join(self.path_prefix, str(record[self._path_field]))
-        if self.prompt_prefix and "prompt" in record:
-            record["prompt"] = f"{self.prompt_prefix}{record['prompt']}"
-        return record
-
-    def _image_bytes(self, index: int) -> bytes:
-        return files.read(self.sample_path(index))
-
-    def _fingerprint(self) -> str:
-        return digest(self.records_per_file, np.array([file.checksum for file in self._files], np.int64))
+        return np.array([self.records.label(i)["label"] for i in range(len(self))]) if "label" in self.fields else None

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from lit_prefetch._core import files
 from lit_prefetch._core.errors import DataError
+from lit_prefetch._storage import files
 from lit_prefetch.datasets.record_file import Options, RecordFile, scan_text, store_records
 from lit_prefetch.datasets.text import listed_names, read_text
 

@@ -14,8 +14,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core import disk_cache, files
 from lit_prefetch._core.errors import DataError
+from lit_prefetch._storage import disk_cache, files
 from lit_prefetch.datasets.delimited import Dialect, OpenQuote
 from lit_prefetch.datasets.text import as_utf8, wrong_encoding
 

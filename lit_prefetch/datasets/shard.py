@@ -11,8 +11,8 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core import disk_cache, files
 from lit_prefetch._core.errors import DataError
+from lit_prefetch._storage import disk_cache, files
 
 _HEADER, _FOOTER = 12, 4
 _INDEX_MAGIC = b"LPIX\x01\0\0\0"

@@ -5,8 +5,8 @@ import io
 import shutil
 from typing import IO
 
-from lit_prefetch._core import disk_cache, files
 from lit_prefetch._core.errors import DataError
+from lit_prefetch._storage import disk_cache, files
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",

@@ -10,12 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core import files as storage
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import digest
-from lit_prefetch._core.sample import finished
-from lit_prefetch.datasets.base import BuiltIn, Images, Transform
+from lit_prefetch._core.sample import mark_phase
+from lit_prefetch._core.traits import KeptOn, TraitOf
+from lit_prefetch._storage import files as storage
+from lit_prefetch.datasets.base import BuiltIn, Transform, checked_index
 from lit_prefetch.datasets.example_proto import parse, value_of
+from lit_prefetch.datasets.image_records import ImageRecords
+from lit_prefetch.datasets.records import Records
 from lit_prefetch.datasets.shard import Shard
 from lit_prefetch.datasets.text import listed_names
 from lit_prefetch.images.cache import parse_bytes
@@ -55,6 +58,9 @@ class TFRecords(BuiltIn):
         max_inflated: The most that one compressed file may inflate to in the cache folder.
     """
 
+    thread_safe = TraitOf("transform")
+    known_code = TraitOf("transform")
+
     def __init__(self, files: Files, transform: Transform | None = None, *, max_inflated: int | str = "16GiB") -> None:
         for module in ("google.protobuf", "google_crc32c"):
             try:
@@ -77,11 +83,11 @@ class TFRecords(BuiltIn):
 
     def __getitem__(self, index: int) -> Any:
         features, sequences = parse(self.payload(index), self.sample_path(index))
-        finished("read")
+        mark_phase("read")
         record = {name: value_of(features[name]) for name in sorted(features)}
         for name in sorted(sequences):
             record[f"feature_lists/{name}" if name in features else name] = list(map(value_of, sequences[name]))
-        finished("decode")
+        mark_phase("decode")
         return record if self.transform is None else self.transform(record)
 
     def payload(self, index: int) -> bytes:
@@ -94,62 +100,28 @@ class TFRecords(BuiltIn):
         return shard.where(number)
 
     def _locate(self, index: int) -> tuple[Shard, int]:
-        index = self._checked(index)
+        index = checked_index(index, len(self))
         part = int(self._firsts.searchsorted(index, "right")) - 1
         return self._shards[part], index - int(self._firsts[part])
 
-    def _fingerprint(self) -> str:
+    def fingerprint(self) -> str:
         return digest(*(part for shard in self._shards for part in (shard.edges, shard.content_mark())))
 
 
-class TFRecordImages(Images):
-    """``(image, label)`` for each Example. ``files`` is as in ``TFRecords``, the rest as in ``ImageFolder``.
+class ExampleImages(Records):
+    thread_safe = known_code = True
 
-    Args:
-        label_offset: Subtracted from each label: 1 turns 1..1000 into 0..999.
-    """
-
-    def __init__(
-        self,
-        files: Files,
-        transform: Transform | None = None,
-        label_offset: int = 0,
-        *,
-        image_key: str = "image/encoded",
-        label_key: str = "image/class/label",
-        cache: int | str | None = None,
-        max_inflated: int | str = "16GiB",
-    ) -> None:
-        super().__init__(transform, cache)
-        self._records = TFRecords(files, max_inflated=max_inflated)
-        self.files, self.records_per_file = self._records.files, self._records.records_per_file
-        self.image_key, self.label_key, self.label_offset = image_key, label_key, label_offset
-        # The labels of cached images, so that a hit reads nothing.
-        self._labels = None if cache is None else np.zeros(len(self), np.int64)
+    def __init__(self, shards: TFRecords, image_key: str, label_key: str, label_offset: int) -> None:
+        self.shards, self.image_key, self.label_key, self.label_offset = shards, image_key, label_key, label_offset
+        # Those read so far, so that a cached image costs no read.
+        self._stored_labels = np.full(len(shards), -1, np.int64)
 
     def __len__(self) -> int:
-        return len(self._records)
+        return len(self.shards)
 
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        index = self._checked(index)
-        if self._labels is not None and self._cache is not None and self._cache.get(index) is not None:
-            return self._image(index), int(self._labels[index])
-        data, label = self._encoded(index)
-        if self._labels is not None:
-            self._labels[index] = label
-        return self._image(index, data), label
-
-    @cached_property
-    def targets(self) -> NDArray[np.int64]:
-        """Every label. The first use reads every record."""
-        return np.array([self._encoded(index)[1] for index in range(len(self))], np.int64)
-
-    def sample_path(self, index: int) -> str:
-        return self._records.sample_path(index)
-
-    def _encoded(self, index: int) -> tuple[bytes, int]:
-        where = self.sample_path(index)
-        features, _ = parse(self._records.payload(index), where)
+    def __getitem__(self, index: int) -> tuple[bytes, int]:
+        where = self.where(index)
+        features, _ = parse(self.shards.payload(index), where)
         values = []
         for option, kind in (("image_key", "bytes"), ("label_key", "ints")):
             key = getattr(self, option)
@@ -162,10 +134,45 @@ class TFRecordImages(Images):
         data, label = values[0], values[1] - self.label_offset
         if label < 0 <= values[1]:
             raise DataError(f"{where} has the label {values[1]}, which label_offset={self.label_offset} makes negative")
+        self._stored_labels[index] = values[1]
         return data, label
 
-    def _image_bytes(self, index: int) -> bytes:
-        return self._encoded(index)[0]
+    def label(self, index: int) -> int:
+        stored = int(self._stored_labels[index])
+        return self[index][1] if stored < max(0, self.label_offset) else stored - self.label_offset
 
-    def _fingerprint(self) -> str:
-        return self._records._fingerprint()
+    def where(self, index: int) -> str:
+        return self.shards.sample_path(index)
+
+    def fingerprint(self) -> str:
+        return self.shards.fingerprint()
+
+
+class TFRecordImages(ImageRecords):
+    """``(image, label)`` for each Example. ``files`` is as in ``TFRecords``, the rest as in ``ImageFolder``.
+
+    Args:
+        label_offset: Subtracted from each label: 1 turns 1..1000 into 0..999.
+    """
+
+    image_key, label_key, label_offset = KeptOn[str]("records"), KeptOn[str]("records"), KeptOn[int]("records")
+
+    def __init__(
+        self,
+        files: Files,
+        transform: Transform | None = None,
+        label_offset: int = 0,
+        *,
+        image_key: str = "image/encoded",
+        label_key: str = "image/class/label",
+        cache: int | str | None = None,
+        max_inflated: int | str = "16GiB",
+    ) -> None:
+        shards = TFRecords(files, max_inflated=max_inflated)
+        super().__init__(ExampleImages(shards, image_key, label_key, label_offset), transform, cache=cache)
+        self.files, self.records_per_file = shards.files, shards.records_per_file
+
+    @cached_property
+    def targets(self) -> NDArray[np.int64]:
+        """Every label. The first use reads every record."""
+        return np.array([self.records.label(index) for index in range(len(self))], np.int64)

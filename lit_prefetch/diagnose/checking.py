@@ -1,15 +1,19 @@
 """``check``: read every sample, and list those that fail."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tqdm.auto import tqdm
 
 from lit_prefetch._core.cpus import auto_workers
-from lit_prefetch._loading import inspection
+from lit_prefetch._core.sample import Indexed
 from lit_prefetch._loading.combined import CombinedSources
 from lit_prefetch._loading.loader import Loader
+from lit_prefetch._workers import inspection
 from lit_prefetch.diagnose.sources import has_split, loaders_of
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningDataModule
 
 
 class BadSample(NamedTuple):
@@ -27,7 +31,7 @@ class BadSample(NamedTuple):
 class _Errors:
     """In place of each sample, what went wrong with it."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Indexed) -> None:
         self._dataset = dataset
 
     def __len__(self) -> int:
@@ -41,12 +45,12 @@ class _Errors:
         return None
 
 
-def _datasets(loader: Any) -> Iterator[Any]:
+def _datasets(loader: object) -> Iterator[Any]:
     if isinstance(loader, CombinedSources):
         for source in loader.sources.values():
             yield from _datasets(source)
     elif isinstance(loader, Loader):
-        yield from loader._sources().values()
+        yield from loader.dataset.values() if isinstance(loader.dataset, Mapping) else [loader.dataset]
     else:
         yield loader if (dataset := getattr(loader, "dataset", None)) is None else dataset
 
@@ -58,7 +62,7 @@ def _errors(dataset: Any) -> Iterator[str | None]:
         except Exception as error:
             yield f"{type(error).__name__}: {error} (a stream cannot be read past an error)"
         return
-    kind = "thread" if inspection.suits_threads(dataset) else "process"
+    kind = "thread" if inspection.all_parts_have(dataset, "thread_safe") else "process"
     options: dict[str, Any] = {"num_workers": auto_workers(), "worker_type": kind, "rank": 0, "world_size": 1}
     init = next(iter(inspection.hooks(dataset, "worker_init_fn")), None)
     with Loader(_Errors(dataset), 32, collate_fn=list, worker_init_fn=init, seed=0, **options) as loader:
@@ -66,7 +70,9 @@ def _errors(dataset: Any) -> Iterator[str | None]:
             yield from batch
 
 
-def check(datamodule: Any, *, splits: Sequence[str] | None = None, progress: bool = True) -> list[BadSample]:
+def check(
+    datamodule: "LightningDataModule", *, splits: Sequence[str] | None = None, progress: bool = True
+) -> list[BadSample]:
     """Load every sample of ``splits``, by default all that there are, and return those that raise."""
     if splits is None:
         datamodule.prepare_data()

@@ -3,23 +3,26 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from PIL import Image, ImageDraw
 
 from lit_prefetch._core.closing import close
-from lit_prefetch._core.errors import DataError, whole
-from lit_prefetch._core.files import PathLike
+from lit_prefetch._core.errors import DataError, check_int
 from lit_prefetch._core.nesting import leaves
-from lit_prefetch._loading import inspection
 from lit_prefetch._loading.prefetcher import transforms_by_stage
+from lit_prefetch._storage.files import PathLike
+from lit_prefetch._workers import inspection
 from lit_prefetch.diagnose.sources import loaders_of
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningDataModule
 
 _CAPTION, _GAP, _SMALLEST = 16, 4, 96
 
 
-def _images(batch: Any) -> torch.Tensor:
+def _images(batch: object) -> torch.Tensor:
     for value in leaves(batch):
         if isinstance(value, torch.Tensor) and value.ndim == 4 and value.shape[1] in (1, 3):
             images = value.detach().cpu().expand(-1, 3, -1, -1)
@@ -31,7 +34,7 @@ def _images(batch: Any) -> torch.Tensor:
     raise DataError("the batch has no images of N x C x H x W to preview")
 
 
-def _captions(batch: Any, count: int, dataset: Any) -> list[str]:
+def _captions(batch: object, count: int, dataset: object) -> list[str]:
     if isinstance(batch, Mapping):
         named = [batch[key] for key in ("label", "labels", "target", "prompt") if key in batch]
         fields = [*named, *batch.values()]
@@ -45,7 +48,9 @@ def _captions(batch: Any, count: int, dataset: Any) -> list[str]:
     return [""] * count
 
 
-def preview(datamodule: Any, path: PathLike = "preview.png", *, split: str = "train", max_images: int = 64) -> Path:
+def preview(
+    datamodule: "LightningDataModule", path: PathLike = "preview.png", *, split: str = "train", max_images: int = 64
+) -> Path:
     """Write a PNG grid of the first batch of ``split``, after any device transform, with its labels."""
     loader = loaders_of(datamodule, split)[0]
     batch = next(iter(loader), None)
@@ -54,7 +59,7 @@ def preview(datamodule: Any, path: PathLike = "preview.png", *, split: str = "tr
         batch = transform(batch)
     images = _images(batch)
     captions = _captions(batch, len(images), getattr(loader, "dataset", None))
-    images = images[: whole("max_images", max_images)]
+    images = images[: check_int("max_images", max_images)]
     zoom = math.ceil(_SMALLEST / images.shape[3])
     height, width = images.shape[2] * zoom, images.shape[3] * zoom
     columns, pitch = math.ceil(math.sqrt(len(images))), (width + _GAP, height + _CAPTION + _GAP)

@@ -4,7 +4,7 @@ import itertools
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
 
@@ -12,10 +12,13 @@ from lit_prefetch._core.cpus import usable_cpus
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.nesting import count_samples
 from lit_prefetch._core.sample import current
-from lit_prefetch._loading import inspection
 from lit_prefetch._loading.loader import Loader
+from lit_prefetch._workers import inspection
 from lit_prefetch.dali import DaliTFRecords
 from lit_prefetch.diagnose.sources import loaders_of, with_workers
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningDataModule
 
 
 @dataclass(frozen=True)
@@ -82,17 +85,19 @@ def _time(loader: Loader, seconds: float, skip: int) -> tuple[float, float]:
 def _phases(loader: Loader, seconds: float) -> dict[str, float]:
     spent, last, samples = dict.fromkeys(("read", "decode", "transform", "collate"), 0.0), 0.0, 0
 
-    def finished(phase: str) -> None:
+    def mark_phase(phase: str) -> None:
         nonlocal last
         now = time.perf_counter()
         spent[phase], last = spent[phase] + now - last, now
 
-    batches, current.timer = _endless(loader), finished
+    batches, current.timer = _endless(loader), mark_phase
     try:
         while sum(spent.values()) < seconds or not samples:
             last = time.perf_counter()
             samples += count_samples(next(batches))
-            finished("transform" if isinstance(loader, DaliTFRecords) or loader._is_stream() else "collate")
+            mark_phase(
+                "transform" if isinstance(loader, DaliTFRecords) or inspection.is_stream(loader.dataset) else "collate"
+            )
     finally:
         current.timer = None
     if not spent["read"] and not spent["decode"]:  # A foreign dataset is one black box.
@@ -101,7 +106,7 @@ def _phases(loader: Loader, seconds: float) -> dict[str, float]:
 
 
 def profile(
-    datamodule: Any,
+    datamodule: "LightningDataModule",
     *,
     split: str = "train",
     workers: Sequence[int] | None = None,
@@ -128,7 +133,7 @@ def profile(
     for kind, count in tqdm(settings, "Profiling", disable=not progress, leave=False):
         trial = with_workers(loader, 1 if is_dali else count, kind if kind == "process" else "thread")
         if isinstance(trial, DaliTFRecords):
-            trial._num_threads = count
+            trial.num_threads = count
         trials.append(Trial(kind, count, *_time(trial, seconds, count if kind == "process" else 0)))
     with with_workers(loader, 0, "thread") as inline:
         return Profile(trials, _phases(inline, seconds), "num_threads" if is_dali else "num_workers")

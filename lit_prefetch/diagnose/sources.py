@@ -2,17 +2,19 @@
 
 import copy
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, default_collate, default_convert
 
 from lit_prefetch._loading.loader import Loader
 
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningDataModule
+
 _STAGES = {"train": "fit", "val": "fit", "test": "test", "predict": "predict"}
 
 
-def _flatten(loaders: Any) -> Iterator[Any]:
+def _flatten(loaders: object) -> Iterator[Any]:
     if isinstance(loaders, Mapping | list | tuple):
         for loader in loaders.values() if isinstance(loaders, Mapping) else loaders:
             yield from _flatten(loader)
@@ -20,7 +22,7 @@ def _flatten(loaders: Any) -> Iterator[Any]:
         yield from getattr(loaders, "flattened", [loaders])
 
 
-def has_split(datamodule: Any, split: str) -> bool:
+def has_split(datamodule: "LightningDataModule", split: str) -> bool:
     hook = getattr(type(datamodule), f"{split}_dataloader")
     if hook.__module__.startswith("lit_prefetch."):
         datamodule.setup(_STAGES[split])
@@ -28,7 +30,7 @@ def has_split(datamodule: Any, split: str) -> bool:
     return not hook.__module__.endswith(".core.hooks")
 
 
-def loaders_of(datamodule: Any, split: str) -> list[Any]:
+def loaders_of(datamodule: "LightningDataModule", split: str) -> list[Any]:
     if split not in _STAGES:
         raise ValueError(f"split must be one of {', '.join(_STAGES)}, not {split!r}")
     datamodule.prepare_data()
@@ -36,11 +38,11 @@ def loaders_of(datamodule: Any, split: str) -> list[Any]:
     return list(_flatten(getattr(datamodule, f"{split}_dataloader")()))
 
 
-def with_workers(loader: Any, count: int | str, kind: str) -> Loader:
+def with_workers(loader: object, count: int | str, kind: str) -> Loader:
     """A ``Loader`` with the same batches as ``loader``, and other workers."""
     if isinstance(loader, Loader):
         clone = copy.copy(loader)
-        clone._options = replace(clone._options, count=count, kind=kind)
+        clone.num_workers, clone.worker_type = count, kind
         return clone
     if not isinstance(loader, DataLoader):
         raise TypeError(f"this needs a Loader or a DataLoader, not {type(loader).__name__}")

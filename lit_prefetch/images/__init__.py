@@ -3,5 +3,7 @@
 from lit_prefetch._core.sample import target_size
 from lit_prefetch.images.crops import CenterCrop, RandomResizedCrop
 from lit_prefetch.images.normalize import Normalize
+from lit_prefetch.images.transform import ImageTransform
+from lit_prefetch.images.view import View
 
-__all__ = ["CenterCrop", "Normalize", "RandomResizedCrop", "target_size"]
+__all__ = ["CenterCrop", "ImageTransform", "Normalize", "RandomResizedCrop", "View", "target_size"]

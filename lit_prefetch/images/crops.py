@@ -1,18 +1,15 @@
 """The built-in crops. Each chooses its view from the image's size alone, before any decoding."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import torch
-from PIL import Image
 
-from lit_prefetch._core.errors import whole
-from lit_prefetch._core.sample import Size, empty_images, sample_words, target_size
-from lit_prefetch.images.decode import Decoded, convert, flips
-from lit_prefetch.images.render import View, render
+from lit_prefetch._core.errors import check_int
+from lit_prefetch._core.sample import Size, sample_words, target_size
+from lit_prefetch.images.transform import ImageTransform
+from lit_prefetch.images.view import View
 
 # A reduced decode must leave this many pixels for each one of the output, along each side.
 _OVERSAMPLING = 1.75
@@ -24,12 +21,12 @@ def _interval(name: str, values: Sequence[float]) -> tuple[float, float]:
     return float(values[0]), float(values[1])
 
 
-class Crop(ABC):
+class Crop(ImageTransform):
     def __init__(self, size: int | Sequence[int], reduced_decode: bool) -> None:
         pair = size if isinstance(size, Sequence) else (size, size)
         if len(pair) != 2:
             raise ValueError(f"size must be a number or (height, width), not {size!r}")
-        self.size = (whole("size", pair[0]), whole("size", pair[1]))
+        self.size = (check_int("size", pair[0]), check_int("size", pair[1]))
         self.reduced_decode = reduced_decode
 
     @abstractmethod
@@ -39,40 +36,15 @@ class Crop(ABC):
     def _least_zoom(self, image: Size, out: Size) -> float:
         """The fewest image pixels for each output pixel, along a side, of any view."""
 
-    def _shrink(self, image: Size) -> int:
-        """By how much to reduce the decode. It does not depend on the view, so a cache can share it."""
+    def reduction(self, size: Size) -> int:
         out = target_size() or self.size
-        if not self.reduced_decode or min(image) < 2 * _OVERSAMPLING * min(out):
+        if not self.reduced_decode or min(size) < 2 * _OVERSAMPLING * min(out):
             return 1
-        room = self._least_zoom(image, out) / _OVERSAMPLING
+        room = self._least_zoom(size, out) / _OVERSAMPLING
         return next((factor for factor in (8, 4, 2) if factor <= room), 1)
 
-    def _choose(self, image: Size, shrink: int, orientation: int = 1) -> View:
-        view = self._view(image, target_size() or self.size)
-        if shrink == 1 or view[2:4] == image:
-            return view
-        # Put the box on the grid of the reduced pixels, which starts at the stored image's corner.
-        height, width = (side - side % shrink for side in view[2:4])
-        backwards = flips(orientation)[:: -1 if orientation >= 5 else 1]
-        top, left = (
-            start - start % shrink if not reverse else start + (full - start - length) % shrink
-            for start, length, full, reverse in zip(view[:2], (height, width), image, backwards, strict=True)
-        )
-        return View(top, left, height, width, *view[4:])
-
-    def __call__(self, image: Any) -> torch.Tensor:
-        """Crop a Pillow image, a uint8 array (H x W x C) or a uint8 tensor (C x H x W) to a tensor."""
-        if isinstance(image, Image.Image):
-            image = np.array(convert(image, "RGB"))
-        elif isinstance(image, torch.Tensor) and image.ndim == 3:
-            image = image.permute(1, 2, 0).numpy()
-        pixels = np.atleast_3d(image)
-        if pixels.dtype != np.uint8 or pixels.ndim != 3 or pixels.shape[2] not in (1, 3):
-            raise TypeError(f"{self!r} takes a grey or RGB uint8 image, not {pixels.dtype} of {pixels.shape}")
-        pixels = np.require(pixels.repeat(3, 2) if pixels.shape[2] == 1 else pixels, requirements=["C", "W"])
-        size = (pixels.shape[0], pixels.shape[1])
-        view = self._choose(size, 1)
-        return render(Decoded(pixels, 1, size), view, empty_images(1, view.size)[0])
+    def views(self, size: Size) -> list[View]:
+        return [self._view(size, target_size() or self.size)]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{k}={v}' for k, v in vars(self).items())})"
@@ -85,6 +57,8 @@ class RandomResizedCrop(Crop):
         flip: The chance of a horizontal flip.
         reduced_decode: Whether a photo far larger than any crop needs may be decoded at a smaller size.
     """
+
+    thread_safe = known_code = True
 
     def __init__(
         self,
@@ -137,9 +111,11 @@ class CenterCrop(Crop):
         reduced_decode: Whether a photo far larger than the crop needs may be decoded at a smaller size.
     """
 
+    thread_safe = known_code = True
+
     def __init__(self, size: int | Sequence[int], resize: int | None = None, *, reduced_decode: bool = True) -> None:
         super().__init__(size, reduced_decode)
-        self.resize = round(min(self.size) * 8 / 7) if resize is None else whole("resize", resize, min(self.size))
+        self.resize = round(min(self.size) * 8 / 7) if resize is None else check_int("resize", resize, min(self.size))
 
     def _scaled(self, image: Size, out: Size) -> Size:
         side, short = round(self.resize * min(out) / min(self.size)), min(image)

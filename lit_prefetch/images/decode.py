@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
-from lit_prefetch._core import files
 from lit_prefetch._core.errors import DataError
+from lit_prefetch._storage import files
 from lit_prefetch.images import jpeg
 from lit_prefetch.images.jpeg import Pixels
 

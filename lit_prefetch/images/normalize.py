@@ -22,7 +22,7 @@ class Normalize:
         channels_last: Give the channels-last memory format in place of the contiguous one.
     """
 
-    _draws_nothing = True
+    known_code = True
 
     def __init__(
         self,

@@ -5,6 +5,7 @@ from lit_prefetch.samplers.basic import MultiFold, Replicated, Sequential, Shuff
 from lit_prefetch.samplers.identity import Identity
 from lit_prefetch.samplers.mixture import Mixture
 from lit_prefetch.samplers.multi_level import MultiLevel
+from lit_prefetch.samplers.order import Sampler
 from lit_prefetch.samplers.weighted import Weighted
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "MultiFold",
     "MultiLevel",
     "Replicated",
+    "Sampler",
     "Sequential",
     "Shuffle",
     "Weighted",

@@ -2,15 +2,15 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lit_prefetch._core.errors import whole
+from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import Indices, keys_at, shuffled
+from lit_prefetch._core.sample import Indexed
 from lit_prefetch.samplers.columns import column, one_each
-from lit_prefetch.samplers.order import Job, Order, Sampler, Span, Stepped, table
+from lit_prefetch.samplers.order import EpochSpec, GlobalBatch, Order, Sampler, Stepped, table
 
 
 class AspectBuckets(Sampler):
@@ -26,10 +26,10 @@ class AspectBuckets(Sampler):
     def __init__(self, buckets: Sequence[Sequence[int]], *, sizes: ArrayLike | None = None) -> None:
         if not len(buckets) or any(np.shape(bucket) != (2,) for bucket in buckets):
             raise ValueError(f"buckets must be a list of (height, width) pairs, not {buckets!r}")
-        self.buckets = [(whole("a bucket's height", h), whole("a bucket's width", w)) for h, w in buckets]
+        self.buckets = [(check_int("a bucket's height", h), check_int("a bucket's width", w)) for h, w in buckets]
         self.sizes = None if sizes is None else np.asarray(sizes)
 
-    def _assign(self, dataset: Any) -> Indices:
+    def _assign(self, dataset: Indexed) -> Indices:
         sizes = column(dataset, lambda d: getattr(d, "image_sizes", None)) if self.sizes is None else self.sizes
         if sizes is None or sizes.shape[1:] != (2,) or (sizes <= 0).any():
             raise ValueError(
@@ -42,23 +42,23 @@ class AspectBuckets(Sampler):
         between = (ratios[ranked][1:] + ratios[ranked][:-1]) / 2
         return np.asarray(ranked[np.searchsorted(between, np.log(sizes[:, 0] / sizes[:, 1]))], np.int64)
 
-    def _order(self, job: Job) -> Order:
-        bucket_of: Indices = job.once(self, lambda: self._assign(job.dataset))
-        take = table(np.lexsort((keys_at(self._key(job, job.epoch), np.arange(len(bucket_of))), bucket_of)))
-        batch, first, steps = job.global_batch, 0, []
+    def plan(self, spec: EpochSpec) -> Order:
+        bucket_of: Indices = spec.once(self, lambda: self._assign(spec.dataset))
+        take = table(np.lexsort((keys_at(spec.key(spec.epoch), np.arange(len(bucket_of))), bucket_of)))
+        batch, first, steps = spec.global_batch, 0, []
         for bucket, count in enumerate(np.bincount(bucket_of).tolist()):
             edges = list(range(first, first + count + 1, batch))
-            if (rest := count % batch) and not job.drop_last:
+            if (rest := count % batch) and not spec.drop_last:
                 if count > batch and rest * 2 < batch:
                     # Even out the last two steps, in a way that does not depend on the number of ranks.
                     edges[-1] -= (batch - rest) // 2
                 edges.append(first + count)
             steps += [(low, high, bucket) for low, high in itertools.pairwise(edges)]
             first += count
-        places = shuffled(self._key(job, job.epoch, "steps"), len(steps))
+        places = shuffled(spec.key(spec.epoch, "steps"), len(steps))
 
-        def span(step: int) -> Span:
+        def span(step: int) -> GlobalBatch:
             low, high, bucket = steps[places[step]]
-            return Span(take, low, high, size=self.buckets[bucket])
+            return GlobalBatch(take, low, high, size=self.buckets[bucket])
 
         return Stepped(len(steps), span)

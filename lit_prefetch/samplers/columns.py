@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from lit_prefetch._core.keys import Indices
+from lit_prefetch._core.sample import Indexed
 
 
-def column(dataset: Any, read: Callable[[Any], Any]) -> NDArray[Any] | None:
+def column(dataset: object, read: Callable[[Any], Any]) -> NDArray[Any] | None:
     """What ``read`` finds on the dataset, or on those inside a ``Subset`` or ``ConcatDataset``."""
     if (values := read(dataset)) is not None:
         return np.asarray(values)
@@ -23,20 +24,20 @@ def column(dataset: Any, read: Callable[[Any], Any]) -> NDArray[Any] | None:
     return None
 
 
-def one_each(name: str, values: NDArray[Any], dataset: Any) -> NDArray[Any]:
+def one_each(name: str, values: NDArray[Any], dataset: Indexed) -> NDArray[Any]:
     if len(values) != len(dataset):
         raise ValueError(f"{name} has {len(values)} entries, but the dataset has {len(dataset)} samples")
     return values
 
 
-def _labels(dataset: Any) -> Any:
+def _labels(dataset: Indexed) -> Any:
     if isinstance(dataset, TensorDataset) and not dataset.tensors[-1].is_floating_point():
         return dataset.tensors[-1].cpu()
     targets = getattr(dataset, "targets", None)
     return getattr(dataset, "labels", None) if targets is None else targets
 
 
-def class_numbers(dataset: Any, labels: NDArray[Any] | None, sampler: object) -> Indices:
+def class_numbers(dataset: Indexed, labels: NDArray[Any] | None, sampler: object) -> Indices:
     """Each sample's class, numbered from 0."""
     labels = column(dataset, _labels) if labels is None else labels
     if labels is None or labels.ndim != 1:

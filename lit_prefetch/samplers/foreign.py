@@ -3,7 +3,7 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -13,13 +13,13 @@ import torch
 
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.private_rng import seeded
-from lit_prefetch.samplers.order import Flat, Job, Order, Sampler, Span, table
+from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, Sampler, table
 
 # How many entries of a sampler without a length are drawn at a time.
 _CHUNK = 1 << 14
 
 
-def as_sampler(sampler: Any, *, batches: bool | None = None) -> Sampler:
+def as_sampler(sampler: object, *, batches: bool | None = None) -> Sampler:
     if isinstance(sampler, type) and issubclass(sampler, Sampler):
         sampler = sampler()
     if isinstance(sampler, Sampler):
@@ -29,10 +29,10 @@ def as_sampler(sampler: Any, *, batches: bool | None = None) -> Sampler:
     return Foreign(sampler, batches)
 
 
-def _call(factory: Any, job: Job) -> Any:
+def _call(factory: Callable[..., object], spec: EpochSpec) -> Any:
     """Give a factory the dataset, and whichever other values it asks for by name."""
-    known = {"dataset": job.dataset, "data_source": job.dataset, "batch_size": job.batch_size}
-    known |= {"rank": job.rank, "world_size": job.world_size, "num_replicas": job.world_size}
+    known = {"dataset": spec.dataset, "data_source": spec.dataset, "batch_size": spec.batch_size}
+    known |= {"rank": spec.rank, "world_size": spec.world_size, "num_replicas": spec.world_size}
     bound = factory.keywords if isinstance(factory, functools.partial) else {}
     free = [p for p in inspect.signature(factory).parameters.values() if p.name not in bound]
     named = {p.name: known[p.name] for p in free if p.name in known}
@@ -40,12 +40,12 @@ def _call(factory: Any, job: Job) -> Any:
         required = parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
         if required and not named.keys() & {"dataset", "data_source", parameter.name}:
             if parameter.kind is not parameter.KEYWORD_ONLY:
-                return factory(job.dataset, **named)
-            named[parameter.name] = job.dataset
+                return factory(spec.dataset, **named)
+            named[parameter.name] = spec.dataset
     return factory(**named)
 
 
-def _layers(sampler: Any) -> Iterator[Any]:
+def _layers(sampler: object) -> Iterator[Any]:
     """A sampler and those that it wraps."""
     for _ in range(8):
         yield sampler
@@ -62,7 +62,7 @@ def _array(entries: list[Any]) -> Any:
 class Foreign(Sampler):
     """Draws a user's sampler with torch, numpy and ``random`` seeded, so that every rank gets one order."""
 
-    def __init__(self, source: Any, batches: bool | None) -> None:
+    def __init__(self, source: object, batches: bool | None) -> None:
         is_factory = isinstance(source, type) or not hasattr(source, "__iter__")
         self._factory: Any = source if is_factory else None
         self._sampler: Any = None if is_factory else source
@@ -72,16 +72,16 @@ class Foreign(Sampler):
     def __repr__(self) -> str:
         return type(self._sampler).__name__
 
-    def _is_pure(self) -> bool:
+    def is_pure(self) -> bool:
         return False
 
-    def _prepare(self, job: Job) -> None:
-        wanted = (id(job.dataset), job.batch_size, job.rank, job.world_size, job.seed)
+    def prepare(self, spec: EpochSpec) -> None:
+        wanted = (id(spec.dataset), spec.batch_size, spec.rank, spec.world_size, spec.seed)
         if self._factory is not None and wanted != self._made_for:
-            with seeded(derive(job.seed, "factory")):
-                self._sampler, self._made_for = _call(self._factory, job), wanted
+            with seeded(derive(spec.seed, "factory")):
+                self._sampler, self._made_for = _call(self._factory, spec), wanted
 
-    def _shards(self, world_size: int) -> bool:
+    def is_sharded(self, world_size: int) -> bool:
         for layer in _layers(self._sampler):
             for name in ("num_replicas", "world_size", "_world_size"):
                 replicas = getattr(layer, name, None)
@@ -105,19 +105,19 @@ class Foreign(Sampler):
                         layer.generator.manual_seed(derive(own.initial_seed(), epoch))
             yield
 
-    def _order(self, job: Job) -> Order:
+    def plan(self, spec: EpochSpec) -> Order:
         if isinstance(self._sampler, Sampler):
-            return self._sampler._order(job)
-        key = self._key(job, job.epoch)
+            return self._sampler.plan(spec)
+        key = spec.key(spec.epoch)
         sized = isinstance(self._sampler, Sized)
-        with seeded(key), self._at_epoch(job.epoch):
+        with seeded(key), self._at_epoch(spec.epoch):
             rest = iter(self._sampler)
             head = list(rest if sized else itertools.islice(rest, _CHUNK))
         batches = self._batches
         if batches is None:
             batches = bool(head) and (isinstance(head[0], list | range) or getattr(head[0], "ndim", 0) > 0)
         if sized and not batches:
-            return Flat(job, len(head), table(_array(head)))
+            return Flat(spec, len(head), table(_array(head)))
 
         def entries() -> Iterator[Any]:
             yield from head
@@ -128,36 +128,36 @@ class Foreign(Sampler):
                     return
                 yield from chunk
 
-        return _Batches(job, head) if sized else _Lazy(job, entries(), batches)
+        return _Batches(spec, head) if sized else _Lazy(spec, entries(), batches)
 
 
 class _Batches(Order):
     """A batch sampler's batches, dealt out whole. A position counts batches."""
 
-    def __init__(self, job: Job, batches: list[Any]) -> None:
-        self._job, self._batches = job, batches
+    def __init__(self, spec: EpochSpec, batches: list[Any]) -> None:
+        self._spec, self._batches = spec, batches
         self._starts = [0, *itertools.accumulate(map(len, batches))]
         self.steps = self._steps_from(0)
 
     def _steps_from(self, position: int) -> int:
-        full, rest = divmod(max(0, len(self._batches) - position), self._job.world_size)
-        return full + bool(rest and not self._job.drop_last)
+        full, rest = divmod(max(0, len(self._batches) - position), self._spec.world_size)
+        return full + bool(rest and not self._spec.drop_last)
 
     def step_at(self, position: int) -> int:
         return self._steps_from(0) - self._steps_from(position)
 
-    def walk(self, step: int = 0, position: int | None = None) -> Iterator[Span]:
-        world = self._job.world_size
+    def walk(self, step: int = 0, position: int | None = None) -> Iterator[GlobalBatch]:
+        world = self._spec.world_size
         origin = step * world if position is None else position
         for first in range(origin, origin + world * self._steps_from(origin), world):
             batches = self._batches[first : first + world]
             yield replace(_whole_batches(batches, self._starts[first]), after=first + len(batches))
 
 
-def _whole_batches(batches: list[Any], position: int) -> Span:
+def _whole_batches(batches: list[Any], position: int) -> GlobalBatch:
     cuts = (0, *itertools.accumulate(map(len, batches)))
     indices = _array([index for batch in batches for index in batch])
-    return Span(table(indices), 0, len(indices), cuts=cuts, offset=position)
+    return GlobalBatch(table(indices), 0, len(indices), cuts=cuts, offset=position)
 
 
 class _Lazy(Order):
@@ -165,20 +165,20 @@ class _Lazy(Order):
 
     steps = None
 
-    def __init__(self, job: Job, entries: Iterator[Any], batches: bool) -> None:
-        self._job, self._entries, self._batches = job, entries, batches
+    def __init__(self, spec: EpochSpec, entries: Iterator[Any], batches: bool) -> None:
+        self._spec, self._entries, self._batches = spec, entries, batches
 
-    def walk(self, step: int = 0, position: int | None = None) -> Iterator[Span]:
+    def walk(self, step: int = 0, position: int | None = None) -> Iterator[GlobalBatch]:
         return itertools.islice(self._spans(), step, None)
 
-    def _spans(self) -> Iterator[Span]:
-        count, position = self._job.world_size if self._batches else self._job.global_batch, 0
+    def _spans(self) -> Iterator[GlobalBatch]:
+        count, position = self._spec.world_size if self._batches else self._spec.global_batch, 0
         while entries := list(itertools.islice(self._entries, count)):
-            if len(entries) < count and self._job.drop_last:
+            if len(entries) < count and self._spec.drop_last:
                 return
             if self._batches:
                 span = _whole_batches(entries, position)
             else:
-                span = Span(table(_array(entries)), 0, len(entries), offset=position)
+                span = GlobalBatch(table(_array(entries)), 0, len(entries), offset=position)
             position += span.stop
             yield span

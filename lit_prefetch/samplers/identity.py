@@ -5,10 +5,10 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lit_prefetch._core.errors import whole
+from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import Indices, keys_at, shuffled
 from lit_prefetch.samplers.columns import class_numbers
-from lit_prefetch.samplers.order import Job, Order, Sampler, Span, Stepped
+from lit_prefetch.samplers.order import EpochSpec, GlobalBatch, Order, Sampler, Stepped
 
 
 class Identity(Sampler):
@@ -22,41 +22,41 @@ class Identity(Sampler):
     """
 
     def __init__(self, samples_per_identity: int = 4, *, labels: ArrayLike | None = None) -> None:
-        self.samples_per_identity = whole("samples_per_identity", samples_per_identity)
+        self.samples_per_identity = check_int("samples_per_identity", samples_per_identity)
         self.labels = None if labels is None else np.asarray(labels)
 
-    def _order(self, job: Job) -> Order:
+    def plan(self, spec: EpochSpec) -> Order:
         each = self.samples_per_identity
-        if job.batch_size % each:
-            raise ValueError(f"batch_size {job.batch_size} is not a multiple of samples_per_identity {each}")
-        identity: Indices = job.once(self, lambda: class_numbers(job.dataset, self.labels, self))
+        if spec.batch_size % each:
+            raise ValueError(f"batch_size {spec.batch_size} is not a multiple of samples_per_identity {each}")
+        identity: Indices = spec.once(self, lambda: class_numbers(spec.dataset, self.labels, self))
         counts = np.bincount(identity)
-        per_step = job.global_batch // each
+        per_step = spec.global_batch // each
         if per_step > len(counts):
             raise ValueError(
-                f"a step of {job.global_batch} samples needs {per_step} identities, but there are only "
+                f"a step of {spec.global_batch} samples needs {per_step} identities, but there are only "
                 f"{len(counts)}; lower batch_size or raise samples_per_identity"
             )
-        members = np.lexsort((keys_at(self._key(job, job.epoch), np.arange(len(identity))), identity))
+        members = np.lexsort((keys_at(spec.key(spec.epoch), np.arange(len(identity))), identity))
         firsts = np.cumsum(counts) - counts
         groups = -(-counts // each)
         in_round = np.cumsum(np.bincount(groups)[::-1])[::-1][1:]
-        ends = np.cumsum(in_round // per_step if job.drop_last else -(-in_round // per_step))
+        ends = np.cumsum(in_round // per_step if spec.drop_last else -(-in_round // per_step))
         steps = int(ends[-1])
         # Late rounds hold only the large identities, so the steps of all rounds are mixed.
-        places = shuffled(self._key(job, job.epoch, "steps"), steps)
+        places = shuffled(spec.key(spec.epoch, "steps"), steps)
 
         @lru_cache(maxsize=64)
         def line_up(turn: int) -> Indices:
-            everyone = shuffled(self._key(job, job.epoch, "round", turn), len(counts))
+            everyone = shuffled(spec.key(spec.epoch, "round", turn), len(counts))
             return everyone[np.argsort(groups[everyone] <= turn, kind="stable")]
 
-        def span(step: int) -> Span:
+        def span(step: int) -> GlobalBatch:
             turn = int(np.searchsorted(ends, places[step], "right"))
             first = (int(places[step]) - (int(ends[turn - 1]) if turn else 0)) * per_step
             chosen = line_up(turn).take(range(first, first + per_step), mode="wrap")[:, None]
             batch = members[firsts[chosen] + (turn * each + np.arange(each)) % counts[chosen]].ravel()
-            start = step * job.global_batch
-            return Span(lambda low, high: batch[low - start : high - start], start, start + len(batch))
+            start = step * spec.global_batch
+            return GlobalBatch(lambda low, high: batch[low - start : high - start], start, start + len(batch))
 
         return Stepped(steps, span)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from lit_prefetch._core.errors import whole
+from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import Indices, derive, uniform
 from lit_prefetch.samplers.basic import Shuffle
 from lit_prefetch.samplers.foreign import as_sampler
-from lit_prefetch.samplers.order import Flat, Job, Order, Sampler, Span, chain, plan
+from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, Sampler, chain, plan_epoch
 from lit_prefetch.samplers.weighted import checked_weights, pick
 
 _CHUNK = 1 << 16
@@ -46,50 +46,50 @@ class Mixture(Sampler):
             raise ValueError(f"samplers names {unknown}, which have no weight; the sources are {names}")
         self.samplers = {name: as_sampler(samplers.get(name, Shuffle())) for name in names}
         self.keep_order = keep_order
-        self.steps_per_epoch = None if steps_per_epoch is None else whole("steps_per_epoch", steps_per_epoch)
+        self.steps_per_epoch = None if steps_per_epoch is None else check_int("steps_per_epoch", steps_per_epoch)
 
-    def _is_pure(self) -> bool:
-        return all(sampler._is_pure() for sampler in self.samplers.values())
+    def is_pure(self) -> bool:
+        return all(sampler.is_pure() for sampler in self.samplers.values())
 
-    def _prepare(self, job: Job) -> None:
-        if not isinstance(job.dataset, Mapping) or set(job.dataset) != set(self.weights):
-            found = sorted(job.dataset) if isinstance(job.dataset, Mapping) else type(job.dataset).__name__
+    def prepare(self, spec: EpochSpec) -> None:
+        if not isinstance(spec.dataset, Mapping) or set(spec.dataset) != set(self.weights):
+            found = sorted(spec.dataset) if isinstance(spec.dataset, Mapping) else type(spec.dataset).__name__
             raise ValueError(f"Mixture needs a dict of the sources {list(self.weights)}, but got {found}")
         for name, weight in self.weights.items():
-            if not hasattr(job.dataset[name], "__getitem__") or not hasattr(job.dataset[name], "__len__"):
+            if not hasattr(spec.dataset[name], "__getitem__") or not hasattr(spec.dataset[name], "__len__"):
                 raise TypeError(f"Mixture needs datasets with an index and a length; {name!r} is not one")
-            if weight and not len(job.dataset[name]):
+            if weight and not len(spec.dataset[name]):
                 raise ValueError(f"source {name!r} is empty; remove it or set its weight to 0")
-            self.samplers[name]._prepare(self._job_of(name, job))
+            self.samplers[name].prepare(self._spec_of(name, spec))
 
-    def _job_of(self, name: str, job: Job) -> Job:
-        return replace(job, dataset=job.dataset[name], seed=derive(job.seed, "source", name), epoch=0)
+    def _spec_of(self, name: str, spec: EpochSpec) -> EpochSpec:
+        return replace(spec, dataset=spec.dataset[name], seed=derive(spec.seed, "source", name), epoch=0)
 
-    def _order(self, job: Job) -> Order:
+    def plan(self, spec: EpochSpec) -> Order:
         used = [name for name, weight in self.weights.items() if weight]
-        steps = self.steps_per_epoch or -(-sum(len(job.dataset[name]) for name in used) // job.global_batch)
-        key = self._key(job, "sources", "all" if self.keep_order else job.rank)
-        sources = [self._source(name, self._job_of(name, job)) for name in used]
-        return _Mixed(job, steps, key, {name: self.weights[name] for name in used}, sources)
+        steps = self.steps_per_epoch or -(-sum(len(spec.dataset[name]) for name in used) // spec.global_batch)
+        key = spec.key("sources", "all" if self.keep_order else spec.rank)
+        sources = [self._source(name, self._spec_of(name, spec)) for name in used]
+        return _Mixed(spec, steps, key, {name: self.weights[name] for name in used}, sources)
 
-    def _source(self, name: str, job: Job) -> Callable[[int], Span]:
+    def _source(self, name: str, spec: EpochSpec) -> Callable[[int], GlobalBatch]:
         """The source's span for the nth time that it is picked."""
 
         @lru_cache(maxsize=2)
         def order_of(number: int) -> Any:
-            order, cut_by = plan(self.samplers[name], replace(job, epoch=number))
-            if cut_by.world_size != job.world_size:
+            order, cut_by = plan_epoch(self.samplers[name], replace(spec, epoch=number))
+            if cut_by.world_size != spec.world_size:
                 raise ValueError(f"the sampler of source {name!r} must not shard or replicate by itself")
             return order
 
-        first, batch = order_of(0), job.global_batch
+        first, batch = order_of(0), spec.global_batch
         if isinstance(first, Flat):
             take = first.take if first.size is None else chain(first.size, lambda n: order_of(n).take)
-            return lambda count: Span(take, count * batch, (count + 1) * batch)
+            return lambda count: GlobalBatch(take, count * batch, (count + 1) * batch)
         if not first.steps:
             raise ValueError(f"the sampler of source {name!r} needs a length of at least one batch")
 
-        def span(count: int) -> Span:
+        def span(count: int) -> GlobalBatch:
             order = order_of(count // first.steps)
             return next(order.walk(count % first.steps % order.steps))  # type: ignore[no-any-return]
 
@@ -98,17 +98,22 @@ class Mixture(Sampler):
 
 class _Mixed(Order):
     def __init__(
-        self, job: Job, steps: int, key: int, weights: dict[str, float], sources: list[Callable[[int], Span]]
+        self,
+        spec: EpochSpec,
+        steps: int,
+        key: int,
+        weights: dict[str, float],
+        sources: list[Callable[[int], GlobalBatch]],
     ) -> None:
         self.steps, self._key, self._sources = steps, key, sources
-        self._first, self._last = job.epoch * steps, (job.epoch + 1) * steps
+        self._first, self._last = spec.epoch * steps, (spec.epoch + 1) * steps
         self._names, self._cumulative = list(weights), np.cumsum(list(weights.values()))
 
     def _picks(self, start: int, stop: int) -> Iterator[Indices]:
         for low in range(start, stop, _CHUNK):
             yield pick(self._cumulative, uniform(self._key, low, min(stop, low + _CHUNK)))
 
-    def walk(self, step: int = 0, position: int | None = None) -> Iterator[Span]:
+    def walk(self, step: int = 0, position: int | None = None) -> Iterator[GlobalBatch]:
         # How far each source has run follows from the picks so far, so no state holds it.
         counts = np.zeros(len(self._names), np.int64)
         for picks in self._picks(0, self._first + step):

@@ -1,13 +1,13 @@
 """``MultiLevel``: a shuffle that keeps to a few list files at a time."""
 
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
-from lit_prefetch._core.errors import whole
+from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import Indices, Permutation, derive, shuffled
-from lit_prefetch.samplers.order import Flat, Job, Order, Sampler, Span, Stepped, Take, chain
+from lit_prefetch._core.sample import Indexed
+from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, Sampler, Stepped, Take, chain
 
 
 class MultiLevel(Sampler):
@@ -24,23 +24,23 @@ class MultiLevel(Sampler):
     def __init__(self, *, files_at_once: int = 8, steps_per_epoch: int | None = None, endless: bool = False) -> None:
         if endless and steps_per_epoch is not None:
             raise ValueError("MultiLevel takes steps_per_epoch or endless, not both")
-        self.files_at_once = whole("files_at_once", files_at_once)
-        self.steps_per_epoch = None if steps_per_epoch is None else whole("steps_per_epoch", steps_per_epoch)
+        self.files_at_once = check_int("files_at_once", files_at_once)
+        self.steps_per_epoch = None if steps_per_epoch is None else check_int("steps_per_epoch", steps_per_epoch)
         self.endless = endless
 
-    def _counts(self, dataset: Any) -> Indices:
+    def _counts(self, dataset: Indexed) -> Indices:
         return np.asarray(getattr(dataset, "records_per_file", [len(dataset)]), np.int64)
 
-    def _order(self, job: Job) -> Order:
-        size, counts = len(job.dataset), self._counts(job.dataset)
+    def plan(self, spec: EpochSpec) -> Order:
+        size, counts = len(spec.dataset), self._counts(spec.dataset)
         if not size or (self.steps_per_epoch is None and not self.endless):
-            return Flat(job, size, self._pass(counts, self._key(job, job.epoch)))
+            return Flat(spec, size, self._pass(counts, spec.key(spec.epoch)))
         if self.steps_per_epoch is None:
-            return Flat(job, None, chain(size, lambda n: self._pass(counts, self._key(job, job.epoch, n))))
-        batch = job.global_batch
-        first = job.epoch * self.steps_per_epoch * batch
-        take = chain(size, lambda n: self._pass(counts, self._key(job, n)), first)
-        return Stepped(self.steps_per_epoch, lambda step: Span(take, step * batch, (step + 1) * batch))
+            return Flat(spec, None, chain(size, lambda n: self._pass(counts, spec.key(spec.epoch, n))))
+        batch = spec.global_batch
+        first = spec.epoch * self.steps_per_epoch * batch
+        take = chain(size, lambda n: self._pass(counts, spec.key(n)), first)
+        return Stepped(self.steps_per_epoch, lambda step: GlobalBatch(take, step * batch, (step + 1) * batch))
 
     def _pass(self, counts: Indices, key: int) -> Take:
         files = shuffled(key, len(counts))

@@ -8,16 +8,17 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from lit_prefetch._core.keys import Indices, derive, digest
-from lit_prefetch._core.sample import Size
+from lit_prefetch._core.sample import Indexed, Size
 
 # The dataset indices at positions start to stop.
 Take = Callable[[int, int], Indices]
 
 
 @dataclass(frozen=True)
-class Job:
+class EpochSpec:
     """All that an order may depend on."""
 
     dataset: Any
@@ -34,6 +35,9 @@ class Job:
     def global_batch(self) -> int:
         return self.batch_size * self.world_size
 
+    def key(self, *parts: int | str) -> int:
+        return derive(self.seed, "order", *parts)
+
     def once(self, owner: object, compute: Callable[[], Any]) -> Any:
         key = (id(owner), id(self.dataset), len(self.dataset))
         if key not in self.memo:
@@ -42,7 +46,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Draw:
+class RankBatch:
     """One rank's batch: what to load, and the global position that seeds its first sample."""
 
     indices: list[Any]
@@ -53,7 +57,7 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Span:
+class GlobalBatch:
     """One step of all ranks together: positions ``start`` to ``stop`` of ``take``."""
 
     take: Take
@@ -68,7 +72,7 @@ class Span:
     # The position to go on from, if the order can do so at any batch size and world size.
     after: int | None = None
 
-    def share(self, rank: int, world_size: int) -> Draw:
+    def share(self, rank: int, world_size: int) -> RankBatch:
         """A run of the span. A rank left without one repeats a real batch, and says so in ``padding``."""
         ranks = min(world_size, self.stop - self.start) if self.cuts is None else len(self.cuts) - 1
         owner = rank % ranks
@@ -79,7 +83,7 @@ class Span:
         else:
             low, high = self.cuts[owner : owner + 2]
         padding = high - low if rank >= ranks else 0
-        return Draw(self.take(low, high).tolist(), low + self.offset, padding, self.source, self.size)
+        return RankBatch(self.take(low, high).tolist(), low + self.offset, padding, self.source, self.size)
 
 
 class Order(ABC):
@@ -88,7 +92,7 @@ class Order(ABC):
     steps: int | None
 
     @abstractmethod
-    def walk(self, step: int = 0, position: int | None = None) -> Iterator[Span]:
+    def walk(self, step: int = 0, position: int | None = None) -> Iterator[GlobalBatch]:
         """The spans from ``step`` on. An order that can, goes on from ``position`` instead."""
 
     def step_at(self, position: int) -> int | None:
@@ -99,10 +103,10 @@ class Order(ABC):
 class Stepped(Order):
     """An order whose batches are made whole, and so depend on the global batch size."""
 
-    def __init__(self, steps: int | None, span: Callable[[int], Span | None]) -> None:
+    def __init__(self, steps: int | None, span: Callable[[int], GlobalBatch | None]) -> None:
         self.steps, self.span = steps, span
 
-    def walk(self, step: int = 0, position: int | None = None) -> Iterator[Span]:
+    def walk(self, step: int = 0, position: int | None = None) -> Iterator[GlobalBatch]:
         for number in itertools.count(step) if self.steps is None else range(step, self.steps):
             if (span := self.span(number)) is None:
                 return
@@ -112,37 +116,37 @@ class Stepped(Order):
 class Flat(Order):
     """A sequence of samples that any batch size and world size can cut up."""
 
-    def __init__(self, job: Job, size: int | None, take: Take) -> None:
-        self.size, self.take, self._job = size, take, job
+    def __init__(self, spec: EpochSpec, size: int | None, take: Take) -> None:
+        self.size, self.take, self._spec = size, take, spec
         self.steps = self._steps_from(0)
 
     def _steps_from(self, position: int) -> int | None:
         if self.size is None:
             return None
-        full, rest = divmod(max(0, self.size - position), self._job.global_batch)
-        return full + bool(rest and not self._job.drop_last)
+        full, rest = divmod(max(0, self.size - position), self._spec.global_batch)
+        return full + bool(rest and not self._spec.drop_last)
 
     def step_at(self, position: int) -> int:
         if self.steps is None:
-            return position // self._job.global_batch
+            return position // self._spec.global_batch
         return self.steps - (self._steps_from(position) or 0)
 
-    def walk(self, step: int = 0, position: int | None = None) -> Iterator[Span]:
+    def walk(self, step: int = 0, position: int | None = None) -> Iterator[GlobalBatch]:
         origin, first = (0, step) if position is None else (position, 0)
         steps = self._steps_from(origin)
         for number in itertools.count(first) if steps is None else range(first, steps):
             stop = self._edge(origin, number + 1)
-            yield Span(self.take, self._edge(origin, number), stop, after=stop)
+            yield GlobalBatch(self.take, self._edge(origin, number), stop, after=stop)
 
     def _edge(self, origin: int, number: int) -> int:
-        job = self._job
-        edge = origin + number * job.global_batch
+        spec = self._spec
+        edge = origin + number * spec.global_batch
         if self.size is None:
             return edge
         rest = self.size - edge
-        if number and 0 < rest < job.world_size and job.batch_size > 1 and not job.drop_last:
+        if number and 0 < rest < spec.world_size and spec.batch_size > 1 and not spec.drop_last:
             # Too few are left for every rank to get one: the last two steps share them evenly.
-            return self.size - (job.global_batch + rest) // 2
+            return self.size - (spec.global_batch + rest) // 2
         return min(edge, self.size)
 
 
@@ -162,42 +166,50 @@ def chain(size: int, one_pass: Callable[[int], Take], first: int = 0) -> Take:
     return take
 
 
-def table(indices: Any) -> Take:
+def table(indices: Indices) -> Take:
     return lambda start, stop: indices[start:stop]
 
 
-class Sampler(ABC):
-    """Describes the global order of an epoch. It holds no dataset, rank or seed."""
+class Sampler:
+    """The global order of an epoch, as a pure function. A subclass defines ``indices``.
 
-    @abstractmethod
-    def _order(self, job: Job) -> Order: ...
+    The loader cuts that order into ranks' batches, may ask for it early, and resumes it on any number of ranks.
+    A checkpoint knows a sampler by its class and its attributes without an underscore.
+    """
 
-    def _prepare(self, job: Job) -> None:  # noqa: B027
+    def indices(self, dataset: Indexed, seed: int, epoch: int) -> ArrayLike:
+        """The dataset indices of an epoch over all ranks. They may depend on the arguments and on ``self`` alone."""
+        raise NotImplementedError(f"{type(self).__name__} must define indices(dataset, seed, epoch)")
+
+    def plan(self, spec: EpochSpec) -> Order:
+        indices = np.array(self.indices(spec.dataset, spec.seed, spec.epoch))
+        if indices.ndim != 1 or (len(indices) and indices.dtype.kind not in "iu"):
+            raise TypeError(f"{type(self).__name__}.indices must return a flat list of whole numbers")
+        return Flat(spec, len(indices), table(indices))
+
+    def prepare(self, spec: EpochSpec) -> None:
         """Called first, with the true rank and world size."""
 
-    def _shards(self, world_size: int) -> bool:
+    def is_sharded(self, world_size: int) -> bool:
         """Whether ranks divide the order among them. If not, each takes it whole."""
         return True
 
-    def _is_pure(self) -> bool:
+    def is_pure(self) -> bool:
         """Whether an order may be made early, on any thread, and comes out the same on every rank."""
         return True
 
-    def _key(self, job: Job, *parts: int | str) -> int:
-        return derive(job.seed, "order", *parts)
-
     def __repr__(self) -> str:
         # Checkpoints store this to tell whether the sampler has changed.
-        def show(value: Any) -> str:
+        def show(value: object) -> str:
             return f"<{digest(np.ascontiguousarray(value))}>" if isinstance(value, np.ndarray) else repr(value)
 
         options = (f"{name}={show(value)}" for name, value in vars(self).items() if not name.startswith("_"))
         return f"{type(self).__name__}({', '.join(options)})"
 
 
-def plan(sampler: Sampler, job: Job) -> tuple[Order, Job]:
-    """The order, and the job to cut it by: that of a lone rank where the ranks do not divide it."""
-    sampler._prepare(job)
-    if not sampler._shards(job.world_size):
-        job = replace(job, rank=0, world_size=1)
-    return sampler._order(job), job
+def plan_epoch(sampler: Sampler, spec: EpochSpec) -> tuple[Order, EpochSpec]:
+    """The order, and the spec to cut it by: that of a lone rank where the ranks do not divide it."""
+    sampler.prepare(spec)
+    if not sampler.is_sharded(spec.world_size):
+        spec = replace(spec, rank=0, world_size=1)
+    return sampler.plan(spec), spec

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lit_prefetch._core.errors import whole
+from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import uniform
+from lit_prefetch._core.sample import Indexed
 from lit_prefetch.samplers.columns import class_numbers, one_each
-from lit_prefetch.samplers.order import Flat, Job, Order, Sampler, table
+from lit_prefetch.samplers.order import EpochSpec, Flat, Order, Sampler, table
 
 
 def checked_weights(weights: ArrayLike) -> NDArray[np.float64]:
@@ -43,26 +44,26 @@ class Weighted(Sampler):
             raise ValueError("Weighted takes weights or labels, not both")
         self.weights = None if weights is None else checked_weights(weights)
         self.labels = None if labels is None else np.asarray(labels)
-        self.num_samples = None if num_samples is None else whole("num_samples", num_samples)
+        self.num_samples = None if num_samples is None else check_int("num_samples", num_samples)
         self.replacement = replacement
 
-    def _weights(self, dataset: Any) -> NDArray[Any]:
+    def _weights(self, dataset: Indexed) -> NDArray[Any]:
         if self.weights is not None:
             return one_each("weights", self.weights, dataset)
         classes = class_numbers(dataset, self.labels, self)
         return np.asarray(1.0 / np.bincount(classes)[classes])
 
-    def _order(self, job: Job) -> Order:
-        key = self._key(job, job.epoch)
+    def plan(self, spec: EpochSpec) -> Order:
+        key = spec.key(spec.epoch)
         if self.replacement:
-            cumulative = job.once(self, lambda: np.cumsum(self._weights(job.dataset)))
-            size = self.num_samples or len(job.dataset)
-            return Flat(job, size, lambda start, stop: pick(cumulative, uniform(key, start, stop)))
-        weights = self._weights(job.dataset)
+            cumulative = spec.once(self, lambda: np.cumsum(self._weights(spec.dataset)))
+            size = self.num_samples or len(spec.dataset)
+            return Flat(spec, size, lambda start, stop: pick(cumulative, uniform(key, start, stop)))
+        weights = self._weights(spec.dataset)
         possible = np.flatnonzero(weights)
         size = self.num_samples or len(possible)
         if size > len(possible):
             raise ValueError(f"cannot draw {size} of {len(possible)} samples without replacement")
         # The order in which exponential clocks with these rates ring is a draw without replacement.
         rings = -np.log1p(-uniform(key, 0, len(possible))) / weights[possible]
-        return Flat(job, size, table(possible[np.argsort(rings, kind="stable")]))
+        return Flat(spec, size, table(possible[np.argsort(rings, kind="stable")]))

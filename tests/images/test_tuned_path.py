@@ -7,9 +7,11 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from lit_prefetch import DataError, Loader, read_image
-from lit_prefetch._loading import collate
+from lit_prefetch._storage import files as storage
+from lit_prefetch._workers import collate
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop, jpeg
+from lit_prefetch.images._kernel import on_grid
 from tests.helpers import encode, picture
 from tests.images.test_read_image import error, tagged
 
@@ -31,7 +33,7 @@ def error_against_pillow(data, count=2, orientation=1):
 
     def reference(image):
         crop, size = data.transform, image.size[::-1]
-        view = crop._choose(size, crop._shrink(size), orientation)
+        view = on_grid(crop.views(size)[0], size, crop.reduction(size), orientation)
         box = image.crop((view.left, view.top, view.left + view.width, view.top + view.height))
         pixels = np.array(box.resize(view.size[::-1], Image.Resampling.BILINEAR))
         return torch.from_numpy(pixels[:, ::-1].copy() if view.flip else pixels).permute(2, 0, 1)
@@ -52,8 +54,8 @@ def test_real_photos_give_pillows_crop(real_data):
 @pytest.mark.parametrize("orientation", [1, 3, 6, 8])
 def test_a_reduced_decode_stays_close_and_can_be_turned_off(tmp_path, orientation):
     root = folder_of(tmp_path / "data", [tagged(orientation, image=picture(1201, 1603).resize((2403, 1801)))] * 3)
-    assert RandomResizedCrop(64)._shrink((1801, 2403)) == 4
-    assert RandomResizedCrop(64, reduced_decode=False)._shrink((1801, 2403)) == 1
+    assert RandomResizedCrop(64).reduction((1801, 2403)) == 4
+    assert RandomResizedCrop(64, reduced_decode=False).reduction((1801, 2403)) == 1
     assert error_against_pillow(ImageFolder(root, RandomResizedCrop(64)), 2, orientation) < 0.5
 
 
@@ -81,7 +83,7 @@ def test_center_crop_is_torchvisions(tmp_path, size):
 
 
 def test_random_crops_are_distributed_as_torchvisions():
-    ours = np.array([RandomResizedCrop(8)._choose((300, 500), 1)[:4] for _ in range(3000)])
+    ours = np.array([RandomResizedCrop(8).views((300, 500))[0][:4] for _ in range(3000)])
     theirs = v2.RandomResizedCrop.get_params
     theirs = np.array([theirs(torch.empty(3, 300, 500), (0.08, 1), (3 / 4, 4 / 3)) for _ in range(3000)])
     assert ours.mean(0) == pytest.approx(theirs.mean(0), rel=0.06) and ours.std(0) == pytest.approx(
@@ -94,7 +96,7 @@ def test_odd_files_share_a_batch_that_is_written_in_place(tmp_path, monkeypatch)
     wide = Image.fromarray(np.full((1, 900), 25700, np.uint16))
     files = [encode(grey), encode(grey.convert("CMYK")), encode(grey.convert("P"), "GIF"), encode(wide, "PNG")]
     stacked = []
-    monkeypatch.setattr(collate, "collate_tensor_fn", stacked.append)
+    monkeypatch.setattr(collate, "stack_for_collate", stacked.append)
     for crop in (CenterCrop(8), RandomResizedCrop(8)):
         batch = epochs(ImageFolder(folder_of(tmp_path / type(crop).__name__, files), crop), 1, num_workers=2)
         assert batch.shape == (4, 3, 8, 8) and (batch.int() - 100).abs().max() <= 1 and not stacked
@@ -104,7 +106,7 @@ def test_odd_files_share_a_batch_that_is_written_in_place(tmp_path, monkeypatch)
 def test_the_cache_changes_no_pixel_and_keeps_its_budget(folder, cache, monkeypatch):
     expected = epochs(ImageFolder(folder, RandomResizedCrop(8)), 3)
     data, reads = ImageFolder(folder, RandomResizedCrop(8), cache), []
-    monkeypatch.setattr(data, "_image_bytes", lambda n: reads.append(n) or ImageFolder._image_bytes(data, n))
+    monkeypatch.setattr(storage, "read", lambda path, read=storage.read: reads.append(path) or read(path))
     assert torch.equal(epochs(data, 3, num_workers=2), expected) and not torch.equal(expected[:12], expected[12:24])
     assert 0 < data._cache.used <= data._cache.budget
     assert len(reads) < 20 if cache == "1GB" else 20 < len(reads) < 36

@@ -3,7 +3,6 @@
 import multiprocessing
 import pickle
 import threading
-import time
 
 import pytest
 import torch
@@ -15,7 +14,19 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from lit_prefetch import Loader, PrefetchCallback, Prefetcher
 from lit_prefetch._loading.backoff import Backoff
-from tests.helpers import Numbers, Recorder, Stream, flat, nothing_left, our_threads, plain, trainer, until
+from tests.helpers import (
+    Numbers,
+    Recorder,
+    Stream,
+    flat,
+    is_waiting_in,
+    nothing_left,
+    our_threads,
+    plain,
+    producers_are_idle,
+    trainer,
+    until,
+)
 
 
 def shuffled(size=14, **options):
@@ -197,7 +208,7 @@ def test_reloading_keeps_threads_and_processes_flat():
 
 @pytest.mark.parametrize("limit", [{"limit_train_batches": 3}, {"max_steps": 3}])
 def test_it_reads_no_further_than_the_loop_will(limit):
-    data, wait = Numbers(99), LambdaCallback(on_train_batch_end=lambda *_: time.sleep(0.02))
+    data, wait = Numbers(99), LambdaCallback(on_train_batch_end=lambda *_: until(producers_are_idle))
     trainer(callbacks=[PrefetchCallback(), wait], max_epochs=1, **limit).fit(Recorder(), DataLoader(data))
     assert data._loaded == [0, 1, 2]
 
@@ -218,19 +229,24 @@ def test_it_loads_during_the_step():
 
 
 def test_loaders_that_share_a_dataset_never_enter_it_together():
-    class OneAtATime(Numbers):
-        lock = threading.Lock()
+    inside, validating = threading.Lock(), threading.Event()
 
+    class OneAtATime(Numbers):
         def __getitem__(self, index):
-            assert self.lock.acquire(blocking=False)
-            time.sleep(0.002)
-            self.lock.release()
+            assert inside.acquire(blocking=False)
+            if index == 3 and not validating.is_set():  # Stay inside until validation has asked for a batch.
+                assert validating.wait(20)
+                until(lambda: is_waiting_in(threading.main_thread(), "_load"))
+            inside.release()
             return super().__getitem__(index)
 
     data = OneAtATime(12)
-    seen, *_ = fit(
-        [PrefetchCallback()], train=lambda: DataLoader(data), val=lambda: DataLoader(data), val_check_interval=3
+    begin = LambdaCallback(
+        on_train_batch_end=lambda t, *_: t.global_step == 3 and until(inside.locked),
+        on_validation_start=lambda *_: validating.set(),
     )
+    options = {"val_check_interval": 3, "num_sanity_val_steps": 0, "callbacks": [begin]}
+    seen, *_ = fit([PrefetchCallback()], train=lambda: DataLoader(data), val=lambda: DataLoader(data), **options)
     assert len(seen["train"]) == 24
 
 
@@ -259,7 +275,18 @@ def test_the_users_objects_come_back_as_they_were():
     assert all(a is b for a, b in zip(loaders.flattened, originals, strict=True)) and kinds == [True]
     assert runner.callbacks == [callback, look] and "process_dataloader" not in vars(runner.strategy)
     assert pickle.loads(pickle.dumps(callback)).stats["train"].steps == 6
-    assert not torch.cuda.is_initialized() or torch.cuda.is_available()
+
+
+def test_a_run_on_the_cpu_never_initialises_cuda(monkeypatch):
+    touched = []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", lambda: touched.append(1))
+    for name in ("Stream", "Event", "set_device", "current_device", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, lambda *_, name=name, **__: touched.append(name))
+    fit([])
+    by_lightning = len(touched)
+    fit([PrefetchCallback(device_transform=abs)])
+    assert len(touched) == 2 * by_lightning
 
 
 @pytest.mark.parametrize(
@@ -290,16 +317,21 @@ def test_a_true_precision_does_not_leak_into_the_dataset(precision):
 
     class Watching(Numbers):
         def __getitem__(self, index):
-            time.sleep(0.003)
+            if index == 1:  # Go on once the step has either begun, or is waiting for this thread.
+                until(lambda: torch.get_default_dtype() != torch.float32 or is_waiting_in(main, "pause"))
             dtypes.add(torch.zeros(1).dtype)
             return super().__getitem__(index)
 
     class SlowStep(Recorder):
+        def on_train_batch_start(self, *_):
+            until(lambda: any(is_waiting_in(thread, "until") for thread in our_threads()) or len(data._loaded) > 1)
+
         def training_step(self, batch):
-            time.sleep(0.01)
+            until(lambda: len(data._loaded) > 1)
             return super().training_step(batch)
 
-    trainer(callbacks=[PrefetchCallback()], precision=precision).fit(SlowStep(), DataLoader(Watching(8)))
+    data, main = Watching(8), threading.main_thread()
+    trainer(callbacks=[PrefetchCallback()], precision=precision, max_epochs=1).fit(SlowStep(), DataLoader(data))
     assert dtypes == {torch.float32}
 
 

@@ -1,5 +1,4 @@
 import pickle
-import time
 
 import pytest
 import torch
@@ -10,7 +9,18 @@ from torch.utils.data import DataLoader
 
 from lit_prefetch import CombinedSources, DataError, Loader, PrefetchCallback, PrefetchDataModule
 from lit_prefetch.samplers import MultiFold
-from tests.helpers import Numbers, Recorder, Stream, flat, nothing_left, our_threads, plain, trainer, until
+from tests.helpers import (
+    Numbers,
+    Recorder,
+    Stream,
+    flat,
+    nothing_left,
+    our_threads,
+    plain,
+    producers_are_idle,
+    trainer,
+    until,
+)
 
 
 def module(train=None, val=None, **options):
@@ -126,7 +136,7 @@ class ByEpoch(Numbers):
 @pytest.mark.parametrize("why", ["set_epoch", "reload", "by_hand"])
 def test_overlap_is_off_where_data_may_change(why):
     train, loaded = (ByEpoch if why == "set_epoch" else Numbers)(8), []
-    look = LambdaCallback(on_train_epoch_end=lambda *_: time.sleep(0.05) or loaded.append(len(train._loaded)))
+    look = LambdaCallback(on_train_epoch_end=lambda *_: until(producers_are_idle) or loaded.append(len(train._loaded)))
     data = module(train, overlap_epochs=why != "by_hand")
     seen = fit(data, callbacks=[look], reload_dataloaders_every_n_epochs=int(why == "reload"))
     assert loaded == [8, 16] and min(flat(seen["train"][2:])) == 100 * (why == "set_epoch")
@@ -136,7 +146,7 @@ def test_overlap_is_off_where_data_may_change(why):
 def test_batches_loaded_early_are_dropped_if_the_dataset_was_changed(workers):
     train = Numbers(8)
     change = LambdaCallback(
-        on_train_epoch_start=lambda t, _: time.sleep(0.05) or setattr(train, "first", 100 * t.current_epoch)
+        on_train_epoch_start=lambda t, _: until(producers_are_idle) or setattr(train, "first", 100 * t.current_epoch)
     )
     seen = fit(module(train, num_workers=workers), callbacks=[change])
     assert sorted(flat(seen["train"][2:])) == list(range(100, 108))

@@ -15,7 +15,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, d
 from torchvision.transforms import v2
 
 from lit_prefetch import DataError, Loader
-from lit_prefetch._loading import thread_workers
+from lit_prefetch._workers import thread_workers
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop
 from tests.helpers import Numbers, Stream, flat, ids, nothing_left, plain
@@ -150,10 +150,11 @@ def test_auto_adds_threads_while_loading_waits_on_io():
         Computed(lambda n: time.sleep(0.02) or n, 10**6), 8, num_workers="auto", worker_type="thread"
     ) as loader:
         at_first = loader.num_workers
-        for number, batch in enumerate(loader):
+        for number, batch in zip(range(200), loader, strict=False):
             assert batch.tolist() == list(range(8 * number, 8 * number + 8))
             if loader.num_workers > at_first:
                 break
+        assert loader.num_workers > at_first
 
 
 @pytest.mark.parametrize("connections, settled", [(1000, 64), (8, 16)])

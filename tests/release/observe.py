@@ -112,7 +112,7 @@ def draws():
         "collate": list(Loader(range(4), 2, seed=5, collate_fn=raw)),
         "stream": plain(list(Loader(Drawing(4), 2, seed=5))),
         "device": list(Prefetcher(Loader(range(4), 2, seed=5), "cpu", device_transform=noise)),
-        "replacement": plain(list(Loader(Numbers(40, bad=[1]), 4, seed=5, max_bad_samples=1))[0]),
+        "replacement": plain(next(iter(Loader(Numbers(40, bad=[1]), 4, seed=5, max_bad_samples=1)))),
     }
 
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from lit_prefetch import Loader
 from lit_prefetch import samplers as s
-from lit_prefetch.samplers.order import Job, plan
+from lit_prefetch.samplers.order import EpochSpec, plan_epoch
 from tests.helpers import Numbers, flat, plain
 from tests.samplers.cases import CASES, DEPEND_ON_WORLD_SIZE
 
@@ -15,7 +15,7 @@ worlds = st.one_of(st.integers(1, 9), st.sampled_from([64, 1000, 1024]))
 
 
 def draws(sampler, size, batch, world, drop_last=False):
-    order, _ = plan(sampler, Job(Numbers(size), 7, 1, batch, 0, world, drop_last))
+    order, _ = plan_epoch(sampler, EpochSpec(Numbers(size), 7, 1, batch, 0, world, drop_last))
     steps = [[span.share(rank, world) for rank in range(world)] for span in order.walk()]
     assert len(steps) == order.steps
     return steps
@@ -49,8 +49,8 @@ def test_buckets_on_any_ranks(size, batch, world, drop_last):
 @seeded
 @given(st.integers(1, 5000), st.integers(1, 9), worlds, st.integers(1, 9), worlds, st.floats(0, 1))
 def test_the_rest_of_an_epoch_at_any_other_size(size, batch, world, new_batch, new_world, part):
-    before, _ = plan(s.Shuffle(), Job(range(size), 0, 0, batch, 0, world))
-    after, _ = plan(s.Shuffle(), Job(range(size), 0, 0, new_batch, 0, new_world))
+    before, _ = plan_epoch(s.Shuffle(), EpochSpec(range(size), 0, 0, batch, 0, world))
+    after, _ = plan_epoch(s.Shuffle(), EpochSpec(range(size), 0, 0, new_batch, 0, new_world))
     done = list(itertools.islice(before.walk(), int(part * before.steps)))
     position = done[-1].stop if done else 0
     rest = list(after.walk(0, position))
@@ -91,4 +91,4 @@ def test_a_state_resumes_at_every_step_without_loading_the_skipped(name):
         resumed.load_state_dict(states[done - 1])
         rest = list(itertools.islice(itertools.chain(resumed, resumed, resumed), 11))
         assert plain(rest) == batches[done : done + 11]
-        assert sum(len(data._loaded) for data in resumed._sources().values()) == len(flat(rest))
+        assert sum(len(data._loaded) for data in resumed._source.settings.datasets().values()) == len(flat(rest))

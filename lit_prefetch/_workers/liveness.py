@@ -8,25 +8,24 @@ import os
 import queue
 import select
 import signal
-import threading
 import time
 import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch.utils.data._utils import signal_handling
+from lit_prefetch._core.torch_internals import WorkerIterator
 
 _POLL = 0.1
 # A dying process closes its sockets a moment before it has an exit code.
 _DYING = 1.0
-_LACKS = {signal.SIGKILL: "memory", signal.SIGBUS: "shared memory"} if os.name == "posix" else {}
+_LACKS: dict[int, str] = {signal.SIGKILL: "memory", signal.SIGBUS: "shared memory"} if os.name == "posix" else {}
 
 
-def death(iterator: Any) -> str | None:
+def death(iterator: object) -> str | None:
     """How a worker that was still needed has ended, if one has."""
-    for worker, needed in zip(iterator._workers, iterator._workers_status, strict=True):
-        if (needed or iterator._persistent_workers) and (code := worker.exitcode) is not None:
+    for worker in WorkerIterator(iterator).needed_workers():
+        if (code := worker.exitcode) is not None:
             how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
             hint = f"; it may have run out of {_LACKS[-code]}" if -code in _LACKS else ""
             return f"a loader's worker process (pid {worker.pid}) {how}{hint}"
@@ -72,10 +71,9 @@ class _Results:
                 raise
 
 
-def watch(iterator: Any, error: type[BaseException] = RuntimeError) -> None:
+def watch(iterator: object, error: type[BaseException] = RuntimeError) -> None:
     """Make a wait for a dead worker end in ``error``. Anything but torch's multi-process iterator is left alone."""
-    parts = getattr(iterator, "__dict__", {})
-    if not parts.keys() >= {"_data_queue", "_workers", "_workers_status", "_persistent_workers"}:
+    if not WorkerIterator.is_one(iterator):
         return
     owner = weakref.proxy(iterator)  # It must still shut down as soon as it is dropped.
 
@@ -83,25 +81,5 @@ def watch(iterator: Any, error: type[BaseException] = RuntimeError) -> None:
         if (message := death(owner)) is not None:
             raise error(message)
 
-    if not is_watched(iterator):
-        iterator._data_queue = _Results(iterator._data_queue, check)
-
-
-def is_watched(iterator: Any) -> bool:
-    return isinstance(getattr(iterator, "_data_queue", None), _Results)
-
-
-def silence_sigchld(iterator: Any) -> None:
-    """The handler raises once for each set of workers, so a second error could break off the first one's clean-up."""
-    if iterator._worker_pids_set:
-        signal_handling._remove_worker_pids(id(iterator))  # type: ignore[attr-defined]
-        iterator._worker_pids_set = False
-
-
-def shut_down(iterator: Any) -> None:
-    if any(worker.exitcode for worker in iterator._workers):
-        # One may have died holding the lock of the result queue, or that of the event which ends the others.
-        for worker in iterator._workers:
-            worker.kill()
-        iterator._workers_done_event = threading.Event()
-    iterator._shutdown_workers()
+    if not isinstance((inside := WorkerIterator(iterator)).results, _Results):
+        inside.replace_results(_Results(inside.results, check))

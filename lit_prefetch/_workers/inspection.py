@@ -9,17 +9,19 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from lit_prefetch._core.keys import digest
+from lit_prefetch._core.torch_internals import edit_count
+from lit_prefetch._core.traits import has_trait
 from lit_prefetch.datasets.base import BuiltIn
 
 Sources = Mapping[str | None, Any]
 
 
-def is_stream(dataset: Any) -> bool:
+def is_stream(dataset: object) -> bool:
     indexed = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
     return isinstance(dataset, IterableDataset) or not indexed
 
 
-def parts(dataset: Any) -> Iterator[Any]:
+def parts(dataset: object) -> Iterator[Any]:
     """A dataset, and all those inside it if it is a ``Subset`` or a ``ConcatDataset``."""
     yield dataset
     inside = [dataset.dataset] if isinstance(dataset, Subset) else []
@@ -27,7 +29,7 @@ def parts(dataset: Any) -> Iterator[Any]:
         yield from parts(inner)
 
 
-def hooks(dataset: Any, name: str) -> list[Any]:
+def hooks(dataset: object, name: str) -> list[Any]:
     """The methods of that name on the dataset and on its parts."""
     return [hook for part in parts(dataset) if callable(hook := getattr(part, name, None))]
 
@@ -45,7 +47,7 @@ def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
             return dataset, index
 
 
-def loads_in_batches(dataset: Any) -> bool:
+def loads_in_batches(dataset: object) -> bool:
     # Subset has a __getitems__ of its own, which loads one by one unless the dataset inside has one.
     while type(dataset) is Subset:
         dataset = dataset.dataset
@@ -54,15 +56,14 @@ def loads_in_batches(dataset: Any) -> bool:
     return callable(getattr(dataset, "__getitems__", None))
 
 
-def suits_threads(dataset: Any) -> bool:
-    """Whether all its code is known to be thread-safe, and to draw from ``sample_rng`` alone."""
+def all_parts_have(dataset: object, trait: str) -> bool:
+    """Whether all of a dataset's code is declared ``thread_safe``, or is ``known_code``."""
     return all(
-        part._suits_threads() if isinstance(part, BuiltIn) else type(part) in (Subset, ConcatDataset, TensorDataset)
-        for part in parts(dataset)
+        type(part) in (Subset, ConcatDataset, TensorDataset) or has_trait(part, trait) for part in parts(dataset)
     )
 
 
-def sample_path(dataset: Any, index: Any) -> str | None:
+def sample_path(dataset: Any, index: object) -> str | None:
     with suppress(Exception):  # This serves an error message, and must not raise another in its place.
         dataset, index = locate(dataset, index)
         if hasattr(dataset, "sample_path"):
@@ -80,12 +81,12 @@ def fingerprint(dataset: Any) -> str:
     """Tells a checkpoint's dataset from another: by length, and for the built-in ones by their samples."""
     if is_stream(dataset):
         return type(dataset).__name__
-    marks = [part._fingerprint().encode() for part in parts(dataset) if isinstance(part, BuiltIn)]
+    marks = [part.fingerprint().encode() for part in parts(dataset) if isinstance(part, BuiltIn)]
     marks += [torch.as_tensor(part.indices).numpy().tobytes() for part in parts(dataset) if isinstance(part, Subset)]
     return f"{type(dataset).__name__} of {len(dataset)}" + (f" ({digest(*marks)})" if marks else "")
 
 
-def appearance(value: Any, depth: int = 4) -> Any:
+def appearance(value: object, depth: int = 4) -> Any:
     """A shallow picture of an object, which changes when code sets an attribute on it or on its transforms.
 
     Workers and batches that were made before such a change are stale.
@@ -93,7 +94,7 @@ def appearance(value: Any, depth: int = 4) -> Any:
     if value is None or isinstance(value, str | int | float):
         return repr(value)
     if isinstance(value, torch.Tensor):
-        return id(value), 0 if value.is_inference() else value._version
+        return id(value), edit_count(value)
     if isinstance(value, list | tuple | dict):
         # Settings and lists of transforms are looked into. Not so a log or a cache, which loading itself fills.
         if not depth or not 0 < len(value) <= 32:

@@ -13,7 +13,8 @@ from lit_prefetch._core.closing import close
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.private_rng import PrivateRandom
 from lit_prefetch._core.sample import restored
-from lit_prefetch._loading.fetch import Fetcher, explain, seed_sample
+from lit_prefetch._core.torch_internals import set_worker_info
+from lit_prefetch._workers.fetch import Fetcher, explain, seed_sample
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class StreamReader:
                     reader._shards_itself = True
                 return super().__getattribute__(name)
 
-        object.__setattr__(info, "__class__", Watched)
+        set_worker_info(__class__=Watched)
 
     def read(self, task: StreamTask, worker: int = 0) -> Piece:
         if task.fresh:

@@ -4,18 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch.utils.data._utils.collate import collate as torch_collate
-from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.sample import BatchBuffer
+from lit_prefetch._core.torch_internals import collate_with, stack_for_collate
 
 
 class CollateError(DataError, RuntimeError):
     """Also a ``RuntimeError``, which is what torch raises here."""
 
 
-def _outline(value: Any) -> str:
+def _outline(value: object) -> str:
     if hasattr(value, "shape"):
         return f"shape {tuple(value.shape)}"
     if isinstance(value, Mapping):
@@ -49,15 +48,15 @@ def collate(
 ) -> Any:
     """Collate ``samples``, known as ``names``. Tensors that are on some device are stacked on ``device``."""
 
-    def stack(tensors: list[torch.Tensor], **_: Any) -> Any:
+    def stack(tensors: list[torch.Tensor], **_: object) -> Any:
         if buffer is not None and (images := buffer.holding(tensors)) is not None:
             return images
         if (away := next((tensor for tensor in tensors if not tensor.is_cpu), None)) is not None:
             return torch.stack([tensor.to(device or away.device) for tensor in tensors])
-        return collate_tensor_fn(tensors)
+        return stack_for_collate(tensors)
 
     try:
-        return torch_collate(samples, collate_fn_map={**default_collate_fn_map, torch.Tensor: stack})
+        return collate_with(samples, stack)
     except (RuntimeError, KeyError, TypeError, ValueError) as error:
         if found := _mismatch(samples, names or range(len(samples)), "sample"):
             raise CollateError(f"cannot collate: {found}; make them equal, or pass a collate_fn") from error

@@ -16,7 +16,7 @@ import torch
 from lit_prefetch._core import gate
 from lit_prefetch._core.ambient import Ambient
 from lit_prefetch._core.producer import GRACE
-from lit_prefetch._loading.fetch import Fetched, Fetcher, Task
+from lit_prefetch._workers.fetch import BatchTask, Fetcher, LoadedBatch
 
 _MOST_THREADS = 64
 _starting = threading.Lock()
@@ -25,14 +25,14 @@ _starting = threading.Lock()
 class _Batch:
     """One batch in the pool. The thread that loads its last rows collates it."""
 
-    def __init__(self, fetcher: Fetcher, task: Task, threads: int, ambient: Ambient) -> None:
+    def __init__(self, fetcher: Fetcher, task: BatchTask, threads: int, ambient: Ambient) -> None:
         self._fetcher, self._work, self._ambient = fetcher, fetcher.begin(task), ambient
-        rows = len(task.draw.indices)
-        each = math.ceil(rows / (2 * threads)) if fetcher.is_divisible(task.draw.source) else rows
+        rows = len(task.batch.indices)
+        each = math.ceil(rows / (2 * threads)) if fetcher.is_divisible(task.batch.source) else rows
         self.pieces = [(start, min(rows, start + each)) for start in range(0, rows, each)]
         self._left, self._lock = len(self.pieces), threading.Lock()
         self._errors: dict[int, BaseException] = {}
-        self._result: Fetched | None = None
+        self._result: LoadedBatch | None = None
         self.done = threading.Event()
         self.cancelled = False
         self.rows, self.threads = rows, threads
@@ -60,7 +60,7 @@ class _Batch:
                 self._errors[0] = error
             self.done.set()
 
-    def result(self) -> Fetched:
+    def result(self) -> LoadedBatch:
         if self._result is None:
             raise (self._errors.pop(min(self._errors)) if self._errors else RuntimeError("the loader was closed"))
         return self._result
@@ -117,7 +117,7 @@ class ThreadWorkers:
     def count(self) -> int:
         return len(self._threads)
 
-    def run(self, tasks: Iterator[Task], timeout: float | None) -> Iterator[Fetched]:
+    def run(self, tasks: Iterator[BatchTask], timeout: float | None) -> Iterator[LoadedBatch]:
         pending: deque[_Batch] = deque()
         ambient = Ambient(self._fetcher.device)
         if self._growth:

@@ -2,24 +2,25 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from multiprocessing.context import BaseContext
 from typing import Any
 
 from lit_prefetch._core.cpus import auto_workers, usable_cpus
-from lit_prefetch._loading import inspection
-from lit_prefetch._loading.fetch import Fetched, Fetcher, Task
-from lit_prefetch._loading.process_workers import ProcessWorkers
-from lit_prefetch._loading.stream import Piece, StreamReader, StreamTask
-from lit_prefetch._loading.thread_workers import ThreadWorkers
+from lit_prefetch._workers import inspection
+from lit_prefetch._workers.fetch import BatchTask, Fetcher, LoadedBatch
+from lit_prefetch._workers.process_workers import ProcessWorkers
+from lit_prefetch._workers.stream import Piece, StreamReader, StreamTask
+from lit_prefetch._workers.thread_workers import ThreadWorkers
 
 
-@dataclass(frozen=True)
+@dataclass
 class WorkerOptions:
-    count: int | str
-    kind: str
-    init: Callable[[int], None] | None
+    num_workers: int | str
+    worker_type: str
+    worker_init_fn: Callable[[int], None] | None
     prefetch_factor: int
-    persistent: bool
-    context: Any
+    persistent_workers: bool
+    multiprocessing_context: BaseContext | str | None
     timeout: float | None
 
 
@@ -43,16 +44,17 @@ class _Worker:
             init(number)
 
     def start_process(self, number: int) -> None:
-        self._fetcher.in_process, self._number = True, number
+        self._fetcher.move_into_process()
+        self._number = number
         if inspection.is_stream(self._fetcher.sources.get(None, ())):
             self._reader.watch()
         self.start(number)
 
-    def handle(self, task: Task | StreamTask) -> Fetched | Piece:
+    def handle(self, task: BatchTask | StreamTask) -> LoadedBatch | Piece:
         if task.epoch != self._epoch:
             self._epoch = task.epoch
             set_epoch(self._fetcher, task.epoch)
-        return self._fetcher.run(task) if isinstance(task, Task) else self._reader.read(task, self._number)
+        return self._fetcher.run(task) if isinstance(task, BatchTask) else self._reader.read(task, self._number)
 
 
 class Engine:
@@ -62,14 +64,14 @@ class Engine:
         self.fetcher, self._options, self._seed = fetcher, options, seed
         datasets = list(fetcher.sources.values())
         own = [hook for dataset in datasets for hook in inspection.hooks(dataset, "worker_init_fn")]
-        self._inits = [options.init] if options.init else list(dict.fromkeys(own))
-        self.kind = options.kind
+        self._inits = [options.worker_init_fn] if options.worker_init_fn else list(dict.fromkeys(own))
+        self.kind = options.worker_type
         if self.kind == "auto":
-            self.kind = "thread" if fetcher.is_known_code() and not self._inits else "process"
-        self._cpus = usable_cpus(local_ranks) if options.count == "auto" else None
-        self._count = options.count if isinstance(options.count, int) else auto_workers(local_ranks)
+            self.kind = "thread" if fetcher.is_thread_safe() and not self._inits else "process"
+        self._cpus = usable_cpus(local_ranks) if options.num_workers == "auto" else None
+        self._count = options.num_workers if isinstance(options.num_workers, int) else auto_workers(local_ranks)
         gathers = all(map(fetcher.is_a_gather, fetcher.sources)) and not self._inits
-        if options.count == "auto" and options.kind == "auto" and gathers:
+        if options.num_workers == "auto" and options.worker_type == "auto" and gathers:
             self._count = 0  # Handing a batch to a worker costs more than indexing it.
         if self.kind == "thread" and inspection.is_stream(datasets[0]):
             self._count = 0  # One iterator cannot be shared.
@@ -113,7 +115,7 @@ class Engine:
             self._count,
             worker.start_process,
             seed=self._seed,
-            persistent=options.persistent,
+            persistent=options.persistent_workers,
             prefetch_factor=options.prefetch_factor,
-            multiprocessing_context=options.context,
+            multiprocessing_context=options.multiprocessing_context,
         )

@@ -9,8 +9,8 @@ from typing import IO
 
 from filelock import FileLock
 
-from lit_prefetch._core import files
 from lit_prefetch._core.keys import derive
+from lit_prefetch._storage import files
 
 
 def cache_folder() -> Path:

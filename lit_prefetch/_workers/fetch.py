@@ -11,17 +11,18 @@ from torch.utils.data import TensorDataset, default_convert
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import derive, key_at
 from lit_prefetch._core.private_rng import PrivateRandom, seed_process
-from lit_prefetch._core.sample import BatchBuffer, current, finished, restored
-from lit_prefetch._loading import inspection
-from lit_prefetch._loading.collate import collate
-from lit_prefetch.samplers.order import Draw
+from lit_prefetch._core.sample import BatchBuffer, current, mark_phase, restored
+from lit_prefetch._core.traits import has_trait
+from lit_prefetch._workers import inspection
+from lit_prefetch._workers.collate import collate
+from lit_prefetch.samplers.order import RankBatch
 
 _MOST_REPLACEMENTS = 100
 
 
 @dataclass(frozen=True)
-class Task:
-    draw: Draw
+class BatchTask:
+    batch: RankBatch
     key: int
     epoch: int
     max_bad_samples: int = 0
@@ -29,7 +30,7 @@ class Task:
 
 
 @dataclass
-class Fetched:
+class LoadedBatch:
     data: Any = None
     indices: list[Any] = field(default_factory=list)
     # The samples that were replaced, each as its source, its index and the reason.
@@ -37,10 +38,10 @@ class Fetched:
 
 
 @dataclass
-class Work:
+class PartialBatch:
     """A batch being loaded. Threads fill disjoint rows."""
 
-    task: Task
+    task: BatchTask
     samples: list[Any]
     indices: list[Any]
     buffer: BatchBuffer | None
@@ -88,60 +89,69 @@ class Fetcher:
             name: collate_fn or next(iter(inspection.hooks(dataset, "collate_fn")), None)
             for name, dataset in sources.items()
         }
-        self._quiet = {
-            name: inspection.suits_threads(dataset) and self._collates[name] is None
+        self._known = {
+            name: inspection.all_parts_have(dataset, "known_code") and self._collates[name] is None
             for name, dataset in sources.items()
         }
-        self._whole = {name: inspection.loads_in_batches(dataset) for name, dataset in sources.items()}
+        self._in_batches = {name: inspection.loads_in_batches(dataset) for name, dataset in sources.items()}
 
     def is_known_code(self) -> bool:
-        return all(self._quiet.values())
+        return all(self._known.values())
+
+    def is_thread_safe(self) -> bool:
+        safe = (inspection.all_parts_have(dataset, "thread_safe") for dataset in self.sources.values())
+        return all(safe) and all(has_trait(function, "thread_safe") for function in self._collates.values())
+
+    def move_into_process(self) -> None:
+        self.in_process = True
 
     def is_a_gather(self, source: str | None) -> bool:
         """Whether a batch is one indexing operation on tensors in memory."""
         dataset = self.sources[source]
         plain = type(dataset) is TensorDataset and all(x.layout == torch.strided for x in dataset.tensors)
-        return plain and self._quiet[source] and self._batched
+        return plain and self._known[source] and self._batched
 
     def is_divisible(self, source: str | None) -> bool:
-        return not self._whole[source] and not self.is_a_gather(source)
+        return not self._in_batches[source] and not self.is_a_gather(source)
 
-    def run(self, task: Task) -> Fetched:
+    def run(self, task: BatchTask) -> LoadedBatch:
         work = self.begin(task)
         self.load(work, 0, len(work.samples))
         return self.finish(work)
 
-    def begin(self, task: Task) -> Work:
-        count = len(task.draw.indices)
-        own_collate = self._batched and self._collates[task.draw.source] is None
+    def begin(self, task: BatchTask) -> PartialBatch:
+        count = len(task.batch.indices)
+        own_collate = self._batched and self._collates[task.batch.source] is None
         buffer = BatchBuffer(count, self.pin and not self.in_process) if own_collate else None
-        return Work(task, [None] * count, list(task.draw.indices), buffer)
+        return PartialBatch(task, [None] * count, list(task.batch.indices), buffer)
 
-    def load(self, work: Work, start: int, stop: int) -> None:
-        draw = work.task.draw
-        if self.is_a_gather(draw.source):
+    def load(self, work: PartialBatch, start: int, stop: int) -> None:
+        batch = work.task.batch
+        if self.is_a_gather(batch.source):
             return
-        private = self._private(draw.source)
+        private = self._private(batch.source)
         with restored(), private or nullcontext():
-            current.size, current.buffer = draw.size, work.buffer
-            if self._whole[draw.source]:
+            current.size, current.buffer = batch.size, work.buffer
+            if self._in_batches[batch.source]:
                 self._load_together(work, private)
             else:
                 for row in range(start, stop):
                     self._load_row(work, row, private)
 
-    def finish(self, work: Work) -> Fetched:
-        draw = work.task.draw
+    def finish(self, work: PartialBatch) -> LoadedBatch:
+        batch = work.task.batch
         bad = [entry for row in sorted(work.bad) for entry in work.bad[row]]
-        if self.is_a_gather(draw.source):
-            rows = torch.tensor(draw.indices, device="cpu")
-            gathered = [tensor[rows] for tensor in self.sources[draw.source].tensors]
-            return Fetched([x if x.is_cpu else x.to(self.device or x.device) for x in gathered], work.indices)
-        data = self.collate(draw.source, work.samples, derive(work.task.key, "collate"), draw.position, work)
-        finished("collate")
-        return Fetched(data, work.indices, bad)
+        if self.is_a_gather(batch.source):
+            rows = torch.tensor(batch.indices, device="cpu")
+            gathered = [tensor[rows] for tensor in self.sources[batch.source].tensors]
+            return LoadedBatch([x if x.is_cpu else x.to(self.device or x.device) for x in gathered], work.indices)
+        data = self.collate(batch.source, work.samples, derive(work.task.key, "collate"), batch.position, work)
+        mark_phase("collate")
+        return LoadedBatch(data, work.indices, bad)
 
-    def collate(self, source: str | None, samples: Any, key: int, position: int, work: Work | None = None) -> Any:
+    def collate(
+        self, source: str | None, samples: list[Any], key: int, position: int, work: PartialBatch | None = None
+    ) -> Any:
         function = self._collates[source]
         if function is None:
             if not self._batched:
@@ -153,12 +163,12 @@ class Fetcher:
             return function(samples if self._batched else samples[0])
 
     def _private(self, source: str | None) -> PrivateRandom | None:
-        return None if self.in_process or self._quiet[source] else PrivateRandom()
+        return None if self.in_process or self._known[source] else PrivateRandom()
 
-    def _load_together(self, work: Work, private: PrivateRandom | None) -> None:
+    def _load_together(self, work: PartialBatch, private: PrivateRandom | None) -> None:
         task = work.task
-        dataset = self.sources[task.draw.source]
-        seed_sample(task.key, task.draw.position, private, self.in_process)
+        dataset = self.sources[task.batch.source]
+        seed_sample(task.key, task.batch.position, private, self.in_process)
         try:
             work.samples = dataset.__getitems__(work.indices)
         except Exception as error:
@@ -169,29 +179,29 @@ class Fetcher:
                 explained = explain(error, f"samples {work.indices}")
                 raise explained from explained.__cause__
 
-    def _load_row(self, work: Work, row: int, private: PrivateRandom | None) -> None:
+    def _load_row(self, work: PartialBatch, row: int, private: PrivateRandom | None) -> None:
         task = work.task
-        dataset, index = self.sources[task.draw.source], work.indices[row]
-        seed_all = self.in_process and not self._quiet[task.draw.source]
+        dataset, index = self.sources[task.batch.source], work.indices[row]
+        seed_all = self.in_process and not self._known[task.batch.source]
         for attempt in range(_MOST_REPLACEMENTS + 1):
-            seed_sample(task.key, task.draw.position + row, private, seed_all)
+            seed_sample(task.key, task.batch.position + row, private, seed_all)
             current.row = row
             try:
                 inner, place = inspection.locate(dataset, index)
                 work.samples[row], work.indices[row] = inner[place], index
-                finished("transform")
+                mark_phase("transform")
                 return
             except Exception as error:
                 path = inspection.sample_path(dataset, index)
                 note = f"sample {index}" + (f", {path}" if path and path not in str(error) else "")
-                note += f" of source {task.draw.source!r}" if task.draw.source else ""
+                note += f" of source {task.batch.source!r}" if task.batch.source else ""
                 if not task.max_bad_samples or attempt == _MOST_REPLACEMENTS or isinstance(error, MemoryError):
                     explained = explain(error, f"{note}; {task.advice}")
                     raise explained from explained.__cause__
-                work.bad.setdefault(row, []).append((task.draw.source, index, f"{error} ({note})"))
-            index = derive(task.key, "replace", task.draw.position + row, attempt) % len(dataset)
+                work.bad.setdefault(row, []).append((task.batch.source, index, f"{error} ({note})"))
+            index = derive(task.key, "replace", task.batch.position + row, attempt) % len(dataset)
 
 
-def _gives_single_samples(dataset: Any) -> bool:
+def _gives_single_samples(dataset: object) -> bool:
     inner = inspection.locate(dataset, 0)[0]
     return getattr(type(inner), "__getitem__", None) not in (None, torch.utils.data.Dataset.__getitem__)

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from lit_prefetch._core import gate
 from lit_prefetch._core.errors import log
-from lit_prefetch._loading import liveness
+from lit_prefetch._core.torch_internals import WorkerIterator, persistent_iterator, set_worker_info
+from lit_prefetch._workers import liveness
 
 
 class WorkerTraceback(Exception):
@@ -43,7 +44,7 @@ class _Failure:
 class _Pickled:
     """Arrives as the value itself, so its shared memory is taken over even if the batch is discarded."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._data = bytes(ForkingPickler.dumps(value))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -53,16 +54,16 @@ class _Pickled:
 class _Tasks(Dataset[Any]):
     """To the DataLoader this is a dataset, and each task is an index."""
 
-    def __init__(self, handle: Callable[[Any], Any], dataset: Any, init: Callable[[int], None] | None) -> None:
+    def __init__(self, handle: Callable[[Any], Any], dataset: object, init: Callable[[int], None] | None) -> None:
         self._handle, self._dataset, self._init = handle, dataset, init
 
     def start(self, number: int) -> None:
         # A user's code expects to find its own dataset there.
-        object.__setattr__(get_worker_info(), "dataset", self._dataset)
+        set_worker_info(dataset=self._dataset)
         if self._init is not None:
             self._init(number)
 
-    def __getitem__(self, task: Any) -> Any:
+    def __getitem__(self, task: object) -> Any:
         try:
             # Pickled here: on the queue's feeder thread a failure would leave us waiting for ever.
             return _Pickled(self._handle(task))
@@ -86,7 +87,7 @@ def _start(number: int) -> None:
     info.dataset.start(number)
 
 
-def _unchanged(result: Any) -> Any:
+def _unchanged(result: object) -> object:
     return result
 
 
@@ -96,7 +97,7 @@ class ProcessWorkers:
     def __init__(
         self,
         handle: Callable[[Any], Any],
-        dataset: Any,
+        dataset: object,
         count: int,
         init: Callable[[int], None] | None,
         *,
@@ -131,9 +132,9 @@ class ProcessWorkers:
             supply: Any = loader.sampler
             issued = itertools.count()
             supply.tasks = (task for task, _ in zip(tasks, issued, strict=False))
-            with gate.paused() if loader._iterator is None else gate.waiting():
+            with gate.paused() if persistent_iterator(loader) is None else gate.waiting():
                 results = iter(loader)
-                liveness.silence_sigchld(results)
+                WorkerIterator(results).silence_sigchld()
                 liveness.watch(results, _Died)
             reusable = True
             yield None
@@ -141,7 +142,7 @@ class ProcessWorkers:
                 reusable = False  # Until next returns: a dead worker or a timeout leaves it so.
                 with gate.waiting():
                     result = next(results, None)
-                if loader._iterator is not results and next(issued) > taken:
+                if persistent_iterator(loader) is not results and next(issued) > taken:
                     raise RuntimeError("the loader was closed")  # Torch would skip what its workers did not finish.
                 reusable = True
                 if result is None:
@@ -164,7 +165,7 @@ class ProcessWorkers:
             if not self._idle:
                 return self._new(timeout)
             loader = self._idle.pop()
-        if loader._iterator is None or (death := liveness.death(loader._iterator)) is None:
+        if (workers := persistent_iterator(loader)) is None or (death := liveness.death(workers)) is None:
             return loader
         log.warning("lit_prefetch: between two passes %s. New workers take over, and no batch is lost.", death)
         self._shut(loader)
@@ -190,7 +191,6 @@ class ProcessWorkers:
         with self._lock:
             self._all = [other for other in self._all if other is not loader]
             self._idle = [other for other in self._idle if other is not loader]
-            workers: Any = loader._iterator
-            loader._iterator = None
+            workers = persistent_iterator(loader, detach=True)
         if workers is not None:
-            liveness.shut_down(workers)
+            WorkerIterator(workers).shut_down()

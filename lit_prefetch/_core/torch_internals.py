@@ -1,0 +1,108 @@
+"""Every use of a private part of torch, and a check at import that those parts are still there."""
+
+import operator
+import threading
+from collections.abc import Callable, Iterator
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+_ITERATOR = "utils.data.dataloader._MultiProcessingDataLoaderIter"
+_NEEDED = (
+    "_C._nn._upsample_bilinear2d_aa _sample_dirichlet _standard_gamma Tensor._version random.default_generator "
+    "utils.data._utils.collate.collate utils.data._utils.collate.collate_tensor_fn "
+    "utils.data._utils.collate.default_collate_fn_map utils.data._utils.signal_handling._remove_worker_pids "
+    f"{_ITERATOR}._shutdown_workers"
+)
+_ITERATOR_FIELDS = "_data_queue _persistent_workers _worker_pids_set _workers _workers_done_event _workers_status"
+
+
+def check() -> None:
+    missing = []
+    for path in _NEEDED.split():
+        try:
+            operator.attrgetter(path)(torch)
+        except AttributeError:
+            missing.append(f"torch.{path}")
+    if not missing:
+        methods = vars(operator.attrgetter(_ITERATOR)(torch)).values()
+        used = {name for method in methods if hasattr(method, "__code__") for name in method.__code__.co_names}
+        missing = [f"{name} on DataLoader's iterator" for name in _ITERATOR_FIELDS.split() if name not in used]
+    if missing:
+        raise ImportError(
+            f"lit_prefetch needs {', '.join(missing)}, which torch {torch.__version__} does not have. "
+            "Upgrade lit_prefetch, or install a torch from 2.6 to 2.14."
+        )
+
+
+check()
+_utils: Any = torch.utils.data._utils
+DISTRIBUTION_SAMPLERS = [torch._standard_gamma, torch._sample_dirichlet]
+# What interpolate(mode="bilinear", antialias=True) calls, for it alone takes `out`.
+resize: Any = torch._C._nn._upsample_bilinear2d_aa
+stack_for_collate: Callable[[list[torch.Tensor]], torch.Tensor] = _utils.collate.collate_tensor_fn
+
+
+def collate_with(samples: list[Any], stack: Callable[..., torch.Tensor]) -> Any:
+    """Default collation, with ``stack`` for tensors."""
+    functions = {**_utils.collate.default_collate_fn_map, torch.Tensor: stack}
+    return _utils.collate.collate(samples, collate_fn_map=functions)
+
+
+def edit_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def route_seeding(generator: object) -> None:
+    """Choose what ``torch.manual_seed`` and ``torch.set_rng_state`` act on."""
+    vars(torch.random)["default_generator"] = generator
+
+
+def set_worker_info(**fields: object) -> None:
+    for name, value in fields.items():
+        object.__setattr__(get_worker_info(), name, value)
+
+
+def persistent_iterator(loader: DataLoader[Any], *, detach: bool = False) -> Iterator[Any] | None:
+    iterator = loader._iterator
+    if detach:
+        loader._iterator = None
+    return iterator
+
+
+class WorkerIterator:
+    """The inside of a multi-process iterator."""
+
+    def __init__(self, iterator: Any) -> None:
+        self._inner = iterator
+
+    @staticmethod
+    def is_one(iterator: object) -> bool:
+        return getattr(iterator, "__dict__", {}).keys() >= set(_ITERATOR_FIELDS.split())
+
+    def needed_workers(self) -> list[BaseProcess]:
+        pairs = zip(self._inner._workers, self._inner._workers_status, strict=True)
+        return [worker for worker, needed in pairs if needed or self._inner._persistent_workers]
+
+    @property
+    def results(self) -> Any:
+        return self._inner._data_queue
+
+    def replace_results(self, queue: object) -> None:
+        self._inner._data_queue = queue
+
+    def silence_sigchld(self) -> None:
+        """The handler raises once for each set of workers, so a second error could break off a clean-up."""
+        if self._inner._worker_pids_set:
+            _utils.signal_handling._remove_worker_pids(id(self._inner))
+            self._inner._worker_pids_set = False
+
+    def shut_down(self) -> None:
+        if any(worker.exitcode for worker in self._inner._workers):
+            # One may have died holding the lock of the result queue, or that of the event which ends the others.
+            for worker in self._inner._workers:
+                worker.kill()
+            self._inner._workers_done_event = threading.Event()
+        self._inner._shutdown_workers()

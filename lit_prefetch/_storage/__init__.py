@@ -1,0 +1,1 @@
+"""Bytes from local files and fsspec URLs, and the cache folder."""

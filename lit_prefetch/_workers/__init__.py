@@ -1,0 +1,1 @@
+"""Load the samples of a batch: inline, on threads or in processes."""

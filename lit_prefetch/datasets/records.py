@@ -1,0 +1,59 @@
+"""``Records``: encoded images and their labels, wherever they are kept."""
+
+import os
+from abc import ABC, abstractmethod
+from typing import Any
+
+from lit_prefetch._core.sample import Indexed
+from lit_prefetch._core.traits import has_trait
+from lit_prefetch._storage.files import PathLike
+
+Record = tuple[bytes | PathLike, Any]
+
+
+class Records(ABC):
+    """A sequence of ``(bytes or path, label)`` that can also say where a record is from. It decodes nothing.
+
+    Set ``thread_safe = True`` on the class if several threads may read from it at once.
+    """
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Record: ...
+
+    def label(self, index: int) -> Any:
+        """The label alone, for an image that is cached."""
+        return self[index][1]
+
+    def where(self, index: int) -> str:
+        """Where a record comes from, for messages."""
+        source = self[index][0]
+        return os.fspath(source) if isinstance(source, str | os.PathLike) else f"record {index}"
+
+    def fingerprint(self) -> str:
+        """A text that changes with the list of records, and not with where they are mounted. Checkpoints hold it."""
+        return ""
+
+
+class AnySequence(Records):
+    """A plain sequence as records."""
+
+    def __init__(self, sequence: Indexed) -> None:
+        if isinstance(sequence, str | bytes) or not all(hasattr(sequence, n) for n in ("__len__", "__getitem__")):
+            raise TypeError(f"records must be a sequence of (bytes or path, label), not {sequence!r:.80}")
+        self.sequence = sequence
+
+    @property
+    def thread_safe(self) -> bool:
+        return type(self.sequence) in (list, tuple) or has_trait(self.sequence, "thread_safe")
+
+    def __len__(self) -> int:
+        return len(self.sequence)
+
+    def __getitem__(self, index: int) -> Record:
+        record = self.sequence[index]
+        if not isinstance(record, tuple | list) or len(record) != 2:
+            raise TypeError(f"record {index} must be a pair of (bytes or path, label), not {record!r:.80}")
+        return record[0], record[1]
