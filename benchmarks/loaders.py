@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lit_prefetch import Loader, Prefetcher
 from lit_prefetch.datasets import ImageFolder, TFRecordImages
 from lit_prefetch.images import Normalize, RandomResizedCrop
-from lit_prefetch.images._kernel import on_grid
+from lit_prefetch.images.view import on_grid
 
 BATCH, WORKERS, SIZE = 64, 2, 224
 LATENCY = 0.02

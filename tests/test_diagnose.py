@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 from lit_prefetch import DataError, PrefetchDataModule, diagnose
 from lit_prefetch.datasets import ImageFolder
-from lit_prefetch.images import CenterCrop, Normalize
+from lit_prefetch.images import CenterCrop, Normalize, Views
 from tests.helpers import Numbers, Stream, nothing_left
 
 
@@ -42,3 +42,10 @@ def test_preview_shows_the_batch_and_its_labels(folder):
     assert np.abs(np.array(Image.open(normalised)).astype(int) - sheet).mean() < 3
     with pytest.raises(DataError, match="no images"):
         diagnose.preview(Own())
+
+
+def test_preview_takes_lists_of_images(folder):
+    views = PrefetchDataModule(ImageFolder(folder, Views([CenterCrop(96), CenterCrop(48)])), batch_size=2)
+    ragged = PrefetchDataModule(val=ImageFolder(folder), batch_size=4, collate_fn=lambda b: tuple(zip(*b, strict=True)))
+    assert Image.open(diagnose.preview(views)).size == (2 * 100, 2 * 116)
+    assert Image.open(diagnose.preview(ragged, split="val")).size == (2 * 164, 2 * 162)

@@ -25,48 +25,19 @@ class Indexed(Protocol):
     def __getitem__(self, index: Any, /) -> Any: ...
 
 
-class BatchBuffer:
-    """The memory of one batch of images, which the workers fill in place of stacking a copy."""
-
-    def __init__(self, count: int, pin: bool = False) -> None:
-        self._count, self._pin = count, pin
-        self._lock = threading.Lock()
-        self._images: torch.Tensor | None = None
-        self._slots: tuple[torch.Tensor, ...] = ()
-
-    def slot(self, row: int, size: Size) -> torch.Tensor | None:
-        with self._lock:
-            if self._images is None:
-                self._images = empty_images(self._count, size, self._pin)
-                self._slots = self._images.unbind()
-        return self._slots[row] if self._images.shape[2:] == size else None
-
-    def holding(self, tensors: list[torch.Tensor]) -> torch.Tensor | None:
-        """The whole batch, if ``tensors`` are exactly its rows."""
-        if len(tensors) == len(self._slots) and all(a is b for a, b in zip(tensors, self._slots, strict=True)):
-            return self._images
-        return None
-
-
-def empty_images(count: int, size: Size, pin: bool = False) -> torch.Tensor:
-    """Channels last in memory: that is how decoders write, and what torch's fast uint8 resize needs."""
-    if pin:
-        return torch.empty((count, *size, 3), dtype=torch.uint8, device="cpu", pin_memory=True).permute(0, 3, 1, 2)
-    # numpy asks Linux for huge pages, which saves thousands of page faults a batch.
-    return torch.from_numpy(np.empty((count, *size, 3), np.uint8).transpose(0, 3, 1, 2))
-
-
 class _Current(threading.local):
     key: int | None = None
     position = calls = 0
     rng: np.random.Generator | None = None
     size: Size | None = None
-    buffer: BatchBuffer | None = None
-    row: int | None = None
     timer: Callable[[str], None] | None = None
 
 
 current = _Current()
+
+
+def enter_sample(key: int, position: int) -> None:
+    current.key, current.position, current.calls, current.rng = key, position, 0, None
 
 
 def sample_rng() -> np.random.Generator:
@@ -108,13 +79,6 @@ def restored() -> Iterator[None]:
 def target_size() -> Size | None:
     """The (height, width) that ``AspectBuckets`` chose for the sample being loaded, or else ``None``."""
     return current.size
-
-
-def claim_image(size: Size) -> torch.Tensor:
-    """Where to write an image: the sample's row of the batch, once, and otherwise new memory."""
-    row, current.row = current.row, None
-    slot = None if row is None or current.buffer is None else current.buffer.slot(row, size)
-    return empty_images(1, size)[0] if slot is None else slot
 
 
 def mark_phase(phase: str) -> None:

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, get_worker_info
 
 _ITERATOR = "utils.data.dataloader._MultiProcessingDataLoaderIter"
 _NEEDED = (
-    "_C._nn._upsample_bilinear2d_aa _sample_dirichlet _standard_gamma Tensor._version random.default_generator "
+    "_sample_dirichlet _standard_gamma Tensor._version random.default_generator "
     "utils.data._utils.collate.collate utils.data._utils.collate.collate_tensor_fn "
     "utils.data._utils.collate.default_collate_fn_map utils.data._utils.signal_handling._remove_worker_pids "
     f"{_ITERATOR}._shutdown_workers"
@@ -40,14 +40,12 @@ def check() -> None:
 check()
 _utils: Any = torch.utils.data._utils
 DISTRIBUTION_SAMPLERS = [torch._standard_gamma, torch._sample_dirichlet]
-# What interpolate(mode="bilinear", antialias=True) calls, for it alone takes `out`.
-resize: Any = torch._C._nn._upsample_bilinear2d_aa
 stack_for_collate: Callable[[list[torch.Tensor]], torch.Tensor] = _utils.collate.collate_tensor_fn
 
 
-def collate_with(samples: list[Any], stack: Callable[..., torch.Tensor]) -> Any:
-    """Default collation, with ``stack`` for tensors."""
-    functions = {**_utils.collate.default_collate_fn_map, torch.Tensor: stack}
+def collate_with(samples: list[Any], stack: Callable[..., torch.Tensor], *also: type) -> Any:
+    """Default collation, with ``stack`` for tensors and for the types in ``also``."""
+    functions = {**_utils.collate.default_collate_fn_map, **dict.fromkeys((torch.Tensor, *also), stack)}
     return _utils.collate.collate(samples, collate_fn_map=functions)
 
 

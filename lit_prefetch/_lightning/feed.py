@@ -13,6 +13,7 @@ from lit_prefetch._lightning import internals
 from lit_prefetch._lightning.context import Context
 from lit_prefetch._lightning.internals import LoopSlot
 from lit_prefetch._lightning.lockstep import Lockstep
+from lit_prefetch._lightning.node_cache import share_caches
 from lit_prefetch._lightning.placement import Placement
 from lit_prefetch._lightning.standby import Standby
 from lit_prefetch._lightning.trained_state import TrainedState
@@ -61,6 +62,8 @@ class Feed:
         self._turns = context.turns_at(loader)
         together = context.ranks.available and slot.alone and (self._training or source.exact or context.managed)
         self.lockstep = Lockstep(loader, source, context.ranks if together else None, self._training)
+        if together:
+            share_caches(loader, context.ranks)
         self._run: _Run | None = None
 
     def new_pass(self, slot: LoopSlot, on_train_batch: Callable[[], None]) -> Pass:

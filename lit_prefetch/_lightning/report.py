@@ -28,7 +28,7 @@ def advice(stats: StageStats, loader: object, cpus: int, overlaps: bool) -> str:
     images = [part for part in parts if isinstance(part, ImageRecords)]
     if any(not has_trait(part, "thread_safe") for part in images):
         return "use the built-in RandomResizedCrop, with Normalize as the device_transform"
-    if any(not part.cache_budget for part in images):
+    if any(part.cache is None for part in images):
         return "keep decoded images in memory, with cache='8GB' or what fits"
     return "find the slow part with lit_prefetch.diagnose.profile; if it is I/O, use more workers than CPUs"
 

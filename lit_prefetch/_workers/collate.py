@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from lit_prefetch._core.batch_buffer import Row, as_image, whole_block
 from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.sample import BatchBuffer
 from lit_prefetch._core.torch_internals import collate_with, stack_for_collate
 
 
@@ -25,6 +25,7 @@ def _outline(value: object) -> str:
 
 
 def _mismatch(values: Sequence[Any], names: Sequence[Any], field: str) -> str | None:
+    values = [as_image(value) if isinstance(value, Row) else value for value in values]
     first = values[0]
     for name, value in zip(names, values, strict=True):
         if _outline(value) != _outline(first):
@@ -40,23 +41,20 @@ def _mismatch(values: Sequence[Any], names: Sequence[Any], field: str) -> str | 
     return None
 
 
-def collate(
-    samples: list[Any],
-    names: Sequence[Any] | None = None,
-    device: torch.device | None = None,
-    buffer: BatchBuffer | None = None,
-) -> Any:
+def collate(samples: list[Any], names: Sequence[Any] | None = None, device: torch.device | None = None) -> Any:
     """Collate ``samples``, known as ``names``. Tensors that are on some device are stacked on ``device``."""
 
-    def stack(tensors: list[torch.Tensor], **_: object) -> Any:
-        if buffer is not None and (images := buffer.holding(tensors)) is not None:
+    def stack(values: list[Any], **_: object) -> Any:
+        if (images := whole_block(values)) is not None:
             return images
-        if (away := next((tensor for tensor in tensors if not tensor.is_cpu), None)) is not None:
-            return torch.stack([tensor.to(device or away.device) for tensor in tensors])
-        return stack_for_collate(tensors)
+        if Row in set(map(type, values)):  # Some rows were loaded one by one.
+            return torch.stack([as_image(value).permute(1, 2, 0) for value in values]).permute(0, 3, 1, 2)
+        if (away := next((tensor for tensor in values if not tensor.is_cpu), None)) is not None:
+            return torch.stack([tensor.to(device or away.device) for tensor in values])
+        return stack_for_collate(values)
 
     try:
-        return collate_with(samples, stack)
+        return collate_with(samples, stack, Row)
     except (RuntimeError, KeyError, TypeError, ValueError) as error:
         if found := _mismatch(samples, names or range(len(samples)), "sample"):
             raise CollateError(f"cannot collate: {found}; make them equal, or pass a collate_fn") from error

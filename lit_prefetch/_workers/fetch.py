@@ -1,23 +1,29 @@
 """Load the samples of one batch, the same way inline, on a thread or in a worker process."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import TensorDataset, default_convert
 
+from lit_prefetch._core.batch_buffer import BatchBuffer
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import derive, key_at
 from lit_prefetch._core.private_rng import PrivateRandom, seed_process
-from lit_prefetch._core.sample import BatchBuffer, current, mark_phase, restored
+from lit_prefetch._core.sample import current, enter_sample, mark_phase, restored
 from lit_prefetch._core.traits import has_trait
 from lit_prefetch._workers import inspection
 from lit_prefetch._workers.collate import collate
+from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.samplers.order import RankBatch
 
 _MOST_REPLACEMENTS = 100
+# The files of one run are in memory together.
+_LONGEST_RUN = 32
+_CONTAINERS = (list, tuple, range, np.ndarray, torch.Tensor)
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class PartialBatch:
 
 
 def seed_sample(key: int, position: int, private: PrivateRandom | None, whole_process: bool) -> None:
-    current.key, current.position, current.calls, current.rng = key, position, 0, None
+    enter_sample(key, position)
     if whole_process:
         seed_process(key_at(key, position))
     elif private is not None:
@@ -129,13 +135,13 @@ class Fetcher:
         batch = work.task.batch
         if self.is_a_gather(batch.source):
             return
-        private = self._private(batch.source)
+        private = None if type(self.sources[batch.source]) in _CONTAINERS else self._private(batch.source)
         with restored(), private or nullcontext():
-            current.size, current.buffer = batch.size, work.buffer
+            current.size = batch.size
             if self._in_batches[batch.source]:
                 self._load_together(work, private)
             else:
-                for row in range(start, stop):
+                for row in self._load_runs(work, start, stop):
                     self._load_row(work, row, private)
 
     def finish(self, work: PartialBatch) -> LoadedBatch:
@@ -156,7 +162,7 @@ class Fetcher:
         if function is None:
             if not self._batched:
                 return default_convert(samples[0])
-            return collate(samples, work.indices if work else None, self.device, work.buffer if work else None)
+            return collate(samples, work.indices if work else None, self.device)
         private = self._private(source)
         with restored(), private or nullcontext():
             seed_sample(key, position, private, self.in_process)
@@ -164,6 +170,30 @@ class Fetcher:
 
     def _private(self, source: str | None) -> PrivateRandom | None:
         return None if self.in_process or self._known[source] else PrivateRandom()
+
+    def _load_runs(self, work: PartialBatch, start: int, stop: int) -> Iterable[int]:
+        """Load what can be loaded without Python for each sample, and give the rows that are left."""
+        task, rows = work.task, range(start, stop)
+        dataset, indices = self.sources[task.batch.source], work.indices[start:stop]
+        if type(dataset) in _CONTAINERS:  # No code of the user's runs, so there is nothing to seed.
+            with suppress(Exception):
+                work.samples[start:stop] = [dataset[index] for index in indices]
+                return ()
+        if work.buffer is None or not self._known[task.batch.source]:
+            return rows
+        left: list[int] = []
+        for inner, run in inspection.runs(dataset, rows, indices, _LONGEST_RUN):
+            try:
+                batched = isinstance(inner, ImageRecords)
+                samples = inner.load_run(run, task.key, task.batch.position, work.buffer) if batched else None
+            except Exception:  # One by one the culprit can be named or replaced.
+                samples = None
+            if samples is None:
+                left += run
+            else:
+                for row, sample in zip(run, samples, strict=True):
+                    work.samples[row] = sample
+        return sorted(left)
 
     def _load_together(self, work: PartialBatch, private: PrivateRandom | None) -> None:
         task = work.task
@@ -185,7 +215,6 @@ class Fetcher:
         seed_all = self.in_process and not self._known[task.batch.source]
         for attempt in range(_MOST_REPLACEMENTS + 1):
             seed_sample(task.key, task.batch.position + row, private, seed_all)
-            current.row = row
             try:
                 inner, place = inspection.locate(dataset, index)
                 work.samples[row], work.indices[row] = inner[place], index

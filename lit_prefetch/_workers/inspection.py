@@ -47,6 +47,20 @@ def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
             return dataset, index
 
 
+def runs(dataset: object, rows: range, indices: list[Any], longest: int) -> Iterator[tuple[Any, dict[int, Any]]]:
+    """The rows grouped by their innermost dataset, each with its index there. ``None`` stands for a wrong index."""
+    groups: dict[int, tuple[Any, list[tuple[int, Any]]]] = {}
+    for row, index in zip(rows, indices, strict=True):
+        try:
+            inner, place = locate(dataset, index)
+        except (IndexError, KeyError, TypeError):
+            inner, place = None, index
+        groups.setdefault(id(inner), (inner, []))[1].append((row, place))
+    for inner, places in groups.values():
+        for first in range(0, len(places), longest):
+            yield inner, dict(places[first : first + longest])
+
+
 def loads_in_batches(dataset: object) -> bool:
     # Subset has a __getitems__ of its own, which loads one by one unless the dataset inside has one.
     while type(dataset) is Subset:

@@ -14,6 +14,7 @@ from lit_prefetch.images import Normalize
 
 # Each fed batch has, for each sample: its bytes, its label, and the box, sizes and flip of its view.
 _INPUTS = 8
+_FILTERS = {"bilinear": "INTERP_LINEAR", "bicubic": "INTERP_CUBIC", "lanczos": "INTERP_LANCZOS3"}
 Graph = Callable[[Any, Any, str], Any]
 
 
@@ -24,6 +25,7 @@ class Recipe:
     device: torch.device
     normalize: Normalize | None
     graph: Graph | None
+    interpolation: str
 
 
 class _Supply:
@@ -53,7 +55,7 @@ def _standard_graph(recipe: Recipe, encoded: Any, view: list[Any], decoder: str)
     images = fn.decoders.image_slice(
         encoded, corner, box, axes=[0, 1], normalized_anchor=False, normalized_shape=False, device=decoder
     )
-    images = fn.resize(images, size=scaled, interp_type=types.INTERP_LINEAR, antialias=True)
+    images = fn.resize(images, size=scaled, interp_type=getattr(types, _FILTERS[recipe.interpolation]), antialias=True)
     images = fn.slice(images, window, size, axes=[0, 1], normalized_anchor=False, normalized_shape=False)
     options: dict[str, Any] = {"dtype": types.UINT8}
     if (normalize := recipe.normalize) is not None:

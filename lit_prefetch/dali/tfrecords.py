@@ -78,7 +78,8 @@ class _DecodingSource(DatasetSource):
         settings, binding = self.settings, self.coordinates.binding
         threads = self.num_threads or auto_workers(binding.local_ranks)
         device = resolve_device(settings.device or binding.device)
-        return Recipe(settings.batch_size or 1, threads, device, self._normalize, self._graph)
+        interpolation = getattr(settings.dataset.transform, "interpolation", "bilinear")
+        return Recipe(settings.batch_size or 1, threads, device, self._normalize, self._graph, interpolation)
 
     def open(self, request: PassRequest) -> Iterator[Item]:
         records, recipe = super().open(request), self._recipe()

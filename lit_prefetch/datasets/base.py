@@ -1,8 +1,10 @@
 """What the built-in datasets share: how they describe themselves."""
 
+import bisect
+import itertools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -29,3 +31,16 @@ def checked_index(index: int, size: int) -> int:
     if not -size <= (number := operator.index(index)) < size:
         raise IndexError(f"index {index} is out of range for {size} samples")
     return number % size
+
+
+class Parts:
+    """Records that are numbered on from file to file."""
+
+    def __init__(self, counts: Iterable[int]) -> None:
+        self._firsts = [0, *itertools.accumulate(map(int, counts))]
+        self.total = self._firsts[-1]
+
+    def locate(self, indices: Iterable[int]) -> list[tuple[int, int]]:
+        """Each index as a file's number, and the record's number in that file."""
+        checked = (checked_index(index, self.total) for index in indices)
+        return [(part := bisect.bisect_right(self._firsts, index) - 1, index - self._firsts[part]) for index in checked]

@@ -3,23 +3,25 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from PIL import Image
 
+from lit_prefetch._core.batch_buffer import BatchBuffer, Block, Row
 from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.sample import Indexed, claim_image, mark_phase
+from lit_prefetch._core.sample import Indexed, enter_sample, mark_phase
 from lit_prefetch._core.traits import TraitOf
 from lit_prefetch._storage import files
 from lit_prefetch.datasets.base import BuiltIn, Transform, checked_index
+from lit_prefetch.datasets.reading import read_many
 from lit_prefetch.datasets.records import AnySequence, Records
-from lit_prefetch.images import _kernel
+from lit_prefetch.images._kernel.choice import library
 from lit_prefetch.images.cache import ImageCache, parse_bytes
-from lit_prefetch.images.decode import Decoded, Encoded, upright
-from lit_prefetch.images.transform import is_tuned
+from lit_prefetch.images.decode import Decoded, Encoded, read_headers
+from lit_prefetch.images.multi_view import Views, plain_crops
+from lit_prefetch.images.picture import Cut, Picture, apply, as_tensor, cut, reduction_for
+from lit_prefetch.images.view import check_view
 
 
 class ImageRecords(BuiltIn):
@@ -39,31 +41,76 @@ class ImageRecords(BuiltIn):
             raise TypeError(f"transform must be callable, not {transform!r}")
         self.records = records if isinstance(records, Records) else AnySequence(records)
         self.transform = transform
-        self._cache = None if cache is None else ImageCache(parse_bytes("cache", cache))
+        self.cache = None if cache is None else ImageCache(parse_bytes("cache", cache), len(self.records))
+        library()  # Checked now, so that workers inherit the result.
 
     def __len__(self) -> int:
         return len(self.records)
 
     def __getitem__(self, index: int) -> Any:
         index = checked_index(index, len(self))
-        tuned = self.transform if is_tuned(self.transform) else None
-        image: Encoded | Decoded | None = None if self._cache is None else self._cache.get(index)
-        if isinstance(image, Decoded) and image.shrink == (shrink := tuned.reduction(image.size) if tuned else 1):
-            label = self.records.label(index)
+        if (image := self._cached(index)) is None:
+            encoded, label = self._read(index)
+            picture = Picture(*self._kept(index, encoded))
         else:
-            image, label = self._read(index)
-            shrink = tuned.reduction(image.size) if tuned else 1
-            if self._cache is not None and self._cache.has_room(3 * image.size[0] * image.size[1] // shrink**2):
-                self._cache.put(index, image := image.decode(shrink))
-        if tuned is not None:
-            views = tuned.views(image.size)
-            _kernel.cut(image, shrink, views, images := [claim_image(view.size) for view in views])
-            return tuned.finish(images), label
-        pixels = upright((image.decode() if isinstance(image, Encoded) else image).pixels, image.orientation)
+            picture, label = Picture(image, image.shrink), self.records.label(index)
+        return self._sample(
+            as_tensor(picture.pixels()) if self.transform is None else apply(self.transform, picture), label
+        )
+
+    def _sample(self, image: object, label: Any) -> Any:
+        return image, label
+
+    def _cached(self, index: int) -> Decoded | None:
+        image = None if self.cache is None else self.cache.get(index)
+        return image if image is not None and image.shrink == reduction_for(self.transform, image.size) else None
+
+    def _kept(self, index: int, encoded: Encoded) -> tuple[Encoded | Decoded, int]:
+        """The image, decoded whole if the cache takes it; and its reduction."""
+        shrink = reduction_for(self.transform, encoded.size)
+        if self.cache is None or not self.cache.wants(index, 3 * encoded.size[0] * encoded.size[1] // shrink**2):
+            return encoded, shrink
+        self.cache.put(index, image := encoded.decode(shrink))
+        return image, shrink
+
+    def load_run(self, run: dict[int, int], key: int, position: int, buffer: BatchBuffer) -> list[Any] | None:
+        """For a loader: the samples of some rows of a batch, by index, with their images written into ``buffer``.
+
+        The kernel reads, parses and cuts them in one call each. Gives ``None`` unless the transform is plain crops.
+        """
+        if (crops := plain_crops(self.transform)) is None:
+            return None
+        size = len(self)
+        indices = [checked_index(index, size) for index in run.values()]
+        hits = [None] * len(indices) if self.cache is None else [self._cached(index) for index in indices]
+        records = self.records.many([index for index, hit in zip(indices, hits, strict=True) if hit is None])
+        contents = iter(read_many([source for source, _ in records if isinstance(source, str)]))
+        datas = [next(contents) if isinstance(source, str) else cast(bytes, source) for source, _ in records]
+        mark_phase("read")
+        misses = zip(datas, read_headers(datas) if datas else (), records, strict=True)
+        cuts: list[Cut] = []
+        samples, blocks, several = [], list[Block](), isinstance(self.transform, Views)
+        for row, index, hit in zip(run, indices, hits, strict=True):
+            if hit is None:
+                data, header, (_, label) = next(misses)
+                image, shrink = self._kept(index, Encoded(data, "", header))
+            else:
+                image, shrink, label = hit, hit.shrink, self.records.label(index)
+            enter_sample(key, position + row)
+            views = [crop.views(image.size)[0] for crop in crops]
+            if not blocks:
+                for view in views:
+                    check_view(view, image.size)
+                blocks, sizes = [buffer.block(n, view.size) for n, view in enumerate(views)], [v.size for v in views]
+            elif [view.size for view in views] != sizes:
+                return None
+            cuts.append((image, shrink, views, [block.pixels[row] for block in blocks]))
+            samples.append(
+                self._sample([Row(block, row) for block in blocks] if several else Row(blocks[0], row), label)
+            )
+        cut(cuts)
         mark_phase("decode")
-        if self.transform is None:
-            return torch.from_numpy(pixels.copy()).permute(2, 0, 1), label
-        return self.transform(Image.fromarray(pixels)), label
+        return samples
 
     @cached_property
     def image_sizes(self) -> NDArray[np.int32]:
@@ -81,10 +128,6 @@ class ImageRecords(BuiltIn):
             list(pool.map(fill, range(8)))
         return sizes
 
-    @property
-    def cache_budget(self) -> int:
-        return 0 if self._cache is None else self._cache.budget
-
     def sample_path(self, index: int) -> str:
         return self.records.where(index)
 
@@ -98,8 +141,11 @@ class ImageRecords(BuiltIn):
             data = files.read(name)
         elif isinstance(source, bytes | bytearray | memoryview):
             # A user's `where` may read the record a second time.
-            name, data = f"record {index}" if isinstance(self.records, AnySequence) else self.sample_path(index), source
+            name, data = (
+                f"record {index}" if isinstance(self.records, AnySequence) else self.sample_path(index),
+                bytes(source),
+            )
         else:
             raise TypeError(f"record {index} must hold an image file's bytes or path, not {type(source).__name__}")
         mark_phase("read")
-        return Encoded(bytes(data), name), label
+        return Encoded(data, name), label

@@ -12,11 +12,12 @@ from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import digest
 from lit_prefetch._core.traits import KeptOn, TraitOf
 from lit_prefetch._storage import files
-from lit_prefetch.datasets.base import Transform, checked_index
+from lit_prefetch.datasets.base import Parts, Transform, checked_index
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.datasets.index_tree import record_files
+from lit_prefetch.datasets.reading import read_many
 from lit_prefetch.datasets.record_file import Options
-from lit_prefetch.datasets.records import Records
+from lit_prefetch.datasets.records import Record, Records
 from lit_prefetch.images.crops import CenterCrop
 
 
@@ -30,20 +31,29 @@ class _IndexRecords(Records):
         self._path_field = "img_path" if "img_path" in self.fields else self.fields[0]
         self._files = record_files(path, options)
         self.records_per_file = np.array([len(file.starts) for file in self._files], np.int64)
-        self._firsts = np.append(0, np.cumsum(self.records_per_file))
+        self._parts = Parts(self.records_per_file)
         if not len(self):
             raise DataError(f"{path} holds no records")
 
     def __len__(self) -> int:
-        return int(self._firsts[-1])
+        return self._parts.total
 
-    def __getitem__(self, index: int) -> tuple[str, dict[str, Any]]:
-        record = self.label(index)
-        return files.beside(self.path, str(record[self._path_field])), record
+    def __getitem__(self, index: int) -> Record:
+        return self.many([index])[0]
+
+    def many(self, indices: Sequence[int]) -> list[Record]:
+        return [(files.beside(self.path, str(record[self._path_field])), record) for record in self._labels(indices)]
 
     def label(self, index: int) -> dict[str, Any]:
-        part = int(self._firsts.searchsorted(index, "right")) - 1
-        record = dict(zip(self.fields, self._files[part].values(index - self._firsts[part]), strict=True))
+        return self._labels([index])[0]
+
+    def _labels(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        places = [(self._files[part], number) for part, number in self._parts.locate(indices)]
+        lines = read_many([file.readable for file, _ in places], [file.span(number) for file, number in places])
+        return [self._record(file.values(number, line)) for (file, number), line in zip(places, lines, strict=True)]
+
+    def _record(self, values: list[Any]) -> dict[str, Any]:
+        record = dict(zip(self.fields, values, strict=True))
         if self.path_prefix:
             record[self._path_field] = files.join(self.path_prefix, str(record[self._path_field]))
         if self.prompt_prefix and "prompt" in record:
@@ -106,8 +116,10 @@ class IndexFile(ImageRecords):
     def __getitem__(self, index: int) -> Any:
         if self.transform is None:
             return self.records.label(checked_index(index, len(self)))
-        image, record = super().__getitem__(index)
-        return {**record, "image": image}
+        return super().__getitem__(index)
+
+    def _sample(self, image: object, label: dict[str, Any]) -> dict[str, Any]:
+        return {**label, "image": image}
 
     @cached_property
     def targets(self) -> NDArray[Any] | None:

@@ -46,11 +46,13 @@ class RecordFile:
     # None where each record is a JSON list of its fields.
     dialect: Dialect | None
 
-    def values(self, number: int) -> list[Any]:
+    def span(self, number: int) -> tuple[int, int]:
         # The byte after it shows whether the line is still where it was.
-        start, length = int(self.starts[number]), int(self.lengths[number])
-        data = files.read(self.readable, start, start + length + 1)
-        values = None
+        start = int(self.starts[number])
+        return start, start + int(self.lengths[number]) + 1
+
+    def values(self, number: int, data: bytes) -> list[Any]:
+        length, values = int(self.lengths[number]), None
         if len(data) >= length and data[length:] in (b"", b"\n"):
             text = data[:length].decode(errors="replace")
             values = json.loads(text) if self.dialect is None else self.dialect.values(text)

@@ -2,6 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from lit_prefetch._core.sample import Indexed
@@ -22,6 +23,9 @@ class Records(ABC):
 
     @abstractmethod
     def __getitem__(self, index: int) -> Record: ...
+
+    def many(self, indices: Sequence[int]) -> list[Record]:
+        return [self[index] for index in indices]
 
     def label(self, index: int) -> Any:
         """The label alone, for an image that is cached."""

@@ -76,10 +76,10 @@ class Shard:
     """Record i lies between ``edges[i]`` and ``edges[i + 1]`` of the plain, or inflated, file."""
 
     def __init__(self, path: str, max_inflated: int) -> None:
-        self.path = self._plain = path
+        self.path = self.plain = path
         if _is_compressed(files.read(path, 0, _HEADER)):
-            self._plain = disk_cache.derived(path, "inflated-v1", lambda file: _inflate(path, file, max_inflated))
-        self._size = files.stamp(self._plain)[0]
+            self.plain = disk_cache.derived(path, "inflated-v1", lambda file: _inflate(path, file, max_inflated))
+        self._size = files.stamp(self.plain)[0]
         edges = self._from_dali_index() if self._size else np.zeros(1, np.int64)
         self.edges = self._from_cache() if edges is None else edges
 
@@ -89,9 +89,11 @@ class Shard:
     def where(self, number: int) -> str:
         return f"{self.path}, record {number} at offset {self.edges[number]}"
 
-    def payload(self, number: int) -> bytes:
-        start, stop = int(self.edges[number]), int(self.edges[number + 1])
-        record = files.read(self._plain, start, stop)
+    def span(self, number: int) -> tuple[int, int]:
+        return self.edges.item(number), self.edges.item(number + 1)
+
+    def payload(self, number: int, record: bytes) -> bytes:
+        start, stop = self.span(number)
         if len(record) < stop - start:
             raise DataError(f"{self.where(number)} is cut short")
         if _length(record) != len(record) - _HEADER - _FOOTER:
@@ -106,7 +108,7 @@ class Shard:
 
     def content_mark(self) -> bytes:
         """The last record's checksum, which tells apart files whose records have the same lengths."""
-        return files.read(self._plain, self._size - _FOOTER, self._size) if self._size else b""
+        return files.read(self.plain, self._size - _FOOTER, self._size) if self._size else b""
 
     def _from_dali_index(self) -> NDArray[np.int64] | None:
         for path in dict.fromkeys((f"{self.path}.idx", f"{os.path.splitext(self.path)[0]}.idx")):
@@ -115,7 +117,7 @@ class Shard:
                 probes = np.unique(np.linspace(0, len(edges) - 2, 8).astype(int))
                 spans = zip(edges[probes].tolist(), edges[probes + 1].tolist(), strict=True)
                 if all(
-                    _length(files.read(self._plain, start, start + _HEADER)) == stop - start - _HEADER - _FOOTER
+                    _length(files.read(self.plain, start, start + _HEADER)) == stop - start - _HEADER - _FOOTER
                     for start, stop in spans
                 ):
                     return edges
@@ -136,7 +138,7 @@ class Shard:
 
     def _scan(self) -> NDArray[np.int64]:
         edges = array("q", [0])
-        with files.open_binary(self._plain) as file:
+        with files.open_binary(self.plain) as file:
             for number in itertools.count():
                 if (offset := edges[-1]) == self._size:
                     break

@@ -15,10 +15,11 @@ from lit_prefetch._core.keys import digest
 from lit_prefetch._core.sample import mark_phase
 from lit_prefetch._core.traits import KeptOn, TraitOf
 from lit_prefetch._storage import files as storage
-from lit_prefetch.datasets.base import BuiltIn, Transform, checked_index
+from lit_prefetch.datasets.base import BuiltIn, Parts, Transform
 from lit_prefetch.datasets.example_proto import parse, value_of
 from lit_prefetch.datasets.image_records import ImageRecords
-from lit_prefetch.datasets.records import Records
+from lit_prefetch.datasets.reading import read_many
+from lit_prefetch.datasets.records import Record, Records
 from lit_prefetch.datasets.shard import Shard
 from lit_prefetch.datasets.text import listed_names
 from lit_prefetch.images.cache import parse_bytes
@@ -76,10 +77,10 @@ class TFRecords(BuiltIn):
         self.transform = transform
         self._shards = [Shard(path, parse_bytes("max_inflated", max_inflated)) for path in self.files]
         self.records_per_file = np.array([len(shard) for shard in self._shards], np.int64)
-        self._firsts = np.append(0, np.cumsum(self.records_per_file))
+        self._parts = Parts(self.records_per_file)
 
     def __len__(self) -> int:
-        return int(self._firsts[-1])
+        return self._parts.total
 
     def __getitem__(self, index: int) -> Any:
         features, sequences = parse(self.payload(index), self.sample_path(index))
@@ -92,17 +93,16 @@ class TFRecords(BuiltIn):
 
     def payload(self, index: int) -> bytes:
         """The bytes of a record, checked against its CRC."""
-        shard, number = self._locate(index)
-        return shard.payload(number)
+        return self.payloads([index])[0]
+
+    def payloads(self, indices: Sequence[int]) -> list[bytes]:
+        places = [(self._shards[part], number) for part, number in self._parts.locate(indices)]
+        records = read_many([shard.plain for shard, _ in places], [shard.span(number) for shard, number in places])
+        return [shard.payload(number, record) for (shard, number), record in zip(places, records, strict=True)]
 
     def sample_path(self, index: int) -> str:
-        shard, number = self._locate(index)
-        return shard.where(number)
-
-    def _locate(self, index: int) -> tuple[Shard, int]:
-        index = checked_index(index, len(self))
-        part = int(self._firsts.searchsorted(index, "right")) - 1
-        return self._shards[part], index - int(self._firsts[part])
+        ((part, number),) = self._parts.locate([index])
+        return self._shards[part].where(number)
 
     def fingerprint(self) -> str:
         return digest(*(part for shard in self._shards for part in (shard.edges, shard.content_mark())))
@@ -120,8 +120,14 @@ class ExampleImages(Records):
         return len(self.shards)
 
     def __getitem__(self, index: int) -> tuple[bytes, int]:
+        return self._parsed(index, self.shards.payload(index))
+
+    def many(self, indices: Sequence[int]) -> list[Record]:
+        return list(map(self._parsed, indices, self.shards.payloads(indices)))
+
+    def _parsed(self, index: int, payload: bytes) -> tuple[bytes, int]:
         where = self.where(index)
-        features, _ = parse(self.shards.payload(index), where)
+        features, _ = parse(payload, where)
         values = []
         for option, kind in (("image_key", "bytes"), ("label_key", "ints")):
             key = getattr(self, option)

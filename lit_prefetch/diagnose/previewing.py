@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import torch
 from PIL import Image, ImageDraw
@@ -22,15 +22,32 @@ if TYPE_CHECKING:
 _CAPTION, _GAP, _SMALLEST = 16, 4, 96
 
 
-def _images(batch: object) -> torch.Tensor:
-    for value in leaves(batch):
-        if isinstance(value, torch.Tensor) and value.ndim == 4 and value.shape[1] in (1, 3):
-            images = value.detach().cpu().expand(-1, 3, -1, -1)
-            if images.dtype == torch.uint8:
-                return images
-            # Undo any normalisation, near enough, by stretching each channel over the whole batch.
-            low, high = images.float().amin((0, 2, 3), True), images.float().amax((0, 2, 3), True)
-            return ((images - low) / (high - low).clamp(min=1e-12) * 255).round().byte()
+def _shown(images: torch.Tensor) -> list[torch.Tensor]:
+    images = images.detach().cpu().expand(-1, 3, -1, -1)
+    if images.dtype != torch.uint8:
+        # Undo any normalisation, near enough, by stretching each channel over the whole batch.
+        low, high = images.float().amin((0, 2, 3), True), images.float().amax((0, 2, 3), True)
+        images = ((images - low) / (high - low).clamp(min=1e-12) * 255).round().byte()
+    return list(images)
+
+
+def _is_images(value: object, dimensions: int) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and value.ndim == dimensions and value.shape[-3] in (1, 3)
+
+
+def _images(batch: object) -> list[list[torch.Tensor]]:
+    """Each sample's views."""
+
+    def is_list(value: object) -> bool:
+        inner = value is not batch and isinstance(value, list | tuple) and value
+        return bool(inner) and any(all(_is_images(item, n) for item in cast(list[Any], value)) for n in (3, 4))
+
+    for value in leaves(batch, is_list):
+        if _is_images(value, 4):
+            return [[image] for image in _shown(value)]
+        if is_list(value):
+            views = value[0].ndim == 4
+            return list(map(list, zip(*map(_shown, value), strict=True))) if views else [_shown(x[None]) for x in value]
     raise DataError("the batch has no images of N x C x H x W to preview")
 
 
@@ -57,16 +74,21 @@ def preview(
     close(loader)
     if (transform := transforms_by_stage(getattr(datamodule, "device_transform", None))[split]) is not None:
         batch = transform(batch)
-    images = _images(batch)
-    captions = _captions(batch, len(images), getattr(loader, "dataset", None))
-    images = images[: check_int("max_images", max_images)]
-    zoom = math.ceil(_SMALLEST / images.shape[3])
-    height, width = images.shape[2] * zoom, images.shape[3] * zoom
+    samples = _images(batch)
+    labels = _captions(batch, len(samples), getattr(loader, "dataset", None))
+    images = [view for views in samples for view in views][: check_int("max_images", max_images)]
+    captions = [label for label, views in zip(labels, samples, strict=True) for _ in views]
+    zoom = math.ceil(_SMALLEST / max(image.shape[2] for image in images))
+    height, width = (zoom * max(image.shape[axis] for image in images) for axis in (1, 2))
     columns, pitch = math.ceil(math.sqrt(len(images))), (width + _GAP, height + _CAPTION + _GAP)
     sheet = Image.new("RGB", (columns * pitch[0], math.ceil(len(images) / columns) * pitch[1]), "white")
     for number, (image, caption) in enumerate(zip(images, captions, strict=False)):
         cell = Image.new("RGB", (width, height + _CAPTION), "white")
-        cell.paste(Image.fromarray(image.permute(1, 2, 0).numpy()).resize((width, height), Image.Resampling.NEAREST))
+        cell.paste(
+            Image.fromarray(image.permute(1, 2, 0).numpy()).resize(
+                (zoom * image.shape[2], zoom * image.shape[1]), Image.Resampling.NEAREST
+            )
+        )
         ImageDraw.Draw(cell).text((1, height + 1), " ".join(caption.split()), "black")
         sheet.paste(cell, (number % columns * pitch[0], number // columns * pitch[1]))
     target = Path(path).absolute()

@@ -9,7 +9,7 @@ import numpy as np
 from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.sample import Size, sample_words, target_size
 from lit_prefetch.images.transform import ImageTransform
-from lit_prefetch.images.view import View
+from lit_prefetch.images.view import View, filter_name
 
 # A reduced decode must leave this many pixels for each one of the output, along each side.
 _OVERSAMPLING = 1.75
@@ -22,12 +22,14 @@ def _interval(name: str, values: Sequence[float]) -> tuple[float, float]:
 
 
 class Crop(ImageTransform):
-    def __init__(self, size: int | Sequence[int], reduced_decode: bool) -> None:
+    interpolation = "bilinear"  # For crops that were pickled without one.
+
+    def __init__(self, size: int | Sequence[int], reduced_decode: bool, interpolation: str) -> None:
         pair = size if isinstance(size, Sequence) else (size, size)
         if len(pair) != 2:
             raise ValueError(f"size must be a number or (height, width), not {size!r}")
         self.size = (check_int("size", pair[0]), check_int("size", pair[1]))
-        self.reduced_decode = reduced_decode
+        self.reduced_decode, self.interpolation = reduced_decode, filter_name(interpolation)
 
     @abstractmethod
     def _view(self, image: Size, out: Size) -> View: ...
@@ -54,8 +56,12 @@ class RandomResizedCrop(Crop):
     """A box of random area and aspect ratio, resized to ``size``, as in torchvision.
 
     Args:
+        size: A side, or (height, width).
         flip: The chance of a horizontal flip.
+        scale: The least and the most of the image's area that a box covers.
+        ratio: The least and the most of a box's width over its height.
         reduced_decode: Whether a photo far larger than any crop needs may be decoded at a smaller size.
+        interpolation: ``"bilinear"``, ``"bicubic"`` or ``"lanczos"``, as in Pillow.
     """
 
     thread_safe = known_code = True
@@ -68,8 +74,9 @@ class RandomResizedCrop(Crop):
         scale: Sequence[float] = (0.08, 1.0),
         ratio: Sequence[float] = (3 / 4, 4 / 3),
         reduced_decode: bool = True,
+        interpolation: str = "bilinear",
     ) -> None:
-        super().__init__(size, reduced_decode)
+        super().__init__(size, reduced_decode, interpolation)
         if not 0 <= flip <= 1:
             raise ValueError(f"flip is a chance from 0 to 1, not {flip!r}")
         self.flip, self.scale, self.ratio = float(flip), _interval("scale", scale), _interval("ratio", ratio)
@@ -98,23 +105,34 @@ class RandomResizedCrop(Crop):
             height, width = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < height <= full_height and 0 < width <= full_width:
                 top, left = (draws[1] * (full_height - height + 1) >> 32, draws[2] * (full_width - width + 1) >> 32)
-                return View(top, left, height, width, out, out, flip)
+                return View(top, left, height, width, out, out, flip, self.interpolation)
         height, width = self._fallback(image, out)
-        return View((full_height - height) // 2, (full_width - width) // 2, height, width, out, out, flip)
+        return View(
+            (full_height - height) // 2, (full_width - width) // 2, height, width, out, out, flip, self.interpolation
+        )
 
 
 class CenterCrop(Crop):
     """Resize the shorter side to ``resize`` and keep the central ``size``, as torchvision's two steps do.
 
     Args:
+        size: A side, or (height, width).
         resize: The default is 8/7 of the size: 256 for 224.
         reduced_decode: Whether a photo far larger than the crop needs may be decoded at a smaller size.
+        interpolation: ``"bilinear"``, ``"bicubic"`` or ``"lanczos"``, as in Pillow.
     """
 
     thread_safe = known_code = True
 
-    def __init__(self, size: int | Sequence[int], resize: int | None = None, *, reduced_decode: bool = True) -> None:
-        super().__init__(size, reduced_decode)
+    def __init__(
+        self,
+        size: int | Sequence[int],
+        resize: int | None = None,
+        *,
+        reduced_decode: bool = True,
+        interpolation: str = "bilinear",
+    ) -> None:
+        super().__init__(size, reduced_decode, interpolation)
         self.resize = round(min(self.size) * 8 / 7) if resize is None else check_int("resize", resize, min(self.size))
 
     def _scaled(self, image: Size, out: Size) -> Size:
@@ -132,4 +150,35 @@ class CenterCrop(Crop):
         # A sliver such as 1 x 60,000 would be blown up to gigabytes, of which the crop needs only the middle.
         height, width = (min(length, 32 * min(image)) for length in image)
         top, left = (image[0] - height) // 2, (image[1] - width) // 2
-        return View(top, left, height, width, self._scaled((height, width), out), out)
+        return View(top, left, height, width, self._scaled((height, width), out), out, False, self.interpolation)
+
+
+class Resize(Crop):
+    """Resize the whole image, as in torchvision.
+
+    Args:
+        size: A number is the shorter side, and keeps the aspect ratio. A pair is (height, width).
+        reduced_decode: Whether a photo far larger than the result may be decoded at a smaller size.
+        interpolation: ``"bilinear"``, ``"bicubic"`` or ``"lanczos"``, as in Pillow.
+    """
+
+    thread_safe = known_code = True
+
+    def __init__(
+        self, size: int | Sequence[int], *, reduced_decode: bool = True, interpolation: str = "bilinear"
+    ) -> None:
+        super().__init__(size, reduced_decode, interpolation)
+        self.keeps_ratio = not isinstance(size, Sequence)
+
+    def _scaled(self, image: Size, out: Size) -> Size:
+        if not self.keeps_ratio or target_size():
+            return out
+        return out[0] * image[0] // min(image), out[0] * image[1] // min(image)
+
+    def _least_zoom(self, image: Size, out: Size) -> float:
+        height, width = self._scaled(image, out)
+        return min(image[0] / height, image[1] / width)
+
+    def _view(self, image: Size, out: Size) -> View:
+        scaled = self._scaled(image, out)
+        return View(0, 0, *image, scaled, scaled, False, self.interpolation)

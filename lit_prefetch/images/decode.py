@@ -2,21 +2,24 @@
 
 import io
 import os
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import files
-from lit_prefetch.images import jpeg
-from lit_prefetch.images.jpeg import Pixels
+from lit_prefetch.images._kernel.choice import library
+from lit_prefetch.images._kernel.native import Header, KernelJob, Pixels
+from lit_prefetch.images.orientation import exif_orientation, turned, upright
+from lit_prefetch.images.view import MAX_PIXELS, View
 
-# Pillow's own limit, about 179 megapixels or 512 MiB of RGB.
-MAX_PIXELS = 178_956_970
+Background = tuple[int, int, int] | None
 WHITE = (255, 255, 255)
 _WIDE_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _ALPHA_MODES = ("RGBA", "RGBa", "LA", "La", "PA")
@@ -31,22 +34,6 @@ class Decoded(NamedTuple):
     shrink: int = 1
 
 
-def turned(size: tuple[int, int], orientation: int) -> tuple[int, int]:
-    """A stored size as it is upright, or the other way round."""
-    return (size[1], size[0]) if orientation >= 5 else size
-
-
-def flips(orientation: int) -> tuple[bool, bool]:
-    """Whether the stored rows and the stored columns run backwards. From 5 on they also swap."""
-    return orientation in (3, 4, 6, 7), orientation in (2, 3, 7, 8)
-
-
-def upright(pixels: NDArray[Any], orientation: int) -> NDArray[Any]:
-    rows, columns = flips(orientation)
-    pixels = pixels[:: -1 if rows else 1, :: -1 if columns else 1]
-    return pixels.swapaxes(0, 1) if orientation >= 5 else pixels
-
-
 @contextmanager
 def _pillow_errors(name: str) -> Iterator[None]:
     try:
@@ -57,35 +44,51 @@ def _pillow_errors(name: str) -> Iterator[None]:
         raise DataError(f"{name} is not an image in a known format, or is cut short") from None
     except Image.DecompressionBombError as error:
         raise DataError(f"{name} is past the pixel limit: {error}") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error) as error:
         problem = "is cut short" if "truncated" in str(error).lower() else "is damaged"
         raise DataError(f"{name} {problem} ({error})") from error
 
 
-class Encoded:
-    """An image file whose header has been read and checked, and whose pixels have not."""
+def _open(data: bytes) -> Image.Image:
+    if data.startswith(b"\xff\xd8\xff"):  # Image.open would apply Pillow's pixel limit in place of ours.
+        return JpegImageFile(io.BytesIO(data))
+    return Image.open(io.BytesIO(data))
 
-    def __init__(self, data: bytes, name: str, *, exif: bool = True, max_pixels: int = MAX_PIXELS) -> None:
+
+def read_headers(files: Sequence[bytes]) -> Sequence[Header | None]:
+    """``None`` for a file that is not for the kernel."""
+    return [None] * len(files) if (kernel := library()) is None else kernel.headers(files)
+
+
+class Encoded:
+    """An image file whose header has been read and checked, and whose pixels have not.
+
+    ``header`` is what ``read_headers`` gave for it, if that was already asked.
+    """
+
+    def __init__(
+        self, data: bytes, name: str, header: Header | None = None, *, exif: bool = True, max_pixels: int = MAX_PIXELS
+    ) -> None:
         if not data:
             raise DataError(f"{name} is empty")
-        self._data, self._name, self._exif = data, name, exif
-        self._header = header = jpeg.read_header(data)
+        self.data, self._name, self._exif = data, name, exif
         self._image: Image.Image | None = None
-        if header is not None:
-            if not header.whole:
-                raise DataError(f"{name} is cut short")
-            height, width, orientation = header[:3]
+        if (header := header or read_headers([data])[0]) is not None:
+            height, width, orientation = (
+                header.height,
+                header.width,
+                exif_orientation(header.exif) if header.exif else 1,
+            )
         else:
             with _pillow_errors(name):
-                self._image = Image.open(io.BytesIO(data))
+                self._image = _open(data)
             (width, height), orientation = self._image.size, 1
         if height * width > max_pixels:
             raise DataError(f"{name} is {width}x{height}, past the limit of {max_pixels:,} pixels (max_pixels)")
         if self._image is not None:
             (height, width), orientation = self._geometry(self._image)
-        self.orientation = orientation if exif else 1
-        self.stored_size = (height, width)
-        self.size = turned(self.stored_size, self.orientation)
+        self.suits_kernel, self.orientation = header is not None, orientation if exif else 1
+        self.size = turned((height, width), self.orientation)
 
     def _geometry(self, image: Image.Image) -> tuple[tuple[int, int], int]:
         with _pillow_errors(self._name):
@@ -98,26 +101,26 @@ class Encoded:
             elif image.format == "PNG":  # Its EXIF block may follow the pixels.
                 image.load()
         exif = b"" if image.format == "TIFF" else image.info.get("exif")
-        return (image.height, image.width), jpeg.exif_orientation(exif) if isinstance(exif, bytes) else 1
+        return (image.height, image.width), exif_orientation(exif) if isinstance(exif, bytes) else 1
 
-    def pillow(self, mode: str, background: tuple[int, int, int] | None = WHITE) -> Image.Image:
+    def pillow(self, mode: str = "RGB", background: Background = WHITE, shrink: int = 1) -> Image.Image:
+        """The image as it is stored, at 1/``shrink`` of its size, decoded by Pillow."""
         with _pillow_errors(self._name):
-            image = self._image or Image.open(io.BytesIO(self._data))
+            image = _open(self.data) if self._image is None or self._image.format == "JPEG" else self._image
+            if drafted := shrink > 1 and image.format == "JPEG" and image.mode != "CMYK":
+                image.draft(None, (image.width // shrink, image.height // shrink))
             image.load()
-        return convert(image, mode, background)
+        image = convert(image, mode, background)
+        return image.reduce(shrink) if shrink > 1 and not drafted else image
 
-    def decode(
-        self, shrink: int = 1, rows: int | None = None, background: tuple[int, int, int] | None = WHITE
-    ) -> Decoded:
-        """With ``rows``, the result may be partial and short-lived: see ``jpeg.decode``."""
-        pixels = None
-        if self._header is not None:
-            with suppress(ValueError):  # Pillow reads some files that simplejpeg refuses.
-                pixels = jpeg.decode(self._data, self._header, shrink=shrink, rows=rows)
-        if pixels is None:
-            image = self.pillow("RGB", background)
-            pixels = np.array(image.reduce(shrink) if shrink > 1 else image)
-        return Decoded(pixels, self.orientation, self.size, shrink)
+    def decode(self, shrink: int = 1, background: Background = WHITE) -> Decoded:
+        if self.suits_kernel and (kernel := library()) is not None:
+            height, width = stored = turned(self.size, self.orientation)
+            size = (-(-height // shrink), -(-width // shrink))
+            pixels = np.empty((*size, 3), np.uint8)
+            if kernel.cut([KernelJob(self.data, stored, 1, shrink, [View(0, 0, *stored, size, size)], [pixels])])[0]:
+                return Decoded(pixels, self.orientation, self.size, shrink)
+        return Decoded(np.array(self.pillow("RGB", background, shrink)), self.orientation, self.size, shrink)
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
@@ -144,7 +147,7 @@ def _from_cmyk(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def convert(image: Image.Image, mode: str, background: tuple[int, int, int] | None = WHITE) -> Image.Image:
+def convert(image: Image.Image, mode: str, background: Background = WHITE) -> Image.Image:
     """``image`` in ``mode`` with its true tones. Where alpha is lost, it lies over ``background``."""
     if image.mode == mode and (mode != "RGB" or "transparency" not in image.info):
         return image
@@ -168,7 +171,7 @@ def read_image(
     *,
     mode: str = "RGB",
     exif: bool = True,
-    background: tuple[int, int, int] | None = WHITE,
+    background: Background = WHITE,
     max_pixels: int = MAX_PIXELS,
 ) -> NDArray[Any]:
     """Read an image, whatever its name says, into an array of height x width x channels.

@@ -11,6 +11,16 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
+def _lists_of_images(part: object) -> list[torch.Tensor]:
+    """The tensors in lists that hold nothing but uint8 images of C x H x W, such as a detection batch's."""
+
+    def is_one(value: object) -> bool:
+        tensors = value if isinstance(value, list | tuple) else ()
+        return bool(tensors) and all(torch.is_tensor(x) and x.ndim == 3 and x.dtype == torch.uint8 for x in tensors)
+
+    return [image for found in leaves(part, is_one) if is_one(found) for image in found]
+
+
 class Normalize:
     """A ``device_transform`` that normalises the images in a batch and leaves all else alone.
 
@@ -39,11 +49,12 @@ class Normalize:
 
     def __call__(self, batch: Any) -> Any:
         part = batch if self.key is None else batch[self.key]
+        alone = {id(part), *map(id, _lists_of_images(part))}
         shaped = [
             value
             for value in leaves(part)
             if isinstance(value, torch.Tensor)
-            and value.ndim >= (3 if value is part else 4)
+            and value.ndim >= (3 if id(value) in alone else 4)
             and value.shape[-3] == len(self.mean)
         ]
         images = [x for x in shaped if x.dtype == torch.uint8] or [x for x in shaped if x.is_floating_point()]

@@ -1,12 +1,38 @@
 """``View``: what to cut from an image, said without its pixels."""
 
+import operator
 from typing import NamedTuple
 
+from PIL import Image
+
 from lit_prefetch._core.sample import Size
+from lit_prefetch.images.orientation import flips, turned
+
+# Pillow's own limit, about 179 megapixels or 512 MiB of RGB.
+MAX_PIXELS = 178_956_970
+FILTERS = {
+    "bilinear": Image.Resampling.BILINEAR,
+    "bicubic": Image.Resampling.BICUBIC,
+    "lanczos": Image.Resampling.LANCZOS,
+}
 
 
 class View(NamedTuple):
-    """Resize a box of the upright image to ``scaled``, keep its central ``size``, and perhaps mirror it."""
+    """Resize a box of the upright image to ``scaled``, keep ``size`` of that, and perhaps flip it.
+
+    Args:
+        top: With ``left``, ``height`` and ``width``, the box. The filter sees nothing outside it.
+        left: See ``top``.
+        height: See ``top``.
+        width: See ``top``.
+        scaled: The (height, width) to resize the box to.
+        size: The (height, width) of the result.
+        flip: Whether to mirror left and right.
+        interpolation: ``"bilinear"``, ``"bicubic"`` or ``"lanczos"``, as in Pillow.
+        corner: The (row, column) of the result in the resized box. The default centres it.
+        upside_down: Whether to mirror top and bottom.
+        flips_first: Whether the box is flipped before it is resized, and not the result afterwards.
+    """
 
     top: int
     left: int
@@ -15,8 +41,54 @@ class View(NamedTuple):
     scaled: Size
     size: Size
     flip: bool = False
+    interpolation: str = "bilinear"
+    corner: tuple[int, int] | None = None
+    upside_down: bool = False
+    flips_first: bool = False
 
     @property
     def window(self) -> tuple[int, int]:
-        """The corner of the central ``size`` in the resized box, rounded as torchvision rounds it."""
-        return round((self.scaled[0] - self.size[0]) / 2), round((self.scaled[1] - self.size[1]) / 2)
+        """``corner``, or else that of the central ``size``, rounded as torchvision rounds it."""
+        return self.corner or (round((self.scaled[0] - self.size[0]) / 2), round((self.scaled[1] - self.size[1]) / 2))
+
+
+def check_view(view: View, image: Size) -> None:
+    spans = zip((*view[:2], *view.window), (*view[2:4], *view.size), (*image, *view.scaled), strict=True)
+    if not all(0 <= operator.index(start) < start + operator.index(length) <= end for start, length, end in spans):
+        raise ValueError(f"{view} does not lie within an image of {image}, or its size not within its scaled box")
+    if view.size[0] * view.size[1] > MAX_PIXELS:
+        raise ValueError(f"an image of {image} would become {view.size}, past the limit of {MAX_PIXELS:,} pixels")
+    filter_name(view.interpolation)
+
+
+def filter_name(interpolation: object) -> str:
+    """From a name, or from torchvision's ``InterpolationMode``."""
+    name = getattr(interpolation, "value", interpolation)
+    if not isinstance(name, str) or name not in FILTERS:
+        raise ValueError(f"interpolation must be one of {', '.join(FILTERS)}, not {interpolation!r}")
+    return name
+
+
+def on_grid(view: View, size: Size, shrink: int, orientation: int) -> View:
+    """The view with its box on the grid of the reduced pixels, which starts at the stored image's corner."""
+    if shrink == 1 or view[2:4] == size:
+        return view
+    height, width = (side - side % shrink for side in view[2:4])
+    backwards = flips(orientation)[:: -1 if orientation >= 5 else 1]
+    top, left = (
+        start - start % shrink if not reverse else start + (full - start - length) % shrink
+        for start, length, full, reverse in zip(view[:2], (height, width), size, backwards, strict=True)
+    )
+    return View(top, left, height, width, *view[4:])
+
+
+def stored_box(view: View, size: Size, orientation: int, shrink: int) -> tuple[int, int, int, int]:
+    """The top, bottom, left and right of the view's box among the decoded pixels."""
+    top, left, height, width = view[:4]
+    if orientation != 1:
+        if orientation >= 5:
+            top, left, height, width = left, top, width, height
+        (rows, columns), (full_height, full_width) = flips(orientation), turned(size, orientation)
+        top = full_height - top - height if rows else top
+        left = full_width - left - width if columns else left
+    return top // shrink, -(-(top + height) // shrink), left // shrink, -(-(left + width) // shrink)

@@ -1,5 +1,3 @@
-import io
-
 import numpy as np
 import pytest
 import torch
@@ -7,11 +5,10 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from lit_prefetch import DataError, Loader, read_image
-from lit_prefetch._storage import files as storage
 from lit_prefetch._workers import collate
-from lit_prefetch.datasets import ImageFolder
-from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop, jpeg
-from lit_prefetch.images._kernel import on_grid
+from lit_prefetch.datasets import ImageFolder, image_records
+from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
+from lit_prefetch.images.view import on_grid
 from tests.helpers import encode, picture
 from tests.images.test_read_image import error, tagged
 
@@ -44,11 +41,14 @@ def error_against_pillow(data, count=2, orientation=1):
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_every_orientation_and_format_gives_pillows_crop(tmp_path, orientation):
     root = folder_of(tmp_path / "data", [tagged(orientation, kind) for kind in ("JPEG", "PNG", "WEBP")])
-    assert error_against_pillow(ImageFolder(root, RandomResizedCrop((24, 32)))) < 0.5
+    assert error_against_pillow(ImageFolder(root, RandomResizedCrop((24, 32)))) == 0
 
 
 def test_real_photos_give_pillows_crop(real_data):
-    assert error_against_pillow(ImageFolder(real_data / "photos/train", RandomResizedCrop(224)), 1) < 0.5
+    assert (
+        error_against_pillow(ImageFolder(real_data / "photos/train", RandomResizedCrop(224, reduced_decode=False)), 1)
+        == 0
+    )
 
 
 @pytest.mark.parametrize("orientation", [1, 3, 6, 8])
@@ -59,26 +59,12 @@ def test_a_reduced_decode_stays_close_and_can_be_turned_off(tmp_path, orientatio
     assert error_against_pillow(ImageFolder(root, RandomResizedCrop(64)), 2, orientation) < 0.5
 
 
-@pytest.mark.parametrize(
-    "options", [{"subsampling": n} for n in range(3)] + [{"progressive": True}, {"restart_marker_rows": 1}]
-)
-@pytest.mark.parametrize("shrink", [1, 2, 8])
-def test_stopping_early_changes_no_pixel(options, shrink):
-    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (301, 77, 3), np.uint8))
-    data = encode(noise, **options)
-    header = jpeg.read_header(data)
-    whole = jpeg.decode(data, header, shrink=shrink)
-    assert shrink > 1 or np.array_equal(whole, Image.open(io.BytesIO(data)))
-    for rows in range(1, len(whole) + 1):
-        assert np.array_equal(jpeg.decode(data, header, shrink=shrink, rows=rows)[:rows], whole[:rows])
-
-
 @pytest.mark.parametrize("size", [(60, 80), (97, 41), (20, 20)])
 def test_center_crop_is_torchvisions(tmp_path, size):
     root = folder_of(tmp_path / "data", [encode(picture(*size))])
     theirs = v2.Compose([v2.Resize(37), v2.CenterCrop(32), v2.PILToTensor()])
     ours = ImageFolder(root, CenterCrop(32))[0][0]
-    assert error(ours, ImageFolder(root, theirs)[0][0]) < 0.5
+    assert error(ours, ImageFolder(root, theirs)[0][0]) == 0
     assert torch.equal(CenterCrop(32)(read_image(root / "a/00.jpg")), ours)
 
 
@@ -106,9 +92,10 @@ def test_odd_files_share_a_batch_that_is_written_in_place(tmp_path, monkeypatch)
 def test_the_cache_changes_no_pixel_and_keeps_its_budget(folder, cache, monkeypatch):
     expected = epochs(ImageFolder(folder, RandomResizedCrop(8)), 3)
     data, reads = ImageFolder(folder, RandomResizedCrop(8), cache), []
-    monkeypatch.setattr(storage, "read", lambda path, read=storage.read: reads.append(path) or read(path))
+    read = image_records.read_many
+    monkeypatch.setattr(image_records, "read_many", lambda paths: reads.extend(paths) or read(paths))
     assert torch.equal(epochs(data, 3, num_workers=2), expected) and not torch.equal(expected[:12], expected[12:24])
-    assert 0 < data._cache.used <= data._cache.budget
+    assert 0 < data.cache.used <= data.cache.budget
     assert len(reads) < 20 if cache == "1GB" else 20 < len(reads) < 36
 
 

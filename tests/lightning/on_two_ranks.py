@@ -16,6 +16,7 @@ from torchmetrics import CatMetric, MeanMetric
 
 from lit_prefetch import PrefetchCallback, PrefetchDataModule
 from lit_prefetch.dali import DaliTFRecords
+from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop
 from tests.helpers import Numbers, Recorder, Stream, plain, trainer
 from tests.samplers.cases import CASES
@@ -114,6 +115,14 @@ def others():
     launch("batch_sampler", module(Numbers(32), sampler=TwoByFour()))
     launch("tensor_parallel", module(Numbers(6, True)), strategy=TensorParallel())
     launch("dali", module(*(DaliTFRecords("records", CenterCrop(8), batch_size=2, shuffle=s) for s in (True, False))))
+
+
+def node_cache():
+    """Each rank's budget holds over half the images, and so the node's holds them all."""
+    data = ImageFolder("photos", CenterCrop(8), "110kB")
+    rank = launch("dali", module(data), max_epochs=1).global_rank
+    torch.distributed.barrier()
+    Path(f"cached.{rank}.json").write_text(json.dumps([data.cache.get(n) is not None for n in range(len(data))]))
 
 
 def resume():

@@ -33,8 +33,9 @@ def check_callback_and_exactness():
     assert (first["mean_epoch"], first["metric"], first["sum"], first["all"]) == (4, 4, 36, list(range(9)))
 
 
-def test_ddp():
-    done = run(SCRIPT, "ddp", 1, "callback", "exact", "padding", "streams")
+def test_ddp(folder):
+    done = run(SCRIPT, "ddp", 1, "callback", "exact", "padding", "streams", "node_cache")
+    assert results("cached") == ([True] * 12, [True] * 12)
     check_callback_and_exactness()
     assert "was the slowest" in done.stdout
 

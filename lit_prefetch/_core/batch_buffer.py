@@ -1,0 +1,59 @@
+"""The memory of a batch's images, which workers fill in place of stacking a copy."""
+
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lit_prefetch._core.sample import Size
+
+
+class Block:
+    """One view of every sample: N x H x W x 3, since that is how decoders write."""
+
+    def __init__(self, count: int, size: Size, pin: bool) -> None:
+        shape = (count, *size, 3)
+        # numpy asks Linux for huge pages, which saves thousands of page faults a batch.
+        self._memory = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True) if pin else None
+        self.pixels: NDArray[np.uint8] = np.empty(shape, np.uint8) if self._memory is None else self._memory.numpy()
+
+    def tensor(self) -> torch.Tensor:
+        return (torch.from_numpy(self.pixels) if self._memory is None else self._memory).permute(0, 3, 1, 2)
+
+
+class Row(NamedTuple):
+    """Stands for an image until collation. A tensor for each would cost a hand-over of the GIL when it is freed."""
+
+    block: Block
+    number: int
+
+
+class BatchBuffer:
+    def __init__(self, count: int, pin: bool = False) -> None:
+        self._count, self._pin = count, pin
+        self._lock = threading.Lock()
+        self._blocks: dict[int, Block] = {}
+
+    def block(self, view: int, size: Size) -> Block:
+        """Raises ``ValueError`` if another sample's view had another size."""
+        with self._lock:
+            if view not in self._blocks:
+                self._blocks[view] = Block(self._count, size, self._pin)
+        if self._blocks[view].pixels.shape[1:3] != size:
+            raise ValueError("the images of a batch differ in size")
+        return self._blocks[view]
+
+
+def as_image(value: Row | torch.Tensor) -> torch.Tensor:
+    return value.block.tensor()[value.number] if isinstance(value, Row) else value
+
+
+def whole_block(values: Sequence[object]) -> torch.Tensor | None:
+    """The batch, if ``values`` are exactly the rows of one block."""
+    if not isinstance(first := values[0], Row) or len(values) != len(first.block.pixels):
+        return None
+    in_place = all(type(value) is Row and value == (first.block, number) for number, value in enumerate(values))
+    return first.block.tensor() if in_place else None

@@ -1,0 +1,49 @@
+/* The image kernel. It uses no Python API: `native.py` calls it through ctypes, which lets go of the GIL. */
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+
+/* Rows of RGB bytes. Vector loads may run past a row, but never past `end`. */
+typedef struct {
+    const uint8_t *data, *end;
+    ptrdiff_t stride;
+} Pixels;
+
+typedef struct {
+    int64_t top, bottom, left, right;
+} Region;
+
+/* Memory that is reused from image to image within one call. */
+typedef struct {
+    uint8_t *data;
+    size_t size;
+} Scratch;
+
+static inline int reserve(Scratch *scratch, size_t size) {
+    if (scratch->size < size + 64) {
+        free(scratch->data);
+        scratch->data = malloc(size + 64);
+        scratch->size = scratch->data ? size + 64 : 0;
+    }
+    return scratch->data != NULL;
+}
+
+/* How `count` outputs along one axis follow from the inputs `low` to `high`. */
+typedef struct {
+    int64_t count, taps, low, high;
+    int copies;        /* Output i is input low + i. */
+    int32_t *first;    /* Each output's first input, counted from `low`. */
+    int32_t *used;     /* How many inputs it has. */
+    int32_t *weights;  /* `taps` for each output, with 22 fractional bits. */
+    int16_t *halves;   /* For each two weights: their upper parts, then their lower 11 bits. */
+} Axis;
+
+int plan_axis(Axis *axis, int64_t size, int64_t scaled, int64_t start, int64_t count, int reverse, int filter);
+int resize(Pixels in, const Axis *rows, const Axis *columns, int vertical_first, int portable, Scratch *between,
+           uint8_t *out);
+int decode_region(const uint8_t *data, size_t size, int64_t height, int64_t width, int shrink, Region region,
+                  Scratch *scratch, Pixels *out);

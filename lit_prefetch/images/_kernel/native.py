@@ -1,0 +1,140 @@
+"""The C kernel through ctypes. Each call takes a run of images, and holds the GIL only to pack its arguments."""
+
+import ctypes
+import os
+from array import array
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_prefetch._core.sample import Size
+from lit_prefetch.images.orientation import flips, turned
+from lit_prefetch.images.view import View, stored_box
+
+Pixels = NDArray[np.uint8]
+# Whether Pillow resizes vertically first, from the height and width before and after.
+PassOrder = Callable[[int, int, int, int], bool]
+
+VERSION = 1
+_RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
+_TURNS = {orientation: (orientation >= 5, *flips(orientation)) for orientation in range(1, 9)}
+_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+
+
+class Header(NamedTuple):
+    height: int
+    width: int
+    exif: bytes
+
+
+class KernelJob(NamedTuple):
+    """A JPEG to decode at 1/``shrink``, or pixels that already are. ``size`` is upright and full."""
+
+    source: bytes | Pixels
+    size: Size
+    orientation: int
+    shrink: int
+    views: Sequence[View]
+    outs: Sequence[Pixels]
+
+
+def _numbers(values: "array[int]") -> ctypes.c_void_p:
+    return ctypes.c_void_p(values.buffer_info()[0])
+
+
+def _pointers(values: Sequence[Any]) -> Any:
+    return (ctypes.c_char_p * len(values))(*values)
+
+
+def _zeros(count: int) -> "array[int]":
+    return array("q", bytes(8 * count))
+
+
+class Library:
+    """Raises ``OSError`` if the kernel was not built, or does not load."""
+
+    def __init__(self, vertical_first: PassOrder, portable: bool = False, path: Path | None = None) -> None:
+        path = path or next(Path(__file__).parent.glob("libkernel*.so"), None)
+        if path is None:
+            raise OSError("it was not built")
+        self._c, self._vertical_first = ctypes.CDLL(str(path)), vertical_first
+        if self._c.lp_version() != VERSION:
+            raise OSError("it was built from another version")
+        self.portable = portable or not self._c.lp_has_avx2()
+
+    def headers(self, files: Sequence[bytes]) -> list[Header | None]:
+        """``None`` for all but ordinary 8-bit grey and colour JPEGs."""
+        sizes, facts = array("q", map(len, files)), _zeros(4 * len(files))
+        self._c.lp_headers(ctypes.c_int64(len(files)), _pointers(files), _numbers(sizes), _numbers(facts))
+        rows = zip(files, facts[::4], facts[1::4], facts[2::4], facts[3::4], strict=True)
+        return [Header(height, width, data[start:end]) if height else None for data, height, width, start, end in rows]
+
+    def cut(self, jobs: Sequence[KernelJob]) -> Sequence[int]:
+        """Write each view into its ``out``. Gives, for each job, whether that was done."""
+        sources: list[bytes | int] = []
+        images: list[int] = []
+        packed: list[int] = []
+        for source, size, orientation, shrink, views, outs in jobs:
+            if isinstance(source, bytes):
+                sources.append(source)
+                images += (len(source), *turned(size, orientation), shrink, len(views))
+            elif source.flags.c_contiguous:
+                sources.append(source.ctypes.data)
+                images += (source.nbytes, *source.shape[:2], 0, len(views))
+            else:
+                raise ValueError("the kernel takes contiguous pixels")
+            for view, out in zip(views, outs, strict=True):
+                top, left, height, width, scaled, kept, mirror, interpolation, _, upside_down, flips_first = view
+                if out.nbytes != 3 * kept[0] * kept[1]:
+                    raise ValueError(f"a view of {kept} does not fit an array of {out.shape}")
+                swap, rows_back, columns_back = _TURNS[orientation]
+                if orientation != 1 or shrink != 1:
+                    top, bottom, left, right = stored_box(view, size, orientation, shrink)
+                    height, width = bottom - top, right - left
+                if flips_first:
+                    rows_back ^= mirror if swap else upside_down
+                    columns_back ^= upside_down if swap else mirror
+                    mirror = upside_down = False
+                order = (
+                    self._vertical_first(width, height, *scaled)
+                    if swap
+                    else self._vertical_first(height, width, *scaled)
+                )
+                row, column = (0, 0) if scaled == kept else view.window
+                packed += (top, left, height, width, swap, rows_back, columns_back, *scaled, row, column, *kept)
+                packed += (
+                    upside_down,
+                    mirror,
+                    _RADII[interpolation],
+                    order,
+                    ctypes.addressof(ctypes.c_char.from_buffer(out.data)),
+                )
+        tables, done = (array("q", images), array("q", packed)), _zeros(len(jobs))
+        count, portable = ctypes.c_int64(len(jobs)), ctypes.c_int64(self.portable)
+        self._c.lp_cut(count, _pointers(sources), *map(_numbers, tables), portable, _numbers(done))
+        return done
+
+    def look_up(self, pixels: Pixels, table: NDArray[np.float32], out: NDArray[np.float32]) -> None:
+        """From ... x H x W x 3 to ... x 3 x H x W, through a table of 3 x 256."""
+        arrays, area = (pixels, table, out), pixels.shape[-3] * pixels.shape[-2]
+        if not all(a.flags.c_contiguous for a in arrays) or table.nbytes != 3072 or out.nbytes != 4 * pixels.nbytes:
+            raise ValueError("the kernel takes contiguous arrays of matching sizes")
+        count = ctypes.c_int64(pixels.nbytes // (3 * area))
+        self._c.lp_look_up(count, ctypes.c_int64(area), *(ctypes.c_void_p(a.ctypes.data) for a in arrays))
+
+    def read(self, paths: Sequence[str], spans: Sequence[tuple[int, int]] | None = None) -> list[bytes | None]:
+        """Whole local files, or the bytes from a start to a stop in each. ``None`` for a read that fails."""
+        count, names = ctypes.c_int64(len(paths)), _pointers([b"" if "\0" in p else os.fsencode(p) for p in paths])
+        if spans is None:
+            starts, sizes = array("q", [-1]) * len(paths), _zeros(len(paths))
+            self._c.lp_sizes(count, names, _numbers(sizes))
+        else:
+            starts, sizes = array("q", [span[0] for span in spans]), array("q", [stop - start for start, stop in spans])
+        buffers = [_new_bytes(None, max(0, size)) for _, size in zip(paths, sizes, strict=True)]
+        self._c.lp_read(count, names, _numbers(starts), _numbers(sizes), _pointers(buffers))
+        return [None if size < 0 else data for data, size in zip(buffers, sizes, strict=True)]

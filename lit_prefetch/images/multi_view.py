@@ -1,0 +1,50 @@
+"""``Views``: several transforms of one decode."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from PIL import Image
+
+from lit_prefetch._core.sample import Size
+from lit_prefetch._core.traits import TraitOf, has_trait
+from lit_prefetch.images.crops import Crop
+from lit_prefetch.images.picture import Picture, PictureTransform, apply, as_tensor, reduction_for
+
+
+def plain_crops(transform: object) -> list[Crop] | None:
+    """The built-in crops that are all there is to ``transform``. Their views can be planned a batch at a time."""
+    parts = transform.transforms if isinstance(transform, Views) else [transform]
+    crops = [part for part in parts if isinstance(part, Crop)]
+    return crops if len(crops) == len(parts) and has_trait(transform, "known_code") else None
+
+
+class Views(PictureTransform):
+    """A list with the result of each transform, in turn, on the same image. The image is decoded once.
+
+    Args:
+        transforms: Built-in crops, or any functions of a Pillow image. One may stand there several times.
+    """
+
+    thread_safe = TraitOf("transforms")
+    known_code = TraitOf("transforms")
+
+    def __init__(self, transforms: Sequence[Callable[[Any], Any]]) -> None:
+        if not isinstance(transforms, Sequence) or not transforms or not all(map(callable, transforms)):
+            raise TypeError(f"Views takes a list of transforms, not {transforms!r}")
+        self.transforms = list(transforms)
+
+    def reduction(self, size: Size) -> int:
+        return min(reduction_for(transform, size) for transform in self.transforms)
+
+    def from_picture(self, picture: Picture) -> list[Any]:
+        if (crops := plain_crops(self)) is not None:
+            return [as_tensor(pixels) for pixels in picture.cut([crop.views(picture.size)[0] for crop in crops])]
+        # A pipeline's box is known only once those before it have made all their draws.
+        picture.decode()
+        return [apply(transform, picture) for transform in self.transforms]
+
+    def __call__(self, image: Image.Image) -> list[Any]:
+        return [transform(image) for transform in self.transforms]
+
+    def __repr__(self) -> str:
+        return f"Views({self.transforms!r})"

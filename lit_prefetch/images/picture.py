@@ -1,0 +1,111 @@
+"""An image that is decoded no further than a transform needs, and the one function that cuts views from images."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, TypeGuard
+
+import numpy as np
+import torch
+from PIL import Image
+
+from lit_prefetch._core.sample import Size, mark_phase
+from lit_prefetch.images._kernel.choice import library
+from lit_prefetch.images._kernel.native import KernelJob, Pixels
+from lit_prefetch.images._kernel.reference import pillow_view
+from lit_prefetch.images.decode import Decoded, Encoded
+from lit_prefetch.images.orientation import upright
+from lit_prefetch.images.view import View, check_view, on_grid
+
+# An image, by how much it is or is to be reduced, its views, and an array of H x W x 3 for each view.
+Cut = tuple[Encoded | Decoded, int, Sequence[View], Sequence[Pixels]]
+
+
+def _job(image: Encoded | Decoded, shrink: int, views: Sequence[View], outs: Sequence[Pixels]) -> KernelJob:
+    if shrink > 1:
+        views = [on_grid(view, image.size, shrink, image.orientation) for view in views]
+    source = image.data if isinstance(image, Encoded) else image.pixels
+    return KernelJob(source, image.size, image.orientation, shrink, views, outs)
+
+
+def cut(cuts: Sequence[Cut]) -> None:
+    """Write the views of each image. What the kernel refuses, Pillow decodes or refuses."""
+    kernel, jobs = library(), [_job(*entry) for entry in cuts]
+    done = [0] * len(jobs) if kernel is None else kernel.cut(jobs)
+    for (image, shrink, _, _), job in ((c, job) for c, job, ok in zip(cuts, jobs, done, strict=True) if not ok):
+        stored = image.pillow(shrink=shrink) if isinstance(image, Encoded) else Image.fromarray(image.pixels)
+        if kernel is None or not kernel.cut([job._replace(source=np.asarray(stored))])[0]:
+            for view, out in zip(job.views, job.outs, strict=True):
+                out[...] = np.asarray(pillow_view(stored, job.size, job.orientation, shrink, view))
+
+
+def as_tensor(pixels: Pixels) -> torch.Tensor:
+    """3 x H x W, and channels last in memory, which is how decoders write."""
+    return torch.from_numpy(pixels.transpose(2, 0, 1))
+
+
+class Picture:
+    """One upright RGB image on its way to a transform."""
+
+    def __init__(self, image: Encoded | Decoded, shrink: int = 1) -> None:
+        self._image, self._shrink, self.size = image, shrink, image.size
+
+    def cut(self, views: Sequence[View]) -> list[Pixels]:
+        for view in views:
+            check_view(view, self.size)
+        outs = [np.empty((*view.size, 3), np.uint8) for view in views]
+        cut([(self._image, self._shrink, views, outs)])
+        mark_phase("decode")
+        return outs
+
+    def decode(self) -> Decoded:
+        """Decode it whole, once, for any number of later uses."""
+        if isinstance(self._image, Encoded):
+            self._image = self._image.decode(self._shrink)
+            mark_phase("decode")
+        return self._image
+
+    def pixels(self) -> Pixels:
+        """The whole image, in memory of its own."""
+        return self.cut([View(0, 0, *self.size, self.size, self.size)])[0]
+
+    def pillow(self) -> Image.Image:
+        image = self.decode()
+        return Image.fromarray(upright(image.pixels, image.orientation))
+
+    def wrap(self, pixels: Pixels) -> Image.Image:
+        """A view as the Pillow image that cropping ``pillow()`` would have given."""
+        return Image.fromarray(pixels)
+
+
+class PictureTransform(ABC):
+    """A transform that can take a ``Picture``, and so need not wait for a whole decode."""
+
+    @abstractmethod
+    def from_picture(self, picture: Picture) -> Any: ...
+
+    def reduction(self, size: Size) -> int:
+        """1, 2, 4 or 8: by how much the decode may be reduced. It must not depend on a draw, for caches keep it."""
+        return 1
+
+
+@cache
+def _keeps_its_call(kind: type) -> bool:
+    return "from_picture" in next((vars(base) for base in kind.__mro__ if "__call__" in vars(base)), ())
+
+
+def takes_pictures(transform: object) -> TypeGuard[PictureTransform]:
+    """A subclass with a ``__call__`` of its own wants that to run."""
+    kind: type = type(transform)
+    return isinstance(transform, PictureTransform) and _keeps_its_call(kind)
+
+
+def reduction_for(transform: object, size: Size) -> int:
+    shrink = transform.reduction(size) if takes_pictures(transform) else 1
+    if shrink not in (1, 2, 4, 8):
+        raise ValueError(f"{type(transform).__name__}.reduction must give 1, 2, 4 or 8, not {shrink!r}")
+    return shrink if shrink <= min(size) else 1
+
+
+def apply(transform: Callable[[Any], Any], picture: Picture) -> Any:
+    return transform.from_picture(picture) if takes_pictures(transform) else transform(picture.pillow())

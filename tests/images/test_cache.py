@@ -1,0 +1,60 @@
+"""One cache for a node: shared by workers and passes, and gone with its processes."""
+
+import errno
+import os
+import pickle
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+from lit_prefetch import Loader
+from lit_prefetch.datasets import ImageFolder
+from lit_prefetch.images import RandomResizedCrop
+from tests.helpers import plain, run
+
+
+def epoch(data, **options):
+    with Loader(data, 2, True, seed=0, **options) as loader:
+        return plain(list(loader))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_what_one_worker_decoded_every_later_one_finds(folder, method):
+    data = ImageFolder(folder, RandomResizedCrop(8), "1GB")
+    first = epoch(data, num_workers=4 if method == "fork" else 1, worker_type="process", multiprocessing_context=method)
+    shutil.rmtree(folder)
+    assert epoch(data, num_workers=3, worker_type="process") == epoch(data) == first
+
+
+def test_a_pickled_copy_has_a_cache_of_its_own(folder):
+    data = ImageFolder(folder, RandomResizedCrop(8), "1GB")
+    epoch(data)
+    assert pickle.loads(pickle.dumps(data)).cache.used == 0 < data.cache.used
+
+
+def test_too_little_memory_gives_a_smaller_cache(folder, monkeypatch):
+    def write(descriptor, parts, at, real=os.pwritev):
+        if at > 40_000:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return real(descriptor, parts, at)
+
+    monkeypatch.setattr(os, "pwritev", write)
+    data = ImageFolder(folder, RandomResizedCrop(8), "900000TB")
+    assert epoch(data) == epoch(data) == epoch(ImageFolder(folder, RandomResizedCrop(8)))
+    assert 0 < sum(data.cache.get(index) is not None for index in range(12)) < 12
+
+
+def test_nothing_stays_after_kill_9(folder, tmp_path):
+    code = f"""
+import os
+from lit_prefetch.datasets import ImageFolder
+data = ImageFolder({str(folder)!r}, cache="1GB")
+data[0]
+print(data.cache.used > 0, os.fstat(data.cache._descriptor).st_nlink, flush=True)
+os.kill(os.getpid(), 9)
+"""
+    done = run("-c", code, check=False)
+    assert (done.returncode, done.stdout.split()) == (-signal.SIGKILL, ["True", "0"])
+    assert [path.name for path in Path(tmp_path).iterdir()] == ["photos"]
