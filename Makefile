@@ -4,7 +4,10 @@ VENV ?= .venv
 DALI := $(if $(filter Linux,$(shell uname -s)),dali-cuda13,tfrecord)
 OLDEST := .venv-oldest
 
-.PHONY: run test lint bench soak test-oldest
+KERNEL := lit_prefetch/images/_kernel
+BUILT_FROM := pyproject.toml setup.py $(wildcard $(KERNEL)/*.[ch])
+
+.PHONY: run test lint bench soak fuzz wheel test-oldest
 
 run: $(VENV)/.installed
 	$(VENV)/bin/lit-prefetch $(ARGS)
@@ -16,13 +19,23 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+	$(CC) -O2 -Wall -Wextra -Werror -shared -fPIC -o /dev/null $(KERNEL)/*.c
 
 bench: $(VENV)/.installed-dev
-	-$(VENV)/bin/pip install -q spdl
+	-$(VENV)/bin/pip install -q simplejpeg spdl turboloader
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
 soak: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m benchmarks.soak $(ARGS)
+
+fuzz: $(VENV)/.installed-dev
+	$(VENV)/bin/python -m tests.images.fuzz --rounds 200000 $(ARGS)
+
+# One wheel for Python 3.10 and later, with libjpeg-turbo inside. Linux only.
+wheel: $(VENV)/.installed-dev
+	rm -rf build/wheel
+	$(VENV)/bin/pip wheel -q --no-deps -w build/wheel .
+	PATH="$(abspath $(VENV))/bin:$$PATH" auditwheel repair -w dist build/wheel/*.whl
 
 # make test-oldest PYTHON=python3.10
 test-oldest:
@@ -30,12 +43,12 @@ test-oldest:
 	$(OLDEST)/bin/pip install -q -c .ci/oldest.txt -e ".[dev,tfrecord,$(DALI)]"
 	$(OLDEST)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: $(BUILT_FROM)
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q -e .
 	touch $@
 
-$(VENV)/.installed-dev: pyproject.toml
+$(VENV)/.installed-dev: $(BUILT_FROM)
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q -e ".[dev,tfrecord,$(DALI)]"
 	touch $@ $(VENV)/.installed

@@ -13,6 +13,8 @@ LOADERS = {
     "torchvision_io": ("torchvision_io", {}),
     "pillow": ("pillow", {}),
     "spdl": ("spdl", {}),
+    "release": ("ours", {}),
+    "turboloader": ("turboloader", {}),
     "ours_normalized": ("ours_normalized", {}),
     "ours_cache": ("ours", {"cache": "8GB"}),
     "ours_half_cache": ("ours", {"cache": "350MB"}),
@@ -41,11 +43,13 @@ class Comparison(NamedTuple):
 
 SUITES = {
     "photos": [
-        Comparison("DALI on the CPU", "ours", "dali", 1.4),
-        Comparison("DataLoader, torchvision.io, uint8", "ours", "torchvision_io", 1.6),
-        Comparison("DataLoader, Pillow, float", "ours", "pillow", 2.5),
+        Comparison("Our first release", "ours", "release", 1.35),
+        Comparison("DALI on the CPU", "ours", "dali", 1.6),
+        Comparison("DataLoader, torchvision.io, uint8", "ours", "torchvision_io", 1.7),
+        Comparison("DataLoader, Pillow, float", "ours", "pillow", 2.7),
+        Comparison("TurboLoader, both giving normalised floats", "ours_normalized", "turboloader", 1.2),
         Comparison("SPDL", "ours", "spdl"),
-        Comparison("DALI, our later epochs with cache=", "ours_cache", "dali", 5),
+        Comparison("DALI, our later epochs with cache=", "ours_cache", "dali", 6),
         Comparison("DALI, both from TFRecord", "ours_tfrecord", "dali_tfrecord", 1.3),
     ],
     "other": [
@@ -55,10 +59,22 @@ SUITES = {
         Comparison("DALI, 12 megapixels", "ours_large", "dali_large"),
         Comparison("torchvision.io, 12 megapixels", "ours_large", "torchvision_io_large"),
         Comparison("DataLoader, small samples in a TensorDataset", "ours_tensors", "stock_tensors"),
-        Comparison("DataLoader, small samples in a list", "ours_list", "stock_list"),
+        Comparison("DataLoader, small samples in a list", "ours_list", "stock_list", 0.9),
         Comparison("DataLoader with 16 workers, 20 ms latency", "ours_latency", "stock_latency"),
         Comparison("DataLoader with 64 workers, 20 ms latency", "ours_latency", "stock_latency_64"),
     ],
+    "fuse": [
+        Comparison(title, f"ours:{name}", f"stock:{name}", target)
+        for title, name, target in (
+            ("fit: ImageFolder; crop, flip, ToTensor, Normalize", "classic", 1.8),
+            ("fit: the same with bicubic and TrivialAugmentWide", "trivial_augment", 1.55),
+            ("fit: timm's create_transform, RandAugment and erasing", "timm", 1.4),
+            ("fit: Resize(256), CenterCrop(224)", "validation", 1.5),
+            ("fit: a dataset that opens the file with Pillow", "own_dataset", 1.25),
+            ("fit: nothing to fuse", "nothing_to_fuse", 0.97),
+        )
+    ],
+    "gil": [],
     "fit": [
         Comparison(title, f"ours:{name}", f"stock:{name}", target)
         for title, name, target in (
@@ -75,7 +91,13 @@ SUITES = {
 def run(name, work, seconds):
     if ":" in name:
         side, case = name.split(":")
+        if case in (scripts := import_module("benchmarks.fused")).SCRIPTS:
+            return scripts.measure(case, work, side == "ours")
         return getattr(import_module("benchmarks.fit"), case)(work, side == "ours")
+    if name == "gil":
+        return import_module("benchmarks.gil").measure(work)
+    if name == "release":
+        sys.path.insert(0, str(work / "release"))
     loaders = import_module("benchmarks.loaders")
     if name == "error":
         return {folder: loaders.error_against_pillow(work, folder) for folder in ("photos", "large")}

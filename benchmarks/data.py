@@ -1,6 +1,8 @@
 """Lay the given photos out in the forms that the benchmarks read."""
 
 import os
+import subprocess
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ from PIL import Image
 from tests.helpers import example, framed
 
 AT_LEAST = 1024
+RELEASE = "699903e"
 
 
 def _link(photos, root, count):
@@ -26,6 +29,15 @@ def _mosaic(photos, rng):
     return sheet
 
 
+def _export_release(target):
+    """Outside a clone there is no history, and that comparison then fails to run."""
+    (target / "lit_prefetch").mkdir(parents=True)
+    (target / "lit_prefetch/__init__.py").write_text("raise ImportError('the release is not in this git history')")
+    archive = subprocess.run(["git", "archive", RELEASE, "lit_prefetch"], capture_output=True)
+    if not archive.returncode:
+        subprocess.run(["tar", "-x", "-C", target], input=archive.stdout, check=True)
+
+
 def prepare(source, work):
     photos = sorted(path.resolve() for path in Path(source).rglob("*") if path.suffix.lower() in (".jpg", ".jpeg"))
     if not photos:
@@ -35,6 +47,12 @@ def prepare(source, work):
     count = -(-AT_LEAST // len(photos)) * len(photos) // 64 * 64
     _link(photos, work / "photos", count)
     _link(photos, work / "tenfold", 10 * count)
+    names = sorted(path.relative_to(work) for path in (work / "photos/all").iterdir())
+    (work / "index.csv").write_text("".join(f"{name},a photo\n" for name in names))
+    with tarfile.open(work / "photos.tar", "w", dereference=True) as shard:
+        for name in names:
+            shard.add(work / name, name.name)
+    _export_release(work / "release")
     rng, large = np.random.default_rng(0), [work / f"large-{number}.jpg" for number in range(8)]
     for path in large:
         _mosaic(photos, rng).save(path, quality=90)

@@ -59,7 +59,7 @@ def small_operations():
         value = value + 1
 
 
-def _fit(model, *data, epochs=1, **options):
+def timed_fit(model, *data, epochs=1, **options):
     """Steps a second, over all of `fit`, start-up included."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -79,7 +79,7 @@ def _fit(model, *data, epochs=1, **options):
 
 def _with_callback(ours, batches, load, step):
     loader = DataLoader(Work(batches, load), BATCH, shuffle=True)
-    return _fit(Steps(step), loader, callbacks=[PrefetchCallback(report=False)] * ours)
+    return timed_fit(Steps(step), loader, callbacks=[PrefetchCallback(report=False)] * ours)
 
 
 def balanced(_, ours):
@@ -97,10 +97,10 @@ def python_bound(_, ours):
 def short_epochs(_, ours):
     train, val = (Work(batches, sleep(0.03 / BATCH)) for batches in (10, 4))
     if ours:
-        data = [PrefetchDataModule(train, val, batch_size=BATCH, num_workers=2, report=False)]
+        data = [PrefetchDataModule(train, val, batch_size=BATCH, num_workers=2, persistent_workers=True, report=False)]
     else:
         data = [DataLoader(part, BATCH, part is train, num_workers=2, persistent_workers=True) for part in (train, val)]
-    return _fit(Steps(sleep(0.02)), *data, epochs=15)
+    return timed_fit(Steps(sleep(0.02)), *data, epochs=15)
 
 
 def convnet(work, ours):
@@ -109,4 +109,4 @@ def convnet(work, ours):
         data = PrefetchDataModule(images, batch_size=64, num_workers=2, device_transform=Normalize(), report=False)
     else:
         data = loaders.pillow(work)
-    return _fit(ConvNet(2, width=8), data, epochs=2)
+    return timed_fit(ConvNet(2, width=8), data, epochs=2)

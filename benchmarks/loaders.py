@@ -11,7 +11,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from lit_prefetch import Loader, Prefetcher
 from lit_prefetch.datasets import ImageFolder, TFRecordImages
 from lit_prefetch.images import Normalize, RandomResizedCrop
-from lit_prefetch.images.view import on_grid
 
 BATCH, WORKERS, SIZE = 64, 2, 224
 LATENCY = 0.02
@@ -99,6 +98,20 @@ def spdl(work):
     return _Epochs(lambda: itertools.islice(batches, len(paths) // BATCH))
 
 
+def turboloader(work):
+    """Its resize is not antialiased, unless it is asked to be. It is left at that faster default."""
+    import turboloader as turbo
+
+    options = {
+        "image_size": SIZE,
+        "output_format": "pytorch",
+        "train_aug": True,
+        "transform": turbo.ImageNetNormalize(),
+    }
+    loader = turbo.DataLoader(str(work / "photos.tar"), BATCH, WORKERS, shuffle=True, **options)
+    return _Epochs(lambda: iter(loader))
+
+
 class _Epochs:
     def __init__(self, epoch):
         self._epoch = epoch
@@ -163,6 +176,8 @@ def error_against_pillow(work, folder="photos"):
     """The mean absolute error, of 255, against Pillow's full decode and bilinear resize of the same crops."""
     import numpy as np
     from PIL import Image, ImageOps
+
+    from lit_prefetch.images.view import on_grid
 
     crop = RandomResizedCrop(SIZE)
     tuned = ImageFolder(work / folder, crop)

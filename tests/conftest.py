@@ -8,6 +8,8 @@ import torch
 
 from tests.helpers import write_folder
 
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Else importing it asks the internet for a newer version.
+
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):

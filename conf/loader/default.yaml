@@ -21,3 +21,5 @@ transfer: true
 timeout: null
 report: true
 trace: null
+fuse: true
+log: true

@@ -20,6 +20,8 @@ class StageStats:
     wait_seconds: float = 0.0
     first_batch_seconds: float = 0.0
     _fill: float = 0.0
+    # Time spent in a loader without workers, all of which the step would have waited for.
+    load_seconds: float = 0.0
 
     @property
     def wait_fraction(self) -> float:

@@ -53,6 +53,10 @@ def edit_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def has_hooks(step: object) -> bool:
+    return isinstance(step, torch.nn.Module) and bool(step._forward_hooks or step._forward_pre_hooks)
+
+
 def route_seeding(generator: object) -> None:
     """Choose what ``torch.manual_seed`` and ``torch.set_rng_state`` act on."""
     vars(torch.random)["default_generator"] = generator

@@ -84,8 +84,11 @@ def pin_batch(batch: object) -> Any:
 class Transfer:
     """One loader's way to one device. ``send`` runs on the producer and ``receive`` on the consumer."""
 
-    def __init__(self, device: torch.device, transform: Transform | None = None) -> None:
-        self.device, self.transform = device, transform
+    def __init__(
+        self, device: torch.device, transform: Transform | None = None, first: Transform | None = None
+    ) -> None:
+        """``first`` runs before ``transform``, and draws nothing."""
+        self.device, self.transform, self._first = device, transform, first
         self._stream: torch.cuda.Stream | None = None
         self._unprotected: Any = None
         if isinstance(transform, torch.nn.Module):
@@ -94,7 +97,7 @@ class Transfer:
     @property
     def works_ahead(self) -> bool:
         """Whether ``send`` has work for a thread. MPS and the like may be used from one thread only."""
-        return self.device.type == "cuda" or (self.device.type == "cpu" and self.transform is not None)
+        return self.device.type == "cuda" or (self.device.type == "cpu" and self._transforms)
 
     def send(self, batch: object, seed: int) -> Sent:
         if self.device.type == "cuda":
@@ -109,7 +112,14 @@ class Transfer:
         return sent.batch if sent.complete else self._finish(sent.batch, seed)
 
     def _finish(self, batch: object, seed: int) -> Any:
-        batch = move(batch, self.device)
+        return self._transformed(move(batch, self.device), seed)
+
+    @property
+    def _transforms(self) -> bool:
+        return self.transform is not None or self._first is not None
+
+    def _transformed(self, batch: object, seed: int) -> Any:
+        batch = batch if self._first is None else self._first(batch)
         return batch if self.transform is None else apply_transform(self.transform, batch, seed)
 
     def _send_on_stream(self, batch: object, seed: int) -> Sent:
@@ -125,8 +135,8 @@ class Transfer:
             self._keep_alive(batch, self._stream)
         with torch.cuda.stream(self._stream):
             batch = map_leaves(self._copy, batch, movable)
-            if complete and self.transform is not None:
-                batch = apply_transform(self.transform, batch, seed)
+            if complete and self._transforms:
+                batch = self._transformed(batch, seed)
                 if any(map(_needs_consumer, leaves(batch, movable))):
                     # record_stream cannot protect this result: keep it, and let the consumer make the rest.
                     self._unprotected = batch

@@ -31,6 +31,8 @@ class CallbackBase:
         timeout: float | None = None,
         report: bool = True,
         trace: str | os.PathLike[str] | None = None,
+        fuse: bool = True,
+        log: bool = True,
     ) -> None:
         """
         Args:
@@ -42,10 +44,13 @@ class CallbackBase:
             timeout: Seconds to wait for a batch before raising ``TimeoutError``.
             report: Whether to say at the end of ``fit`` if data was the bottleneck.
             trace: Where to write a Chrome trace of load, copy, wait and step.
+            fuse: Whether to run the known steps of a torchvision or timm pipeline in the kernel. No byte changes.
+            log: Whether to send the ``prefetch/*`` values to the trainer's loggers.
         """
         super().__init__()
         self.depth, self.device_depth, self.transfer = depth, device_depth, transfer
         self.device_transform, self.timeout, self.report, self.trace = (device_transform, timeout, report, trace)
+        self.fuse, self.logs_waits = fuse, log  # Lightning sets `log` on every callback.
         Options.of(self)
         self.stats: dict[str, StageStats] = {}
 

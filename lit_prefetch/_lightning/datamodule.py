@@ -78,6 +78,8 @@ class DataModuleBase:
         timeout: float | None = None,
         report: bool = True,
         trace: str | os.PathLike[str] | None = None,
+        fuse: bool = True,
+        log: bool = True,
         shard_stream: bool | None = None,
         multiprocessing_context: str | None = None,
     ) -> None:
@@ -108,6 +110,7 @@ class DataModuleBase:
         self.shard_stream, self.multiprocessing_context = shard_stream, multiprocessing_context
         self.depth, self.device_depth, self.transfer = depth, device_depth, transfer
         self.device_transform, self.timeout, self.report, self.trace = (device_transform, timeout, report, trace)
+        self.fuse, self.logs_waits = fuse, log
         Options.of(self)
         self.stats: dict[str, StageStats] = {}
         self._settled_seed: int | None = None

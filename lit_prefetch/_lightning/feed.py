@@ -48,15 +48,15 @@ class Feed:
         count: int,
     ) -> None:
         self.source, self.slot, self._context, self._training = source, slot, context, slot.stage == "train"
-        self.placement = Placement(context, slot.stage)
+        self.placement = Placement(context, slot.stage, source)
         self.trained = TrainedState(source, context, number, count) if self._training else None
         self.indices = (
             internals.batch_index_record(context.trainer) if slot.stage == "predict" and source.exact else None
         )
         # The steps of this round that only repeat another rank's batch.
         self.padded: set[int] = set()
-        self._reader = Reader(loader, source, context.depths.timeout)
-        self._standby = Standby(source, self.placement.transform, self._training, self._pipeline)
+        self._reader = Reader(source, context.depths.timeout, self.placement.converts)
+        self._standby = Standby(source, self.placement, self._training, self._pipeline)
         may_back_off = self._training and not source.exact and not source.prefetches and context.depths.timeout is None
         self._backoff = Backoff() if may_back_off else None
         self._turns = context.turns_at(loader)

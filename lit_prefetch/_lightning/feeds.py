@@ -19,7 +19,7 @@ class Feeds:
 
     def wrap(self, loader: Iterable[Any]) -> Iterable[Any]:
         self.wrapped.append(Wrapped(loader, source_of(loader), self._iterate))
-        self.wrapped[-1].source.bind(internals.binding(self._context.trainer))
+        self.wrapped[-1].source.bind(internals.binding(self._context.trainer)._replace(fuse=self._context.options.fuse))
         return proxy_for(self.wrapped[-1])
 
     def _held(self) -> dict[Wrapped, LoopSlot]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
-from lit_prefetch._core.cpus import usable_cpus
+from lit_prefetch._core.cpus import auto_workers
 from lit_prefetch._lightning import internals, progress, report, resume
 from lit_prefetch._lightning.context import Context
 from lit_prefetch._lightning.feeds import Feeds
@@ -64,7 +64,7 @@ class Hooks:
     def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
         every = trainer.log_every_n_steps
         if every and (internals.logger_step(trainer) + 1) % every == 0:
-            self._context.meter.log("train")
+            self._log("train")
 
     def on_train_epoch_end(self, trainer: Trainer, _: object) -> None:
         self._end("train")
@@ -74,13 +74,15 @@ class Hooks:
         context = self._context
         context.stop(close=False)
         feeds, stats = self._feeds.of("train"), context.meter.stats
-        if context.options.report and not context.closed:
-            change = ""
+        if context.options.report and not context.closed and not trainer.barebones:
+            change, work = "", []
             if feeds and "train" in stats:
-                cpus = usable_cpus(trainer.num_devices)
-                change = report.advice(stats["train"], feeds[0].loader, cpus, context.overlaps)
+                cpus = auto_workers(trainer.num_devices)
+                loader, fused = feeds[0].loader, feeds[0].source.fused()
+                change = report.advice(stats["train"], loader, cpus, context.overlaps, context.options.fuse)
+                work = report.work_done(stats["train"], loader, fused) if trainer.is_global_zero else []
             stats_by_rank, changes = zip(*context.ranks.gather((stats, change)), strict=True)
-            self._report = report.lines(list(stats_by_rank), list(changes))
+            self._report = report.lines(list(stats_by_rank), list(changes), work)
 
     def on_fit_end(self, trainer: Trainer, _: object) -> None:
         if self._report and trainer.is_global_zero:
@@ -110,8 +112,14 @@ class Hooks:
     on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _before_step
     on_predict_epoch_end = _roll_back
 
+    def _log(self, stage: str) -> None:
+        if self._context.options.logs_waits and not self._context.trainer.barebones:
+            self._context.meter.log(stage)
+
     def _end(self, stage: str) -> None:
         self._context.meter.end_epoch(stage)
+        if not self._context.trainer.sanity_checking:
+            self._log(stage)
         for feed in self._feeds.running(stage):
             feed.end_run()
 

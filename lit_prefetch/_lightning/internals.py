@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     class Trainer(pl.Trainer):
         """With the attributes that Lightning sets from outside the class, and so hides from mypy."""
 
+        barebones: bool
         callbacks: list[pl.Callback]
         datamodule: pl.LightningDataModule | None
         fit_loop: Any

@@ -57,6 +57,7 @@ class Meter:
         if item is None:
             return
         stats.samples += (item.samples or count_samples(item.data)) - item.padding
+        stats.load_seconds += item.seconds
         stats.replaced_samples += len(item.bad)
         if slot.sequential or not slot.number:
             stats.count_step(fill)
@@ -78,8 +79,6 @@ class Meter:
         self.pause()
         sanity = self._trainer.sanity_checking
         self._fresh.discard("sanity_check" if sanity else stage)
-        if not sanity:
-            self.log(stage)
 
     def log(self, stage: str) -> None:
         if stage in self.stats and self._trainer.is_global_zero:

@@ -23,6 +23,8 @@ class Options:
     device_transform: Any = None
     timeout: float | None = None
     report: bool = True
+    fuse: bool = True
+    logs_waits: bool = True
     trace: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
@@ -31,7 +33,7 @@ class Options:
 
     @classmethod
     def of(cls, owner: object) -> "Options":
-        return cls(**{field.name: getattr(owner, field.name) for field in fields(cls)})
+        return cls(**{field.name: getattr(owner, field.name) for field in fields(cls) if hasattr(owner, field.name)})
 
     def merged(self, other: "Options") -> "Options":
         """These options, with those that ``other`` moved from their defaults."""

@@ -2,6 +2,7 @@
 
 import math
 
+from lit_prefetch._lightning.placement import Placement
 from lit_prefetch._loading.pipeline import Pipeline
 from lit_prefetch._loading.reader import PipelineFactory
 from lit_prefetch._loading.source import BatchSource, Cursor, PassRequest
@@ -11,8 +12,8 @@ from lit_prefetch._workers import inspection
 class Standby:
     """Holds at most one early pass, and gives it up only if it is exactly what is then asked for."""
 
-    def __init__(self, source: BatchSource, transform: object, training: bool, pipeline: PipelineFactory) -> None:
-        self._source, self._transform, self._training, self._pipeline = source, transform, training, pipeline
+    def __init__(self, source: BatchSource, placement: Placement, training: bool, pipeline: PipelineFactory) -> None:
+        self._source, self._placement, self._training, self._pipeline = source, placement, training, pipeline
         self._early: tuple[object, Pipeline] | None = None
 
     @property
@@ -22,10 +23,12 @@ class Standby:
     def request(self, cursor: Cursor, limit: float, budget: float) -> tuple[PassRequest, float]:
         # An exact source stops at the limit by itself, and gives up its workers on being asked for more.
         budget = math.inf if self._source.exact and budget >= limit else budget
-        return PassRequest(cursor, None if math.isinf(limit) else int(limit), self._training), budget
+        return PassRequest(
+            cursor, None if math.isinf(limit) else int(limit), self._training, self._placement.converts
+        ), budget
 
     def _conditions(self, request: PassRequest) -> object:
-        return request, self._source.appearance(), inspection.appearance(self._transform)
+        return request, self._source.appearance(), inspection.appearance(self._placement.transform)
 
     def prepare(self, cursor: Cursor, limit: float, budget: float = math.inf) -> None:
         if not self.waiting and self._source.appearance() is not None:

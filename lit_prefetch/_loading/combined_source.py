@@ -15,6 +15,7 @@ from lit_prefetch._loading.cursor_source import CursorSource
 from lit_prefetch._loading.epochs import source_of
 from lit_prefetch._loading.pipeline import Depths, Pipeline
 from lit_prefetch._loading.source import Binding, Cursor, Item, PassRequest
+from lit_prefetch._workers.fusion import Summary
 
 
 class MergedSource(CursorSource):
@@ -65,6 +66,9 @@ class MergedSource(CursorSource):
 
     def changes_by_epoch(self) -> bool:
         return any(part.changes_by_epoch() for part in self._seeded)
+
+    def fused(self) -> list[Summary]:
+        return [summary for part in self._parts.values() for summary in part.fused()]
 
     def is_stream(self) -> bool:
         return any(not part.exact or part.is_stream() for part in self._parts.values())

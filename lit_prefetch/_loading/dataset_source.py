@@ -21,6 +21,7 @@ from lit_prefetch._loading.stream_passes import StreamPasses
 from lit_prefetch._workers import inspection
 from lit_prefetch._workers.engine import Engine, set_epoch
 from lit_prefetch._workers.fetch import Fetcher
+from lit_prefetch._workers.fusion import Summary, summaries
 
 
 class DatasetSource(CursorSource):
@@ -80,6 +81,10 @@ class DatasetSource(CursorSource):
         engine = self._engine or self.engine()
         return not engine.fetcher.is_known_code() and (engine.kind == "thread" or not engine.count)
 
+    def fused(self) -> list[Summary]:
+        found = [summary for dataset in self.settings.datasets().values() for summary in summaries(dataset)]
+        return found if self.coordinates.binding.fuse and not self.is_stream() else []
+
     def appearance(self) -> object:
         settings = self.settings
         if self.prefetches or self.is_stream() or self.changes_by_epoch() or not settings.order.is_pure():
@@ -96,11 +101,17 @@ class DatasetSource(CursorSource):
         pin = (settings.pin_memory and torch.cuda.is_available()) or (device is not None and device.type == "cuda")
         traits = [inspection.all_parts_have(d, trait) for d in datasets.values() for trait in TRAITS]
         workers = (settings.num_workers, settings.worker_type)
-        made_for = (device, pin, id(settings.dataset), id(settings.collate_fn), traits, workers)
+        made_for = (device, pin, id(settings.dataset), id(settings.collate_fn), traits, workers, binding.fuse)
         if self._engine is None or made_for != self._engine_made_for:
             self.close()
+            self.fused()  # Makes the proofs, for workers to inherit.
             fetcher = Fetcher(
-                datasets, settings.collate_fn, batched=settings.batch_size is not None, device=device, pin=pin
+                datasets,
+                settings.collate_fn,
+                batched=settings.batch_size is not None,
+                device=device,
+                pin=pin,
+                fuse=bool(binding.fuse),
             )
             seed = derive(self.coordinates.given_seed or 0, self.coordinates.rank)
             self._engine = Engine(fetcher, settings, seed, binding.local_ranks)

@@ -6,6 +6,7 @@ import itertools
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from lit_prefetch._core.errors import describe
 from lit_prefetch._core.keys import derive, digest, key_at
 from lit_prefetch._core.private_rng import PrivateRandom
 from lit_prefetch._core.torch_internals import WorkerIterator
+from lit_prefetch._loading.fused_iterator import advance, fused_iter
 from lit_prefetch._loading.source import (
     BatchSource,
     Binding,
@@ -26,6 +28,7 @@ from lit_prefetch._loading.source import (
     length_of,
 )
 from lit_prefetch._workers import liveness
+from lit_prefetch._workers.fusion import Summary, summaries
 
 _SAMPLERS_THAT_DRAW_ONCE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
 
@@ -63,11 +66,17 @@ class ForeignSource(BatchSource):
         self.prefetches, self.one_shot = _prefetches(loader), _is_one_shot(loader)
         shared = hasattr(loader, "__next__") or self.stateful or bool(getattr(loader, "persistent_workers", False))
         self.shares_iterator = shared and not self.one_shot
-        self._opened = 0
+        self._opened, self._fuse = 0, False
         self._delivered: object = None
 
     def bind(self, binding: Binding) -> None:
-        """Lightning shards it."""
+        self._fuse = self._fuse if binding.fuse is None else binding.fuse
+
+    def iterator(self, converts: bool = False) -> LazyIterator:
+        return LazyIterator(self._loader, partial(fused_iter, may_defer=converts) if self._fuse else iter)
+
+    def fused(self) -> list[Summary]:
+        return summaries(self._loader.dataset) if self._fuse and isinstance(self._loader, data.DataLoader) else []
 
     def steps(self, epoch: int) -> int | None:
         return length_of(self._loader)
@@ -96,7 +105,7 @@ class ForeignSource(BatchSource):
         return Cursor()
 
     def peek(self, request: PassRequest) -> Iterator[Any]:
-        return (request.iterator or LazyIterator(self._loader)).get()
+        return (request.iterator or self.iterator()).get()
 
     def open(self, request: PassRequest) -> Iterator[Item]:
         if request.seed is None:
@@ -117,11 +126,12 @@ class ForeignSource(BatchSource):
         private = None if not seeded and _draws_nothing(loader) else PrivateRandom(key)
         snapshots = self.stateful and request.training and not seeded
         liveness.watch(iterator)
+        take, inline = advance(iterator, request.converts), self.runs_user_code_in_process()
         for number in itertools.count():
-            began = time.thread_time()
+            began, began_cpu = time.perf_counter(), time.thread_time()
             try:
                 with private if private is not None and (number or seeded) else nullcontext():
-                    item = Item(next(iterator), key_at(key, number))
+                    item = Item(take(), key_at(key, number))
                     item.after = copy.deepcopy(loader.state_dict()) if snapshots else None
             except StopIteration:
                 return
@@ -130,7 +140,7 @@ class ForeignSource(BatchSource):
                 if type(loader) is data.DataLoader and loader.num_workers and not loader.persistent_workers:
                     WorkerIterator(iterator).shut_down()
                 raise
-            item.cpu_seconds = time.thread_time() - began
+            item.cpu_seconds, item.seconds = time.thread_time() - began_cpu, inline * (time.perf_counter() - began)
             if not seeded or number >= request.cursor.step:
                 yield item
             del item

@@ -87,7 +87,9 @@ class IndexedPasses:
         allowed = self._settings.max_bad_samples if request.training else 0
         advice = "fix it or set max_bad_samples" if request.training else "evaluation samples are never replaced"
         for_tasks, for_items = itertools.tee((span, span.share(spec.rank, spec.world_size)) for span in spans)
-        results = engine.run(BatchTask(draw, key, cursor.epoch, allowed, advice) for _, draw in for_tasks)
+        results = engine.run(
+            BatchTask(draw, key, cursor.epoch, allowed, advice, request.converts) for _, draw in for_tasks
+        )
         try:
             yield None
             for step, (fetched, (span, draw)) in enumerate(zip(results, for_items, strict=False), cursor.step + 1):

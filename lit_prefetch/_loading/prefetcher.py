@@ -58,7 +58,7 @@ class Prefetcher:
         if stage not in STAGES:
             raise ValueError(f"stage must be one of {', '.join(STAGES)}, not {stage!r}")
         self._loader, self._source, self._depths = iterable, source_of(iterable), Depths(depth, device_depth, timeout)
-        self._reader = Reader(iterable, self._source, timeout)
+        self._reader = Reader(self._source, timeout)
         self.device = resolve_device(device)
         self._transform = transforms_by_stage(device_transform)[stage]
         self._transfer = Transfer(self.device, self._transform)

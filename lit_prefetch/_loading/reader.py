@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lit_prefetch._core.producer import Producer
@@ -76,8 +76,8 @@ class Pass(Iterator[Any]):
 class Reader:
     """Keeps the passes over a source from getting in each other's way."""
 
-    def __init__(self, loader: Iterable[Any], source: BatchSource, timeout: float | None) -> None:
-        self._loader, self._source, self._timeout = loader, source, timeout
+    def __init__(self, source: BatchSource, timeout: float | None, converts: bool = False) -> None:
+        self._source, self._timeout, self._converts = source, timeout, converts
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         # A one-shot source has one pipeline for all passes, so that what was read ahead is not lost.
         self.shared: Pipeline | None = None
@@ -92,7 +92,7 @@ class Reader:
             host = None if self._latest is None else self._latest()
             if host is not None and not host.join(self._timeout):
                 raise TimeoutError(f"{self._source.name} is still stuck in a read from its last pass")
-        self._passes.add(current := Pass(serve, self._source, LazyIterator(self._loader)))
+        self._passes.add(current := Pass(serve, self._source, self._source.iterator(self._converts)))
         if not deferred:
             self._source.on_iter(current.iterator)
         return current

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from lit_prefetch._core import gate
+from lit_prefetch._workers.fusion import Summary
 
 # A collective: each rank's value, in rank order.
 Gather = Callable[[Any], list[Any]]
@@ -40,7 +41,9 @@ class Item:
     bad: list[tuple[str | None, Any, str]] = field(default_factory=list)
     # The items that this one was merged from, by source.
     parts: "dict[Any, Item]" = field(default_factory=dict)
+    # What reading it took, where a loader without workers would have made the step wait for that.
     cpu_seconds: float = 0.0
+    seconds: float = 0.0
 
 
 class Binding(NamedTuple):
@@ -50,6 +53,7 @@ class Binding(NamedTuple):
     seed: int | None = None
     device: torch.device | None = None
     local_ranks: int | None = None
+    fuse: bool | None = None
 
 
 def length_of(loader: object) -> int | None:
@@ -62,15 +66,15 @@ def length_of(loader: object) -> int | None:
 class LazyIterator:
     """``iter(loader)``, called once, when it is first needed."""
 
-    def __init__(self, loader: Iterable[Any]) -> None:
-        self._loader = loader
+    def __init__(self, loader: Iterable[Any], start: Callable[[Iterable[Any]], Iterator[Any]] = iter) -> None:
+        self._loader, self._start = loader, start
         self._iterator: Iterator[Any] | None = None
 
     def get(self) -> Iterator[Any]:
         if self._iterator is None:
             # One pause for all the workers that it may fork, in place of one for each.
             with gate.paused() if getattr(self._loader, "num_workers", 0) else nullcontext():
-                self._iterator = iter(self._loader)
+                self._iterator = self._start(self._loader)
         return self._iterator
 
 
@@ -80,6 +84,8 @@ class PassRequest(NamedTuple):
     cursor: Cursor
     limit: int | None = None
     training: bool = True
+    # Whether the pipeline converts images that are left as bytes.
+    converts: bool = False
     # Only a trainer's own loop has one.
     gather: Gather | None = None
     # The rest is for a source that reads through its loader's own iterator.
@@ -152,6 +158,13 @@ class BatchSource(ABC):
     @abstractmethod
     def is_stream(self) -> bool:
         """Whether ranks may run out at different steps."""
+
+    def iterator(self, converts: bool = False) -> LazyIterator:
+        """What a pass reads through, if the loader has an iterator of its own. See ``PassRequest.converts``."""
+        return LazyIterator(())
+
+    def fused(self) -> list[Summary]:
+        return []
 
     def on_iter(self, iterator: LazyIterator) -> None:  # noqa: B027
         """Do what the loader does in ``iter()``, before its first batch is asked for."""

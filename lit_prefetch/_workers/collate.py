@@ -8,6 +8,7 @@ import torch
 from lit_prefetch._core.batch_buffer import Row, as_image, whole_block
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.torch_internals import collate_with, stack_for_collate
+from lit_prefetch.images._fusing.conversion import PendingImage, stack_pending
 
 
 class CollateError(DataError, RuntimeError):
@@ -26,6 +27,7 @@ def _outline(value: object) -> str:
 
 def _mismatch(values: Sequence[Any], names: Sequence[Any], field: str) -> str | None:
     values = [as_image(value) if isinstance(value, Row) else value for value in values]
+    values = [value.conversion(value.pixels) if isinstance(value, PendingImage) else value for value in values]
     first = values[0]
     for name, value in zip(names, values, strict=True):
         if _outline(value) != _outline(first):
@@ -47,14 +49,16 @@ def collate(samples: list[Any], names: Sequence[Any] | None = None, device: torc
     def stack(values: list[Any], **_: object) -> Any:
         if (images := whole_block(values)) is not None:
             return images
-        if Row in set(map(type, values)):  # Some rows were loaded one by one.
+        if PendingImage in (kinds := set(map(type, values))):
+            return stack_pending([as_image(value) for value in values])
+        if Row in kinds:  # Some rows were loaded one by one.
             return torch.stack([as_image(value).permute(1, 2, 0) for value in values]).permute(0, 3, 1, 2)
         if (away := next((tensor for tensor in values if not tensor.is_cpu), None)) is not None:
             return torch.stack([tensor.to(device or away.device) for tensor in values])
         return stack_for_collate(values)
 
     try:
-        return collate_with(samples, stack, Row)
+        return collate_with(samples, stack, Row, PendingImage)
     except (RuntimeError, KeyError, TypeError, ValueError) as error:
         if found := _mismatch(samples, names or range(len(samples)), "sample"):
             raise CollateError(f"cannot collate: {found}; make them equal, or pass a collate_fn") from error

@@ -17,6 +17,7 @@ from lit_prefetch._core.sample import current, enter_sample, mark_phase, restore
 from lit_prefetch._core.traits import has_trait
 from lit_prefetch._workers import inspection
 from lit_prefetch._workers.collate import collate
+from lit_prefetch._workers.fusion import Fusion
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.samplers.order import RankBatch
 
@@ -33,6 +34,8 @@ class BatchTask:
     epoch: int
     max_bad_samples: int = 0
     advice: str = ""
+    # Whether images may be left as bytes.
+    defer: bool = False
 
 
 @dataclass
@@ -88,9 +91,11 @@ class Fetcher:
         batched: bool,
         device: torch.device | None = None,
         pin: bool = False,
+        fuse: bool = False,
     ) -> None:
         self.sources, self.device, self.pin, self._batched = sources, device, pin, batched
         self.in_process = False
+        self._fusions = {defer: Fusion(defer) for defer in (False, True)} if fuse else None
         self._collates = {
             name: collate_fn or next(iter(inspection.hooks(dataset, "collate_fn")), None)
             for name, dataset in sources.items()
@@ -217,6 +222,8 @@ class Fetcher:
             seed_sample(task.key, task.batch.position + row, private, seed_all)
             try:
                 inner, place = inspection.locate(dataset, index)
+                if self._fusions is not None:
+                    inner = self._fusions[task.defer and work.buffer is not None].twin(inner)
                 work.samples[row], work.indices[row] = inner[place], index
                 mark_phase("transform")
                 return

@@ -19,8 +19,9 @@ from lit_prefetch.datasets.records import AnySequence, Records
 from lit_prefetch.images._kernel.choice import library
 from lit_prefetch.images.cache import ImageCache, parse_bytes
 from lit_prefetch.images.decode import Decoded, Encoded, read_headers
+from lit_prefetch.images.fused import Fuser
 from lit_prefetch.images.multi_view import Views, plain_crops
-from lit_prefetch.images.picture import Cut, Picture, apply, as_tensor, cut, reduction_for
+from lit_prefetch.images.picture import Cut, Picture, as_tensor, cut, reduction_for
 from lit_prefetch.images.view import check_view
 
 
@@ -35,6 +36,7 @@ class ImageRecords(BuiltIn):
 
     thread_safe = TraitOf("records", "transform")
     known_code = TraitOf("records", "transform")
+    _image_is_optional = False
 
     def __init__(self, records: Indexed, transform: Transform | None = None, *, cache: int | str | None = None) -> None:
         if transform is not None and not callable(transform):
@@ -42,21 +44,30 @@ class ImageRecords(BuiltIn):
         self.records = records if isinstance(records, Records) else AnySequence(records)
         self.transform = transform
         self.cache = None if cache is None else ImageCache(parse_bytes("cache", cache), len(self.records))
-        library()  # Checked now, so that workers inherit the result.
+        self._fuser = Fuser()
+        library()  # These two checks are made now, so that workers inherit the results.
+        if transform is not None:
+            self._fuser.plan(transform)
 
     def __len__(self) -> int:
         return len(self.records)
 
     def __getitem__(self, index: int) -> Any:
+        return self.load(index)
+
+    def load(self, index: int, defer: bool = False) -> Any:
+        """For a loader: with ``defer``, the image may be left for collation to convert."""
         index = checked_index(index, len(self))
+        if self.transform is None and self._image_is_optional:
+            return self.records.label(index)
         if (image := self._cached(index)) is None:
             encoded, label = self._read(index)
             picture = Picture(*self._kept(index, encoded))
         else:
             picture, label = Picture(image, image.shrink), self.records.label(index)
-        return self._sample(
-            as_tensor(picture.pixels()) if self.transform is None else apply(self.transform, picture), label
-        )
+        if self.transform is None:
+            return self._sample(as_tensor(picture.pixels()), label)
+        return self._sample(self._fuser.on_picture(self.transform, picture, defer), label)
 
     def _sample(self, image: object, label: Any) -> Any:
         return image, label

@@ -12,7 +12,7 @@ from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import digest
 from lit_prefetch._core.traits import KeptOn, TraitOf
 from lit_prefetch._storage import files
-from lit_prefetch.datasets.base import Parts, Transform, checked_index
+from lit_prefetch.datasets.base import Parts, Transform
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.datasets.index_tree import record_files
 from lit_prefetch.datasets.reading import read_many
@@ -83,6 +83,7 @@ class IndexFile(ImageRecords):
 
     thread_safe = TraitOf("records", "transform")
     known_code = TraitOf("records", "transform")
+    _image_is_optional = True
     path, path_prefix, prompt_prefix = KeptOn[str]("records"), KeptOn[str]("records"), KeptOn[str]("records")
     fields = KeptOn[tuple[str, ...]]("records")
     records_per_file = KeptOn[NDArray[np.int64]]("records")
@@ -112,11 +113,6 @@ class IndexFile(ImageRecords):
         options = Options(tuple(fields), delimiter, encoding, header)
         records = _IndexRecords(files.absolute(path), options, str(path_prefix), prompt_prefix)
         super().__init__(records, transform, cache=cache)
-
-    def __getitem__(self, index: int) -> Any:
-        if self.transform is None:
-            return self.records.label(checked_index(index, len(self)))
-        return super().__getitem__(index)
 
     def _sample(self, image: object, label: dict[str, Any]) -> dict[str, Any]:
         return {**label, "image": image}

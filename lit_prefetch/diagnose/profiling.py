@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tqdm.auto import tqdm
@@ -15,7 +15,9 @@ from lit_prefetch._core.sample import current
 from lit_prefetch._loading.loader import Loader
 from lit_prefetch._workers import inspection
 from lit_prefetch.dali import DaliTFRecords
+from lit_prefetch.datasets import ImageRecords
 from lit_prefetch.diagnose.sources import loaders_of, with_workers
+from lit_prefetch.images._kernel.choice import path_in_use
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule
@@ -37,6 +39,8 @@ class Profile:
     phases: dict[str, float]
     # The config key that the worker count belongs to.
     count_key: str = "num_workers"
+    # What decoded the images, if they are ours.
+    image_path: str | None = field(default=None, kw_only=True)
 
     @property
     def best(self) -> Trial:
@@ -53,6 +57,7 @@ class Profile:
         ]
         lines += ["", "Time for each sample, on one thread:"]
         lines += [f"  {name:<10}{value * 1000:>9.3f} ms{value / total:>6.0%}" for name, value in self.phases.items()]
+        lines += [f"Images go through {self.image_path}."] * bool(self.image_path)
         kind = f" data.worker_type={best.worker_type}" * (best.worker_type in ("thread", "process"))
         return "\n".join([*lines, "", f"Best: data.{self.count_key}={best.num_workers}{kind}"])
 
@@ -136,4 +141,6 @@ def profile(
             trial.num_threads = count
         trials.append(Trial(kind, count, *_time(trial, seconds, count if kind == "process" else 0)))
     with with_workers(loader, 0, "thread") as inline:
-        return Profile(trials, _phases(inline, seconds), "num_threads" if is_dali else "num_workers")
+        ours = not is_dali and any(isinstance(part, ImageRecords) for part in inspection.parts(inline.dataset))
+        key = "num_threads" if is_dali else "num_workers"
+        return Profile(trials, _phases(inline, seconds), key, image_path=path_in_use() if ours else None)

@@ -45,8 +45,8 @@ def _pillow_errors(name: str) -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise DataError(f"{name} is past the pixel limit: {error}") from None
     except (OSError, ValueError, SyntaxError, EOFError, IndexError, TypeError, struct.error) as error:
-        problem = "is cut short" if "truncated" in str(error).lower() else "is damaged"
-        raise DataError(f"{name} {problem} ({error})") from error
+        problem = "is cut short" if "truncated" in str(error).lower() else f"is damaged ({error})"
+        raise DataError(f"{name} {problem}") from error
 
 
 def _open(data: bytes) -> Image.Image:

@@ -8,7 +8,8 @@ from PIL import Image
 from lit_prefetch._core.sample import Size
 from lit_prefetch._core.traits import TraitOf, has_trait
 from lit_prefetch.images.crops import Crop
-from lit_prefetch.images.picture import Picture, PictureTransform, apply, as_tensor, reduction_for
+from lit_prefetch.images.fused import Fuser
+from lit_prefetch.images.picture import Picture, PictureTransform, as_tensor, reduction_for
 
 
 def plain_crops(transform: object) -> list[Crop] | None:
@@ -22,7 +23,8 @@ class Views(PictureTransform):
     """A list with the result of each transform, in turn, on the same image. The image is decoded once.
 
     Args:
-        transforms: Built-in crops, or any functions of a Pillow image. One may stand there several times.
+        transforms: Built-in crops, torchvision or timm pipelines, or any functions of a Pillow image.
+            One may stand there several times.
     """
 
     thread_safe = TraitOf("transforms")
@@ -32,6 +34,10 @@ class Views(PictureTransform):
         if not isinstance(transforms, Sequence) or not transforms or not all(map(callable, transforms)):
             raise TypeError(f"Views takes a list of transforms, not {transforms!r}")
         self.transforms = list(transforms)
+        self._fusers: dict[int, Fuser] = {}
+
+    def _fuser(self, number: int) -> Fuser:
+        return self._fusers.setdefault(number, Fuser())
 
     def reduction(self, size: Size) -> int:
         return min(reduction_for(transform, size) for transform in self.transforms)
@@ -40,11 +46,11 @@ class Views(PictureTransform):
         if (crops := plain_crops(self)) is not None:
             return [as_tensor(pixels) for pixels in picture.cut([crop.views(picture.size)[0] for crop in crops])]
         # A pipeline's box is known only once those before it have made all their draws.
-        picture.decode()
-        return [apply(transform, picture) for transform in self.transforms]
+        picture.decode_once()
+        return [self._fuser(n).on_picture(transform, picture) for n, transform in enumerate(self.transforms)]
 
     def __call__(self, image: Image.Image) -> list[Any]:
-        return [transform(image) for transform in self.transforms]
+        return [self._fuser(n).on_anything(transform, image) for n, transform in enumerate(self.transforms)]
 
     def __repr__(self) -> str:
         return f"Views({self.transforms!r})"

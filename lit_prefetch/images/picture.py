@@ -1,7 +1,7 @@
 """An image that is decoded no further than a transform needs, and the one function that cuts views from images."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypeGuard
 
@@ -14,7 +14,6 @@ from lit_prefetch.images._kernel.choice import library
 from lit_prefetch.images._kernel.native import KernelJob, Pixels
 from lit_prefetch.images._kernel.reference import pillow_view
 from lit_prefetch.images.decode import Decoded, Encoded
-from lit_prefetch.images.orientation import upright
 from lit_prefetch.images.view import View, check_view, on_grid
 
 # An image, by how much it is or is to be reduced, its views, and an array of H x W x 3 for each view.
@@ -58,20 +57,18 @@ class Picture:
         mark_phase("decode")
         return outs
 
-    def decode(self) -> Decoded:
-        """Decode it whole, once, for any number of later uses."""
+    def decode_once(self) -> None:
+        """Decode it whole, for any number of later uses."""
         if isinstance(self._image, Encoded):
             self._image = self._image.decode(self._shrink)
             mark_phase("decode")
-        return self._image
 
     def pixels(self) -> Pixels:
         """The whole image, in memory of its own."""
         return self.cut([View(0, 0, *self.size, self.size, self.size)])[0]
 
     def pillow(self) -> Image.Image:
-        image = self.decode()
-        return Image.fromarray(upright(image.pixels, image.orientation))
+        return Image.fromarray(self.pixels())
 
     def wrap(self, pixels: Pixels) -> Image.Image:
         """A view as the Pillow image that cropping ``pillow()`` would have given."""
@@ -105,7 +102,3 @@ def reduction_for(transform: object, size: Size) -> int:
     if shrink not in (1, 2, 4, 8):
         raise ValueError(f"{type(transform).__name__}.reduction must give 1, 2, 4 or 8, not {shrink!r}")
     return shrink if shrink <= min(size) else 1
-
-
-def apply(transform: Callable[[Any], Any], picture: Picture) -> Any:
-    return transform.from_picture(picture) if takes_pictures(transform) else transform(picture.pillow())

@@ -17,8 +17,9 @@ from lit_prefetch.images._kernel import choice
 from lit_prefetch.images.decode import Encoded
 from lit_prefetch.images.picture import Picture
 from lit_prefetch.images.view import FILTERS
-from tests.helpers import encode, picture, plain
+from tests.helpers import encode, picture, plain, run
 from tests.images.test_read_image import tagged
+from tests.images.views import noise, random_view
 
 
 @pytest.fixture(params=["auto", "portable", "pillow"])
@@ -34,21 +35,6 @@ def path(request, monkeypatch):
 def without_pillows_decode(path, monkeypatch):
     if path != "pillow":
         monkeypatch.setattr(Encoded, "pillow", lambda *_, **__: pytest.fail("the kernel refused a sound file"))
-
-
-def noise(height, width):
-    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
-
-
-def random_view(rng, size):
-    box = [rng.choice([1, 2, side, rng.randint(1, side), rng.randint(1, side)]) for side in size]
-    box = [min(length, side) for length, side in zip(box, size, strict=True)]
-    scaled = tuple(rng.choice([length, 1, rng.randint(1, 40), rng.randint(1, 260)]) for length in box)
-    kept = scaled if rng.random() < 0.5 else tuple(rng.randint(1, side) for side in scaled)
-    corner = tuple(rng.randint(0, side - length) for side, length in zip(scaled, kept, strict=True))
-    top, left = (rng.randint(0, side - length) for side, length in zip(size, box, strict=True))
-    flip, upside_down, first = (rng.random() < 0.3 for _ in range(3))
-    return View(top, left, *box, scaled, kept, flip, rng.choice(list(FILTERS)), corner, upside_down, first)
 
 
 def by_pillow(image, view):
@@ -203,3 +189,7 @@ def test_a_wrong_view_is_refused_before_any_allocation(view):
 
     with pytest.raises(ValueError, match=r"within|limit|interpolation"):
         ImageRecords([(encode(picture()), 0)], Fixed())[0]
+
+
+def test_a_short_fuzz_under_the_sanitizers():
+    assert "no finding" in run("-m", "tests.images.fuzz", "--rounds", 4000).stdout

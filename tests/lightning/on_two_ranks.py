@@ -13,6 +13,8 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader
 from torchmetrics import CatMetric, MeanMetric
+from torchvision import datasets
+from torchvision import transforms as t
 
 from lit_prefetch import PrefetchCallback, PrefetchDataModule
 from lit_prefetch.dali import DaliTFRecords
@@ -38,7 +40,7 @@ class Model(Recorder):
     def loss(self, batch, stage):
         if self.name == "dali":
             batch = batch[1][:, None].expand(-1, 3).float()
-        return super().loss(batch, stage)
+        return super().loss(batch[0].mean((2, 3)) if self.name.startswith("images") else batch, stage)
 
     def validation_step(self, batch, batch_idx):
         self.loss(batch, "val")
@@ -92,6 +94,12 @@ def launch(name, data, method="fit", checkpoint=None, **options):
 def callback():
     for name, callbacks in (("stock", []), ("callback", [PrefetchCallback()])):
         launch(name, DataLoader(Numbers(14), 2, True), callbacks=callbacks)
+
+
+def fused():
+    for name, callbacks in (("images-stock", []), ("images-fused", [PrefetchCallback()])):
+        data = datasets.ImageFolder("photos", t.Compose([t.RandomResizedCrop(8), t.ToTensor()]))
+        launch(name, DataLoader(data, 2, True, num_workers=1, persistent_workers=True), callbacks=callbacks)
 
 
 def exact():

@@ -34,7 +34,9 @@ def check_callback_and_exactness():
 
 
 def test_ddp(folder):
-    done = run(SCRIPT, "ddp", 1, "callback", "exact", "padding", "streams", "node_cache")
+    done = run(SCRIPT, "ddp", 1, "callback", "exact", "padding", "streams", "node_cache", "fused")
+    for stock, ours in zip(results("images-stock"), results("images-fused"), strict=True):
+        assert (ours["train"], ours["weights"]) == (stock["train"], stock["weights"])
     assert results("cached") == ([True] * 12, [True] * 12)
     check_callback_and_exactness()
     assert "was the slowest" in done.stdout

@@ -56,7 +56,8 @@ def test_the_slowest_rank_and_the_gain():
     [
         (lambda _: DataLoader([0], num_workers=2), 0.9, "persistent_workers"),
         (lambda _: DataLoader([0], num_workers=1), 0, "from 1 to 2"),
-        (lambda root: Loader(ImageFolder(root, abs), num_workers=2), 0, "built-in"),
+        (lambda root: Loader(ImageFolder(root, abs), num_workers=2), 0, "cache="),
+        (lambda root: Loader(ImageFolder(root, abs, "1GB"), num_workers=2), 0, "profile"),
         (lambda root: Loader(ImageFolder(root, CenterCrop(8)), num_workers=2), 0, "cache="),
     ],
 )

@@ -98,7 +98,8 @@ EXPORT void lp_cut(int64_t count, const uint8_t **data, const Image *images, con
     for (int i = 0; i < 3; i++) free(scratch[i].data);
 }
 
-/* From `count` images of `area` RGB pixels to planes of 32-bit values, through 256 values for each channel. */
+/* From `count` images of `area` RGB pixels to planes of 32-bit values, through 256 values for each channel.
+ * With an area of 1 the channels stay interleaved. */
 EXPORT void lp_look_up(int64_t count, int64_t area, const uint8_t *restrict in, const uint32_t *restrict table,
                        uint32_t *restrict out) {
     for (int64_t n = 0; n < count; n++, out += 3 * area)

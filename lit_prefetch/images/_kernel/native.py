@@ -119,9 +119,9 @@ class Library:
         self._c.lp_cut(count, _pointers(sources), *map(_numbers, tables), portable, _numbers(done))
         return done
 
-    def look_up(self, pixels: Pixels, table: NDArray[np.float32], out: NDArray[np.float32]) -> None:
-        """From ... x H x W x 3 to ... x 3 x H x W, through a table of 3 x 256."""
-        arrays, area = (pixels, table, out), pixels.shape[-3] * pixels.shape[-2]
+    def look_up(self, pixels: Pixels, table: NDArray[np.float32], out: NDArray[np.float32], planar: bool) -> None:
+        """From N x H x W x 3, through a table of 3 x 256, to N x 3 x H x W if ``planar`` and else the same shape."""
+        arrays, area = (pixels, table, out), pixels.shape[-3] * pixels.shape[-2] if planar else 1
         if not all(a.flags.c_contiguous for a in arrays) or table.nbytes != 3072 or out.nbytes != 4 * pixels.nbytes:
             raise ValueError("the kernel takes contiguous arrays of matching sizes")
         count = ctypes.c_int64(pixels.nbytes // (3 * area))

@@ -1,0 +1,72 @@
+"""How much of a sample holds the GIL, and what one loading thread costs a step of small operations."""
+
+import statistics
+import threading
+import time
+
+from benchmarks import fit, loaders
+from lit_prefetch import Loader
+from lit_prefetch.datasets import ImageFolder, IndexFile, TFRecordImages
+from lit_prefetch.images import RandomResizedCrop
+from lit_prefetch.images._kernel.choice import library
+
+
+class _Timed:
+    """Sums the CPU time inside the kernel. All other time counts as holding the GIL, which is an upper bound."""
+
+    def __init__(self, functions):
+        self.functions, self.seconds = functions, 0.0
+
+    def __getattr__(self, name):
+        def call(*arguments):
+            began = time.thread_time()
+            getattr(self.functions, name)(*arguments)
+            self.seconds += time.thread_time() - began
+
+        return call
+
+
+def _cores(data):
+    loader, kernel = Loader(data, loaders.BATCH, True), library()
+    list(loader)
+    kernel._c = timed = _Timed(kernel._c)
+    began = time.thread_time()
+    for _ in range(3):
+        for _ in loader:
+            pass
+    total, kernel._c = time.thread_time() - began, timed.functions
+    return total / (total - timed.seconds)
+
+
+def _slowdown(data):
+    def steps():
+        began = time.perf_counter()
+        for _ in range(20):
+            fit.small_operations()
+        return time.perf_counter() - began
+
+    def load(stop):
+        while not stop.is_set():
+            for _ in zip(loader, iter(stop.is_set, True), strict=False):
+                pass
+
+    loader, ratios = Loader(data, loaders.BATCH, True), []
+    for _ in range(15):
+        alone, thread = steps(), threading.Thread(target=load, args=(stop := threading.Event(),))
+        thread.start()
+        ratios.append(steps() / alone)
+        stop.set()
+        thread.join()
+    return statistics.median(ratios)
+
+
+def measure(work):
+    crop = RandomResizedCrop(loaders.SIZE)
+    folder = ImageFolder(work / "photos", crop)
+    return {
+        "Cores before the GIL is full: a folder (target 32)": _cores(folder),
+        "The same from TFRecord (16)": _cores(TFRecordImages(work / "records", crop)),
+        "The same from an index file (16)": _cores(IndexFile(work / "index.csv", transform=crop)),
+        "The same from the cache (16)": _cores(ImageFolder(work / "photos", crop, "8GB")),
+        "3,000 small operations beside one loading thread, times as long (1.05)": _slowdown(folder),
+    }
