@@ -1,6 +1,7 @@
 """Torch's default collation, with a chosen device and errors that name the field."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -47,9 +48,13 @@ def collate(samples: list[Any], names: Sequence[Any] | None = None, device: torc
     """Collate ``samples``, known as ``names``. Tensors that are on some device are stacked on ``device``."""
 
     def stack(values: list[Any], **_: object) -> Any:
+        if (kinds := set(map(type, values))) == {torch.Tensor} and values[0].is_cpu:
+            with suppress(RuntimeError):  # Another may be on some device.
+                if (stacked := stack_for_collate(values)).is_cpu:
+                    return stacked
         if (images := whole_block(values)) is not None:
             return images
-        if PendingImage in (kinds := set(map(type, values))):
+        if PendingImage in kinds:
             return stack_pending([as_image(value) for value in values])
         if Row in kinds:  # Some rows were loaded one by one.
             return torch.stack([as_image(value).permute(1, 2, 0) for value in values]).permute(0, 3, 1, 2)

@@ -12,6 +12,9 @@ from lit_prefetch._workers.process_workers import ProcessWorkers
 from lit_prefetch._workers.stream import Piece, StreamReader, StreamTask
 from lit_prefetch._workers.thread_workers import ThreadWorkers
 
+# Our code for one sample at a time holds the GIL for about an eighth of it, so more threads would only queue.
+_MOST_THREADS_IN_PYTHON = 8
+
 
 @dataclass
 class WorkerOptions:
@@ -73,6 +76,9 @@ class Engine:
         gathers = all(map(fetcher.is_a_gather, fetcher.sources)) and not self._inits
         if options.num_workers == "auto" and options.worker_type == "auto" and gathers:
             self._count = 0  # Handing a batch to a worker costs more than indexing it.
+        if options.num_workers == "auto" and self.kind == "thread" and fetcher.is_known_code():
+            in_runs = all(map(fetcher.loads_in_runs, fetcher.sources))
+            self._count = self._count if in_runs else min(self._count, _MOST_THREADS_IN_PYTHON)
         if self.kind == "thread" and inspection.is_stream(datasets[0]):
             self._count = 0  # One iterator cannot be shared.
         self._pool: ThreadWorkers | ProcessWorkers | None = None

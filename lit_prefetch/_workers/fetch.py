@@ -23,7 +23,7 @@ from lit_prefetch.samplers.order import RankBatch
 
 _MOST_REPLACEMENTS = 100
 # The files of one run are in memory together.
-_LONGEST_RUN = 32
+LONGEST_RUN = 32
 _CONTAINERS = (list, tuple, range, np.ndarray, torch.Tensor)
 
 
@@ -122,6 +122,11 @@ class Fetcher:
         plain = type(dataset) is TensorDataset and all(x.layout == torch.strided for x in dataset.tensors)
         return plain and self._known[source] and self._batched
 
+    def loads_in_runs(self, source: str | None) -> bool:
+        """Whether the kernel takes many rows at a call, which is what keeps them off the GIL."""
+        images = [part for part in inspection.parts(self.sources[source]) if isinstance(part, ImageRecords)]
+        return self._known[source] and self._batched and bool(images) and all(part.loads_in_runs for part in images)
+
     def is_divisible(self, source: str | None) -> bool:
         return not self._in_batches[source] and not self.is_a_gather(source)
 
@@ -140,7 +145,11 @@ class Fetcher:
         batch = work.task.batch
         if self.is_a_gather(batch.source):
             return
-        private = None if type(self.sources[batch.source]) in _CONTAINERS else self._private(batch.source)
+        if type(dataset := self.sources[batch.source]) in _CONTAINERS:  # No code runs, so there is nothing to seed.
+            with suppress(Exception):
+                work.samples[start:stop] = [dataset[index] for index in work.indices[start:stop]]
+                return
+        private = self._private(batch.source)
         with restored(), private or nullcontext():
             current.size = batch.size
             if self._in_batches[batch.source]:
@@ -156,7 +165,7 @@ class Fetcher:
             rows = torch.tensor(batch.indices, device="cpu")
             gathered = [tensor[rows] for tensor in self.sources[batch.source].tensors]
             return LoadedBatch([x if x.is_cpu else x.to(self.device or x.device) for x in gathered], work.indices)
-        data = self.collate(batch.source, work.samples, derive(work.task.key, "collate"), batch.position, work)
+        data = self.collate(batch.source, work.samples, work.task.key, batch.position, work)
         mark_phase("collate")
         return LoadedBatch(data, work.indices, bad)
 
@@ -170,7 +179,7 @@ class Fetcher:
             return collate(samples, work.indices if work else None, self.device)
         private = self._private(source)
         with restored(), private or nullcontext():
-            seed_sample(key, position, private, self.in_process)
+            seed_sample(key if work is None else derive(key, "collate"), position, private, self.in_process)
             return function(samples if self._batched else samples[0])
 
     def _private(self, source: str | None) -> PrivateRandom | None:
@@ -180,14 +189,10 @@ class Fetcher:
         """Load what can be loaded without Python for each sample, and give the rows that are left."""
         task, rows = work.task, range(start, stop)
         dataset, indices = self.sources[task.batch.source], work.indices[start:stop]
-        if type(dataset) in _CONTAINERS:  # No code of the user's runs, so there is nothing to seed.
-            with suppress(Exception):
-                work.samples[start:stop] = [dataset[index] for index in indices]
-                return ()
         if work.buffer is None or not self._known[task.batch.source]:
             return rows
         left: list[int] = []
-        for inner, run in inspection.runs(dataset, rows, indices, _LONGEST_RUN):
+        for inner, run in inspection.runs(dataset, rows, indices, LONGEST_RUN):
             try:
                 batched = isinstance(inner, ImageRecords)
                 samples = inner.load_run(run, task.key, task.batch.position, work.buffer) if batched else None

@@ -50,7 +50,10 @@ def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
 def runs(dataset: object, rows: range, indices: list[Any], longest: int) -> Iterator[tuple[Any, dict[int, Any]]]:
     """The rows grouped by their innermost dataset, each with its index there. ``None`` stands for a wrong index."""
     groups: dict[int, tuple[Any, list[tuple[int, Any]]]] = {}
-    for row, index in zip(rows, indices, strict=True):
+    pairs = list(zip(rows, indices, strict=True))
+    if type(dataset) not in (Subset, ConcatDataset):
+        groups[0], pairs = (dataset, pairs), []
+    for row, index in pairs:
         try:
             inner, place = locate(dataset, index)
         except (IndexError, KeyError, TypeError):

@@ -1,6 +1,7 @@
 """Load batches on threads. The rows of a batch are shared out, so even the first one uses them all."""
 
 import atexit
+import functools
 import math
 import os
 import queue
@@ -16,7 +17,7 @@ import torch
 from lit_prefetch._core import gate
 from lit_prefetch._core.ambient import Ambient
 from lit_prefetch._core.producer import GRACE
-from lit_prefetch._workers.fetch import BatchTask, Fetcher, LoadedBatch
+from lit_prefetch._workers.fetch import LONGEST_RUN, BatchTask, Fetcher, LoadedBatch
 
 _MOST_THREADS = 64
 _starting = threading.Lock()
@@ -25,10 +26,10 @@ _starting = threading.Lock()
 class _Batch:
     """One batch in the pool. The thread that loads its last rows collates it."""
 
-    def __init__(self, fetcher: Fetcher, task: BatchTask, threads: int, ambient: Ambient) -> None:
+    def __init__(self, fetcher: Fetcher, task: BatchTask, threads: int, ambient: Ambient, shortest: int) -> None:
         self._fetcher, self._work, self._ambient = fetcher, fetcher.begin(task), ambient
         rows = len(task.batch.indices)
-        each = math.ceil(rows / (2 * threads)) if fetcher.is_divisible(task.batch.source) else rows
+        each = max(shortest, math.ceil(rows / (2 * threads))) if fetcher.is_divisible(task.batch.source) else rows
         self.pieces = [(start, min(rows, start + each)) for start in range(0, rows, each)]
         self._left, self._lock = len(self.pieces), threading.Lock()
         self._errors: dict[int, BaseException] = {}
@@ -119,13 +120,15 @@ class ThreadWorkers:
 
     def run(self, tasks: Iterator[BatchTask], timeout: float | None) -> Iterator[LoadedBatch]:
         pending: deque[_Batch] = deque()
-        ambient = Ambient(self._fetcher.device)
+        ambient, in_runs = Ambient(self._fetcher.device), functools.cache(self._fetcher.loads_in_runs)
         if self._growth:
             self._growth.restart()
         try:
             while True:
                 while self._has_room(pending) and (task := next(tasks, None)) is not None:
-                    pending.append(_Batch(self._fetcher, task, self.count, ambient))
+                    # Only a batch that is waited for at once is worth cutting into short runs.
+                    shortest = LONGEST_RUN if pending and in_runs(task.batch.source) else 1
+                    pending.append(_Batch(self._fetcher, task, self.count, ambient, shortest))
                     for start, stop in pending[-1].pieces:
                         self._queue.put((pending[-1], start, stop))
                 if not pending:

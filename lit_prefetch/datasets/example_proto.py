@@ -27,8 +27,9 @@ _SCHEMA = {
 
 
 @cache
-def _record_class() -> Any:
+def _protobuf() -> tuple[Any, type[Exception]]:
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+    from google.protobuf.message import DecodeError
 
     field = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="record.proto", package="lit_prefetch", syntax="proto3")
@@ -43,7 +44,7 @@ def _record_class() -> Any:
                 added.type = getattr(field, f"TYPE_{kind.upper()}")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("lit_prefetch.Record"))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("lit_prefetch.Record")), DecodeError
 
 
 def value_of(feature: Any) -> Any:
@@ -55,13 +56,12 @@ def value_of(feature: Any) -> Any:
     return list(feature.bytes.value)
 
 
-def parse(payload: bytes, where: str) -> tuple[dict[str, Any], dict[str, Any]]:
+def parse(payload: bytes | memoryview, where: str) -> tuple[dict[str, Any], dict[str, Any]]:
     """A record's features and its feature lists, by name, still as messages."""
-    from google.protobuf.message import DecodeError
-
+    record_class, decode_error = _protobuf()
     try:
-        record = _record_class().FromString(payload)
-    except (DecodeError, UnicodeDecodeError):
+        record = record_class.FromString(payload)
+    except (decode_error, UnicodeDecodeError):
         raise DataError(f"{where} is not an Example or SequenceExample; read it with TFRecords.payload") from None
     return (
         {entry.key: entry.value for entry in record.context.entry},

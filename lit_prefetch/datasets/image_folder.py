@@ -71,8 +71,11 @@ class _FolderRecords(Records):
         return len(self.targets)
 
     def __getitem__(self, index: int) -> tuple[str, int]:
-        name = os.fsdecode(self._names[self._ends[index] : self._ends[index + 1]])
+        name = os.fsdecode(self._names[self._ends.item(index) : self._ends.item(index + 1)])
         return f"{self.root}/{name}", int(self.targets[index])
+
+    def labels(self, indices: Sequence[int]) -> list[int]:
+        return [int(self.targets[index]) for index in indices]
 
     def fingerprint(self) -> str:
         return digest(self._names, self.targets)

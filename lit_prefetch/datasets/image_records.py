@@ -1,8 +1,9 @@
 """``ImageRecords``: the one image dataset. Folders, index files and shards differ only in their records."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from lit_prefetch._core.batch_buffer import BatchBuffer, Block, Row
 from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.sample import Indexed, enter_sample, mark_phase
+from lit_prefetch._core.sample import Indexed, Size, enter_sample, mark_phase
 from lit_prefetch._core.traits import TraitOf
 from lit_prefetch._storage import files
 from lit_prefetch.datasets.base import BuiltIn, Transform, checked_index
@@ -21,7 +22,7 @@ from lit_prefetch.images.cache import ImageCache, parse_bytes
 from lit_prefetch.images.decode import Decoded, Encoded, read_headers
 from lit_prefetch.images.fused import Fuser
 from lit_prefetch.images.multi_view import Views, plain_crops
-from lit_prefetch.images.picture import Cut, Picture, as_tensor, cut, reduction_for
+from lit_prefetch.images.picture import Cut, Picture, PictureTransform, as_tensor, cut, reduction_for
 from lit_prefetch.images.view import check_view
 
 
@@ -60,9 +61,10 @@ class ImageRecords(BuiltIn):
         index = checked_index(index, len(self))
         if self.transform is None and self._image_is_optional:
             return self.records.label(index)
-        if (image := self._cached(index)) is None:
+        reduction = partial(reduction_for, self.transform)
+        if (image := self._cached(index, reduction)) is None:
             encoded, label = self._read(index)
-            picture = Picture(*self._kept(index, encoded))
+            picture = Picture(*self._kept(index, encoded, reduction))
         else:
             picture, label = Picture(image, image.shrink), self.records.label(index)
         if self.transform is None:
@@ -72,17 +74,21 @@ class ImageRecords(BuiltIn):
     def _sample(self, image: object, label: Any) -> Any:
         return image, label
 
-    def _cached(self, index: int) -> Decoded | None:
+    def _cached(self, index: int, reduction: Callable[[Size], int]) -> Decoded | None:
         image = None if self.cache is None else self.cache.get(index)
-        return image if image is not None and image.shrink == reduction_for(self.transform, image.size) else None
+        return image if image is not None and image.shrink == reduction(image.size) else None
 
-    def _kept(self, index: int, encoded: Encoded) -> tuple[Encoded | Decoded, int]:
+    def _kept(self, index: int, encoded: Encoded, reduction: Callable[[Size], int]) -> tuple[Encoded | Decoded, int]:
         """The image, decoded whole if the cache takes it; and its reduction."""
-        shrink = reduction_for(self.transform, encoded.size)
+        shrink = reduction(encoded.size)
         if self.cache is None or not self.cache.wants(index, 3 * encoded.size[0] * encoded.size[1] // shrink**2):
             return encoded, shrink
         self.cache.put(index, image := encoded.decode(shrink))
         return image, shrink
+
+    @property
+    def loads_in_runs(self) -> bool:
+        return library() is not None and plain_crops(self.transform) is not None
 
     def load_run(self, run: dict[int, int], key: int, position: int, buffer: BatchBuffer) -> list[Any] | None:
         """For a loader: the samples of some rows of a batch, by index, with their images written into ``buffer``.
@@ -91,22 +97,23 @@ class ImageRecords(BuiltIn):
         """
         if (crops := plain_crops(self.transform)) is None:
             return None
-        size = len(self)
-        indices = [checked_index(index, size) for index in run.values()]
-        hits = [None] * len(indices) if self.cache is None else [self._cached(index) for index in indices]
+        count, reduction = len(self), cast(PictureTransform, self.transform).reduction
+        indices = [n if type(n) is int and 0 <= n < count else checked_index(n, count) for n in run.values()]
+        hits = [None] * len(indices) if self.cache is None else [self._cached(index, reduction) for index in indices]
         records = self.records.many([index for index, hit in zip(indices, hits, strict=True) if hit is None])
         contents = iter(read_many([source for source, _ in records if isinstance(source, str)]))
         datas = [next(contents) if isinstance(source, str) else cast(bytes, source) for source, _ in records]
         mark_phase("read")
         misses = zip(datas, read_headers(datas) if datas else (), records, strict=True)
+        labels = iter(self.records.labels([index for index, hit in zip(indices, hits, strict=True) if hit is not None]))
         cuts: list[Cut] = []
         samples, blocks, several = [], list[Block](), isinstance(self.transform, Views)
         for row, index, hit in zip(run, indices, hits, strict=True):
             if hit is None:
                 data, header, (_, label) = next(misses)
-                image, shrink = self._kept(index, Encoded(data, "", header))
+                image, shrink = self._kept(index, Encoded(data, "", header), reduction)
             else:
-                image, shrink, label = hit, hit.shrink, self.records.label(index)
+                image, shrink, label = hit, hit.shrink, next(labels)
             enter_sample(key, position + row)
             views = [crop.views(image.size)[0] for crop in crops]
             if not blocks:

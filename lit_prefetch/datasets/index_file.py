@@ -42,12 +42,14 @@ class _IndexRecords(Records):
         return self.many([index])[0]
 
     def many(self, indices: Sequence[int]) -> list[Record]:
-        return [(files.beside(self.path, str(record[self._path_field])), record) for record in self._labels(indices)]
+        return [(files.beside(self.path, str(record[self._path_field])), record) for record in self.labels(indices)]
 
     def label(self, index: int) -> dict[str, Any]:
-        return self._labels([index])[0]
+        return self.labels([index])[0]
 
-    def _labels(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+    def labels(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        if not indices:
+            return []
         places = [(self._files[part], number) for part, number in self._parts.locate(indices)]
         lines = read_many([file.readable for file, _ in places], [file.span(number) for file, number in places])
         return [self._record(file.values(number, line)) for (file, number), line in zip(places, lines, strict=True)]

@@ -7,7 +7,7 @@ from lit_prefetch.images._kernel.choice import library
 
 
 def read_many(paths: Sequence[str], spans: Sequence[tuple[int, int]] | None = None) -> list[bytes]:
-    kernel = None if any(map(files.is_url, paths)) else library()
+    kernel = None if not paths or any(map(files.is_url, paths)) else library()
     found = [None] * len(paths) if kernel is None else kernel.read(paths, spans)
     # A read that failed is made again here, for its error or its short result.
     return [

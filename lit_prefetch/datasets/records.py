@@ -31,6 +31,9 @@ class Records(ABC):
         """The label alone, for an image that is cached."""
         return self[index][1]
 
+    def labels(self, indices: Sequence[int]) -> list[Any]:
+        return [self.label(index) for index in indices]
+
     def where(self, index: int) -> str:
         """Where a record comes from, for messages."""
         source = self[index][0]

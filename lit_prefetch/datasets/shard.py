@@ -5,8 +5,11 @@ import os
 import struct
 import zlib
 from array import array
+from collections.abc import Callable
 from contextlib import suppress
-from typing import IO
+from functools import cache
+from importlib import import_module
+from typing import IO, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,10 +24,13 @@ _BLOCK = 1 << 20
 _LONGEST_RECORD = (1 << 31) - 1
 
 
-def _masked_crc(data: bytes) -> bytes:
-    import google_crc32c
+@cache
+def _crc32c() -> Callable[[object], int]:
+    return cast(Callable[[object], int], import_module("google_crc32c").value)
 
-    crc = google_crc32c.value(data)
+
+def _masked_crc(data: bytes | NDArray[np.uint8]) -> bytes:
+    crc = _crc32c()(data)
     return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
 
 
@@ -92,7 +98,7 @@ class Shard:
     def span(self, number: int) -> tuple[int, int]:
         return self.edges.item(number), self.edges.item(number + 1)
 
-    def payload(self, number: int, record: bytes) -> bytes:
+    def payload(self, number: int, record: bytes) -> memoryview:
         start, stop = self.span(number)
         if len(record) < stop - start:
             raise DataError(f"{self.where(number)} is cut short")
@@ -101,8 +107,8 @@ class Shard:
                 f"{self.where(number)} has a damaged header, or the file has changed since it was indexed "
                 "(remove a stale .idx file)"
             )
-        payload = record[_HEADER:-_FOOTER]
-        if _masked_crc(payload) != record[-_FOOTER:]:
+        payload = memoryview(record)[_HEADER:-_FOOTER]
+        if _masked_crc(np.frombuffer(payload, np.uint8)) != record[-_FOOTER:]:
             raise DataError(f"{self.where(number)} is damaged: its CRC does not match")
         return payload
 

@@ -93,9 +93,9 @@ class TFRecords(BuiltIn):
 
     def payload(self, index: int) -> bytes:
         """The bytes of a record, checked against its CRC."""
-        return self.payloads([index])[0]
+        return bytes(self.payloads([index])[0])
 
-    def payloads(self, indices: Sequence[int]) -> list[bytes]:
+    def payloads(self, indices: Sequence[int]) -> list[memoryview]:
         places = [(self._shards[part], number) for part, number in self._parts.locate(indices)]
         records = read_many([shard.plain for shard, _ in places], [shard.span(number) for shard, number in places])
         return [shard.payload(number, record) for (shard, number), record in zip(places, records, strict=True)]
@@ -120,12 +120,12 @@ class ExampleImages(Records):
         return len(self.shards)
 
     def __getitem__(self, index: int) -> tuple[bytes, int]:
-        return self._parsed(index, self.shards.payload(index))
+        return self._parsed(index, self.shards.payloads([index])[0])
 
     def many(self, indices: Sequence[int]) -> list[Record]:
         return list(map(self._parsed, indices, self.shards.payloads(indices)))
 
-    def _parsed(self, index: int, payload: bytes) -> tuple[bytes, int]:
+    def _parsed(self, index: int, payload: bytes | memoryview) -> tuple[bytes, int]:
         where = self.where(index)
         features, _ = parse(payload, where)
         values = []

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from lit_prefetch._core.nesting import leaves, map_leaves
+from lit_prefetch.images._kernel.choice import library
+from lit_prefetch.images.lookup import look_up
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -64,6 +66,21 @@ class Normalize:
         return map_leaves(lambda value: self._normalize(value) if id(value) in chosen else value, batch)
 
     def _normalize(self, images: torch.Tensor) -> torch.Tensor:
+        from_a_loader = (
+            type(images) is torch.Tensor and images.dtype == torch.uint8 and images.ndim == 4 and images.numel()
+        )
+        if (
+            from_a_loader
+            and images.is_cpu
+            and len(self.mean) == 3
+            and library() is not None
+            and (pixels := images.permute(0, 2, 3, 1)).is_contiguous()
+        ):
+            table = self._computed(torch.arange(256, dtype=torch.uint8, device="cpu").expand(3, 1, 256))
+            return look_up(pixels, table.view(3, 256), not self.channels_last)
+        return self._computed(images)
+
+    def _computed(self, images: torch.Tensor) -> torch.Tensor:
         white = 255.0 if images.dtype == torch.uint8 else 1.0
         layout = torch.channels_last if self.channels_last and images.ndim == 4 else torch.contiguous_format
         out = images.to(torch.promote_types(images.dtype, torch.float32), memory_format=layout, copy=True)

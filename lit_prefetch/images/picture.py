@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache
+from itertools import starmap
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -29,8 +30,10 @@ def _job(image: Encoded | Decoded, shrink: int, views: Sequence[View], outs: Seq
 
 def cut(cuts: Sequence[Cut]) -> None:
     """Write the views of each image. What the kernel refuses, Pillow decodes or refuses."""
-    kernel, jobs = library(), [_job(*entry) for entry in cuts]
+    kernel, jobs = library(), list(starmap(_job, cuts))
     done = [0] * len(jobs) if kernel is None else kernel.cut(jobs)
+    if all(done):
+        return
     for (image, shrink, _, _), job in ((c, job) for c, job, ok in zip(cuts, jobs, done, strict=True) if not ok):
         stored = image.pillow(shrink=shrink) if isinstance(image, Encoded) else Image.fromarray(image.pixels)
         if kernel is None or not kernel.cut([job._replace(source=np.asarray(stored))])[0]:

@@ -17,6 +17,7 @@ from lit_prefetch import PrefetchCallback, PrefetchDataModule
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._lightning.report import advice
 from lit_prefetch.datasets import ImageFolder
+from lit_prefetch.images import lookup
 from lit_prefetch.images._fusing import conversion, plan
 from lit_prefetch.images._kernel import choice
 from tests.helpers import Recorder, nothing_left, trainer
@@ -109,12 +110,12 @@ def fit(data, ours, *, model=Model, callbacks=(), checkpoint=None, **options):
 @pytest.fixture
 def spy(monkeypatch, tmp_path):
     """Notes, also from forked workers, that a plan has run; and the batches that came as bytes."""
-    run, look_up, sizes = plan.Plan.run, conversion._look_up, []
+    run, look_up, sizes = plan.Plan.run, conversion.look_up, []
     monkeypatch.setattr(plan.Plan, "_holds", lambda self: True)  # These two would run a plan on no batch.
     monkeypatch.setattr(plan.Plan, "seconds_saved", lambda self, files: 0.0)
     monkeypatch.setattr(plan.Plan, "run", lambda *args: (tmp_path / "ran").touch() or run(*args))
     monkeypatch.setattr(
-        conversion, "_look_up", lambda pixels, *more: sizes.append(len(pixels)) or look_up(pixels, *more)
+        conversion, "look_up", lambda pixels, *more: sizes.append(len(pixels)) or look_up(pixels, *more)
     )
     return lambda: "bytes" if max(sizes, default=0) > 1 else "floats" if (tmp_path / "ran").exists() else "nothing"
 
@@ -196,7 +197,7 @@ EXTENSIONS = (*datasets.folder.IMG_EXTENSIONS, ".gif", ".mpo")
 def test_the_table_in_torch_as_on_a_device_equals_the_kernels(monkeypatch, planar):
     batch = conversion.PendingBatch(torch.randint(256, (2, 5, 7, 3), dtype=torch.uint8), torch.randn(3, 256), planar)
     by_kernel = facts(conversion.finish_pending(pickle.loads(pickle.dumps(batch))))
-    monkeypatch.setattr(conversion, "library", lambda: None)
+    monkeypatch.setattr(lookup, "library", lambda: None)
     assert facts(conversion.finish_pending(batch)) == by_kernel
 
 

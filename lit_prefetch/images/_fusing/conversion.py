@@ -12,8 +12,8 @@ from torch.utils.data import default_collate, get_worker_info
 from lit_prefetch._core.nesting import map_leaves
 from lit_prefetch._core.torch_internals import collate_with, stack_for_collate
 from lit_prefetch.images._fusing.steps import Step
-from lit_prefetch.images._kernel.choice import library
 from lit_prefetch.images._kernel.native import Pixels
+from lit_prefetch.images.lookup import look_up
 
 
 def closing_conversion(steps: Sequence[Step]) -> range:
@@ -21,19 +21,6 @@ def closing_conversion(steps: Sequence[Step]) -> range:
     start = next((n for n, step in enumerate(steps) if step.role in ("to_floats", "to_bytes")), len(steps))
     stop = next((n for n in range(start + 1, len(steps)) if steps[n].role != "pointwise"), len(steps))
     return range(start, stop)
-
-
-def _look_up(pixels: torch.Tensor, table: torch.Tensor, planar: bool) -> torch.Tensor:
-    """From N x H x W x 3 to N x 3 x H x W, which is channels last in memory unless ``planar``."""
-    count, height, width, _ = pixels.shape
-    shape = (count, 3, height, width) if planar else tuple(pixels.shape)
-    if pixels.is_cpu and (kernel := library()) is not None:
-        values = np.empty(shape, np.float32)
-        kernel.look_up(pixels.numpy(), table.numpy(), values, planar)
-        out = torch.from_numpy(values)
-    else:
-        out = torch.stack([table[c][pixels[..., c].int()] for c in range(3)], 1 if planar else 3)
-    return out if planar else out.permute(0, 3, 1, 2)
 
 
 class Conversion:
@@ -49,7 +36,7 @@ class Conversion:
         self.example, self.table = value, value.as_subclass(torch.Tensor).reshape(3, 256).contiguous()
 
     def __call__(self, pixels: Pixels) -> torch.Tensor:
-        values = _look_up(torch.from_numpy(pixels)[None], self.table, self.example.is_contiguous())[0]
+        values = look_up(torch.from_numpy(pixels)[None], self.table, self.example.is_contiguous())[0]
         return values if type(self.example) is torch.Tensor else values.as_subclass(type(self.example))
 
 
@@ -97,4 +84,4 @@ def _is_pending(value: object) -> bool:
 
 def finish_pending(batch: object) -> Any:
     """``batch`` with floats in place of each ``PendingBatch``, made wherever its bytes are."""
-    return map_leaves(lambda v: _look_up(v.pixels, v.table, v.planar) if _is_pending(v) else v, batch, _is_pending)
+    return map_leaves(lambda v: look_up(v.pixels, v.table, v.planar) if _is_pending(v) else v, batch, _is_pending)
