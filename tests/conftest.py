@@ -5,10 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning_utilities.core.inheritance import get_all_subclasses
+from torch.utils.data import BatchSampler, DataLoader
 
 from tests.helpers import write_folder
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Else importing it asks the internet for a newer version.
+os.environ["LITDATA_DISABLE_VERSION_CHECK"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +29,17 @@ def isolated(tmp_path, monkeypatch):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)
     torch.manual_seed(0)
+    before = {
+        kind: dict(vars(kind)) for base in (DataLoader, BatchSampler) for kind in (base, *get_all_subclasses(base))
+    }
     yield
+    # Lightning wraps these while it asks for a loader, and leaves them wrapped if that raises.
+    for kind, members in before.items():
+        for name in ("__init__", "__setattr__", "__delattr__", "__old__init__", "__old__setattr__", "__old__delattr__"):
+            if name in members:
+                setattr(kind, name, members[name])
+            elif name in vars(kind):
+                delattr(kind, name)
     os.environ.clear()
     os.environ.update(environment)
 

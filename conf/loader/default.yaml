@@ -13,6 +13,7 @@ drop_last: false
 seed: null
 num_workers: auto
 worker_type: auto
+persistent_workers: auto
 max_bad_samples: 0
 overlap_epochs: true
 depth: 4

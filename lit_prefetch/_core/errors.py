@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import re
 from typing import SupportsIndex, cast
 
 log = logging.getLogger("lit_prefetch")
@@ -28,8 +29,30 @@ def check_timeout(name: str, value: float | None) -> float | None:
     return value
 
 
+def explain(error: Exception, note: str) -> Exception:
+    """``error`` with ``note`` in its message, keeping its type wherever that can be done."""
+    original = error.args
+    if isinstance(error, OSError) and error.strerror:
+        error.strerror = f"{error.strerror} ({note})"
+    elif len(original) <= 1 and not isinstance(error, StopIteration):
+        error.args = (f"{original[0]} ({note})" if original else note,)
+    if note in str(error) or repr(note)[1:-1] in str(error):
+        return error
+    error.args = original
+    wrapper = DataError(f"{type(error).__name__}: {error} ({note})")
+    wrapper.__cause__ = error
+    return wrapper
+
+
 def describe(loader: object) -> str:
     """A short name for a loader in messages, such as ``DataLoader(MNIST)``."""
     name = getattr(loader, "__qualname__", None) or type(loader).__name__
     dataset = getattr(loader, "dataset", None)
     return name if dataset is None else f"{name}({type(dataset).__name__})"
+
+
+def blame_thread(error: Exception, remedy: str) -> Exception:
+    """If ``error`` is about threads, as those of ``signal``, ``sqlite3`` and ``asyncio`` are, say whose it was."""
+    if not re.search(r"\bthread\b", str(error)):
+        return error
+    return explain(error, f"this ran on a loading thread of lit_prefetch; set {remedy} to avoid that")

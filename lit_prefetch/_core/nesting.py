@@ -75,10 +75,17 @@ def leaves(value: object, leaf: Callable[[Any], bool] | None = None) -> list[Any
 
 def count_samples(batch: object) -> int:
     """The length of the first array in ``batch``, or 1 if it has none."""
+    if isinstance(graphs := getattr(batch, "num_graphs", None), int):
+        return graphs
     if isinstance(batch, dict | list | tuple) and batch:
         first = next(iter(batch.values() if isinstance(batch, dict) else batch))
         if isinstance(first, torch.Tensor) and first.dim():  # The common case, without a walk.
             return first.size(0)
+        columns = isinstance(batch, list | tuple) and all(
+            isinstance(x, list | tuple) and len(x) == len(first) for x in batch
+        )
+        if columns and first and (type(first) is tuple or getattr(first[0], "ndim", 0) == 3):  # As zip(*samples) gives.
+            return len(first)
     for value in leaves(batch):
         if getattr(value, "ndim", 0):
             return int(value.size(0) if isinstance(value, torch.Tensor) else value.shape[0])

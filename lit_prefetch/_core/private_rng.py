@@ -4,6 +4,7 @@ Torch's default generator is shared by all threads, so draws from a loading thre
 with the model's, differently in every run.
 """
 
+import functools
 import os
 import random
 import threading
@@ -17,6 +18,9 @@ from torch.nn import functional, init
 from torch.overrides import TorchFunctionMode
 
 from lit_prefetch._core import torch_internals
+
+# `torch.initial_seed()` must fit an int64. The CPU generator uses only the low 32 bits, so no draw changes.
+_INT64 = (1 << 63) - 1
 
 
 def _named(owner: object, names: str) -> list[Any]:
@@ -59,15 +63,19 @@ class PrivateRandom(TorchFunctionMode):
 
     def __init__(self, seed: int = 0) -> None:
         super().__init__()
-        self._seed = seed
+        self._seed = seed & _INT64
         self._generators: dict[torch.device, torch.Generator] = {}
         self._seeded: set[torch.device] = set()
         self._outer: PrivateRandom | None = None
 
     def reseed(self, seed: int) -> None:
         # Seeding is put off until a draw, because most samples of most datasets make none.
-        self._seed = seed
+        self._seed = seed & _INT64
         self._seeded.clear()
+
+    def reseed_devices(self, seed: int) -> None:
+        self.generator(_CPU)
+        self._seed, self._seeded = seed & _INT64, {_CPU}
 
     def generator(self, device: torch.device) -> torch.Generator:
         if device not in self._seeded:
@@ -84,7 +92,9 @@ class PrivateRandom(TorchFunctionMode):
             return func(*args, **kwargs) if kwargs else func(*args)
         options = {name: value for name, value in (kwargs or {}).items() if name != "generator"}
         tensors = (value.device for value in (*args, *options.values()) if isinstance(value, torch.Tensor))
-        device = torch.device(options.get("device") or next(tensors, _CPU))
+        device = torch.device(next(tensors, _CPU) if options.get("device") is None else options["device"])
+        if device.type == "cuda" and device.index is None:  # One generator for each real device, whatever its name.
+            device = torch.device("cuda", torch.cuda.current_device())
         if device.type == "meta":
             return func(*args, **options)
         if func in _STAND_INS:
@@ -121,7 +131,21 @@ class _Router:
     def hold(self, change: int) -> None:
         with self._lock:
             self._users += change
+            if self._users == (change > 0):
+                self._guard_accelerators(change > 0)
             torch_internals.route_seeding(self if self._users else torch.default_generator)
+
+    def _guard_accelerators(self, on: bool) -> None:
+        """``torch.manual_seed`` seeds these too, and they are the model's."""
+
+        def guarded(real: Callable[[int], None]) -> Callable[[int], None]:
+            return functools.wraps(real)(
+                lambda seed: real(seed) if _thread.mode is None else _thread.mode.reseed_devices(seed)
+            )
+
+        for owner, name in _SEEDERS:
+            now = getattr(owner, name)
+            setattr(owner, name, guarded(now) if on else getattr(now, "__wrapped__", now))
 
     def after_fork(self) -> None:
         self._lock = threading.RLock()
@@ -131,6 +155,12 @@ class _Router:
 
 
 _CPU = torch.device("cpu")
+_SEEDERS = [
+    (torch.cuda, "manual_seed"),
+    (torch.cuda, "manual_seed_all"),
+    (torch.mps, "manual_seed"),
+    (torch.xpu, "manual_seed_all"),
+]
 _thread = _Thread()
 _router = _Router()
 if hasattr(os, "register_at_fork"):
@@ -146,7 +176,7 @@ def seed_process(seed: int) -> None:
     """Seed torch, numpy and ``random`` in a process that does nothing but load."""
     if _thread.mode is not None:  # Forked from a thread that was inside a private generator.
         _thread.mode.reseed(seed)
-    torch.default_generator.manual_seed(seed)
+    torch.default_generator.manual_seed(seed & _INT64)
     _seed_numpy_and_random(seed)
 
 

@@ -24,6 +24,10 @@ T = TypeVar("T")
 GRACE = 2.0
 
 
+def on_our_thread() -> bool:
+    return threading.current_thread().name.startswith("lit_prefetch")
+
+
 class Producer(Generic[T]):
     """Reads ``source`` in order, on a thread or on the consumer's own, never on both at once.
 
@@ -65,7 +69,7 @@ class Producer(Generic[T]):
         return self._ended
 
     def start(self) -> None:
-        if self._thread is None and not self._ended and not self._closed:
+        if self._thread is None and not self._ended and not self._closed and (self._depth or self._timeout):
             run = contextvars.copy_context().run
             self._thread = threading.Thread(
                 target=run, args=(self._run,), name=f"lit_prefetch: {self.name}", daemon=True

@@ -4,6 +4,7 @@ import operator
 import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -57,8 +58,17 @@ def has_hooks(step: object) -> bool:
     return isinstance(step, torch.nn.Module) and bool(step._forward_hooks or step._forward_pre_hooks)
 
 
+class _RandomModule(ModuleType):
+    """Torch's own functions find a stand-in among their globals, while any other code gets the real generator."""
+
+    @property
+    def default_generator(self) -> torch.Generator:
+        return torch.default_generator
+
+
 def route_seeding(generator: object) -> None:
     """Choose what ``torch.manual_seed`` and ``torch.set_rng_state`` act on."""
+    torch.random.__class__ = ModuleType if generator is torch.default_generator else _RandomModule
     vars(torch.random)["default_generator"] = generator
 
 

@@ -7,16 +7,20 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from lit_prefetch._core.errors import log
 from lit_prefetch._lightning import internals
 from lit_prefetch._lightning.collectives import Collectives
 from lit_prefetch._lightning.internals import LoopSlot
 from lit_prefetch._lightning.meter import Meter
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.resume import Resume
+from lit_prefetch._lightning.sharing import shared_with
 from lit_prefetch._loading.pipeline import Depths
 from lit_prefetch._loading.prefetcher import transforms_by_stage
+from lit_prefetch._loading.source import BatchSource
 from lit_prefetch._workers import inspection
 
 if TYPE_CHECKING:
@@ -42,6 +46,7 @@ class Context:
         self.resume_step = 0
         self.before_first_epoch = True
         self.closed = False
+        self._val_check_batch: float | None = None
         # Kept for checkpoints that are saved after the loop is torn down.
         self._untrained_when_stopped: int | None = None
         self._said: set[str] = set()
@@ -64,12 +69,44 @@ class Context:
     def start_training(self) -> None:
         self.before_first_epoch, self._untrained_when_stopped = False, None
 
+    def end_epoch_at_this_batch(self) -> None:
+        """For a stream that is shorter than its length: let the batch being fetched count as the last."""
+        steps, trainer = internals.end_fetching_here(self.trainer), self.trainer
+        if trainer.val_check_batch == trainer.num_training_batches and trainer.check_val_every_n_epoch is not None:
+            self._val_check_batch, trainer.val_check_batch = trainer.val_check_batch, steps
+
     def end_epoch(self) -> None:
+        self.trainer.val_check_batch = self._val_check_batch or self.trainer.val_check_batch
+        self._val_check_batch = None
         self.resume = None
 
     def stop(self, *, close: bool) -> None:
         self._untrained_when_stopped, self.closed = self.untrained(), self.closed or close
         self.meter.pause()
+
+    def depths_for(self, source: BatchSource) -> Depths:
+        shared = shared_with(self.trainer.lightning_module, source.user_code()) if self.depths.host != 0 else None
+        if shared is not None and self.first_time("shared"):
+            log.warning(
+                "lit_prefetch: %s holds %s, which the step may change meanwhile, so it is read inline. Give it "
+                "process workers (num_workers), or a copy of its own, to read it ahead.",
+                source.name,
+                shared,
+            )
+        return self.depths if shared is None else replace(self.depths, host=0)
+
+    def warn_of_short_epoch(self, name: str, batches: int) -> None:
+        trainer = self.trainer
+        if (
+            trainer.enable_validation
+            and trainer.val_check_batch == trainer.num_training_batches
+            and self.first_time("short")
+        ):
+            warnings.warn(
+                f"{name} ended after {batches} batches, though its length promised {trainer.num_training_batches}, so "
+                "Lightning skips this epoch's validation. Correct its __len__, or remove it.",
+                stacklevel=2,
+            )
 
     def turns_at(self, loader: object) -> AbstractContextManager[Any]:
         """Loaders without workers that share a dataset take turns at it, as they would on one thread."""

@@ -21,7 +21,7 @@ from lit_prefetch._loading.cursor_source import STATE_VERSION, check_version
 from lit_prefetch._loading.epochs import source_of
 from lit_prefetch._loading.loader import Loader, check_workers
 from lit_prefetch._loading.source import Binding
-from lit_prefetch._workers.inspection import is_stream
+from lit_prefetch._workers.inspection import check_classes, is_stream
 from lit_prefetch.samplers import Mixture, Sequential, Shuffle
 from lit_prefetch.samplers.foreign import as_sampler
 
@@ -61,7 +61,7 @@ class DataModuleBase:
         test: Any = None,
         predict: Any = None,
         *,
-        batch_size: int = 32,
+        batch_size: int | None = 32,
         eval_batch_size: int | None = None,
         sampler: Any = None,
         drop_last: bool = False,
@@ -82,6 +82,8 @@ class DataModuleBase:
         log: bool = True,
         shard_stream: bool | None = None,
         multiprocessing_context: str | None = None,
+        persistent_workers: bool | str = "auto",
+        batch_sampler: Any = None,
     ) -> None:
         """The options from ``depth`` to ``trace`` are ``PrefetchCallback``'s, and most others ``Loader``'s.
 
@@ -98,13 +100,16 @@ class DataModuleBase:
         """
         super().__init__()
         self.train, self.val, self.test, self.predict = train, val, test, predict
-        self.batch_size = check_int("batch_size", batch_size)
+        self.batch_size = None if batch_size is None else check_int("batch_size", batch_size)
         self.eval_batch_size = None if eval_batch_size is None else check_int("eval_batch_size", eval_batch_size)
         self.seed = None if seed is None else check_int("seed", seed, 0)
         self.max_bad_samples = check_int("max_bad_samples", max_bad_samples, 0)
-        check_workers(num_workers, worker_type)
-        if sampler is not None:
-            as_sampler(sampler)
+        check_workers(num_workers, worker_type, persistent_workers)
+        if sampler is not None and batch_sampler is not None:
+            raise ValueError("pass only one of sampler and batch_sampler")
+        if sampler is not None or batch_sampler is not None:
+            as_sampler(batch_sampler if sampler is None else sampler)
+        self.persistent_workers, self.batch_sampler = persistent_workers, batch_sampler
         self.sampler, self.drop_last, self.collate_fn = sampler, drop_last, collate_fn
         self.num_workers, self.worker_type, self.overlap_epochs = num_workers, worker_type, overlap_epochs
         self.shard_stream, self.multiprocessing_context = shard_stream, multiprocessing_context
@@ -205,6 +210,10 @@ class DataModuleBase:
             source_of(loader).bind(Binding(seed=own_seed) if trainer is None else internals.binding(trainer, own_seed))
             return loader
 
+        if not mixed:
+            splits.check(name, split)
+        if name != "train" and not isinstance(self.sampler, Mixture):
+            check_classes(built for key, (_, built) in self._built.items() if key in ("train", name))
         return one(split, ()) if mixed else splits.map_split(one, split)
 
     def _loader(self, name: str, dataset: object, mixed: bool) -> Loader:
@@ -216,12 +225,16 @@ class DataModuleBase:
             raise DataError(f"the {name} dataset is empty")
         elif training and not mixed and trainer is not None and trainer.overfit_batches:
             sampler = Sequential()
-        elif training and sampler is None:
+        elif training and sampler is None and self.batch_sampler is None:
             sampler = Shuffle()
+        batch_sampler = self.batch_sampler if training and sampler is None else None
+        batch_size = self.batch_size if training else self.eval_batch_size or self.batch_size
         return Loader(
             dataset,
-            self.batch_size if training else self.eval_batch_size or self.batch_size,
+            batch_size if batch_sampler is None else 1,
             sampler=sampler,
+            batch_sampler=batch_sampler,
+            persistent_workers=self.persistent_workers,
             num_workers=self.num_workers,
             collate_fn=self.collate_fn,
             drop_last=self.drop_last and training,
@@ -234,7 +247,7 @@ class DataModuleBase:
     def _ready(self, name: str, loader: Any) -> Any:
         if not hasattr(loader, "__iter__"):
             raise TypeError(f"{name} must be a dataset, a loader or a function that builds one, not {loader!r:.80}")
-        if name == "train" and self.sampler is not None and not isinstance(self.sampler, Shuffle):
+        if name == "train" and not (self.batch_sampler is None and isinstance(self.sampler, Shuffle | None)):
             raise ValueError("train is a ready loader with an order of its own; pass its dataset, or no sampler")
         trainer = self._running()
         if name != "train" and isinstance(loader, DataLoader) and trainer is not None and trainer.world_size > 1:

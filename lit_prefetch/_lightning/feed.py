@@ -56,8 +56,16 @@ class Feed:
         # The steps of this round that only repeat another rank's batch.
         self.padded: set[int] = set()
         self._reader = Reader(source, context.depths.timeout, self.placement.converts)
+        self._depths = context.depths_for(source)
         self._standby = Standby(source, self.placement, self._training, self._pipeline)
-        may_back_off = self._training and not source.exact and not source.prefetches and context.depths.timeout is None
+        self._inline = self._depths.host == 0
+        may_back_off = (
+            self._training
+            and not self._inline
+            and not source.exact
+            and not source.prefetches
+            and context.depths.timeout is None
+        )
         self._backoff = Backoff() if may_back_off else None
         self._turns = context.turns_at(loader)
         together = context.ranks.available and slot.alone and (self._training or source.exact or context.managed)
@@ -83,12 +91,14 @@ class Feed:
             run = run or self._begin(current)
             fill = 0.0 if current.pipeline is None else current.pipeline.fill
             item = self.lockstep.step(lambda: self._take(current, run), current.taken)
-            if item is not None and self._training and context.overlaps:
+            if item is not None and self._training and context.overlaps and not self._inline:
                 on_train_batch()
                 self._prepare_next_epoch(current, run)
         finally:
             context.meter.end_wait(slot, item, fill)
         if item is None:
+            if self._training and slot.alone and current.taken < run.limit < math.inf:
+                context.warn_of_short_epoch(self.source.name, current.taken)
             raise StopIteration
         self._note(item)
         return self.placement.hand_over(item)
@@ -111,7 +121,7 @@ class Feed:
         cursor, done = Cursor(self._epoch()), slot.fetched
         resume = context.resume if self._training and context.resume is not None and context.resume.aligned else None
         if before is not None and before.round is slot.round:  # The loop is cycling a short loader.
-            cursor = before.cursor._replace(lap=before.cursor.lap + 1, step=0, position=None)
+            cursor = before.cursor._replace(lap=before.cursor.lap + 1, step=0, position=None, stream=None)
         else:
             self.padded.clear()
             self.placement.begin_round()
@@ -143,7 +153,9 @@ class Feed:
             return current.use(early)
         ranks = self._context.ranks
         request = request._replace(
-            gather=ranks.gather if ranks.available else None, rank=self._context.trainer.global_rank
+            gather=ranks.gather if ranks.available else None,
+            rank=internals.data_rank(self._context.trainer),
+            inline=self._inline,
         )
         pipeline = self._reader.start(current, request, self._pipeline, budget)
         pipeline.set_inline(self._backoff is not None and self._backoff.inline)
@@ -151,7 +163,7 @@ class Feed:
 
     def _pipeline(self, items: Iterator[Item], budget: float = math.inf) -> Pipeline:
         context, name, lane = self._context, self.source.name, f"{self.slot.stage} {self.slot.number}"
-        depths, transfer, trace = context.depths, self.placement.transfer, context.meter.trace
+        depths, transfer, trace = self._depths, self.placement.transfer, context.meter.trace
         return Pipeline(items, name, depths, transfer, budget=budget, turns=self._turns, trace=trace, lane=lane)
 
     def _note(self, item: Item) -> None:
@@ -161,6 +173,8 @@ class Feed:
             self._backoff.note_load(item.cpu_seconds)
         if self.indices is not None and item.indices is not None:
             self.indices.seen_batch_indices.append(item.indices)
+        if item.last and self.slot.alone:
+            self._context.end_epoch_at_this_batch()
         if item.padding:
             self.padded.add(self.slot.fetched)
             self._context.warn_of_padding(self.slot, self.source.name)
@@ -187,7 +201,7 @@ class Feed:
             self._standby.prepare(Cursor(run.cursor.epoch + (not self._context.overfits)), self.slot.limit, budget)
 
     def prepare_validation(self) -> None:
-        if not self._standby.waiting and self.slot.sequential:
+        if not self._standby.waiting and self.slot.sequential and not self._inline:
             with torch.no_grad():
                 self._standby.prepare(Cursor(), self.slot.validation_limit)
 

@@ -10,6 +10,8 @@ from lit_prefetch._lightning.feed import Feed
 from lit_prefetch._lightning.internals import LoopSlot
 from lit_prefetch._lightning.proxy import Wrapped, behind, proxy_for, unwrap
 from lit_prefetch._loading.epochs import source_of
+from lit_prefetch._workers import inspection
+from lit_prefetch.datasets import ImageRecords
 
 
 class Feeds:
@@ -20,6 +22,8 @@ class Feeds:
     def wrap(self, loader: Iterable[Any]) -> Iterable[Any]:
         self.wrapped.append(Wrapped(loader, source_of(loader), self._iterate))
         self.wrapped[-1].source.bind(internals.binding(self._context.trainer)._replace(fuse=self._context.options.fuse))
+        ours = (part for w in self.wrapped for part in inspection.parts(getattr(w.loader, "dataset", None)))
+        inspection.check_classes(part for part in ours if isinstance(part, ImageRecords) and len(self.wrapped) > 1)
         return proxy_for(self.wrapped[-1])
 
     def _held(self) -> dict[Wrapped, LoopSlot]:

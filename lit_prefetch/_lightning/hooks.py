@@ -27,6 +27,8 @@ class Hooks:
         self._context, self._feeds, self._close = context, feeds, close
         self._rollback: Rollback | None = None
         self._opened_early = False
+        # How many train batches there had been at the end of the latest validation.
+        self._validated_after: int | None = None
         self._report: list[str] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -37,12 +39,17 @@ class Hooks:
         context = self._context
         if not context.closed and trainer.state.fn == "fit" and (state := resume.fit_state(checkpoint)):
             context.resume_from(resume.Resume(checkpoint, state, context.managed))
+            self._validated_after = progress.validated_after(state)
             self._opened_early = bool(self._feeds.of("train"))
 
     def on_save_checkpoint(self, trainer: Trainer, _: object, checkpoint: dict[str, Any]) -> None:
         marks = [feed.trained for feed in self._feeds.running("train") if feed.trained and feed.source.stateful]
         if marks and (state := resume.fit_state(checkpoint)):
-            back = progress.rewind_to_optimizer_step(state, trainer.accumulate_grad_batches)
+            due = self._validated_after != internals.batches_processed(trainer) and internals.validation_follows(
+                trainer
+            )
+            if not (back := progress.rewind_to_optimizer_step(state, trainer.accumulate_grad_batches)) and due:
+                progress.mark_validation_due(state)
             resume.store(checkpoint, [mark.state_dict(back) for mark in marks], self._context.managed)
 
     def on_train_start(self, trainer: Trainer, _: object) -> None:
@@ -123,7 +130,9 @@ class Hooks:
         for feed in self._feeds.running(stage):
             feed.end_run()
 
-    def on_validation_end(self, *_: object) -> None:
+    def on_validation_end(self, trainer: Trainer, _: object) -> None:
+        if not trainer.sanity_checking:
+            self._validated_after = internals.batches_processed(trainer)
         self._end("val")
 
     def on_test_end(self, *_: object) -> None:

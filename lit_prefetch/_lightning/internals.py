@@ -25,6 +25,7 @@ if TYPE_CHECKING:
         datamodule: pl.LightningDataModule | None
         fit_loop: Any
         log_every_n_steps: int
+        check_val_every_n_epoch: int | None
         overfit_batches: float
         reload_dataloaders_every_n_epochs: int
 
@@ -37,6 +38,7 @@ _NEEDED = (
     "fit_loop.epoch_loop._results",
     "fit_loop.epoch_loop.batch_progress.current.processed",
     "fit_loop.epoch_loop.batch_progress.is_last_batch",
+    "fit_loop.epoch_loop._should_check_val_fx",
     "fit_loop.epoch_loop.restarting",
     "fit_loop.epoch_loop.val_loop._combined_loader",
     "fit_loop.epoch_loop.val_loop._max_batches",
@@ -76,7 +78,7 @@ def check(trainer: Trainer) -> None:
     iter(combined)
     _require(combined, ("_mode", "_iterator._idx", "_iterator.iterators"), trainer)
     _require(package(trainer, ".loops.fetchers"), ("_PrefetchDataFetcher",), trainer)
-    _require(package(trainer, ".loops.fetchers")._PrefetchDataFetcher(), ("fetched", "batches"), trainer)
+    _require(package(trainer, ".loops.fetchers")._PrefetchDataFetcher(), ("fetched", "batches", "length"), trainer)
 
 
 class LoopSlot(NamedTuple):
@@ -153,6 +155,27 @@ def binding(trainer: Trainer, seed: int | None = None) -> Binding:
     # Not global_rank, which differs between tensor-parallel ranks that must get the same data.
     ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
     return Binding((ranks["rank"], ranks["num_replicas"]), seed, trainer.strategy.root_device, trainer.num_devices)
+
+
+def data_rank(trainer: Trainer) -> int:
+    return (binding(trainer).ranks or (0, 1))[0]
+
+
+def end_fetching_here(trainer: Trainer) -> int:
+    fetcher = trainer.fit_loop._data_fetcher
+    fetcher.length = fetcher.fetched + 1
+    return int(fetcher.length)
+
+
+def batches_processed(trainer: Trainer) -> int:
+    return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
+
+
+def validation_follows(trainer: Trainer) -> bool:
+    """Whether the latest train batch is done, and is one that Lightning validates after."""
+    loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
+    done = loop.batch_progress.current.ready == loop.batch_progress.current.processed > 0
+    return bool(done and fetcher is not None and not trainer.should_stop and loop._should_check_val_fx(fetcher))
 
 
 def logger_step(trainer: Trainer) -> int:

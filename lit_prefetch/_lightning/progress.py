@@ -8,6 +8,9 @@ next epoch. Each is rewritten here to "k batches into epoch e" or "at the start 
 from typing import Any, NamedTuple
 
 _BATCHES = "epoch_loop.batch_progress"
+_VALIDATION = "epoch_loop.val_loop.batch_progress"
+# Ours, among the fit loop's own state: the validation after the latest batch has not run to its end.
+_DUE = "lit_prefetch_validation_due"
 
 
 class FitProgress(NamedTuple):
@@ -47,7 +50,7 @@ def read(state: dict[str, Any]) -> FitProgress:
     counted_done, over = epochs["processed"] >= epochs["started"], _is_over(state)
     if not step or (counted_done and (over or epochs["ready"] > epochs["started"])):
         return FitProgress(epochs["processed"], 0)
-    if over and _in_batch_end_hook(state):
+    if over and _in_batch_end_hook(state) and not state["state_dict"].get(_DUE):
         return FitProgress(epochs["processed"] + 1, 0)
     return FitProgress(epochs["processed"] - counted_done, step, over)
 
@@ -68,7 +71,16 @@ def align(state: dict[str, Any], position: FitProgress) -> None:
     elif not position.over and not _in_batch_end_hook(state):
         _settle_batches(state)
     # A validation that was interrupted starts over, so none of its batches count as done.
-    _set(state["epoch_loop.val_loop.batch_progress"]["current"], 0)
+    _set(state[_VALIDATION]["current"], 0)
+    if position.step and state["state_dict"].get(_DUE):  # Lightning runs it only if it stopped inside a step.
+        _settle_batches(state)
+        state[_BATCHES]["is_last_batch"] = position.over
+        _set(total := state[_VALIDATION]["total"], total["completed"])
+        total["ready"] = total["started"] = total["completed"] + 1
+
+
+def mark_validation_due(state: dict[str, Any]) -> None:
+    state["state_dict"][_DUE] = True
 
 
 def rewind_to_optimizer_step(state: dict[str, Any], accumulate: int) -> int:
@@ -80,3 +92,7 @@ def rewind_to_optimizer_step(state: dict[str, Any], accumulate: int) -> int:
         if position.step == back:
             align(state, FitProgress(position.epoch, 0))
     return back
+
+
+def validated_after(state: dict[str, Any]) -> int | None:
+    return None if state["state_dict"].get(_DUE) else int(state[_BATCHES]["total"]["processed"])

@@ -21,6 +21,22 @@ if TYPE_CHECKING:
     from lit_prefetch._lightning.internals import Trainer
 
 
+class _Callbacks(list[Any]):
+    """The user's callbacks, at their own indices. Going through them also gives ``hooks``, first or nearly so."""
+
+    def __init__(self, callbacks: list[Any], hooks: object) -> None:
+        super().__init__(callbacks)
+        self._hooks = hooks
+
+    def __iter__(self) -> Iterator[Any]:
+        own = self[:]
+        at = sum(".tuner." in type(callback).__module__ for callback in own[:1])  # The Tuner needs to be first.
+        return iter([*own[:at], self._hooks, *own[at:]])
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return list, (self[:],)
+
+
 class Session:
     """There is one for each run, however many callbacks and DataModules ask for it."""
 
@@ -66,10 +82,9 @@ class Session:
     def _add(self, owner: Owner) -> None:
         trainer, context = self._trainer, self.context
         if not any(callback is self._hooks for callback in trainer.callbacks):
-            # A new list, as Lightning may be going through the old one. The Tuner needs its own to be first.
+            # A new list, as Lightning may be going through the old one.
             others = [callback for callback in trainer.callbacks if type(callback) is not type(self._hooks)]
-            at = sum(".tuner." in type(callback).__module__ for callback in others[:1])
-            trainer.callbacks = [*others[:at], self._hooks, *others[at:]]
+            trainer.callbacks = _Callbacks(others, self._hooks)
         if id(owner) not in self._owners:
             context.configure(context.options.merged(Options.of(owner)))
             self._owners.add(id(owner))
@@ -111,7 +126,8 @@ class Session:
             return
         context.stop(close=True)
         self._undo.close()
-        if not failed:  # After an error, a callback that comes later may still save a checkpoint.
+        # A checkpoint that is saved later must still be mended after an error, or in mid-accumulation.
+        if not failed and not (trainer.should_stop and trainer.accumulate_grad_batches > 1):
             trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self._hooks]
         self._feeds.close()
         if context.meter.trace is not None and context.options.trace is not None:

@@ -1,11 +1,18 @@
 """Tell apart the things that a DataModule's split may be."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from functools import partial
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset
+
+from lit_prefetch._loading.epochs import EpochLoader
+from lit_prefetch._loading.prefetcher import Prefetcher
 
 _SAMPLE_TYPES = (torch.Tensor, np.ndarray, np.generic, str, bytes, Mapping, list, tuple)
 
@@ -15,26 +22,61 @@ def is_factory(value: object) -> bool:
 
 
 def is_dataset(value: object) -> bool:
-    """As opposed to a ready loader, which is any other iterable."""
+    """As opposed to a ready loader, which is any other iterable. A ``WebLoader`` is a loader by another base class."""
+    if isinstance(value, getattr(sys.modules.get("webdataset"), "WebLoader", ())):
+        return False
     return isinstance(value, Dataset) or hasattr(type(value), "__getitem__")
 
 
-def _is_source(value: object) -> bool:
-    if isinstance(value, _SAMPLE_TYPES):
-        return False
+def _is_list(value: object) -> TypeGuard[Sequence[Any]]:
+    return isinstance(value, list | tuple) or (isinstance(value, Sequence) and type(value).__name__ == "ListConfig")
+
+
+def _is_surely_a_source(value: object) -> bool:
+    loader = isinstance(value, Dataset | DataLoader | EpochLoader | Prefetcher | Iterator)
     return (
-        isinstance(value, Dataset)
-        or is_factory(value)
-        or hasattr(value, "__iter__")
-        or (is_dataset(value) and hasattr(value, "__len__"))
+        loader or hasattr(type(value), "__getitems__") or inspect.isroutine(value) or isinstance(value, type | partial)
     )
+
+
+def _is_source(value: object) -> bool:
+    """Else it is a sample: records such as graphs and table rows have ``keys``, and arrays ``__array__``."""
+    if _is_surely_a_source(value):
+        return True
+    if isinstance(value, _SAMPLE_TYPES) or any(hasattr(type(value), name) for name in ("keys", "__array__")):
+        return False
+    return is_factory(value) or hasattr(value, "__iter__") or (is_dataset(value) and hasattr(value, "__len__"))
+
+
+def _is_column(value: object) -> TypeGuard[Sized]:
+    samples = _is_list(value) and not all(map(_is_source, value))
+    return not _is_surely_a_source(value) and (samples or isinstance(value, range) or hasattr(type(value), "__array__"))
+
+
+def check(name: str, split: object) -> None:
+    """Refuse a split that has two meanings with different data, and say what was assumed of a doubtful one."""
+    if isinstance(split, Mapping) and not isinstance(split, Dataset):
+        columns = [value for value in split.values() if _is_column(value)]
+        if len(columns) > 1 and len(set(map(len, columns))) < len(columns):
+            raise ValueError(
+                f"{name} has the keys {list(split)}, which may be columns of one table or separate sources. For "
+                "columns, pass torch.utils.data.StackDataset(**columns); for sources, make each a Dataset or a Loader."
+            )
+        for key, value in split.items():
+            check(f"{name}[{key!r}]", value)
+    elif _is_list(split) and split and all(map(_is_source, split)) and not all(map(_is_surely_a_source, split)):
+        warnings.warn(
+            f"{name} is a list of {type(split[0]).__name__}, and each is taken for a source. If they are samples, "
+            "pass Subset(samples, range(len(samples))); to confirm, derive their class from Dataset.",
+            stacklevel=2,
+        )
 
 
 def map_split(function: Callable[[Any, tuple[Any, ...]], Any], split: object, path: tuple[Any, ...] = ()) -> Any:
     """Apply ``function`` to each source and its path. A list of anything else is a dataset of samples."""
     if isinstance(split, Mapping) and not isinstance(split, Dataset):
         return {name: map_split(function, value, (*path, name)) for name, value in split.items()}
-    if isinstance(split, list | tuple) and split and all(map(_is_source, split)):
+    if _is_list(split) and split and all(map(_is_source, split)):
         return [map_split(function, value, (*path, number)) for number, value in enumerate(split)]
     return function(split, path)
 

@@ -6,7 +6,6 @@ from lit_prefetch._lightning.placement import Placement
 from lit_prefetch._loading.pipeline import Pipeline
 from lit_prefetch._loading.reader import PipelineFactory
 from lit_prefetch._loading.source import BatchSource, Cursor, PassRequest
-from lit_prefetch._workers import inspection
 
 
 class Standby:
@@ -27,14 +26,14 @@ class Standby:
             cursor, None if math.isinf(limit) else int(limit), self._training, self._placement.converts
         ), budget
 
-    def _conditions(self, request: PassRequest) -> object:
-        return request, self._source.appearance(), inspection.appearance(self._placement.transform)
+    def _conditions(self, request: PassRequest) -> tuple[PassRequest, object]:
+        return request, self._source.appearance(self._placement.transform)
 
     def prepare(self, cursor: Cursor, limit: float, budget: float = math.inf) -> None:
-        if not self.waiting and self._source.appearance() is not None:
-            request, budget = self.request(cursor, limit, budget)
+        request, budget = self.request(cursor, limit, budget)
+        if not self.waiting and (conditions := self._conditions(request))[1] is not None:
             pipeline = self._pipeline(self._source.open(request), budget)
-            self._early = (self._conditions(request), pipeline)
+            self._early = (conditions, pipeline)
             pipeline.start()
 
     def claim(self, request: PassRequest, budget: float) -> Pipeline | None:

@@ -69,10 +69,10 @@ class CombinedSources(EpochLoader):
         self._source.reset()
         self._resets += 1
 
-    def __iter__(self) -> Iterator[dict[Any, Any]]:
+    def _batches(self) -> Iterator[dict[Any, Any]]:
         while True:
             resets = self._resets
-            for batch in super().__iter__():
+            for batch in super()._batches():
                 yield batch
                 if resets != self._resets:
                     break

@@ -70,6 +70,9 @@ class MergedSource(CursorSource):
     def fused(self) -> list[Summary]:
         return [summary for part in self._parts.values() for summary in part.fused()]
 
+    def needs_inline(self) -> bool:
+        return any(part.needs_inline() for part in self._parts.values())
+
     def is_stream(self) -> bool:
         return any(not part.exact or part.is_stream() for part in self._parts.values())
 
@@ -101,14 +104,17 @@ class MergedSource(CursorSource):
                 if (item := next(items, None)) is None:
                     raise ValueError(f"source {name!r} is empty, so its fields are unknown")
                 close(items)
-                firsts[name] = item.data
+                firsts[name] = item.batch()
                 if part.one_shot:
                     self._held[name] = item
             self._first = self._merge(firsts)
         return self._first
 
     def _part_items(self, name: object, request: PassRequest) -> Iterator[Item]:
-        cursor, held = request.cursor._replace(position=None), self._held.pop(name, None)
+        cursor, held = (
+            request.cursor._replace(position=None, stream=(request.cursor.stream or {}).get(str(name))),
+            self._held.pop(name, None),
+        )
         seed = None if self._parts[name].exact else derive(self.coordinates.seed_of(cursor), str(name), cursor.epoch)
         rest = cursor if held is None else cursor._replace(step=max(0, cursor.step - 1))
         items = self._parts[name].open(request._replace(cursor=rest, iterator=None, seed=seed))
@@ -144,16 +150,23 @@ class MergedSource(CursorSource):
             for step in itertools.count(cursor.step + 1) if budget > 0 else ():
                 # A first batch may need a collective, and ranks must make those in one order.
                 if request.gather is None or step > cursor.step + 1:
-                    for pipeline in running:
-                        pipeline.start()
+                    for name, pipeline in pipelines.items():
+                        if not self._parts[name].needs_inline():
+                            pipeline.start()
                 try:
                     parts = {name: pipeline.get() for name, pipeline in pipelines.items()}
                 except StopIteration:
                     return
+                if (failed := next((part for part in parts.values() if part.error is not None), None)) is not None:
+                    yield failed
+                    continue
                 first = next(iter(parts.values()))
                 data = self._merge({name: part.data for name, part in parts.items()})
                 seed = derive(self.coordinates.seed_of(cursor), cursor.epoch, step, self.coordinates.rank)
-                after = cursor._replace(step=step, position=None)
+                streams = {
+                    str(n): p.after.stream for n, p in parts.items() if isinstance(p.after, Cursor) and p.after.stream
+                }
+                after = cursor._replace(step=step, position=None, stream=streams or None)
                 yield Item(data, seed, after, first.samples, first.indices, first.padding, parts=parts)
                 if step - cursor.step >= budget:
                     return

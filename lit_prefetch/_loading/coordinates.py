@@ -15,6 +15,10 @@ def global_seed() -> int | None:
     return int(text) if text.isdigit() else None
 
 
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    return int(torch.randint(1 << 62, (), generator=generator, device="cpu" if generator is None else generator.device))
+
+
 class Coordinates:
     def __init__(self, seed: int | None, rank: int | None = None, world_size: int | None = None) -> None:
         if (rank is None) != (world_size is None):
@@ -53,9 +57,8 @@ class Coordinates:
         for seed in (self.given_seed, self.binding.seed, self._drawn_seed):
             if seed is not None:
                 return seed
-        self._drawn_seed = global_seed()
-        if self._drawn_seed is None:  # Ranks must agree, and cannot be asked from here.
-            self._drawn_seed = 0 if self.world_size > 1 else int(torch.randint(1 << 62, (), device="cpu"))
+        # Ranks must agree, and cannot be asked from here.
+        self._drawn_seed = (global_seed() or 0) if self.world_size > 1 else draw_seed()
         return self._drawn_seed
 
     def seed_of(self, cursor: Cursor) -> int:

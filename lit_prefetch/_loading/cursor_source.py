@@ -3,6 +3,7 @@
 import copy
 import warnings
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import Any
 
 from lit_prefetch._core.errors import check_int
@@ -25,7 +26,7 @@ class CursorSource(BatchSource):
 
     def __init__(self, coordinates: Coordinates) -> None:
         self.coordinates, self.cursor = coordinates, Cursor()
-        self._resuming = self._begun = False
+        self._resuming = self._begun = self._in_a_pass = False
         self._next_epoch: int | None = None
         self._pinned_epoch: int | None = None
         self.batch_indices: list[Any] | None = None
@@ -46,11 +47,18 @@ class CursorSource(BatchSource):
         """A hash of how an epoch begins, where its order may not come out the same a second time."""
         return None
 
+    def batches_of_indices(self) -> Iterator[list[Any]]:
+        """This rank's batches in the next pass."""
+        raise TypeError(f"{self.name} has no indices")
+
     def bind(self, binding: Binding) -> None:
         self.coordinates.bind(binding)
 
     def set_epoch(self, epoch: int) -> None:
         self._next_epoch, self._pinned_epoch = check_int("epoch", epoch, 0), None
+
+    def pinned_epoch(self) -> int | None:
+        return self._pinned_epoch
 
     def pin_epoch(self, epoch: int) -> None:
         """As a torch sampler's ``set_epoch``, which holds for every later pass."""
@@ -59,7 +67,7 @@ class CursorSource(BatchSource):
     def upcoming(self) -> Cursor:
         """Where the next pass starts."""
         cursor = self.cursor
-        chosen = self._next_epoch if self._pinned_epoch is None else self._pinned_epoch
+        chosen = self._next_epoch if (pinned := self.pinned_epoch()) is None else pinned
         if chosen is not None:
             return cursor if self._resuming and chosen == cursor.epoch else Cursor(chosen)
         if self._resuming:
@@ -67,12 +75,18 @@ class CursorSource(BatchSource):
             return Cursor(cursor.epoch + 1) if steps is not None and cursor.step >= steps else cursor
         return Cursor(cursor.epoch + self._begun)
 
+    def length(self) -> int | None:
+        """The steps of the pass under way, or else of the next."""
+        chosen = self._next_epoch is not None or self.pinned_epoch() is not None
+        return self.steps(self.cursor.epoch if self._in_a_pass and not chosen else self.upcoming().epoch)
+
     def begin(self) -> Cursor:
         self.cursor = self.upcoming()
-        self._begun, self._resuming, self._next_epoch = True, False, None
+        self._begun, self._resuming, self._next_epoch, self._in_a_pass = True, False, None, True
         return self.cursor
 
     def deliver(self, item: Item | None) -> None:
+        self._in_a_pass = item is not None
         if item is not None:
             self.cursor, self.batch_indices, self.batch_padding = item.after, item.indices, item.padding
 
@@ -83,7 +97,8 @@ class CursorSource(BatchSource):
     def state_at(self, mark: object, epoch: int) -> dict[str, Any]:
         cursor = mark if isinstance(mark, Cursor) else Cursor(epoch)
         head = {"format": "lit_prefetch", "version": STATE_VERSION, "seed": self.coordinates.seed}
-        return {**head, **cursor._asdict(), **self.identity(), "order": self.order_mark(cursor)}
+        where = {name: value for name, value in cursor._asdict().items() if name != "stream" or value is not None}
+        return {**head, **where, **self.identity(), "order": self.order_mark(cursor)}
 
     def load_state_dict(self, state: object) -> None:
         self.cursor, self._resuming, self._next_epoch = self.cursor_from(state), True, None
@@ -103,7 +118,10 @@ class CursorSource(BatchSource):
         if (given := self.coordinates.given_seed) not in (None, state["seed"]):
             warnings.warn(f"resuming with the checkpoint's seed {state['seed']}, not {given}", stacklevel=3)
         self.coordinates.fix_seed(state["seed"])
-        cursor, now = Cursor(*(state[name] for name in Cursor._fields)), self.identity()
+        cursor, now = (
+            Cursor(state["epoch"], state["lap"], state["step"], state["position"], state.get("stream")),
+            self.identity(),
+        )
         if changed := [name for name in ("dataset", "sampler") if state[name] != now[name]]:
             details = " and ".join(f"the {name} has changed from {state[name]} to {now[name]}" for name in changed)
             warnings.warn(
@@ -111,7 +129,7 @@ class CursorSource(BatchSource):
                 "epoch may repeat or miss samples.",
                 stacklevel=3,
             )
-            return cursor._replace(position=None)
+            return cursor._replace(position=None, stream=None)
         marks = {state.get("order"), self.order_mark(cursor) if mid_epoch and cursor.step else None}
         if None not in marks and len(marks) > 1:
             warnings.warn(

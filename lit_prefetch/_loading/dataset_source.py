@@ -1,16 +1,18 @@
 """The source behind a ``Loader``: its workers, its identity, and its count of bad samples."""
 
 import copy
+import os
 import weakref
 from collections.abc import Generator, Iterator, Sized
 from contextlib import closing
+from dataclasses import fields
 from typing import Any
 
 import torch
+from torch.utils.data import TensorDataset
 
 from lit_prefetch._core.errors import DataError, log
-from lit_prefetch._core.keys import derive
-from lit_prefetch._core.traits import TRAITS
+from lit_prefetch._core.traits import TRAITS, has_trait
 from lit_prefetch._core.transfer import pin_batch
 from lit_prefetch._loading.coordinates import Coordinates
 from lit_prefetch._loading.cursor_source import CursorSource
@@ -19,9 +21,11 @@ from lit_prefetch._loading.settings import Passes, Settings
 from lit_prefetch._loading.source import Cursor, Item, PassRequest
 from lit_prefetch._loading.stream_passes import StreamPasses
 from lit_prefetch._workers import inspection
-from lit_prefetch._workers.engine import Engine, set_epoch
+from lit_prefetch._workers.engine import Engine, WorkerOptions, set_epoch
 from lit_prefetch._workers.fetch import Fetcher
 from lit_prefetch._workers.fusion import Summary, summaries
+from lit_prefetch.samplers.foreign import Foreign
+from lit_prefetch.samplers.order import inputs_mark
 
 
 class DatasetSource(CursorSource):
@@ -29,6 +33,7 @@ class DatasetSource(CursorSource):
         super().__init__(coordinates)
         self.settings, self.replaced_samples = settings, 0
         self.name = f"Loader({type(settings.dataset).__name__})"
+        self._epoch_watches = settings.order.watch_epochs() if isinstance(settings.order, Foreign) else []
         self._bad: set[tuple[str | None, str]] = set()
         self._start_afresh()
 
@@ -37,10 +42,12 @@ class DatasetSource(CursorSource):
         self._streamed = StreamPasses(self.settings, self.coordinates)
         self._engine: Engine | None = None
         self._engine_made_for: object = None
+        self._finalizer: weakref.finalize[Any, Any] | None = None
+        self._last_look: object = None
         self._fingerprint: tuple[object, str] = (None, "")
 
     def __getstate__(self) -> dict[str, Any]:
-        running = dict.fromkeys(("_indexed", "_streamed", "_engine", "_engine_made_for"))
+        running = dict.fromkeys(("_indexed", "_streamed", "_engine", "_engine_made_for", "_finalizer", "_last_look"))
         return {**super().__getstate__(), **running, "settings": copy.copy(self.settings)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -51,6 +58,32 @@ class DatasetSource(CursorSource):
     def _passes(self) -> Passes:
         return self._streamed if self.is_stream() else self._indexed
 
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        for watch in self._epoch_watches:
+            watch.forget()
+
+    def pinned_epoch(self) -> int | None:
+        return next((watch.chosen for watch in self._epoch_watches if watch.chosen is not None), super().pinned_epoch())
+
+    def needs_inline(self) -> bool:
+        """Such a sampler is drawn with the process's numpy and ``random`` seeded, which only this thread may do."""
+        return self.settings.order.is_lazy()
+
+    def user_code(self) -> list[object]:
+        return [self.settings.dataset, self.settings.collate_fn] if self.runs_user_code_in_process() else []
+
+    def is_settled(self) -> bool:
+        """Whether any change to the data between two passes would show in ``_look``, or the user says there is none."""
+        settings = self.settings
+        if settings.persistent_workers is True:
+            return True
+        datasets = list(settings.datasets().values())
+        # A tensor may share its memory with an array, through which it can change unseen.
+        tensors = any(isinstance(part, TensorDataset) for dataset in datasets for part in inspection.parts(dataset))
+        hooks = settings.collate_fn or any(inspection.hooks(dataset, "collate_fn") for dataset in datasets)
+        return not (tensors or hooks) and all(inspection.all_parts_have(dataset, "known_code") for dataset in datasets)
+
     def is_stream(self) -> bool:
         return inspection.is_stream(self.settings.dataset)
 
@@ -59,6 +92,9 @@ class DatasetSource(CursorSource):
 
     def step_at(self, cursor: Cursor) -> int | None:
         return self._passes.step_at(cursor)
+
+    def batches_of_indices(self) -> Iterator[list[Any]]:
+        return super().batches_of_indices() if self.is_stream() else self._indexed.indices(self.upcoming())
 
     def order_mark(self, cursor: Cursor) -> int | None:
         return self._passes.order_mark(cursor)
@@ -85,50 +121,77 @@ class DatasetSource(CursorSource):
         found = [summary for dataset in self.settings.datasets().values() for summary in summaries(dataset)]
         return found if self.coordinates.binding.fuse and not self.is_stream() else []
 
-    def appearance(self) -> object:
+    def appearance(self, transform: object) -> object:
         settings = self.settings
         if self.prefetches or self.is_stream() or self.changes_by_epoch() or not settings.order.is_pure():
             return None
-        return self._look(), settings.batch_size, settings.drop_last, self.coordinates.seed, repr(settings.order)
+        if not self.is_settled() or not (settings.persistent_workers is True or has_trait(transform, "known_code")):
+            return None
+        order = inputs_mark(settings.order, settings.dataset), inspection.appearance(settings.order)
+        return (
+            self._look(),
+            inspection.appearance(transform),
+            order,
+            settings.batch_size,
+            settings.drop_last,
+            self.coordinates.seed,
+        )
 
     def _look(self) -> object:
         parts = (*self.settings.datasets().values(), self.settings.collate_fn)
-        return [(inspection.appearance(part), isinstance(part, Sized) and len(part)) for part in parts]
+        return [
+            (inspection.appearance(part), inspection.contents(part), isinstance(part, Sized) and len(part))
+            for part in parts
+        ]
 
     def engine(self) -> Engine:
         settings, binding, datasets = self.settings, self.coordinates.binding, self.settings.datasets()
         device = settings.device or binding.device
         pin = (settings.pin_memory and torch.cuda.is_available()) or (device is not None and device.type == "cuda")
         traits = [inspection.all_parts_have(d, trait) for d in datasets.values() for trait in TRAITS]
-        workers = (settings.num_workers, settings.worker_type)
-        made_for = (device, pin, id(settings.dataset), id(settings.collate_fn), traits, workers, binding.fuse)
+        workers = [getattr(settings, field.name) for field in fields(WorkerOptions)]
+        keeps = settings.persistent_workers is not False and self.is_settled()
+        objects = [id(thing) for thing in (*datasets.values(), settings.collate_fn)]
+        made_for = (
+            os.getpid(),
+            device,
+            pin,
+            objects,
+            traits,
+            workers,
+            keeps,
+            binding.fuse,
+            settings.batch_size is None,
+        )
         if self._engine is None or made_for != self._engine_made_for:
-            self.close()
+            self._replace_engine()
             self.fused()  # Makes the proofs, for workers to inherit.
-            fetcher = Fetcher(
-                datasets,
-                settings.collate_fn,
-                batched=settings.batch_size is not None,
-                device=device,
-                pin=pin,
-                fuse=bool(binding.fuse),
+            batched, fuse = settings.batch_size is not None, bool(binding.fuse)
+            fetcher = Fetcher(datasets, settings.collate_fn, batched=batched, device=device, pin=pin, fuse=fuse)
+            self._engine, self._engine_made_for = (
+                Engine(fetcher, copy.copy(settings), keeps, binding.local_ranks),
+                made_for,
             )
-            seed = derive(self.coordinates.given_seed or 0, self.coordinates.rank)
-            self._engine = Engine(fetcher, settings, seed, binding.local_ranks)
-            self._engine_made_for = made_for
-            self._last_look: object = None
-            weakref.finalize(self, self._engine.close).atexit = False
+            self._finalizer = weakref.finalize(self, self._engine.close)
+            self._finalizer.atexit = False
         return self._engine
+
+    def _replace_engine(self) -> None:
+        """A pass that is still running keeps the old one."""
+        if self._engine is not None and self._finalizer is not None:
+            self._finalizer.detach()
+            self._engine.retire()
+        self._engine, self._last_look = None, None
 
     def _fresh_engine(self, epoch: int) -> Engine:
         """The engine, less any processes whose copy of the dataset has gone stale."""
         engine = self.engine()
-        if engine.kind == "process" and self._last_look not in (None, self._look()):
-            self._engine = None  # A pass that is still running keeps the old one.
-            engine.retire()
+        keeps_copies = engine.kind == "process" and engine.count and self.is_settled()
+        if keeps_copies and self._last_look not in (None, self._look()):
+            self._replace_engine()
             engine = self.engine()
         set_epoch(engine.fetcher, epoch)
-        self._last_look = self._look()
+        self._last_look = self._look() if keeps_copies else None
         return engine
 
     def open(self, request: PassRequest) -> Iterator[Item]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from torch.utils.data import SequentialSampler
 
@@ -10,11 +10,11 @@ from lit_prefetch._core.closing import close
 from lit_prefetch._core.traits import KeptOn
 from lit_prefetch._loading.cursor_source import CursorSource
 from lit_prefetch._loading.foreign import ForeignSource
-from lit_prefetch._loading.source import BatchSource, PassRequest
+from lit_prefetch._loading.source import BatchSource, Item, PassRequest
 
 
-class _EpochSetter(SequentialSampler):
-    """What ``loader.sampler`` is, for code that calls ``loader.sampler.set_epoch``, as Lightning does.
+class SamplerView(SequentialSampler):
+    """Stands for a sampler of ours, for code that asks ``loader.sampler`` for its length or sets its epoch.
 
     It is a ``SequentialSampler`` because ``overfit_batches`` tries to rebuild a loader with any other.
     """
@@ -25,15 +25,47 @@ class _EpochSetter(SequentialSampler):
     def set_epoch(self, epoch: int) -> None:
         self._source.pin_epoch(epoch)
 
-    def __iter__(self) -> Iterator[int]:
-        raise TypeError("a Loader's order is not in `sampler`; read `loader.batch_indices` after each batch")
+    def __len__(self) -> int:
+        return sum(map(len, self._source.batches_of_indices()))
+
+    def __iter__(self) -> Iterator[Any]:
+        return (index for batch in self._source.batches_of_indices() for index in batch)
+
+
+class _Batches(Iterator[Any]):
+    """One pass. It takes its epoch at its first ``next``, and can go on after a batch's error."""
+
+    def __init__(self, loader: "EpochLoader", source: CursorSource) -> None:
+        self._loader, self._source = loader, source
+        self._items: Iterator[Item] | None = None
+        self._failed = False
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        if self._failed:
+            raise RuntimeError("this pass of the loader has failed and cannot go on; start a new one")
+        self._failed = True
+        if self._items is None:
+            self._items = self._source.open(PassRequest(self._source.begin()))
+        item, self._failed = next(self._items, None), False
+        if item is not None:
+            item.check()
+        self._source.deliver(item)
+        if item is None:
+            raise StopIteration
+        return item.data
+
+    def close(self) -> None:
+        items, self._items = self._items, iter(())
+        close(items)
 
 
 class EpochLoader:
     """A loader whose every batch is a function of a seed and a cursor."""
 
     dataset: Any = None
-    batch_sampler: Any = None
     batch_indices = KeptOn[list[Any] | None]("_source")
     batch_padding = KeptOn[int]("_source")
     rank, world_size = KeptOn[int]("_source.coordinates"), KeptOn[int]("_source.coordinates")
@@ -46,15 +78,19 @@ class EpochLoader:
         return {**vars(self), "_source": copy.copy(self._source)}
 
     @property
-    def sampler(self) -> _EpochSetter:
-        return _EpochSetter(self.dataset, self._source)
+    def sampler(self) -> Any:
+        return SamplerView(self.dataset, self._source)
+
+    @property
+    def batch_sampler(self) -> Any:
+        return None
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Later passes count on from it."""
         self._source.set_epoch(epoch)
 
     def __len__(self) -> int:
-        if (steps := self._source.steps(self._source.upcoming().epoch)) is None:
+        if (steps := self._source.length()) is None:
             raise TypeError(f"this {type(self).__name__} has no length")
         return steps
 
@@ -62,14 +98,10 @@ class EpochLoader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        # A generator, so an iterator that is never advanced takes no epoch.
-        items = self._source.open(PassRequest(self._source.begin()))
-        try:
-            for item in items:
-                self._source.deliver(item)
-                yield item.data
-        finally:
-            close(items)
+        return self._batches()
+
+    def _batches(self) -> Iterator[Any]:
+        return _Batches(self, self._source)
 
     def state_dict(self) -> dict[str, Any]:
         """The point after the last batch handed over. It is the same on every rank."""
@@ -85,4 +117,6 @@ class EpochLoader:
 
 
 def source_of(loader: Iterable[Any]) -> BatchSource:
-    return loader._source if isinstance(loader, EpochLoader) else ForeignSource(loader)
+    """A subclass with an ``__iter__`` of its own wants that to run."""
+    ours = isinstance(loader, EpochLoader) and type(loader).__iter__ is EpochLoader.__iter__
+    return cast(EpochLoader, loader)._source if ours else ForeignSource(loader)

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from lit_prefetch._core.errors import describe
+from lit_prefetch._core.errors import blame_thread, describe
 from lit_prefetch._core.keys import derive, digest, key_at
 from lit_prefetch._core.private_rng import PrivateRandom
+from lit_prefetch._core.producer import on_our_thread
 from lit_prefetch._core.torch_internals import WorkerIterator
 from lit_prefetch._loading.fused_iterator import advance, fused_iter
 from lit_prefetch._loading.source import (
@@ -25,6 +26,7 @@ from lit_prefetch._loading.source import (
     LazyIterator,
     PassRequest,
     ResumePoint,
+    is_stateful,
     length_of,
 )
 from lit_prefetch._workers import liveness
@@ -62,12 +64,13 @@ class ForeignSource(BatchSource):
 
     def __init__(self, loader: Any) -> None:
         self._loader, self.name = loader, describe(loader)
-        self.stateful = all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict"))
+        self.stateful = is_stateful(loader)
         self.prefetches, self.one_shot = _prefetches(loader), _is_one_shot(loader)
         shared = hasattr(loader, "__next__") or self.stateful or bool(getattr(loader, "persistent_workers", False))
         self.shares_iterator = shared and not self.one_shot
         self._opened, self._fuse = 0, False
         self._delivered: object = None
+        self._resumed = False
 
     def bind(self, binding: Binding) -> None:
         self._fuse = self._fuse if binding.fuse is None else binding.fuse
@@ -89,6 +92,11 @@ class ForeignSource(BatchSource):
 
     def runs_user_code_in_process(self) -> bool:
         return not getattr(self._loader, "num_workers", 0)
+
+    def user_code(self) -> list[object]:
+        if not isinstance(loader := self._loader, data.DataLoader):
+            return [loader]
+        return [] if loader.num_workers else [loader.dataset, loader.collate_fn, loader.sampler, loader.batch_sampler]
 
     def set_epoch(self, epoch: int) -> None:
         """Reach the samplers that Lightning would."""
@@ -123,27 +131,37 @@ class ForeignSource(BatchSource):
         """
         loader, key, seeded = self._loader, request.seed, request.seed is not None
         key = derive(digest(torch.get_rng_state().numpy()), self._opened, request.rank) if key is None else key
-        private = None if not seeded and _draws_nothing(loader) else PrivateRandom(key)
+        private = None if not seeded and (request.inline or _draws_nothing(loader)) else PrivateRandom(key)
         snapshots = self.stateful and request.training and not seeded
+        resumed, self._resumed, failed, read = self._resumed, False, False, 0
         liveness.watch(iterator)
         take, inline = advance(iterator, request.converts), self.runs_user_code_in_process()
-        for number in itertools.count():
-            began, began_cpu = time.perf_counter(), time.thread_time()
-            try:
-                with private if private is not None and (number or seeded) else nullcontext():
-                    item = Item(take(), key_at(key, number))
-                    item.after = copy.deepcopy(loader.state_dict()) if snapshots else None
-            except StopIteration:
-                return
-            except Exception:
-                # Torch's error holds its iterator in a cycle, and so the workers, until a slow collection.
-                if type(loader) is data.DataLoader and loader.num_workers and not loader.persistent_workers:
-                    WorkerIterator(iterator).shut_down()
-                raise
-            item.cpu_seconds, item.seconds = time.thread_time() - began_cpu, inline * (time.perf_counter() - began)
-            if not seeded or number >= request.cursor.step:
-                yield item
-            del item
+        try:
+            for number in itertools.count():
+                began, began_cpu = time.perf_counter(), time.thread_time()
+                try:
+                    with private if private is not None and (number or seeded) else nullcontext():
+                        item = Item(take(), key_at(key, number))
+                        item.after = copy.deepcopy(loader.state_dict()) if snapshots else None
+                except StopIteration:
+                    return
+                except Exception as error:
+                    failed = True
+                    if WorkerIterator.is_one(iterator) and liveness.death(iterator):
+                        raise
+                    item = Item(None, error=blame_thread(error, "depth=0") if on_our_thread() else error)
+                item.cpu_seconds, item.seconds = time.thread_time() - began_cpu, inline * (time.perf_counter() - began)
+                read += 1
+                if not seeded or number >= request.cursor.step:
+                    yield item
+                del item
+        finally:
+            # Torch's error holds its iterator in a cycle, and so the workers, until a slow collection.
+            if failed and WorkerIterator.is_one(iterator) and not getattr(loader, "persistent_workers", True):
+                WorkerIterator(iterator).shut_down()
+            # Lightning stops at the length, where such a loader has not yet noted that its resumed pass is over.
+            if resumed and read == request.limit and inspect.isgenerator(iterator):
+                next(iterator, None)
 
     def deliver(self, item: Item | None) -> None:
         # Once the pass has ended nothing is read ahead, so the loader's own state is right.
@@ -165,7 +183,11 @@ class ForeignSource(BatchSource):
 
     def seek(self, mark: object, cursor: Cursor, iterator: LazyIterator) -> tuple[Cursor, object]:
         if mark is not None:
+            # Asking for the state before the first batch would disturb a loader that restores lazily.
             self._loader.load_state_dict(copy.deepcopy(mark))
+            self._resumed = True
+            iterator.get()
+            return cursor, mark
         if not self.stateful:
             return cursor, None
         iterator.get()

@@ -1,26 +1,43 @@
 """``Loader``: DataLoader's arguments, with exact order, seeding and resume."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate, default_convert
 
 from lit_prefetch._core.errors import check_int, check_timeout
 from lit_prefetch._core.traits import KeptOn
-from lit_prefetch._loading.coordinates import Coordinates
+from lit_prefetch._loading.coordinates import Coordinates, draw_seed
 from lit_prefetch._loading.dataset_source import DatasetSource
 from lit_prefetch._loading.epochs import EpochLoader
 from lit_prefetch._loading.settings import Settings
 from lit_prefetch._workers import inspection
 from lit_prefetch.samplers import Sequential, Shuffle
-from lit_prefetch.samplers.foreign import as_sampler
+from lit_prefetch.samplers.foreign import EpochWatch, as_sampler
 
 _PROTOCOLS = ("getitem", "getitems", "iter")
 _SETTINGS = "_source.settings"
 
 
-def check_workers(num_workers: int | str, worker_type: str) -> None:
+class _BatchSamplerView:
+    """What Lightning and DeepSpeed read from ``loader.batch_sampler``."""
+
+    def __init__(self, loader: "Loader", source: DatasetSource) -> None:
+        self.batch_size, self.drop_last, self.sampler = loader.batch_size, loader.drop_last, loader.sampler
+        self._loader, self._source = loader, source
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        return self._source.batches_of_indices()
+
+
+def check_workers(num_workers: int | str, worker_type: str, persistent_workers: bool | str = "auto") -> None:
+    if persistent_workers not in (True, False, "auto"):
+        raise ValueError(f"persistent_workers must be True, False or 'auto', not {persistent_workers!r}")
     if num_workers != "auto":
         check_int("num_workers (or 'auto')", num_workers, 0)
     if worker_type not in ("auto", "thread", "process"):
@@ -51,7 +68,8 @@ class Loader(EpochLoader):
     _source: DatasetSource
     dataset = KeptOn[Any](_SETTINGS)
     batch_size = KeptOn[int | None](_SETTINGS)
-    collate_fn = KeptOn[Callable[[Any], Any] | None](_SETTINGS)
+    prefetch_factor, persistent_workers = KeptOn[int](_SETTINGS), KeptOn[bool | str](_SETTINGS)
+    multiprocessing_context = KeptOn[BaseContext | str | None](_SETTINGS)
     drop_last, pin_memory = KeptOn[bool](_SETTINGS), KeptOn[bool](_SETTINGS)
     max_bad_samples, replaced_samples = KeptOn[int](_SETTINGS), KeptOn[int]("_source")
 
@@ -72,7 +90,7 @@ class Loader(EpochLoader):
         generator: torch.Generator | None = None,
         *,
         prefetch_factor: int | None = None,
-        persistent_workers: bool = True,
+        persistent_workers: bool | str = "auto",
         pin_memory_device: str = "",
         in_order: bool = True,
         worker_type: str = "auto",
@@ -83,8 +101,8 @@ class Loader(EpochLoader):
         device: torch.device | str | None = None,
         shard_stream: bool | None = None,
     ) -> None:
-        coordinates = Coordinates(generator.initial_seed() if seed is None and generator else seed, rank, world_size)
-        check_workers(num_workers, worker_type)
+        coordinates = Coordinates(draw_seed(generator) if seed is None and generator else seed, rank, world_size)
+        check_workers(num_workers, worker_type, persistent_workers)
         if isinstance(dataset, str | bytes) or not any(hasattr(dataset, f"__{n}__") for n in _PROTOCOLS):
             raise TypeError(f"dataset must have __getitem__ or __iter__, but it is {dataset!r:.80}")
         if bool(shuffle) + (sampler is not None) + (batch_sampler is not None) > 1:
@@ -104,7 +122,7 @@ class Loader(EpochLoader):
             worker_type=worker_type,
             worker_init_fn=worker_init_fn,
             prefetch_factor=2 if prefetch_factor is None else check_int("prefetch_factor", prefetch_factor),
-            persistent_workers=persistent_workers,
+            persistent_workers="auto" if persistent_workers == "auto" else bool(persistent_workers),
             multiprocessing_context=multiprocessing_context,
             timeout=check_timeout("timeout", timeout or None),
             dataset=dataset,
@@ -118,6 +136,46 @@ class Loader(EpochLoader):
             shard_stream=shard_stream,
         )
         super().__init__(DatasetSource(settings, coordinates))
+        self.generator, self.pin_memory_device, self.in_order = generator, pin_memory_device, in_order
+        self._sampler, self._batch_sampler = sampler, batch_sampler
+
+    @property
+    def sampler(self) -> Any:
+        """The torch sampler that was given, or else an object with the length, indices and ``set_epoch`` of one."""
+        given = self._sampler
+        return given if isinstance(getattr(given, "set_epoch", None), EpochWatch) else super().sampler
+
+    @property
+    def batch_sampler(self) -> Any:
+        if self._batch_sampler is not None or self.batch_size is None:
+            return self._batch_sampler
+        return _BatchSamplerView(self, self._source)
+
+    @property
+    def collate_fn(self) -> Callable[[Any], Any]:
+        return self._source.settings.collate_fn or (default_convert if self.batch_size is None else default_collate)
+
+    @collate_fn.setter
+    def collate_fn(self, function: Callable[[Any], Any] | None) -> None:
+        self._source.settings.collate_fn = None if function is default_collate and self.batch_size else function
+
+    @property
+    def timeout(self) -> float:
+        return self._source.settings.timeout or 0
+
+    @timeout.setter
+    def timeout(self, seconds: float | None) -> None:
+        self._source.settings.timeout = check_timeout("timeout", seconds or None)
+
+    @property
+    def worker_init_fn(self) -> Callable[[int], None] | None:
+        return self._source.settings.worker_init_fn
+
+    @worker_init_fn.setter
+    def worker_init_fn(self, function: Callable[[int], None] | None) -> None:
+        # Lightning sets its own to seed the workers, and here every sample is seeded.
+        if getattr(getattr(function, "func", None), "__name__", None) != "pl_worker_init_function":
+            self._source.settings.worker_init_fn = function
 
     @property
     def num_workers(self) -> int:

@@ -23,7 +23,7 @@ class Depths:
 
     def __post_init__(self) -> None:
         if self.host is not None:
-            check_int("depth", self.host)
+            check_int("depth", self.host, 0)
         check_int("device_depth", self.device)
         check_timeout("timeout", self.timeout)
 
@@ -48,7 +48,7 @@ def _send(host: Producer[Item], transfer: Transfer, trace: Trace | None, lane: s
         except StopIteration:
             return
         began = time.perf_counter()
-        sent, item.data = transfer.send(item.data, item.seed), None
+        sent, item.data = Sent(None) if item.error is not None else transfer.send(item.data, item.seed), None
         if trace is not None:
             trace.add("copy", lane, began, time.perf_counter())
         yield item, sent
@@ -72,7 +72,7 @@ class Pipeline:
     ) -> None:
         self._items, self._transfer, self._trace, self._lane = items, transfer, trace, lane
         self._depth = math.inf if depths.host is None else depths.host
-        self._device_depth = depths.device
+        self._device_depth = depths.device if self._depth else 0
         self._inline = False
         device = None if transfer is None else transfer.device
         source = _load(items, turns or nullcontext(), trace, f"{lane} load")
@@ -80,7 +80,9 @@ class Pipeline:
         self._device: Producer[tuple[Item, Sent]] | None = None
         if transfer is not None and transfer.works_ahead:
             sending = _send(self.host, transfer, trace, f"{lane} copy")
-            self._device = Producer(sending, f"{name} to {device}", depth=depths.device, budget=budget, device=device)
+            self._device = Producer(
+                sending, f"{name} to {device}", depth=self._device_depth, budget=budget, device=device
+            )
 
     @property
     def queued(self) -> int:
@@ -89,7 +91,7 @@ class Pipeline:
     @property
     def fill(self) -> float:
         room = self._depth + (0 if self._device is None else self._device_depth)
-        return min(1.0, self.queued / (1 if math.isinf(room) else room))
+        return min(1.0, self.queued / (1 if math.isinf(room) or not room else room))
 
     def start(self) -> None:
         self.host.start()
@@ -116,7 +118,7 @@ class Pipeline:
             item, sent = self._device.get()
         else:
             item, began = self.host.get(), time.perf_counter()
-            sent = self._transfer.send(item.data, item.seed)
+            sent = Sent(None) if item.error is not None else self._transfer.send(item.data, item.seed)
             if self._trace is not None:
                 self._trace.add("copy", f"{self._lane} copy", began, time.perf_counter())
         item.data = self._transfer.receive(sent, item.seed)

@@ -33,7 +33,7 @@ class Prefetcher:
 
     Args:
         device: The default is the current accelerator, or the CPU.
-        depth: The most batches held on the host. ``None`` sets no bound.
+        depth: The most batches held on the host. ``None`` sets no bound, and 0 reads inline.
         device_depth: The most batches held on the device.
         device_transform: A function of the batch, run after the copy and on its stream; or a dict of
             them by stage, of which ``stage`` picks one.
@@ -102,7 +102,9 @@ class Prefetcher:
         if (pipeline := current.pipeline) is None:
             if self.device.type != "cpu":
                 self._source.bind(Binding(device=self.device))
-            pipeline = self._reader.start(current, PassRequest(self._source.begin()), self._pipeline)
+            pipeline = self._reader.start(
+                current, PassRequest(self._source.begin(), inline=self._depths.host == 0), self._pipeline
+            )
         return current.take(pipeline).data
 
 

@@ -2,61 +2,74 @@
 
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from lit_prefetch._core.keys import digest
-from lit_prefetch._core.nesting import leaves
-
-Batches = Iterator[tuple[Any, int]]
+from lit_prefetch._loading.source import Gather, Item
 
 
-def _content(batch: Any) -> tuple[str, bool]:
-    """A hash of a batch, and whether it is all one value, which would be no evidence of anything."""
-    arrays = [
-        value.detach().cpu().to_dense().double().numpy() if isinstance(value, torch.Tensor) else value
-        for value in leaves(batch)
-        if isinstance(value, torch.Tensor | np.ndarray)
-    ]
-    blank = bool(arrays) and all(len(array) > 1 and (array == array[:1]).all() for array in map(np.atleast_1d, arrays))
-    text = repr(batch).encode() if not arrays else repr(_texts(batch)).encode()
-    return digest(text, *(array.tobytes() for array in arrays if array.dtype != object)), blank
+class Content(NamedTuple):
+    digest: str
+    # Whether it is all one value, which would be no evidence of anything.
+    blank: bool
 
 
-def _texts(value: Any) -> list[Any]:
-    if isinstance(value, dict | list | tuple):
-        return [text for item in (value.values() if isinstance(value, dict) else value) for text in _texts(item)]
-    return [value] if isinstance(value, str | bytes) else []
+def _values(value: object) -> Iterator[object]:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _values(item)
+    elif is_dataclass(value):
+        yield from _values([getattr(value, field.name) for field in fields(value)])
+    elif isinstance(value, torch.Tensor) and not (value.is_nested or value.is_quantized or value.is_meta):
+        dense = value.detach().cpu().to_dense()
+        yield (dense.double() if dense.is_floating_point() else dense).numpy()
+    else:
+        yield value
 
 
-def looks_unsharded(batches: Batches, gather: Callable[[Any], list[Any]], name: str) -> tuple[bool, Batches]:
-    """Whether all ranks' streams begin alike; and the batches, with none missing."""
-    first = list(itertools.islice(batches, 1))
-    marks = gather(_content(first[0][0]) if first else None)
-    same = marks[0] is not None and len(set(marks)) == 1
-    if same and marks[0][1]:
-        warnings.warn(
-            f"{name} begins with the same constant batch on every rank, so it may not be sharded. It is served "
-            "as it is; set shard_stream=True to shard it, or False to confirm.",
-            stacklevel=2,
-        )
-    elif same:
+def content(batch: object) -> Content | None:
+    """``None`` if any part of the batch cannot be compared."""
+    values = list(_values(batch))
+    arrays = [np.atleast_1d(value) for value in values if isinstance(value, np.ndarray) and value.dtype != object]
+    plain = [value for value in values if value is None or isinstance(value, str | bytes | int | float | np.generic)]
+    if len(arrays) + len(plain) < len(values):
+        return None
+    blank = bool(arrays) and all(len(array) > 1 and (array == array[:1]).all() for array in arrays)
+    return Content(digest(repr(plain).encode(), *(array.tobytes() for array in arrays)), blank)
+
+
+def looks_unsharded(items: Iterator[Item], gather: Gather, name: str, rank: int) -> tuple[bool, Iterator[Item]]:
+    """Whether all ranks' streams provably begin alike; and the batches, with none missing."""
+    first = list(itertools.islice(items, 1))
+    marks = gather(content(first[0].data) if first and first[0].error is None else None)
+    same = marks[0] is not None and len(set(marks)) == 1 and not marks[0].blank
+    if same:
         warnings.warn(
             f"{name} gives every rank the same samples, which would be duplicates, so each rank now keeps one "
             f"batch in {len(marks)}. Shard by rank in the dataset to read less, or set shard_stream.",
             stacklevel=2,
         )
-    return same and not marks[0][1], itertools.chain(first, batches)
+    elif not rank:
+        warnings.warn(
+            f"{name} cannot be shown to give every rank the same samples, so it is taken to shard itself by rank. If "
+            "it does not, samples are served once on each rank: set shard_stream=True. False confirms that it does.",
+            stacklevel=2,
+        )
+    return same, itertools.chain(first, items)
 
 
-def every_nth(batches: Batches, rank: int, world_size: int, pad: bool) -> Batches:
-    """With ``pad``, a rank whose turn never comes repeats the last batch, with a size of 0."""
-    number, batch = -1, None
-    for number, batch in enumerate(batches):
-        if number % world_size == rank:
-            yield batch
-    if pad and batch is not None and number < rank:
-        yield batch[0], 0
+def every_nth(items: Iterator[Item], rank: int, world_size: int, pad: bool) -> Iterator[Item]:
+    """With ``pad``, a rank whose turn never comes repeats the last batch as padding. An error goes to all."""
+    count, last = 0, None
+    for item in items:
+        if item.error is not None or count % world_size == rank:
+            yield item
+        if item.error is None:
+            count, last = count + 1, item
+    if pad and last is not None and count <= rank:
+        yield replace(last, samples=1, padding=1)

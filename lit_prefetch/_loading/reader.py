@@ -20,7 +20,7 @@ class Pass(Iterator[Any]):
         self._serve, self._source, self.iterator = serve, source, iterator
         self.pipeline: Pipeline | None = None
         self.taken = 0
-        self._ended = False
+        self._ended = self._can_go_on = False
         self._peeked: Iterator[Any] | None = None
         self._finalizer: weakref.finalize[Any, Any] | None = None
 
@@ -37,26 +37,36 @@ class Pass(Iterator[Any]):
         except StopIteration:
             self._source.deliver(None)
             raise
-        if not self._source.prefetches:
+        if self._source.needs_inline():
+            pipeline.set_inline(True)
+        elif not self._source.prefetches:
             pipeline.start()
         self.taken += 1
+        self._can_go_on = True
+        item.check()
         self._source.deliver(item)
+        self._can_go_on = False
         return item
 
     def peek(self, request: PassRequest) -> Any:
         """The next batch, without reading ahead."""
         if self._peeked is None:
             self._peeked = self._source.peek(request._replace(iterator=self.iterator))
-        return next(self._peeked)
+        self._can_go_on = True
+        batch, self._can_go_on = next(self._peeked), False
+        return batch
 
     def __next__(self) -> Any:
         if self._ended:
             raise StopIteration
+        self._can_go_on = False
         try:
             return self._serve(self)
         except TimeoutError:
             raise  # Still waiting: the caller may ask again.
         except BaseException as error:
+            if self._can_go_on and isinstance(error, Exception) and not isinstance(error, StopIteration):
+                raise  # One batch has failed, and the caller may want the next.
             if isinstance(error, KeyboardInterrupt) and self.pipeline is not None:
                 self.pipeline.stop()
             self.close()

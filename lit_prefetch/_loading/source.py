@@ -24,6 +24,8 @@ class Cursor(NamedTuple):
     step: int = 0
     # How much of the order all ranks have served, where the order can go on from there at any batch size.
     position: int | None = None
+    # Of a stream: how many workers read it, and where each is if the stream can say.
+    stream: dict[str, Any] | None = None
 
 
 @dataclass
@@ -44,6 +46,22 @@ class Item:
     # What reading it took, where a loader without workers would have made the step wait for that.
     cpu_seconds: float = 0.0
     seconds: float = 0.0
+    # In place of a batch. The pass can go on after it.
+    error: Exception | None = None
+    # Whether the pass ends here, if that is earlier than its length says.
+    last: bool = False
+
+    def batch(self) -> Any:
+        self.check()
+        return self.data
+
+    def check(self) -> None:
+        error, self.error = self.error, None
+        try:
+            if error is not None:
+                raise error
+        finally:
+            del error  # Else the traceback and this frame keep each other, and the workers, alive.
 
 
 class Binding(NamedTuple):
@@ -54,6 +72,10 @@ class Binding(NamedTuple):
     device: torch.device | None = None
     local_ranks: int | None = None
     fuse: bool | None = None
+
+
+def is_stateful(thing: object) -> bool:
+    return all(callable(getattr(thing, name, None)) for name in ("state_dict", "load_state_dict"))
 
 
 def length_of(loader: object) -> int | None:
@@ -88,6 +110,8 @@ class PassRequest(NamedTuple):
     converts: bool = False
     # Only a trainer's own loop has one.
     gather: Gather | None = None
+    # Whether every batch is read on the consumer's thread.
+    inline: bool = False
     # The rest is for a source that reads through its loader's own iterator.
     iterator: LazyIterator | None = None
     rank: int = 0
@@ -174,7 +198,7 @@ class BatchSource(ABC):
 
     def peek(self, request: PassRequest) -> Iterator[Any]:
         """The batches as the loader itself would give them."""
-        return (item.data for item in self.open(request))
+        return map(Item.batch, self.open(request))
 
     def changes_by_epoch(self) -> bool:
         return False
@@ -182,8 +206,15 @@ class BatchSource(ABC):
     def runs_user_code_in_process(self) -> bool:
         return True
 
-    def appearance(self) -> object:
-        """While this stays equal, a pass that was opened early is still good. With ``None`` none may be."""
+    def user_code(self) -> list[object]:
+        """The objects whose code would run on our threads."""
+        return []
+
+    def needs_inline(self) -> bool:
+        return False
+
+    def appearance(self, transform: object) -> object:
+        """While this stays equal, a pass opened early with this device transform is good. With ``None`` none may be."""
         return None
 
     def close(self) -> None:  # noqa: B027

@@ -13,6 +13,10 @@ from lit_prefetch._core.keys import derive
 from lit_prefetch._storage import files
 
 
+class Unavailable(PermissionError):
+    """The cache folder cannot be written to."""
+
+
 def cache_folder() -> Path:
     """``LIT_PREFETCH_CACHE``, or else the user's cache folder, or else a temporary one."""
     if chosen := os.environ.get("LIT_PREFETCH_CACHE"):
@@ -28,7 +32,7 @@ def cache_folder() -> Path:
             continue
         if os.access(candidate, os.W_OK):
             return Path(candidate).absolute()
-    raise PermissionError(f"cannot write to {' or '.join(candidates)}; set LIT_PREFETCH_CACHE to a folder")
+    raise Unavailable(f"cannot write to {' or '.join(candidates)}; set LIT_PREFETCH_CACHE to a folder")
 
 
 def derived(source: str, kind: str, build: Callable[[IO[bytes]], object], *, rebuild: bool = False) -> str:

@@ -6,8 +6,10 @@ from multiprocessing.context import BaseContext
 from typing import Any
 
 from lit_prefetch._core.cpus import auto_workers, usable_cpus
+from lit_prefetch._core.errors import blame_thread
+from lit_prefetch._core.producer import on_our_thread
 from lit_prefetch._workers import inspection
-from lit_prefetch._workers.fetch import BatchTask, Fetcher, LoadedBatch
+from lit_prefetch._workers.fetch import BatchTask, Failure, Fetcher, LoadedBatch
 from lit_prefetch._workers.process_workers import ProcessWorkers
 from lit_prefetch._workers.stream import Piece, StreamReader, StreamTask
 from lit_prefetch._workers.thread_workers import ThreadWorkers
@@ -22,7 +24,7 @@ class WorkerOptions:
     worker_type: str
     worker_init_fn: Callable[[int], None] | None
     prefetch_factor: int
-    persistent_workers: bool
+    persistent_workers: bool | str
     multiprocessing_context: BaseContext | str | None
     timeout: float | None
 
@@ -53,7 +55,7 @@ class _Worker:
             self._reader.watch()
         self.start(number)
 
-    def handle(self, task: BatchTask | StreamTask) -> LoadedBatch | Piece:
+    def handle(self, task: BatchTask | StreamTask) -> LoadedBatch | Piece | None:
         if task.epoch != self._epoch:
             self._epoch = task.epoch
             set_epoch(self._fetcher, task.epoch)
@@ -63,8 +65,8 @@ class _Worker:
 class Engine:
     """Settles ``"auto"``, and starts workers when they are first needed."""
 
-    def __init__(self, fetcher: Fetcher, options: WorkerOptions, seed: int, local_ranks: int | None) -> None:
-        self.fetcher, self._options, self._seed = fetcher, options, seed
+    def __init__(self, fetcher: Fetcher, options: WorkerOptions, keeps_workers: bool, local_ranks: int | None) -> None:
+        self.fetcher, self._options, self._keeps_workers = fetcher, options, keeps_workers
         datasets = list(fetcher.sources.values())
         own = [hook for dataset in datasets for hook in inspection.hooks(dataset, "worker_init_fn")]
         self._inits = [options.worker_init_fn] if options.worker_init_fn else list(dict.fromkeys(own))
@@ -84,15 +86,21 @@ class Engine:
         self._pool: ThreadWorkers | ProcessWorkers | None = None
 
     @property
+    def has_init(self) -> bool:
+        return bool(self._inits)
+
+    @property
     def count(self) -> int:
         return self._count if self._pool is None else self._pool.count
 
-    def run(self, tasks: Iterator[Any], stream: bool = False) -> Iterator[Any]:
-        """The result of each task, in order."""
+    def run(self, tasks: Iterator[Any], seed: int, stream: bool = False) -> Iterator[Any]:
+        """The result or ``Failure`` of each task, in order. ``seed`` is that of new processes."""
         if not self._count:
             return self._inline(tasks, StreamReader(self.fetcher).read if stream else self.fetcher.run)
         if self._pool is None:
             self._pool = self._start()
+        if isinstance(self._pool, ProcessWorkers):
+            return self._pool.run(tasks, self._options.timeout, seed)
         return self._pool.run(tasks, self._options.timeout)
 
     def close(self) -> None:
@@ -101,14 +109,19 @@ class Engine:
             pool.close()
 
     def retire(self) -> None:
-        """End the idle processes now, and the others when their pass ends."""
-        if isinstance(self._pool, ProcessWorkers):
+        """End the idle workers now, and the others when their pass ends."""
+        if self._pool is not None:
             self._pool.retire()
 
     @staticmethod
     def _inline(tasks: Iterator[Any], handle: Callable[[Any], Any]) -> Iterator[Any]:
         for task in tasks:
-            yield handle(task)
+            try:
+                result = handle(task)
+            except Exception as error:
+                result = Failure(blame_thread(error, "depth=0") if on_our_thread() else error)
+            yield result
+            del result
 
     def _start(self) -> ThreadWorkers | ProcessWorkers:
         options, sources = self._options, self.fetcher.sources
@@ -120,8 +133,7 @@ class Engine:
             sources.get(None, sources),
             self._count,
             worker.start_process,
-            seed=self._seed,
-            persistent=options.persistent_workers,
+            persistent=self._keeps_workers,
             prefetch_factor=options.prefetch_factor,
             multiprocessing_context=options.multiprocessing_context,
         )

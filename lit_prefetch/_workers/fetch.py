@@ -3,16 +3,18 @@
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import TensorDataset, default_convert
+from torch.utils.data import Dataset, TensorDataset, default_convert
 
 from lit_prefetch._core.batch_buffer import BatchBuffer
-from lit_prefetch._core.errors import DataError
+from lit_prefetch._core.errors import explain
 from lit_prefetch._core.keys import derive, key_at
 from lit_prefetch._core.private_rng import PrivateRandom, seed_process
+from lit_prefetch._core.reach import reachable
 from lit_prefetch._core.sample import current, enter_sample, mark_phase, restored
 from lit_prefetch._core.traits import has_trait
 from lit_prefetch._workers import inspection
@@ -57,27 +59,22 @@ class PartialBatch:
     bad: dict[int, list[tuple[str | None, Any, str]]] = field(default_factory=dict)
 
 
-def seed_sample(key: int, position: int, private: PrivateRandom | None, whole_process: bool) -> None:
-    enter_sample(key, position)
-    if whole_process:
-        seed_process(key_at(key, position))
-    elif private is not None:
-        private.reseed(key_at(key, position))
+def _reseeder(value: object) -> Callable[[int], object] | None:
+    """albumentations' and MONAI's transforms draw from generators of their own, which a fork copies."""
+    found = (getattr(type(value), name, None) for name in ("set_random_seed", "set_random_state"))
+    method = next(filter(callable, found), None) if callable(value) and not isinstance(value, Dataset) else None
+    return None if method is None else partial(method, value)
 
 
-def explain(error: Exception, note: str) -> Exception:
-    """``error`` with ``note`` in its message, keeping its type wherever that can be done."""
-    original = error.args
-    if isinstance(error, OSError) and error.strerror:
-        error.strerror = f"{error.strerror} ({note})"
-    elif len(original) <= 1 and not isinstance(error, StopIteration):
-        error.args = (f"{original[0]} ({note})" if original else note,)
-    if note in str(error) or repr(note)[1:-1] in str(error):
-        return error
-    error.args = original
-    wrapper = DataError(f"{type(error).__name__}: {error} ({note})")
-    wrapper.__cause__ = error
-    return wrapper
+def _closed(value: object) -> bool:
+    return _reseeder(value) is not None or type(value).__name__ == "Trainer"
+
+
+@dataclass
+class Failure:
+    """In place of one task's result. The tasks after it are not affected."""
+
+    error: Exception
 
 
 class Fetcher:
@@ -95,6 +92,8 @@ class Fetcher:
     ) -> None:
         self.sources, self.device, self.pin, self._batched = sources, device, pin, batched
         self.in_process = False
+        self._reseeders: list[Callable[[int], object]] = []
+        self._searched_for: int | None = None
         self._fusions = {defer: Fusion(defer) for defer in (False, True)} if fuse else None
         self._collates = {
             name: collate_fn or next(iter(inspection.hooks(dataset, "collate_fn")), None)
@@ -104,7 +103,7 @@ class Fetcher:
             name: inspection.all_parts_have(dataset, "known_code") and self._collates[name] is None
             for name, dataset in sources.items()
         }
-        self._in_batches = {name: inspection.loads_in_batches(dataset) for name, dataset in sources.items()}
+        self._in_batches = {name: batched and inspection.loads_in_batches(dataset) for name, dataset in sources.items()}
 
     def is_known_code(self) -> bool:
         return all(self._known.values())
@@ -136,6 +135,7 @@ class Fetcher:
         return self.finish(work)
 
     def begin(self, task: BatchTask) -> PartialBatch:
+        self.find_generators(task.key)
         count = len(task.batch.indices)
         own_collate = self._batched and self._collates[task.batch.source] is None
         buffer = BatchBuffer(count, self.pin and not self.in_process) if own_collate else None
@@ -179,8 +179,23 @@ class Fetcher:
             return collate(samples, work.indices if work else None, self.device)
         private = self._private(source)
         with restored(), private or nullcontext():
-            seed_sample(key if work is None else derive(key, "collate"), position, private, self.in_process)
+            self.seed_sample(key if work is None else derive(key, "collate"), position, private, self.in_process)
             return function(samples if self._batched else samples[0])
+
+    def seed_sample(self, key: int, position: int, private: PrivateRandom | None, whole_process: bool) -> None:
+        enter_sample(key, position)
+        if not whole_process and private is None:
+            return
+        seed = key_at(key, position)
+        (seed_process if whole_process or private is None else private.reseed)(seed)
+        for number, reseed in enumerate(self._reseeders):
+            reseed(key_at(seed, number) >> 32)
+
+    def find_generators(self, key: int) -> None:
+        """Look again, once a pass, for transforms with generators of their own."""
+        if key != self._searched_for and not self.is_known_code():
+            found = reachable([*self.sources.values(), *self._collates.values()], _closed)
+            self._reseeders, self._searched_for = list(filter(None, map(_reseeder, found))), key
 
     def _private(self, source: str | None) -> PrivateRandom | None:
         return None if self.in_process or self._known[source] else PrivateRandom()
@@ -208,7 +223,7 @@ class Fetcher:
     def _load_together(self, work: PartialBatch, private: PrivateRandom | None) -> None:
         task = work.task
         dataset = self.sources[task.batch.source]
-        seed_sample(task.key, task.batch.position, private, self.in_process)
+        self.seed_sample(task.key, task.batch.position, private, self.in_process)
         try:
             work.samples = dataset.__getitems__(work.indices)
         except Exception as error:
@@ -224,7 +239,7 @@ class Fetcher:
         dataset, index = self.sources[task.batch.source], work.indices[row]
         seed_all = self.in_process and not self._known[task.batch.source]
         for attempt in range(_MOST_REPLACEMENTS + 1):
-            seed_sample(task.key, task.batch.position + row, private, seed_all)
+            self.seed_sample(task.key, task.batch.position + row, private, seed_all)
             try:
                 inner, place = inspection.locate(dataset, index)
                 if self._fusions is not None:

@@ -91,7 +91,7 @@ class Fusion:
             if kind in (Subset, ConcatDataset) or _own_transform(dataset) is not None:
                 twin = object.__new__(_twin_class(kind))
                 object.__setattr__(twin, "__dict__", vars(dataset))
-                object.__setattr__(twin, "_twin_state", _TwinState(dataset, Fusion(self.defer), Fuser(), {}))
+                object.__setattr__(twin, "lit_prefetch_twin", _TwinState(dataset, Fusion(self.defer), Fuser(), {}))
             self._twins = {**(self._twins if len(self._twins) < 4096 else {}), id(dataset): (dataset, twin)}
             return twin
         return self._twins[id(dataset)][1]
@@ -109,7 +109,7 @@ def _twin_of(dataset: object, defer: bool) -> Any:
 
 
 def _fused_transform(twin: Any) -> Any:
-    state: _TwinState = twin._twin_state
+    state: _TwinState = twin.lit_prefetch_twin
     transform = state.dataset.transform
     if isinstance(state.dataset, ImageRecords) or type(transform) is Fused or not callable(transform):
         return transform
@@ -122,7 +122,7 @@ def _fused_transform(twin: Any) -> Any:
 
 
 def _get_item(twin: Any, index: Any) -> Any:
-    dataset, fusion, fuser, _ = twin._twin_state
+    dataset, fusion, fuser, _ = twin.lit_prefetch_twin
     method, transform = type(dataset).__getitem__, dataset.transform
     if method is ImageRecords.__getitem__:
         return dataset.load(index, fusion.defer)
@@ -141,14 +141,17 @@ def _twin_class(kind: type) -> type:
         return property(read, lambda twin, value: vars(twin).__setitem__(name, unfused(value)))
 
     def inner(twin: Any, dataset: object) -> Any:
-        return twin._twin_state.fusion.twin(dataset)
+        return twin.lit_prefetch_twin.fusion.twin(dataset)
 
     members: dict[str, object] = {
-        "__slots__": ("_twin_state",),
+        "__slots__": ("lit_prefetch_twin",),
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
         "__del__": lambda twin: None,
-        "__reduce_ex__": lambda twin, _: (_twin_of, (twin._twin_state.dataset, twin._twin_state.fusion.defer)),
+        "__reduce_ex__": lambda twin, _: (
+            _twin_of,
+            (twin.lit_prefetch_twin.dataset, twin.lit_prefetch_twin.fusion.defer),
+        ),
     }
     if kind is Subset:
         members["dataset"] = shared("dataset", lambda twin: inner(twin, vars(twin)["dataset"]))

@@ -1,17 +1,22 @@
 """What a loader can learn about a dataset without loading from it."""
 
 import bisect
-from collections.abc import Iterator, Mapping
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
+from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import digest
 from lit_prefetch._core.torch_internals import edit_count
 from lit_prefetch._core.traits import has_trait
 from lit_prefetch.datasets.base import BuiltIn
+from lit_prefetch.datasets.image_records import ImageRecords
 
 Sources = Mapping[str | None, Any]
 
@@ -37,9 +42,11 @@ def hooks(dataset: object, name: str) -> list[Any]:
 def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
     """The innermost dataset that holds a sample, and its index there."""
     while True:
+        if not isinstance(index, int | np.integer) or index < 0:  # Any other is for the dataset to make sense of.
+            return dataset, index
         if type(dataset) is Subset:
             dataset, index = dataset.dataset, dataset.indices[index]
-            index = int(index) if isinstance(index, torch.Tensor) else index
+            index = int(index) if isinstance(index, torch.Tensor) and not index.ndim else index
         elif type(dataset) is ConcatDataset:
             part = bisect.bisect_right(dataset.cumulative_sizes, index)
             dataset, index = (dataset.datasets[part], index - (dataset.cumulative_sizes[part - 1] if part else 0))
@@ -96,10 +103,10 @@ def sample_path(dataset: Any, index: object) -> str | None:
 
 def fingerprint(dataset: Any) -> str:
     """Tells a checkpoint's dataset from another: by length, and for the built-in ones by their samples."""
-    if is_stream(dataset):
+    if is_stream(dataset) or not isinstance(dataset, Sized):
         return type(dataset).__name__
     marks = [part.fingerprint().encode() for part in parts(dataset) if isinstance(part, BuiltIn)]
-    marks += [torch.as_tensor(part.indices).numpy().tobytes() for part in parts(dataset) if isinstance(part, Subset)]
+    marks += [_index_bytes(part.indices) for part in parts(dataset) if isinstance(part, Subset)]
     return f"{type(dataset).__name__} of {len(dataset)}" + (f" ({digest(*marks)})" if marks else "")
 
 
@@ -125,3 +132,34 @@ def appearance(value: object, depth: int = 4) -> Any:
     if not depth or isinstance(value, type):
         return id(value)
     return id(value), {name: appearance(item, depth - 1) for name, item in public.items()}
+
+
+def check_classes(datasets: Iterable[object]) -> None:
+    """A split that lacks a class numbers the others differently, unless it is told the classes."""
+    found = [
+        known
+        for data in datasets
+        for part in parts(data)
+        if isinstance(known := getattr(part, "class_to_idx", None), dict)
+    ]
+    for few, all_ in itertools.permutations({id(known): known for known in found}.values(), 2):
+        if few.keys() < all_.keys() and (name := next((n for n in few if few[n] != all_[n]), None)) is not None:
+            raise DataError(
+                f"the class {name!r} has the label {all_[name]} in one split and {few[name]} in another, which lacks "
+                f"{sorted(all_.keys() - few.keys())[:5]}; build it as ImageFolder(..., classes=train.classes)"
+            )
+
+
+def contents(dataset: object) -> list[int]:
+    """Checksums of the arrays in known code that a user may fill in place, which ``appearance`` cannot see."""
+    arrays = [_index_bytes(part.indices) for part in parts(dataset) if isinstance(part, Subset)]
+    targets = (vars(part.records).get("targets") for part in parts(dataset) if isinstance(part, ImageRecords))
+    return [zlib.crc32(data) for data in (*arrays, *(_index_bytes(t) for t in targets if t is not None))]
+
+
+def _index_bytes(indices: Any) -> bytes:
+    try:
+        array = np.asarray(indices.cpu() if isinstance(indices, torch.Tensor) else indices)
+    except ValueError:  # Keys of different shapes.
+        array = np.empty(0, object)
+    return array.tobytes() if array.dtype.kind in "biuf" else repr(list(indices)).encode()

@@ -1,11 +1,13 @@
-"""Run tasks in order on torch's ``DataLoader`` workers, which stay from pass to pass."""
+"""Run tasks in order on torch's ``DataLoader`` workers."""
 
 import itertools
 import os
 import pickle
+import stat
 import threading
 import traceback
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -13,9 +15,13 @@ import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from lit_prefetch._core import gate
-from lit_prefetch._core.errors import log
+from lit_prefetch._core.errors import explain, log
 from lit_prefetch._core.torch_internals import WorkerIterator, persistent_iterator, set_worker_info
 from lit_prefetch._workers import liveness
+from lit_prefetch._workers.fetch import Failure
+
+_END = object()
+_OPEN_FILES = "/proc/self/fd"
 
 
 class WorkerTraceback(Exception):
@@ -37,8 +43,14 @@ class _Failure:
         if not intact:
             self._pickled = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
 
-    def throw(self) -> None:
-        raise pickle.loads(self._pickled) from WorkerTraceback(f"in a worker process:\n{self._trace}")
+    def arrive(self) -> Failure:
+        error = pickle.loads(self._pickled)
+        error.__cause__ = WorkerTraceback(f"in a worker process:\n{self._trace}")
+        if not isinstance(error, Exception):
+            raise error
+        if "daemonic processes" in str(error):
+            error = explain(error, "a dataset that starts processes of its own needs num_workers=0")
+        return Failure(error)
 
 
 class _Pickled:
@@ -60,6 +72,7 @@ class _Tasks(Dataset[Any]):
     def start(self, number: int) -> None:
         # A user's code expects to find its own dataset there.
         set_worker_info(dataset=self._dataset)
+        _own_file_positions()
         if self._init is not None:
             self._init(number)
 
@@ -87,6 +100,26 @@ def _start(number: int) -> None:
     info.dataset.start(number)
 
 
+def _started(loader: DataLoader[Any]) -> Iterator[Any]:
+    try:
+        return iter(loader)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        note = "worker processes that are not forked need a dataset that pickles; else set num_workers=0"
+        raise explain(error, f"{note}, or worker_type='thread'") from error.__cause__
+
+
+def _own_file_positions() -> None:
+    """A forked worker shares the position of each open file with all the others, and so would read wrong bytes."""
+    for name in os.listdir(_OPEN_FILES) if os.path.isdir(_OPEN_FILES) else ():
+        with suppress(OSError):
+            status, link = os.fstat(number := int(name)), f"{_OPEN_FILES}/{name}"
+            if stat.S_ISREG(status.st_mode) and not os.lstat(link).st_mode & stat.S_IWUSR:  # Opened to read only.
+                position, own = os.lseek(number, 0, os.SEEK_CUR), os.open(link, os.O_RDONLY)
+                os.lseek(own, position, os.SEEK_SET)
+                os.dup2(own, number, os.get_inheritable(number))
+                os.close(own)
+
+
 def _unchanged(result: object) -> object:
     return result
 
@@ -101,19 +134,18 @@ class ProcessWorkers:
         count: int,
         init: Callable[[int], None] | None,
         *,
-        seed: int,
         persistent: bool,
         **options: Any,
     ) -> None:
         self.count, self._tasks = count, _Tasks(handle, dataset, init)
-        self._seed, self._persistent, self._options = seed, persistent, options
+        self._persistent, self._options = persistent, options
         self._idle: list[DataLoader[Any]] = []
         self._all: list[DataLoader[Any]] = []
         self._lock, self._pid = threading.RLock(), os.getpid()
 
-    def run(self, tasks: Iterator[Any], timeout: float | None) -> Iterator[Any]:
+    def run(self, tasks: Iterator[Any], timeout: float | None, seed: int) -> Iterator[Any]:
         """Starts processes, if need be, at once and on this thread. The results come later."""
-        results = self._run(tasks, timeout)
+        results = self._run(tasks, timeout, seed)
         next(results)
         return results
 
@@ -123,17 +155,17 @@ class ProcessWorkers:
 
     def retire(self) -> None:
         self._persistent = False
-        for loader in list(self._idle):
+        for loader in list(self._idle) if self._pid == os.getpid() else []:
             self._shut(loader)
 
-    def _run(self, tasks: Iterator[Any], timeout: float | None) -> Iterator[Any]:
-        loader, reusable = self._free_loader(timeout), False
+    def _run(self, tasks: Iterator[Any], timeout: float | None, seed: int) -> Iterator[Any]:
+        loader, reusable = self._free_loader(timeout, seed), False
         try:
             supply: Any = loader.sampler
             issued = itertools.count()
             supply.tasks = (task for task, _ in zip(tasks, issued, strict=False))
             with gate.paused() if persistent_iterator(loader) is None else gate.waiting():
-                results = iter(loader)
+                results = _started(loader)
                 WorkerIterator(results).silence_sigchld()
                 liveness.watch(results, _Died)
             reusable = True
@@ -141,15 +173,13 @@ class ProcessWorkers:
             for taken in itertools.count():
                 reusable = False  # Until next returns: a dead worker or a timeout leaves it so.
                 with gate.waiting():
-                    result = next(results, None)
+                    result = next(results, _END)
                 if persistent_iterator(loader) is not results and next(issued) > taken:
                     raise RuntimeError("the loader was closed")  # Torch would skip what its workers did not finish.
                 reusable = True
-                if result is None:
+                if result is _END:
                     return
-                if isinstance(result, _Failure):
-                    result.throw()
-                yield result
+                yield result.arrive() if isinstance(result, _Failure) else result
         except _Died as died:
             raise RuntimeError(*died.args) from None
         finally:
@@ -160,18 +190,18 @@ class ProcessWorkers:
             if not keep and self._pid == os.getpid():
                 self._shut(loader)
 
-    def _free_loader(self, timeout: float | None) -> DataLoader[Any]:
+    def _free_loader(self, timeout: float | None, seed: int) -> DataLoader[Any]:
         with self._lock:
             if not self._idle:
-                return self._new(timeout)
+                return self._new(timeout, seed)
             loader = self._idle.pop()
         if (workers := persistent_iterator(loader)) is None or (death := liveness.death(workers)) is None:
             return loader
         log.warning("lit_prefetch: between two passes %s. New workers take over, and no batch is lost.", death)
         self._shut(loader)
-        return self._free_loader(timeout)
+        return self._free_loader(timeout, seed)
 
-    def _new(self, timeout: float | None) -> DataLoader[Any]:
+    def _new(self, timeout: float | None, seed: int) -> DataLoader[Any]:
         loader = DataLoader(
             self._tasks,
             batch_size=None,
@@ -181,7 +211,7 @@ class ProcessWorkers:
             worker_init_fn=_start,
             timeout=timeout or 0,
             persistent_workers=True,
-            generator=torch.Generator().manual_seed(self._seed),  # Else it draws from the model's.
+            generator=torch.Generator().manual_seed(seed),  # Else it draws from the model's.
             **self._options,
         )
         self._all.append(loader)

@@ -1,20 +1,22 @@
-"""Batches from an iterable dataset, with no sample served twice by two workers."""
+"""One worker's reading of an iterable dataset."""
 
-import itertools
-from collections import deque
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from lit_prefetch._core.closing import close
+from lit_prefetch._core.errors import explain
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.private_rng import PrivateRandom
 from lit_prefetch._core.sample import restored
 from lit_prefetch._core.torch_internals import set_worker_info
-from lit_prefetch._workers.fetch import Fetcher, explain, seed_sample
+from lit_prefetch._workers.fetch import Fetcher
+
+# Where a worker is: how many samples it has read, and the dataset's own state.
+Point = tuple[int, Any]
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,14 @@ class StreamTask:
     epoch: int
     batch_size: int
     fresh: bool
+    # False while it is not known that this worker has samples of its own.
+    active: bool = True
+    # Read with the first worker's draws, to show whether the samples are the first worker's too.
+    trial: bool = False
+    # Whether a first worker that is not asked which one it is may take the stream for itself.
+    may_go_alone: bool = True
+    stateful: bool = False
+    start: Point | None = None
 
 
 class Piece(NamedTuple):
@@ -32,24 +42,21 @@ class Piece(NamedTuple):
 
     batch: Any = None
     rest: list[Any] | None = None
+    asked_which_worker: bool = False
+    point: Point | None = None
 
 
 class StreamReader:
-    """One worker's position in the dataset.
-
-    A dataset that never looks at its worker's ``id`` or ``num_workers`` would give every worker the same
-    samples. Such a dataset is read by the first worker alone.
-    """
-
     def __init__(self, fetcher: Fetcher) -> None:
         self._fetcher = fetcher
         self._samples: Iterator[Any] | None = None
-        self._count = 0
-        self._ended = self._shards_itself = False
+        self._count = self._workers = 0
+        self._ended = self._shards_itself = self._alone = False
 
     def watch(self) -> None:
         """Note, from now on, whether this process asks which worker it is."""
         info, reader = get_worker_info(), self
+        self._workers = getattr(info, "num_workers", 0)
 
         class Watched(type(info)):  # type: ignore[misc]
             __slots__ = ()
@@ -61,20 +68,32 @@ class StreamReader:
 
         set_worker_info(__class__=Watched)
 
-    def read(self, task: StreamTask, worker: int = 0) -> Piece:
+    def read(self, task: StreamTask, worker: int = 0) -> Piece | None:
+        fetcher, dataset = self._fetcher, self._fetcher.sources[None]
         if task.fresh:
             self._samples, self._count, self._ended = None, 0, False
-        key, samples = derive(task.key, worker), list[Any]()
-        private = None if self._fetcher.in_process else PrivateRandom()
+            fetcher.find_generators(task.key)
+            if fetcher.in_process:  # As in torch: one seed for the pass, plus the worker's number.
+                set_worker_info(seed=(derive(task.key, "workers") >> 1) + worker)
+            if task.start is not None:
+                self._count = task.start[0]
+                dataset.load_state_dict(copy.deepcopy(task.start[1]))
+        if self._ended or not task.active:
+            return None
+        key, samples = derive(task.key, 0 if task.trial else worker), list[Any]()
+        private = None if fetcher.in_process else PrivateRandom()
         with restored(), private or nullcontext():
             while not self._ended and len(samples) < task.batch_size:
-                seed_sample(key, self._count, private, self._fetcher.in_process)
+                fetcher.seed_sample(key, self._count, private, fetcher.in_process)
                 samples += self._next()
-                if worker and not self._shards_itself:
-                    self._ended, samples = True, []
+                if self._workers > 1 and not (worker or self._shards_itself or self._alone) and task.may_go_alone:
+                    self._alone = True
+                    set_worker_info(num_workers=1)  # So a later part of the stream that does ask gets all of it.
+        asked = self._shards_itself and not self._alone
         if len(samples) < task.batch_size:
-            return Piece(rest=samples)
-        return Piece(self._fetcher.collate(None, samples, derive(key, "collate"), self._count))
+            return Piece(None, samples, asked)
+        point = (self._count, copy.deepcopy(dataset.state_dict())) if task.stateful else None
+        return Piece(fetcher.collate(None, samples, derive(key, "collate"), self._count), None, asked, point)
 
     def _next(self) -> list[Any]:
         try:
@@ -85,33 +104,10 @@ class StreamReader:
             self._ended = True
             return []
         except Exception as error:
-            explained = explain(error, f"sample {self._count} of the stream")
+            shared = f", which num_workers={self._workers} share; each needs a shard" * (
+                self._workers > 1 and not self._count
+            )
+            explained = explain(error, f"sample {self._count} of the stream{shared}")
             raise explained from explained.__cause__
         self._count += 1
         return [sample]
-
-
-def stream_tasks(key: int, epoch: int, batch_size: int, workers: int) -> Iterator[StreamTask]:
-    return (StreamTask(key, epoch, batch_size, number < workers) for number in itertools.count())
-
-
-def stream_batches(
-    pieces: Iterator[Piece], workers: int, batch_size: int, drop_last: bool, collate: Callable[[list[Any], int], Any]
-) -> Iterator[tuple[Any, int]]:
-    """Each batch with its size. The workers' leftovers are joined, so only the last batch is short."""
-    rest: deque[Any] = deque()
-    ended: set[int] = set()
-    try:
-        for number, piece in enumerate(pieces):
-            if piece.rest is None:
-                yield piece.batch, batch_size
-                continue
-            rest.extend(piece.rest)
-            ended.add(number % workers)
-            if len(ended) == workers:
-                break
-    finally:
-        close(pieces)
-    while len(rest) >= (batch_size if drop_last else 1):
-        samples = [rest.popleft() for _ in range(min(batch_size, len(rest)))]
-        yield collate(samples, len(rest)), len(samples)

@@ -16,8 +16,9 @@ import torch
 
 from lit_prefetch._core import gate
 from lit_prefetch._core.ambient import Ambient
+from lit_prefetch._core.errors import blame_thread
 from lit_prefetch._core.producer import GRACE
-from lit_prefetch._workers.fetch import LONGEST_RUN, BatchTask, Fetcher, LoadedBatch
+from lit_prefetch._workers.fetch import LONGEST_RUN, BatchTask, Failure, Fetcher, LoadedBatch
 
 _MOST_THREADS = 64
 _starting = threading.Lock()
@@ -61,10 +62,14 @@ class _Batch:
                 self._errors[0] = error
             self.done.set()
 
-    def result(self) -> LoadedBatch:
-        if self._result is None:
-            raise (self._errors.pop(min(self._errors)) if self._errors else RuntimeError("the loader was closed"))
-        return self._result
+    def result(self) -> LoadedBatch | Failure:
+        if self._result is not None:
+            return self._result
+        if not self._errors:
+            raise RuntimeError("the loader was closed")
+        if not isinstance(error := self._errors.pop(min(self._errors)), Exception):
+            raise error
+        return Failure(blame_thread(error, "worker_type='process' or num_workers=0"))
 
 
 class _Growth:
@@ -111,6 +116,7 @@ class ThreadWorkers:
         self._queue: queue.SimpleQueue[tuple[_Batch, int, int] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._closed, self._pid = False, os.getpid()
+        self._passes, self._retired = 0, False
         _pools.add(self)
         self._add(count)
 
@@ -118,11 +124,12 @@ class ThreadWorkers:
     def count(self) -> int:
         return len(self._threads)
 
-    def run(self, tasks: Iterator[BatchTask], timeout: float | None) -> Iterator[LoadedBatch]:
+    def run(self, tasks: Iterator[BatchTask], timeout: float | None) -> Iterator[LoadedBatch | Failure]:
         pending: deque[_Batch] = deque()
         ambient, in_runs = Ambient(self._fetcher.device), functools.cache(self._fetcher.loads_in_runs)
         if self._growth:
             self._growth.restart()
+        self._passes += 1
         try:
             while True:
                 while self._has_room(pending) and (task := next(tasks, None)) is not None:
@@ -140,6 +147,14 @@ class ThreadWorkers:
         finally:
             for batch in pending:
                 batch.cancelled = True
+            self._passes -= 1
+            if self._retired:
+                self.retire()
+
+    def retire(self) -> None:
+        self._retired = True
+        if not self._passes:
+            self.close()
 
     def close(self) -> None:
         if self._closed or self._pid != os.getpid():

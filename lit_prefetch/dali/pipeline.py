@@ -38,7 +38,7 @@ class _Supply:
 
     def __call__(self) -> Any:
         try:
-            item = next(self.items)
+            (item := next(self.items)).check()
         except StopIteration:
             raise
         except Exception as error:  # Raised once the batches before it have come out.

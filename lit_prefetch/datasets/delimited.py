@@ -44,3 +44,16 @@ class Dialect:
                 cells = text.split(self.delimiter)[: len(cells)]  # Keep the spaces after each delimiter.
             cells[used - 1 :] = [self.delimiter.join(cells[used - 1 :])]
         return [cells[column].strip().replace("\r\n", "\n") for column in self.columns]
+
+    def column(self, texts: list[str], field: int) -> list[str] | None:
+        """One field of many records at once, or ``None`` if any of them needs ``values``."""
+        try:
+            reader = (
+                csv.reader(texts, delimiter=self.delimiter, strict=True, skipinitialspace=True) if self.quoted else None
+            )
+            at, width = self.columns[field], self.width
+            rows = (text.split(self.delimiter) for text in texts) if reader is None else reader
+            cells = [row[at].strip() for row in rows if len(row) == width]
+        except csv.Error:
+            return None
+        return cells if len(cells) == len(texts) and not any("\r" in cell for cell in cells) else None

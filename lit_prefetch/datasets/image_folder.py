@@ -1,6 +1,7 @@
 """``ImageFolder``: one folder a class."""
 
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -16,10 +17,19 @@ from lit_prefetch.datasets.records import Records
 
 _ENDINGS = "jpg jpeg jpe jfif mpo png apng webp avif bmp gif tif tiff ppm pgm pbm pnm"
 EXTENSIONS = tuple(f".{ending}" for ending in _ENDINGS.split())
+_TOOL_FOLDERS = {
+    "__MACOSX",
+    "@eaDir",
+    "#recycle",
+    "$RECYCLE.BIN",
+    "System Volume Information",
+    "lost+found",
+    "__pycache__",
+}
 
 
 def _visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
+    return not name.startswith(".") and name not in _TOOL_FOLDERS
 
 
 def _list(folder: str) -> tuple[list[str], list[str]]:
@@ -109,3 +119,9 @@ class ImageFolder(ImageRecords):
         if unknown := [name for name in folders if name not in self.class_to_idx]:
             raise DataError(f"{root} has the folders {unknown}, which are not among the classes")
         super().__init__(_FolderRecords(root, {n: self.class_to_idx[n] for n in folders}), transform, cache=cache)
+        if classes is None and (empty := [folders[n] for n in np.setdiff1d(range(len(folders)), self.targets)]):
+            warnings.warn(
+                f"{root} has the folders {empty}, which hold no images but count as classes and shift the labels; "
+                "remove them, or confirm them with classes=",
+                stacklevel=2,
+            )

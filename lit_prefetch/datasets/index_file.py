@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +28,7 @@ class _IndexRecords(Records):
 
     def __init__(self, path: str, options: Options, path_prefix: str, prompt_prefix: str) -> None:
         self.path, self.fields, self.path_prefix, self.prompt_prefix = path, options.fields, path_prefix, prompt_prefix
-        self._path_field = "img_path" if "img_path" in self.fields else self.fields[0]
+        self._path_field = options.path_field
         self._files = record_files(path, options)
         self.records_per_file = np.array([len(file.starts) for file in self._files], np.int64)
         self._parts = Parts(self.records_per_file)
@@ -61,6 +61,9 @@ class _IndexRecords(Records):
         if self.prompt_prefix and "prompt" in record:
             record["prompt"] = f"{self.prompt_prefix}{record['prompt']}"
         return record
+
+    def column(self, field: str) -> list[Any]:
+        return [value for file in self._files for value in file.column(self.fields.index(field))]
 
     def fingerprint(self) -> str:
         return digest(self.records_per_file, np.array([file.checksum for file in self._files], np.int64))
@@ -122,4 +125,4 @@ class IndexFile(ImageRecords):
     @cached_property
     def targets(self) -> NDArray[Any] | None:
         """The field ``label`` of every record, if there is one. Samplers read it."""
-        return np.array([self.records.label(i)["label"] for i in range(len(self))]) if "label" in self.fields else None
+        return np.array(cast(_IndexRecords, self.records).column("label")) if "label" in self.fields else None

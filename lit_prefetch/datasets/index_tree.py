@@ -2,13 +2,15 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import files
-from lit_prefetch.datasets.record_file import Options, RecordFile, scan_text, store_records
+from lit_prefetch.datasets.json_records import json_lines, store_records
+from lit_prefetch.datasets.record_file import Options, RecordFile
 from lit_prefetch.datasets.text import listed_names, read_text
+from lit_prefetch.datasets.text_scan import scan_text
 
 MAX_LEVELS = 8
 
@@ -28,7 +30,9 @@ def _read_json(path: str, options: Options) -> tuple[int, list[Any]]:
     return level, entries
 
 
-def _leaves(path: str, level: int, above: tuple[str, ...], options: Options) -> Iterator[tuple[str, list[Any] | None]]:
+def _leaves(
+    path: str, level: int, above: tuple[str, ...], options: Options
+) -> Iterator[tuple[str, Iterable[tuple[str, object]] | None]]:
     real = path if files.is_url(path) else os.path.realpath(path)
     if real in above:
         raise DataError(f"the index has a cycle: {' -> '.join((*above, real))}")
@@ -37,11 +41,11 @@ def _leaves(path: str, level: int, above: tuple[str, ...], options: Options) -> 
     if path.lower().endswith(".json"):
         level, entries = _read_json(path, options)
         if level == 1:
-            yield path, entries
+            yield path, ((f"{path}, entry {number}", entry) for number, entry in enumerate(entries, 1))
             return
         children = [(name, f"{path}, entry {number}") for number, name in enumerate(entries, 1)]
     elif level == 1:
-        yield path, None
+        yield path, json_lines(path, options.encoding) if path.lower().endswith((".jsonl", ".ndjson")) else None
         return
     else:
         children = listed_names(path, options.encoding)

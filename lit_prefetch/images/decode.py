@@ -126,11 +126,14 @@ class Encoded:
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
     values = np.asarray(image)
-    if image.mode == "F":
-        white = 1.0 if np.nanmax(values) <= 1 else 255.0
+    bits = getattr(image, "tag_v2", {}).get(258, (16,))[0]  # A TIFF may have 12 or 32.
+    if image.mode == "F" or bits == 32:
+        # These say nothing of their range, so the smallest usual one that holds them is taken. Floats overshoot.
+        top = np.max(values, where=np.isfinite(values), initial=0) / (2 if image.mode == "F" else 1)
+        usual = (1.0, 255.0, 65535.0) if image.mode == "F" else (255.0, 65535.0, 2.0**31 - 1)
+        white = next((white for white in usual if top <= white), 2.0 * top)
     else:
-        bits = getattr(image, "tag_v2", {}).get(258, (16,))[0]  # A TIFF may have 12 or 32.
-        white = 2.0 ** min(bits, 31) - 1
+        white = 2.0**bits - 1
     grey = Image.fromarray(np.nan_to_num(values * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if isinstance(clear := image.info.get("transparency"), int):
         grey.putalpha(Image.fromarray(np.where(values == clear, 0, 255).astype(np.uint8)))

@@ -1,6 +1,7 @@
 """``Normalize``: from uint8 to normalised floats, after the batch has reached the device."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 import torch
@@ -30,21 +31,29 @@ class Normalize:
     taken to be images in 0 to 1. ``mean`` and ``std`` are on that scale too, and default to ImageNet's.
 
     Args:
+        mean: One value a channel, or a plain number for grey or RGB images.
+        std: As ``mean``.
         key: The one field or position of the batch to look in.
         channels_last: Give the channels-last memory format in place of the contiguous one.
     """
 
     known_code = True
+    _any_channels = _range_checked = False
 
     def __init__(
         self,
-        mean: Sequence[float] = IMAGENET_MEAN,
-        std: Sequence[float] = IMAGENET_STD,
+        mean: float | Sequence[float] = IMAGENET_MEAN,
+        std: float | Sequence[float] = IMAGENET_STD,
         *,
         key: str | int | None = None,
         channels_last: bool = False,
     ) -> None:
-        self.mean, self.std = tuple(map(float, mean)), tuple(map(float, std))
+        channels = max((len(values) for values in (mean, std) if isinstance(values, Sized)), default=0)
+        self.mean, self.std = (
+            tuple(map(float, values)) if isinstance(values, Iterable) else (float(values),) * (channels or 3)
+            for values in (mean, std)
+        )
+        self._any_channels = not channels
         if len(self.mean) != len(self.std) or not self.std or min(self.std) <= 0:
             raise ValueError(f"mean and std need one value a channel, and std above 0; got {mean} and {std}")
         self.key, self.channels_last = key, channels_last
@@ -52,16 +61,20 @@ class Normalize:
     def __call__(self, batch: Any) -> Any:
         part = batch if self.key is None else batch[self.key]
         alone = {id(part), *map(id, _lists_of_images(part))}
-        shaped = [
-            value
-            for value in leaves(part)
-            if isinstance(value, torch.Tensor)
-            and value.ndim >= (3 if id(value) in alone else 4)
-            and value.shape[-3] == len(self.mean)
-        ]
-        images = [x for x in shaped if x.dtype == torch.uint8] or [x for x in shaped if x.is_floating_point()]
-        if not images:
+        tensors = [x for x in leaves(part) if isinstance(x, torch.Tensor) and x.ndim >= (3 if id(x) in alone else 4)]
+        shaped = [x for x in tensors if x.shape[-3] == len(self.mean)]
+        shaped = shaped or [x for x in tensors if x.shape[-3] == 1 and self._any_channels]
+        images, floats = [x for x in shaped if x.dtype == torch.uint8], [x for x in shaped if x.is_floating_point()]
+        if images and floats:
+            raise ValueError(
+                "Normalize found both uint8 and float tensors that could be the images; say which with key="
+            )
+        if not (images := images or floats):
             raise ValueError(f"Normalize found no tensor of N x {len(self.mean)} x H x W in the batch")
+        if floats and not self._range_checked and not floats[0].is_meta:  # Once, for it waits for the device.
+            self._range_checked = True
+            if bool(((floats[0] < -0.25) | (floats[0] > 1.25)).any()):
+                warnings.warn("Normalize got floats outside 0 to 1; they may be normalised already", stacklevel=2)
         chosen = set(map(id, images))
         return map_leaves(lambda value: self._normalize(value) if id(value) in chosen else value, batch)
 
@@ -72,7 +85,7 @@ class Normalize:
         if (
             from_a_loader
             and images.is_cpu
-            and len(self.mean) == 3
+            and images.shape[1] == 3
             and library() is not None
             and (pixels := images.permute(0, 2, 3, 1)).is_contiguous()
         ):
@@ -85,7 +98,7 @@ class Normalize:
         layout = torch.channels_last if self.channels_last and images.ndim == 4 else torch.contiguous_format
         out = images.to(torch.promote_types(images.dtype, torch.float32), memory_format=layout, copy=True)
         # Plain numbers, because a tensor of constants would have to be copied to the device and waited for.
-        for channel, mean, std in zip(out.unbind(-3), self.mean, self.std, strict=True):
+        for channel, mean, std in zip(out.unbind(-3), self.mean, self.std, strict=False):
             channel.sub_(mean * white).mul_(1 / (std * white))
         return out
 

@@ -2,9 +2,10 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import Indices, keys_at, shuffled
@@ -23,14 +24,24 @@ class AspectBuckets(Sampler):
         sizes: Each image's (height, width). The default is the dataset's ``image_sizes``.
     """
 
+    known_code = True
+
     def __init__(self, buckets: Sequence[Sequence[int]], *, sizes: ArrayLike | None = None) -> None:
         if not len(buckets) or any(np.shape(bucket) != (2,) for bucket in buckets):
             raise ValueError(f"buckets must be a list of (height, width) pairs, not {buckets!r}")
         self.buckets = [(check_int("a bucket's height", h), check_int("a bucket's width", w)) for h, w in buckets]
         self.sizes = None if sizes is None else np.asarray(sizes)
 
+    def _sizes(self, dataset: object) -> NDArray[Any] | None:
+        return (
+            column(dataset, lambda d: getattr(d, "image_sizes", None)) if self.sizes is None else np.asarray(self.sizes)
+        )
+
+    def inputs(self, dataset: object) -> list[object]:
+        return [self.buckets, self._sizes(dataset)]
+
     def _assign(self, dataset: Indexed) -> Indices:
-        sizes = column(dataset, lambda d: getattr(d, "image_sizes", None)) if self.sizes is None else self.sizes
+        sizes = self._sizes(dataset)
         if sizes is None or sizes.shape[1:] != (2,) or (sizes <= 0).any():
             raise ValueError(
                 "AspectBuckets needs a positive (height, width) for each image: pass sizes=, "
@@ -43,7 +54,7 @@ class AspectBuckets(Sampler):
         return np.asarray(ranked[np.searchsorted(between, np.log(sizes[:, 0] / sizes[:, 1]))], np.int64)
 
     def plan(self, spec: EpochSpec) -> Order:
-        bucket_of: Indices = spec.once(self, lambda: self._assign(spec.dataset))
+        bucket_of: Indices = self._assign(spec.dataset)
         take = table(np.lexsort((keys_at(spec.key(spec.epoch), np.arange(len(bucket_of))), bucket_of)))
         batch, first, steps = spec.global_batch, 0, []
         for bucket, count in enumerate(np.bincount(bucket_of).tolist()):

@@ -10,12 +10,16 @@ from lit_prefetch.samplers.order import EpochSpec, Flat, Order, Sampler, chain
 class Sequential(Sampler):
     """Every sample once, in order, sharded by rank."""
 
+    known_code = True
+
     def plan(self, spec: EpochSpec) -> Order:
         return Flat(spec, len(spec.dataset), np.arange)
 
 
 class Shuffle(Sampler):
     """Every sample once, in a new order each epoch, sharded by rank."""
+
+    known_code = True
 
     def plan(self, spec: EpochSpec) -> Order:
         size = len(spec.dataset)
@@ -24,6 +28,8 @@ class Shuffle(Sampler):
 
 class Replicated(Sampler):
     """Every rank gets every sample, in the same batches."""
+
+    known_code = True
 
     def __init__(self, *, shuffle: bool = True) -> None:
         self.shuffle = shuffle
@@ -37,6 +43,8 @@ class Replicated(Sampler):
 
 class MultiFold(Sampler):
     """One epoch is ``num_folds`` passes, each shuffled on its own. No pass returns in another epoch."""
+
+    known_code = True
 
     def __init__(self, num_folds: int) -> None:
         self.num_folds = check_int("num_folds", num_folds)

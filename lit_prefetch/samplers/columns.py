@@ -37,9 +37,13 @@ def _labels(dataset: Indexed) -> Any:
     return getattr(dataset, "labels", None) if targets is None else targets
 
 
+def labels_of(dataset: object) -> NDArray[Any] | None:
+    return column(dataset, _labels)
+
+
 def class_numbers(dataset: Indexed, labels: NDArray[Any] | None, sampler: object) -> Indices:
     """Each sample's class, numbered from 0."""
-    labels = column(dataset, _labels) if labels is None else labels
+    labels = labels_of(dataset) if labels is None else np.asarray(labels)
     if labels is None or labels.ndim != 1:
         raise ValueError(
             f"{type(sampler).__name__} needs one label a sample: pass labels=, "

@@ -1,8 +1,10 @@
 """A user's torch sampler or batch sampler, as a global order."""
 
+import copy
 import functools
 import inspect
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -10,13 +12,16 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
+from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.private_rng import seeded
 from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, Sampler, table
 
 # How many entries of a sampler without a length are drawn at a time.
 _CHUNK = 1 << 14
+_PLAIN_SAMPLERS = (RandomSampler, SequentialSampler, WeightedRandomSampler, SubsetRandomSampler, range)
 
 
 def as_sampler(sampler: object, *, batches: bool | None = None) -> Sampler:
@@ -54,9 +59,38 @@ def _layers(sampler: object) -> Iterator[Any]:
 
 
 def _array(entries: list[Any]) -> Any:
-    entries = [entry.item() if isinstance(entry, torch.Tensor | np.generic) else entry for entry in entries]
+    entries = [
+        entry.item() if isinstance(entry, torch.Tensor | np.generic) and not entry.ndim else entry for entry in entries
+    ]
     numbers = all(type(entry) is int for entry in entries)
     return np.fromiter(entries, np.int64 if numbers else object, len(entries))
+
+
+class EpochWatch:
+    """Takes the place of a sampler's ``set_epoch``, so that a loader learns of an epoch that was chosen there."""
+
+    def __init__(self, sampler: object) -> None:
+        self._sampler, self._own = sampler, vars(sampler).get("set_epoch")
+        before = getattr(sampler, "epoch", None)
+        self.chosen = before if type(before) is int and before > 0 else None
+
+    @property
+    def real(self) -> Callable[[int], object] | None:
+        method = getattr(type(self._sampler), "set_epoch", None)
+        return self._own or (None if method is None else functools.partial(method, self._sampler))
+
+    def __call__(self, epoch: int) -> None:
+        self.chosen = check_int("epoch", epoch, 0)
+        if (real := self.real) is not None:
+            real(epoch)
+
+    def forget(self) -> None:
+        self.chosen = None
+
+
+def _set_epoch_of(layer: object) -> Callable[[int], object] | None:
+    method = getattr(layer, "set_epoch", None)
+    return method.real if isinstance(method, EpochWatch) else method if callable(method) else None
 
 
 class Foreign(Sampler):
@@ -71,6 +105,52 @@ class Foreign(Sampler):
 
     def __repr__(self) -> str:
         return type(self._sampler).__name__
+
+    @property
+    def given(self) -> object:
+        """The user's object, once there is one."""
+        return self._sampler
+
+    def watch_epochs(self) -> list[EpochWatch]:
+        layers = [vars(layer) for layer in _layers(self._sampler) if hasattr(layer, "__dict__")]
+        for layer in _layers(self._sampler):
+            if hasattr(layer, "__dict__") and not isinstance(vars(layer).get("set_epoch"), EpochWatch):
+                vars(layer)["set_epoch"] = EpochWatch(layer)
+        return [layer["set_epoch"] for layer in layers]
+
+    def is_lazy(self) -> bool:
+        return not isinstance(self._sampler, Sized | Sampler)
+
+    def _yields_batches(self, head: list[Any]) -> bool:
+        if self._batches is None and head:
+            declared = isinstance(self._sampler, BatchSampler) or hasattr(self._sampler, "batch_size")
+            self._batches = isinstance(head[0], list | range) or getattr(head[0], "ndim", 0) > 0
+            self._batches |= isinstance(head[0], tuple) and declared
+            if not self._batches and isinstance(head[0], tuple) and all(isinstance(n, int) for n in head[0]):
+                warnings.warn(
+                    f"{self!r} yields tuples, and each is taken for one sample's key, as in DataLoader. If they are "
+                    "batches, pass it as batch_sampler=.",
+                    stacklevel=2,
+                )
+        return bool(self._batches)
+
+    def count_steps(self, spec: EpochSpec) -> int | None:
+        """By its ``len``, as in DataLoader: a draw would move a generator of its own on."""
+        if not isinstance(self._sampler, Sized):
+            return None
+        if self._batches is None and type(self._sampler) not in _PLAIN_SAMPLERS:
+            try:
+                clone: Any = copy.deepcopy(self._sampler, {id(spec.dataset): spec.dataset})
+            except Exception:
+                clone = self._sampler
+            with seeded(spec.key(spec.epoch)):
+                self._yields_batches(list(itertools.islice(clone, 1)))
+        for layer in _layers(self._sampler):
+            if (set_epoch := _set_epoch_of(layer)) is not None:
+                set_epoch(spec.epoch)
+        with seeded(spec.key(spec.epoch)):
+            full, rest = divmod(len(self._sampler), spec.world_size if self._batches else spec.global_batch)
+        return full + bool(rest and not spec.drop_last)
 
     def is_pure(self) -> bool:
         return False
@@ -96,8 +176,8 @@ class Foreign(Sampler):
         """A generator that ran on from epoch to epoch could not be resumed, so a copy stands in for it."""
         with ExitStack() as stack:
             for layer in _layers(self._sampler):
-                if callable(getattr(layer, "set_epoch", None)):
-                    layer.set_epoch(epoch)
+                if (set_epoch := _set_epoch_of(layer)) is not None:
+                    set_epoch(epoch)
                 elif isinstance(own := getattr(layer, "generator", None), torch.Generator):
                     stack.callback(setattr, layer, "generator", own)
                     layer.generator = torch.Generator(own.device).set_state(own.get_state())
@@ -113,9 +193,7 @@ class Foreign(Sampler):
         with seeded(key), self._at_epoch(spec.epoch):
             rest = iter(self._sampler)
             head = list(rest if sized else itertools.islice(rest, _CHUNK))
-        batches = self._batches
-        if batches is None:
-            batches = bool(head) and (isinstance(head[0], list | range) or getattr(head[0], "ndim", 0) > 0)
+        batches = self._yields_batches(head)
         if sized and not batches:
             return Flat(spec, len(head), table(_array(head)))
 

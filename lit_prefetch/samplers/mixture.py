@@ -48,6 +48,17 @@ class Mixture(Sampler):
         self.keep_order = keep_order
         self.steps_per_epoch = None if steps_per_epoch is None else check_int("steps_per_epoch", steps_per_epoch)
 
+    def inputs(self, dataset: Any) -> list[object]:
+        inner = (
+            value
+            for name, sampler in self.samplers.items()
+            for value in (len(dataset[name]), *sampler.inputs(dataset[name]))
+        )
+        return [*super().inputs(dataset), *inner]
+
+    def is_lazy(self) -> bool:
+        return not self.is_pure()  # A source's sampler is drawn whenever that source runs out.
+
     def is_pure(self) -> bool:
         return all(sampler.is_pure() for sampler in self.samplers.values())
 

@@ -21,6 +21,8 @@ class MultiLevel(Sampler):
         endless: Make one epoch that never ends.
     """
 
+    known_code = True
+
     def __init__(self, *, files_at_once: int = 8, steps_per_epoch: int | None = None, endless: bool = False) -> None:
         if endless and steps_per_epoch is not None:
             raise ValueError("MultiLevel takes steps_per_epoch or endless, not both")

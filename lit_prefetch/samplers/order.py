@@ -1,9 +1,10 @@
 """The global order of an epoch, and the one place where it is cut into ranks' batches."""
 
 import itertools
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -28,8 +29,6 @@ class EpochSpec:
     rank: int = 0
     world_size: int = 1
     drop_last: bool = False
-    # Kept by the loader from epoch to epoch, for what a sampler reads from the dataset once.
-    memo: dict[Any, Any] = field(default_factory=dict)
 
     @property
     def global_batch(self) -> int:
@@ -37,12 +36,6 @@ class EpochSpec:
 
     def key(self, *parts: int | str) -> int:
         return derive(self.seed, "order", *parts)
-
-    def once(self, owner: object, compute: Callable[[], Any]) -> Any:
-        key = (id(owner), id(self.dataset), len(self.dataset))
-        if key not in self.memo:
-            self.memo[key] = compute()
-        return self.memo[key]
 
 
 @dataclass(frozen=True)
@@ -166,6 +159,19 @@ def chain(size: int, one_pass: Callable[[int], Take], first: int = 0) -> Take:
     return take
 
 
+def inputs_mark(sampler: "Sampler", dataset: object) -> list[object]:
+    """Changes with a sampler's inputs, even where an array is filled in place."""
+    values = sampler.inputs(dataset)
+    return [
+        zlib.crc32(v.tobytes())
+        if isinstance(v, np.ndarray)
+        else id(v)
+        if hasattr(v, "__len__") and len(v) > 64
+        else repr(v)
+        for v in values
+    ]
+
+
 def table(indices: Indices) -> Take:
     return lambda start, stop: indices[start:stop]
 
@@ -187,6 +193,18 @@ class Sampler:
             raise TypeError(f"{type(self).__name__}.indices must return a flat list of whole numbers")
         return Flat(spec, len(indices), table(indices))
 
+    def count_steps(self, spec: EpochSpec) -> int | None:
+        """The steps of an epoch, if they are known without making its order."""
+        return None
+
+    def inputs(self, dataset: Any) -> list[object]:
+        """The values that the order is known to depend on."""
+        return list(vars(self).values())
+
+    def is_lazy(self) -> bool:
+        """Whether a user's code is still being drawn from while the order is walked."""
+        return False
+
     def prepare(self, spec: EpochSpec) -> None:
         """Called first, with the true rank and world size."""
 
@@ -207,9 +225,12 @@ class Sampler:
         return f"{type(self).__name__}({', '.join(options)})"
 
 
-def plan_epoch(sampler: Sampler, spec: EpochSpec) -> tuple[Order, EpochSpec]:
-    """The order, and the spec to cut it by: that of a lone rank where the ranks do not divide it."""
+def cutting_spec(sampler: Sampler, spec: EpochSpec) -> EpochSpec:
+    """The spec to cut the order by: that of a lone rank where the ranks do not divide it."""
     sampler.prepare(spec)
-    if not sampler.is_sharded(spec.world_size):
-        spec = replace(spec, rank=0, world_size=1)
+    return spec if sampler.is_sharded(spec.world_size) else replace(spec, rank=0, world_size=1)
+
+
+def plan_epoch(sampler: Sampler, spec: EpochSpec) -> tuple[Order, EpochSpec]:
+    spec = cutting_spec(sampler, spec)
     return sampler.plan(spec), spec

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import uniform
 from lit_prefetch._core.sample import Indexed
-from lit_prefetch.samplers.columns import class_numbers, one_each
+from lit_prefetch.samplers.columns import class_numbers, labels_of, one_each
 from lit_prefetch.samplers.order import EpochSpec, Flat, Order, Sampler, table
 
 
@@ -32,6 +32,8 @@ class Weighted(Sampler):
         num_samples: The length of an epoch over all ranks. The default is the dataset's.
     """
 
+    known_code = True
+
     def __init__(
         self,
         weights: ArrayLike | None = None,
@@ -49,14 +51,17 @@ class Weighted(Sampler):
 
     def _weights(self, dataset: Indexed) -> NDArray[Any]:
         if self.weights is not None:
-            return one_each("weights", self.weights, dataset)
+            return one_each("weights", checked_weights(self.weights), dataset)
         classes = class_numbers(dataset, self.labels, self)
         return np.asarray(1.0 / np.bincount(classes)[classes])
+
+    def inputs(self, dataset: object) -> list[object]:
+        return [*super().inputs(dataset), labels_of(dataset) if self.weights is None and self.labels is None else None]
 
     def plan(self, spec: EpochSpec) -> Order:
         key = spec.key(spec.epoch)
         if self.replacement:
-            cumulative = spec.once(self, lambda: np.cumsum(self._weights(spec.dataset)))
+            cumulative = np.cumsum(self._weights(spec.dataset))
             size = self.num_samples or len(spec.dataset)
             return Flat(spec, size, lambda start, stop: pick(cumulative, uniform(key, start, stop)))
         weights = self._weights(spec.dataset)

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import psutil
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from lit_prefetch import DataError, Loader
-from lit_prefetch.datasets import IndexFile
+from lit_prefetch.datasets import IndexFile, text_scan
 
 CLEAN = "a.jpg,a cat, asleep\nb.jpg,café\n"
 RECORDS = [{"img_path": "a.jpg", "prompt": "a cat, asleep"}, {"img_path": "b.jpg", "prompt": "café"}]
@@ -47,6 +49,11 @@ def index(level, *entries):
         ("i.csv", '"img_path","prompt"\n"a.jpg","a cat, asleep"\n"",""\nb.jpg,"café"', {}),
         ("i.csv", 'id,prompt,img_path,,\n1,"a cat, asleep",a.jpg,,\n2,café,b.jpg,,', {}),
         ("i.tsv", 'a.jpg\t"a cat, asleep"\nb.jpg\tcafé', {}),
+        ("i.jsonl", "\n".join(map(json.dumps, RECORDS)) + "\n\n", {}),
+        ("i.csv", "prompt;img_path\na cat, asleep;a.jpg\ncafé;b.jpg\n", {}),
+        ("i.csv", "img_path\tprompt\na.jpg\ta cat, asleep\nb.jpg\tcafé\n", {}),
+        ("i.csv", '\ufeffimg_path,prompt\r\na.jpg,"a cat, asleep"\r\n\ufeff"Img Path",Prompt\r\nb.jpg,café\r\n', {}),
+        ("i.csv", '\ufeffa.jpg,"a cat, asleep"\r\n\ufeffb.jpg,café\r\n', {}),
         ("i.json", index(1, "a.jpg,a cat, asleep", "", RECORDS[1]), {}),
     ],
 )
@@ -73,6 +80,13 @@ def test_quotes():
         ("i.csv", 'a.jpg,"open\nb.jpg,"dog" here\n', "line 1: a quote is never closed"),
         ("i.txt", "cat,a.jpg\ndog,b.jpg", r"line 1.*column 2.*fields="),
         ("i.txt", "\n", "no records"),
+        ("i.tsv", 'a.jpg\t"open\n' + "b.jpg\tdog\n" * 100 + 'c.jpg\tshut"\n', "line 1: a quote is never closed"),
+        ("i.csv", CLEAN * 9 + "c.jpg,one\rd.jpg,two\n", "line 19: a lone CR"),
+        ("i.csv", "img_path,prompt,id\n" + "a.jpg,cat,1\n" * 20 + "b.jpg,a dog, asleep,2\n", "line 22: too many"),
+        ("i.csv", CLEAN * 9 + ",no path\n", "line 19: img_path is empty"),
+        ("i.csv", "img_path,prompt\n" + CLEAN * 9 + "prompt,img_path\ndog,c.jpg\n", "line 20: a second header"),
+        ("i.jsonl", '{"img_path": "a.jpg", "prompt": null}', "line 1: prompt is null"),
+        ("i.jsonl", '["a.jpg", "cat"]\n{', "line 2: not valid JSON"),
         ("i.json", "{", "line 1: not valid JSON"),
         ("i.json", "[]", "index_level"),
         ("i.json", index(1, {"img_path": "a"}), "entry 1"),
@@ -126,6 +140,7 @@ def private_memory(_):
 
 def test_records_cost_no_objects_and_workers_memory_stays_flat():
     path = write("big.txt", "".join(f"images/{n:08}.jpg,prompt number {n}\n" for n in range(500_000)))
+    IndexFile(path)  # The scan is slow to trace, and the cache gives the same arrays.
     tracemalloc.start()
     data = IndexFile(path)
     held = tracemalloc.get_traced_memory()[0]
@@ -134,3 +149,40 @@ def test_records_cost_no_objects_and_workers_memory_stays_flat():
     with Loader(data, 5000, True, num_workers=2, collate_fn=private_memory, multiprocessing_context="fork") as loader:
         sizes = list(loader)
     assert len(sizes) == 100 and max(sizes[-10:]) - max(sizes[:10]) < 4 << 20
+
+
+def test_a_file_that_loses_a_line_never_gives_shifted_records():
+    lines = [f"{n}.jpg,prompt {n}\n" for n in range(9)]
+    data = IndexFile(write("i.txt", "".join(lines)))
+    write("i.txt", "".join(lines[:3] + lines[4:]))
+    assert data[2]["img_path"] == "2.jpg"
+    for number in range(3, 9):
+        with pytest.raises(DataError, match="has changed"):
+            data[number]
+
+
+CELLS = ["cat", '"a, b"', '"say ""hi"""', ' "spaced"', "é\xa0", '5" nail', "", '"two\nlines"', "tab\there", "x "]
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(["a.jpg", '"b c.png"', " é.jpg"]), *[st.sampled_from(CELLS)] * 2), min_size=1),
+    st.booleans(),
+)
+@settings(deadline=None, suppress_health_check=list(HealthCheck))
+def test_the_fast_paths_agree_with_the_careful_ones(monkeypatch, rows, crlf):
+    lines = ["img_path,label,prompt", *["a.jpg,1,x"] * 11, *map(",".join, rows), ""]
+    path, fields = write("i.csv", ("\r\n" if crlf else "\n").join(lines)), ("img_path", "label", "prompt")
+    fast = IndexFile(path, fields)
+    with monkeypatch.context() as patch:
+        patch.setattr(text_scan._Scan, "_ordinary", lambda self: lambda raw: None)
+        careful = IndexFile(path, fields)
+    assert (list(fast), fast.fingerprint()) == (list(careful), careful.fingerprint())
+    assert fast.targets.tolist() == [record["label"] for record in careful]
+
+
+def test_a_long_file_is_scanned_once(monkeypatch):
+    path = write("i.csv", "prompt,img_path\n" + "".join(f"{'long ' * 40},{n}.jpg\n" for n in range(6000)))
+    first = IndexFile(path)
+    monkeypatch.setattr(text_scan, "_scan", None)
+    second = IndexFile(path)
+    assert (second[5999], second.fingerprint()) == (first[5999], first.fingerprint())

@@ -38,7 +38,11 @@ def fit(data, **options):
 @pytest.mark.parametrize("overlap", [True, False])
 @pytest.mark.parametrize("workers", [{}, {"num_workers": 2, "worker_type": "thread"}, {"num_workers": 2}])
 def test_epochs_are_the_loaders_whatever_the_workers_and_overlap(workers, overlap):
-    seen = fit(module(val=Numbers(5), overlap_epochs=overlap, **workers), max_epochs=3, val_check_interval=2)
+    seen = fit(
+        module(val=Numbers(5), overlap_epochs=overlap, persistent_workers=True, **workers),
+        max_epochs=3,
+        val_check_interval=2,
+    )
     loader = Loader(Numbers(10, True), 4, True, seed=1)
     assert seen["train"] == plain([batch for _ in range(3) for batch in loader])
     assert flat(seen["val"]) == list(range(5)) * 4
@@ -124,7 +128,7 @@ def test_the_next_epoch_and_validation_are_ready_early_and_nothing_more_is_loade
             until(lambda: len(train._loaded) == 16 and len(val._loaded) == 8)
 
     wait = LambdaCallback(on_train_batch_end=before_the_first_epoch_ends)
-    fit(module(train, val), callbacks=[wait], num_sanity_val_steps=0)
+    fit(module(train, val, persistent_workers=True), callbacks=[wait], num_sanity_val_steps=0)
     assert (len(train._loaded), len(val._loaded)) == (16, 16)
 
 
@@ -133,11 +137,11 @@ class ByEpoch(Numbers):
         self.first = 100 * epoch
 
 
-@pytest.mark.parametrize("why", ["set_epoch", "reload", "by_hand"])
+@pytest.mark.parametrize("why", ["set_epoch", "reload", "by_hand", "unknown"])
 def test_overlap_is_off_where_data_may_change(why):
     train, loaded = (ByEpoch if why == "set_epoch" else Numbers)(8), []
     look = LambdaCallback(on_train_epoch_end=lambda *_: until(producers_are_idle) or loaded.append(len(train._loaded)))
-    data = module(train, overlap_epochs=why != "by_hand")
+    data = module(train, overlap_epochs=why != "by_hand", persistent_workers=why != "unknown" or "auto")
     seen = fit(data, callbacks=[look], reload_dataloaders_every_n_epochs=int(why == "reload"))
     assert loaded == [8, 16] and min(flat(seen["train"][2:])) == 100 * (why == "set_epoch")
 
@@ -148,7 +152,7 @@ def test_batches_loaded_early_are_dropped_if_the_dataset_was_changed(workers):
     change = LambdaCallback(
         on_train_epoch_start=lambda t, _: until(producers_are_idle) or setattr(train, "first", 100 * t.current_epoch)
     )
-    seen = fit(module(train, num_workers=workers), callbacks=[change])
+    seen = fit(module(train, num_workers=workers, persistent_workers=True), callbacks=[change])
     assert sorted(flat(seen["train"][2:])) == list(range(100, 108))
 
 

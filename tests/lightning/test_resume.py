@@ -50,15 +50,20 @@ class SaveEverywhere(Callback):
     """Saves at every kind of point, and notes how many batches had been trained on."""
 
     def __init__(self):
-        self.saved = []
+        self.saved, self.validations, self.validated = [], 0, {}
 
     def save(self, trainer, model, *_):
         if not trainer.sanity_checking:
             self.saved.append((f"{len(self.saved)}.ckpt", len(model.seen["train"])))
+            self.validated[self.saved[-1][0]] = self.validations
             trainer.save_checkpoint(self.saved[-1][0])
 
+    def on_validation_end(self, trainer, model):
+        self.validations += not trainer.sanity_checking
+        self.save(trainer, model)
+
     on_train_epoch_start = on_train_batch_start = on_train_batch_end = on_train_epoch_end = save
-    on_validation_batch_end = on_validation_end = save
+    on_validation_start = on_validation_batch_end = save
 
 
 def stateful():
@@ -72,11 +77,11 @@ def combined():
 
 POINTS = {
     "no_validation": (module, {}),
-    "validation": (lambda: module(val=Numbers(6)), {}),
+    "validation": (lambda: module(val=Numbers(6)), {"num_sanity_val_steps": 0}),
     "max_steps": (lambda: module(val=Numbers(2)), {"max_steps": 8, "max_epochs": -1}),
     "one_cycle": (module, {"one_cycle": True}),
     "limit": (module, {"limit_train_batches": 2}),
-    "mid_epoch_validation": (lambda: module(val=Numbers(6)), {"val_check_interval": 3}),
+    "mid_epoch_validation": (lambda: module(val=Numbers(6)), {"val_check_interval": 3, "num_sanity_val_steps": 0}),
     "reload": (module, {"reload_dataloaders_every_n_epochs": 1}),
     "stream": (lambda: module(Stream(10), Numbers(2)), {}),
     "stream_alone": (lambda: module(Stream(10)), {}),
@@ -98,8 +103,8 @@ def test_every_point_of_a_run_resumes_exactly(name):
         resumed = fit(data(), path, callbacks=ours, **options)
         assert resumed.seen["train"] == unbroken.seen["train"][trained:], path
         assert resumed.weights() == unbroken.weights(), path
-        if name.endswith("validation"):
-            assert len(flat(resumed.seen["val"])) % 6 == 0, path
+        if name.endswith("validation"):  # All the validations that had not ended, and no other.
+            assert flat(resumed.seen["val"]) == list(range(6)) * (saver.validations - saver.validated[path]), path
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -246,3 +251,47 @@ def test_the_first_resumed_epoch_has_its_own_order_with_workers():
 
     fit(loader(), max_epochs=1, save="one.ckpt")
     assert fit(loader(), "one.ckpt", callbacks=[PrefetchCallback()]).seen["train"] == fit(loader()).seen["train"][3:]
+
+
+def test_a_stop_in_mid_accumulation_and_a_later_checkpoint():
+    options = {"accumulate_grad_batches": 3, "max_epochs": 1}
+    stop = LambdaCallback(on_train_batch_end=lambda t, m, *_: setattr(t, "should_stop", len(m.seen["train"]) == 4))
+    unbroken = fit(module(Numbers(12), batch_size=2), **options)
+    fit(module(Numbers(12), batch_size=2), callbacks=[stop], save="stopped.ckpt", **options)
+    resumed = fit(module(Numbers(12), batch_size=2), "stopped.ckpt", **options)
+    assert (resumed.seen["train"], resumed.weights()) == (unbroken.seen["train"][3:], unbroken.weights())
+
+
+def test_a_validation_that_sigterm_broke_off_runs():
+    def data():
+        return module(val=Numbers(12))
+
+    term = LambdaCallback(on_validation_batch_end=lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    options = {"num_sanity_val_steps": 0, "enable_checkpointing": True}
+    with pytest.raises(SystemExit):
+        fit(data(), callbacks=[term, OnExceptionCheckpoint(".")], **options)
+    resumed, unbroken = fit(data(), "on_exception.ckpt", **options), fit(data(), **options)
+    assert (resumed.seen["train"], resumed.seen["val"]) == (unbroken.seen["train"][4:], unbroken.seen["val"])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_litdatas_loader_resumes_from_every_point(workers, tmp_path):
+    litdata = pytest.importorskip("litdata")
+    from litdata.streaming import Cache
+
+    cache = Cache(str(tmp_path / "chunks"), chunk_size=4)
+    for number in range(12):
+        cache[number] = torch.tensor([number, 0.0, 0.0])
+    cache.done(), cache.merge()
+
+    def loader():
+        data = litdata.StreamingDataset(str(tmp_path / "chunks"), shuffle=True)
+        return litdata.StreamingDataLoader(data, batch_size=4, num_workers=workers)
+
+    saver = SaveEverywhere()
+    unbroken = fit(loader(), callbacks=[saver, PrefetchCallback()], max_epochs=3).seen["train"]
+    assert unbroken[:3] != unbroken[3:6]
+    for path, trained in saver.saved[8 : 16 : 1 + 2 * workers]:
+        assert fit(loader(), path, callbacks=[PrefetchCallback()], max_epochs=3).seen["train"] == unbroken[trained:], (
+            path
+        )

@@ -118,7 +118,7 @@ def test_a_death_in_the_middle_of_sending_a_batch(children):
 
 
 def test_workers_that_died_between_passes_are_replaced(children, caplog):
-    with nothing_left(), Loader(Numbers(8, noisy=True), 2, num_workers=2, seed=0) as loader:
+    with nothing_left(), Loader(Numbers(8, noisy=True), 2, num_workers=2, seed=0, persistent_workers=True) as loader:
         first = plain(list(loader))
         kill(children()[:1])
         loader.set_epoch(0)

@@ -75,7 +75,7 @@ def test_processes_seed_numpy_and_random_for_each_sample():
 def test_workers_run_at_the_same_time_and_persist(kind):
     barrier = multiprocessing.Barrier(2, timeout=20)
     data = Computed(lambda _: (barrier.wait(), f"{os.getpid()} {threading.get_ident()}")[1], 4)
-    first, second = epochs(Loader(data, num_workers=2, worker_type=kind))
+    first, second = epochs(Loader(data, num_workers=2, worker_type=kind, persistent_workers=True))
     assert len({name for batch in first + second for name in batch}) == 2
 
 
@@ -121,8 +121,8 @@ def test_a_datasets_own_hooks(workers):
     assert epochs(Loader(Hooked(3), 2, **workers)) == [[[epoch, started, 2], [epoch, started, 1]] for epoch in (0, 1)]
 
 
-def test_process_workers_follow_a_change_to_the_dataset():
-    with nothing_left(), Loader(Numbers(2), 2, num_workers=1) as loader:
+def test_kept_process_workers_follow_a_changed_attribute():
+    with nothing_left(), Loader(Numbers(2), 2, num_workers=1, persistent_workers=True) as loader:
         assert flat(loader) == [0, 1]
         loader.dataset.first = 5
         assert flat(loader) == [5, 6]

@@ -1,0 +1,53 @@
+"""Records of a JSON or JSON Lines index, written to the cache a line each so that none stays in memory."""
+
+import io
+import json
+import zlib
+from array import array
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from lit_prefetch._core.errors import DataError
+from lit_prefetch._storage import disk_cache
+from lit_prefetch.datasets.delimited import Dialect
+from lit_prefetch.datasets.record_file import Options, RecordFile, compact
+from lit_prefetch.datasets.text import read_text
+from lit_prefetch.datasets.text_scan import too_few_fields
+
+
+def json_lines(path: str, encoding: str | None) -> Iterator[tuple[str, object]]:
+    for number, line in enumerate(read_text(path, encoding).split("\n"), 1):
+        if line := line.lstrip("\ufeff").strip():
+            try:
+                yield f"{path}, line {number}", json.loads(line)
+            except json.JSONDecodeError as error:
+                raise DataError(f"{path}, line {number}: not valid JSON ({error.msg})") from None
+
+
+def store_records(path: str, records: Iterable[tuple[str, object]], options: Options) -> RecordFile:
+    """Each record comes with its place, for messages."""
+    fields = options.fields
+    dialect = Dialect(options.delimiter or ",", False, tuple(range(len(fields))), len(fields))
+    starts, lengths, marks, lines = array("Q"), array("I"), array("I"), io.BytesIO()
+    for where, record in records:
+        if isinstance(record, str):
+            if not record.replace(dialect.delimiter, "").strip():
+                continue
+            if (values := dialect.values(record)) is None:
+                raise too_few_fields(where, record, dialect, fields)
+        elif isinstance(record, dict) and all(field in record for field in fields):
+            values = [record[field] for field in fields]
+        elif isinstance(record, list) and len(record) == len(fields):
+            values = record
+        else:
+            raise DataError(f"{where}: {record!r:.80} does not hold {', '.join(fields)}; mend it, or pass fields=")
+        for field, value in zip(fields, values, strict=True):
+            if (field == options.path_field and value in (None, "")) or (field == "prompt" and value is None):
+                raise DataError(f"{where}: {field} is {json.dumps(value)}; fill it in, or remove the record")
+        starts.append(lines.tell())
+        marks.append(zlib.crc32(line := json.dumps(values).encode()))
+        lengths.append(lines.write(line + b"\n") - 1)
+    checksum = zlib.crc32(lines.getbuffer())
+    readable = disk_cache.derived(path, f"records-v1/{checksum:08x}", lambda file: file.write(lines.getbuffer()))
+    return RecordFile(path, readable, compact(starts), compact(lengths), np.array(marks, np.uint32), checksum, None)

@@ -1,0 +1,1 @@
+"""Ordinary inputs about which a guess would give a wrong batch."""
