@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.cases import SUITES
+from benchmarks.cases import FIGURES, SUITES
 from benchmarks.data import prepare
 
 
@@ -84,7 +84,8 @@ def main():
                     results[name].append(result)
                 else:
                     del results[name]
-        gil = [in_fresh_process("gil", work, 0) for _ in range(options.rounds * ("gil" in options.suites))]
+        wanted = [name for name in FIGURES if name in options.suites and not options.only]
+        figures = [[in_fresh_process(name, work, 0) for _ in range(options.rounds)] for name in wanted]
         errors = in_fresh_process("error", work, 0) if "ours" in results else None
 
     print("| Run | Samples/s, or steps/s in fit | First batch, ms | PSS, MiB |\n|---|---|---|---|")
@@ -105,8 +106,9 @@ def main():
             f"{row.target}, {'met' if statistics.median(ratios) >= row.target else 'missed'}" if row.target else ""
         )
         print(f"| {row.title} | {spread(ratios, 2)} | {verdict} |")
-    for title in gil[0] if gil and all(gil) else ():
-        print(f"| {title} | {spread([run[title] for run in gil], 2)} | |")
+    for runs in filter(all, figures):
+        for title in runs[0]:
+            print(f"| {title} | {spread([run[title] for run in runs], 2)} | |")
     if errors:
         print(f"\nMean absolute error against Pillow, of 255: {errors['photos']:.3f}; at 12 MP {errors['large']:.3f}")
     if options.chart:

@@ -32,6 +32,12 @@ LOADERS = {
     "stock_latency": ("stock_latency", {"workers": 16}),
     "stock_latency_64": ("stock_latency", {"workers": 64}),
 }
+STORED = {
+    **{name: (name, {}) for name in ("ours_tar", "ours_parquet", "webdataset", "datasets", "litdata")},
+    "ours_many_tars": ("ours_tar", {"shards": 80}),
+}
+# These suites also give figures that are ratios already.
+FIGURES = ("gil", "storage")
 
 
 class Comparison(NamedTuple):
@@ -74,6 +80,14 @@ SUITES = {
             ("fit: nothing to fuse", "nothing_to_fuse", 0.97),
         )
     ],
+    "storage": [
+        Comparison("Our ImageFolder, from tar shards", "ours_tar", "ours", 0.9),
+        Comparison("Our ImageFolder, from Parquet", "ours_parquet", "ours", 0.9),
+        Comparison("webdataset, both from tar shards", "ours_tar", "webdataset", 2),
+        Comparison("datasets, both from Parquet", "ours_parquet", "datasets", 2),
+        Comparison("litdata on its own format, ours from tar shards", "ours_tar", "litdata", 1.5),
+        Comparison("8 shards, from 80", "ours_many_tars", "ours_tar"),
+    ],
     "gil": [],
     "fit": [
         Comparison(title, f"ours:{name}", f"stock:{name}", target)
@@ -94,15 +108,17 @@ def run(name, work, seconds):
         if case in (scripts := import_module("benchmarks.fused")).SCRIPTS:
             return scripts.measure(case, work, side == "ours")
         return getattr(import_module("benchmarks.fit"), case)(work, side == "ours")
-    if name == "gil":
-        return import_module("benchmarks.gil").measure(work)
+    os.environ["LIT_PREFETCH_CACHE"] = str(work / "cache")
+    if name in FIGURES:
+        return import_module(f"benchmarks.{name}").measure(work)
     if name == "release":
         sys.path.insert(0, str(work / "release"))
     loaders = import_module("benchmarks.loaders")
     if name == "error":
         return {folder: loaders.error_against_pillow(work, folder) for folder in ("photos", "large")}
-    function, options = LOADERS[name]
-    return loaders.measure(getattr(loaders, function), work, seconds, **options)
+    home = import_module("benchmarks.storage") if name in STORED else loaders
+    function, options = (LOADERS | STORED)[name]
+    return loaders.measure(getattr(home, function), work, seconds, **options)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from tests.helpers import write_folder
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Else importing it asks the internet for a newer version.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["LITDATA_DISABLE_VERSION_CHECK"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
 
 

@@ -56,3 +56,12 @@ def blame_thread(error: Exception, remedy: str) -> Exception:
     if not re.search(r"\bthread\b", str(error)):
         return error
     return explain(error, f"this ran on a loading thread of lit_prefetch; set {remedy} to avoid that")
+
+
+def parse_bytes(name: str, size: int | str) -> int:
+    """A number of bytes from an int, or a text such as ``"8GB"`` or ``"512 MiB"``."""
+    match = re.fullmatch(r"(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
+    if match is None:
+        raise ValueError(f"{name} must be a number of bytes or a size such as '8GB', not {size!r}")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix or " ")))

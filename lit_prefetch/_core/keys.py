@@ -24,9 +24,9 @@ def derive(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") >> 1
 
 
-def digest(*buffers: Any) -> str:
+def digest(*buffers: Any, size: int = 8) -> str:
     """A short hash of the bytes of ``buffers``."""
-    state = hashlib.blake2b(digest_size=8)
+    state = hashlib.blake2b(digest_size=size)
     for buffer in buffers:
         state.update(buffer)
     return state.hexdigest()

@@ -22,6 +22,7 @@ class StageStats:
     _fill: float = 0.0
     # Time spent in a loader without workers, all of which the step would have waited for.
     load_seconds: float = 0.0
+    retried_reads: int = 0
 
     @property
     def wait_fraction(self) -> float:
@@ -49,7 +50,9 @@ class StageStats:
         self.steps, self._fill = self.steps + 1, self._fill + fill
 
     def as_dict(self) -> dict[str, float]:
-        names = "wait_fraction wait_per_step first_batch_wait queue_fill samples_per_second replaced_samples"
+        names = (
+            "wait_fraction wait_per_step first_batch_wait queue_fill samples_per_second replaced_samples retried_reads"
+        )
         return {name: float(getattr(self, name)) for name in names.split()}
 
 

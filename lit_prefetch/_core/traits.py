@@ -12,7 +12,7 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 TRAITS = ("thread_safe", "known_code")
-_NOT_RUN_BY_LOADERS = {"__init__", "__repr__", "__str__", "__getstate__", "__setstate__", "__reduce__"}
+_NOT_RUN_BY_LOADERS = {"__init__", "__repr__", "__str__", "__getstate__", "__setstate__", "__reduce__", "write_indexes"}
 
 
 @cache

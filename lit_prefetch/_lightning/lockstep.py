@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.nesting import count_samples
 from lit_prefetch._lightning.collectives import Collectives
 from lit_prefetch._loading.source import BatchSource, Item, length_of
@@ -23,7 +24,11 @@ class Lockstep:
         self._previous: Item | None = None
         # The length for all ranks to claim, if theirs differ.
         self.length: int | None = None
-        lengths = [] if ranks is None else ranks.gather(length_of(loader))
+        facts = [] if ranks is None else ranks.gather((length_of(loader), source.divided_data()))
+        if len({data for _, data in facts}) > 1:
+            seen = "; ".join(f"rank {rank} has {data}" for rank, (_, data) in enumerate(facts[:8]))
+            raise DataError(f"the ranks see different data, so they would repeat and miss samples: {seen}")
+        lengths = [length for length, _ in facts]
         if None not in lengths and len(set(lengths)) > 1:
             self.length = (min if training else max)(lengths)
             if training:

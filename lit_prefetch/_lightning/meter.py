@@ -57,6 +57,7 @@ class Meter:
         if item is None:
             return
         stats.samples += (item.samples or count_samples(item.data)) - item.padding
+        stats.retried_reads += item.retried_reads
         stats.load_seconds += item.seconds
         stats.replaced_samples += len(item.bad)
         if slot.sequential or not slot.number:

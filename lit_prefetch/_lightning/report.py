@@ -94,5 +94,7 @@ def lines(by_rank: list[dict[str, StageStats]], changes: list[str], work: Sequen
         text.append(f"  Rank {slowest} was the slowest to load; the waits above are its own.")
     if replaced := sum(stats.replaced_samples for stats in trained.values()):
         text.append(f"  Bad samples replaced: {replaced}.")
+    if retried := sum(stats.retried_reads for stats in trained.values()):
+        text.append(f"  Requests that were made again after a fault: {retried}.")
     helps = changes[slowest] if share >= DATA_BOUND else "a faster step, as loading keeps up"
     return [*text, *work, f"  Most likely to help: {helps}."]

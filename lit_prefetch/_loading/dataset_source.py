@@ -18,12 +18,13 @@ from lit_prefetch._loading.coordinates import Coordinates
 from lit_prefetch._loading.cursor_source import CursorSource
 from lit_prefetch._loading.indexed_passes import IndexedPasses
 from lit_prefetch._loading.settings import Passes, Settings
-from lit_prefetch._loading.source import Cursor, Item, PassRequest
+from lit_prefetch._loading.source import Cursor, Item, PassRequest, length_of
 from lit_prefetch._loading.stream_passes import StreamPasses
 from lit_prefetch._workers import inspection
 from lit_prefetch._workers.engine import Engine, WorkerOptions, set_epoch
 from lit_prefetch._workers.fetch import Fetcher
 from lit_prefetch._workers.fusion import Summary, summaries
+from lit_prefetch.datasets.base import BuiltIn
 from lit_prefetch.samplers.foreign import Foreign
 from lit_prefetch.samplers.order import inputs_mark
 
@@ -110,6 +111,12 @@ class DatasetSource(CursorSource):
         batch = (self.settings.batch_size or 1) * ranks
         return {"dataset": self._fingerprint[1], "sampler": sampler, "global_batch_size": batch}
 
+    def divided_data(self) -> str | None:
+        parts = (part for dataset in self.settings.datasets().values() for part in inspection.parts(dataset))
+        if any(isinstance(part, BuiltIn) for part in parts) and self._passes.describe(self.cursor)[1] > 1:
+            return str(self.identity()["dataset"])
+        return None
+
     def changes_by_epoch(self) -> bool:
         return any(inspection.hooks(dataset, "set_epoch") for dataset in self.settings.datasets().values())
 
@@ -139,10 +146,7 @@ class DatasetSource(CursorSource):
 
     def _look(self) -> object:
         parts = (*self.settings.datasets().values(), self.settings.collate_fn)
-        return [
-            (inspection.appearance(part), inspection.contents(part), isinstance(part, Sized) and len(part))
-            for part in parts
-        ]
+        return [(inspection.appearance(part), inspection.contents(part), length_of(part)) for part in parts]
 
     def engine(self) -> Engine:
         settings, binding, datasets = self.settings, self.coordinates.binding, self.settings.datasets()

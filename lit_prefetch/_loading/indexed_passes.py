@@ -121,7 +121,16 @@ class IndexedPasses:
                     yield Item(None, error=loaded.error)
                     continue
                 after, seed = cursor._replace(step=step, position=span.after), derive(key, "device", own.position)
-                yield Item(loaded.data, seed, after, len(own.indices), loaded.indices, own.padding, loaded.bad)
+                yield Item(
+                    loaded.data,
+                    seed,
+                    after,
+                    len(own.indices),
+                    loaded.indices,
+                    own.padding,
+                    loaded.bad,
+                    retried_reads=loaded.retried_reads,
+                )
         finally:
             self._running = [other for other in self._running if other is not plan]
             close(results)

@@ -46,6 +46,7 @@ class Item:
     # What reading it took, where a loader without workers would have made the step wait for that.
     cpu_seconds: float = 0.0
     seconds: float = 0.0
+    retried_reads: int = 0
     # In place of a batch. The pass can go on after it.
     error: Exception | None = None
     # Whether the pass ends here, if that is earlier than its length says.
@@ -205,6 +206,10 @@ class BatchSource(ABC):
 
     def runs_user_code_in_process(self) -> bool:
         return True
+
+    def divided_data(self) -> str | None:
+        """What every rank must have alike, if ranks divide data whose identity is known."""
+        return None
 
     def user_code(self) -> list[object]:
         """The objects whose code would run on our threads."""

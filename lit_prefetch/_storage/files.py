@@ -1,21 +1,14 @@
-"""Read local files and fsspec URLs alike. Nothing stays open, so datasets fork and pickle freely."""
+"""Paths and URLs as text, and reading a local file."""
 
 import os
 import posixpath
 from pathlib import Path
-from typing import IO, Any, cast
 
 PathLike = str | os.PathLike[str]
 
 
 def is_url(path: str) -> bool:
     return "://" in path
-
-
-def filesystem(url: str) -> tuple[Any, str]:
-    from fsspec.core import url_to_fs
-
-    return cast(tuple[Any, str], url_to_fs(url))
 
 
 def absolute(path: PathLike) -> str:
@@ -32,11 +25,10 @@ def join(folder: str, name: str) -> str:
 
 def beside(file: str, name: str) -> str:
     """Where ``name`` points when ``file`` names it."""
-    joined = join(os.path.dirname(file), name)
-    if not is_url(joined):
-        return joined
-    scheme, _, rest = joined.rpartition("://")
-    return f"{scheme}://{posixpath.normpath(rest)}"
+    if is_url(name) or not is_url(file):
+        return join(os.path.dirname(file), name)
+    scheme, _, rest = file.partition("?")[0].rpartition("://")
+    return f"{scheme}://{posixpath.normpath(posixpath.join(posixpath.dirname(rest), name))}"
 
 
 def for_rank(path: PathLike, rank: int) -> Path:
@@ -45,17 +37,8 @@ def for_rank(path: PathLike, rank: int) -> Path:
     return first.with_stem(f"{first.stem}.rank{rank}") if rank else first
 
 
-def open_binary(path: str) -> IO[bytes]:
-    if is_url(path):
-        fs, inner = filesystem(path)
-        return cast(IO[bytes], fs.open(inner, "rb"))
-    return open(path, "rb")
-
-
 def read(path: str, start: int = 0, stop: int | None = None) -> bytes:
-    if is_url(path):
-        fs, inner = filesystem(path)
-        return bytes(fs.cat_file(inner, start=start or None, end=stop))
+    """Of a local file."""
     # No file object: each system call lets go of the GIL, and open() makes several.
     descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:
@@ -70,19 +53,3 @@ def read(path: str, start: int = 0, stop: int | None = None) -> bytes:
         raise IsADirectoryError(f"{path} is a folder, not a file") from None
     finally:
         os.close(descriptor)
-
-
-def is_file(path: str) -> bool:
-    if is_url(path):
-        fs, inner = filesystem(path)
-        return bool(fs.isfile(inner))
-    return os.path.isfile(path)
-
-
-def stamp(path: str) -> tuple[int, str]:
-    """The size of a file, and a text that changes whenever its content may have."""
-    if is_url(path):
-        fs, inner = filesystem(path)
-        return int(fs.size(inner)), str(fs.ukey(inner))
-    status = os.stat(path)
-    return status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}"

@@ -17,9 +17,11 @@ from lit_prefetch._core.private_rng import PrivateRandom, seed_process
 from lit_prefetch._core.reach import reachable
 from lit_prefetch._core.sample import current, enter_sample, mark_phase, restored
 from lit_prefetch._core.traits import has_trait
+from lit_prefetch._storage.retrying import StorageError, retried
 from lit_prefetch._workers import inspection
 from lit_prefetch._workers.collate import collate
 from lit_prefetch._workers.fusion import Fusion
+from lit_prefetch.datasets.base import BuiltIn
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.samplers.order import RankBatch
 
@@ -46,6 +48,7 @@ class LoadedBatch:
     indices: list[Any] = field(default_factory=list)
     # The samples that were replaced, each as its source, its index and the reason.
     bad: list[tuple[str | None, Any, str]] = field(default_factory=list)
+    retried_reads: int = 0
 
 
 @dataclass
@@ -103,6 +106,10 @@ class Fetcher:
             name: inspection.all_parts_have(dataset, "known_code") and self._collates[name] is None
             for name, dataset in sources.items()
         }
+        self._has_built_ins = {
+            name: any(isinstance(part, BuiltIn) for part in inspection.parts(dataset))
+            for name, dataset in sources.items()
+        }
         self._in_batches = {name: batched and inspection.loads_in_batches(dataset) for name, dataset in sources.items()}
 
     def is_known_code(self) -> bool:
@@ -136,7 +143,12 @@ class Fetcher:
 
     def begin(self, task: BatchTask) -> PartialBatch:
         self.find_generators(task.key)
-        count = len(task.batch.indices)
+        count, dataset = len(task.batch.indices), self.sources[task.batch.source]
+        if self._has_built_ins[task.batch.source]:
+            for inner, run in inspection.runs(dataset, range(count), task.batch.indices, count):
+                if isinstance(inner, BuiltIn):
+                    with suppress(Exception):  # Loading the sample raises it, with its name.
+                        inner.read_ahead(list(run.values()))
         own_collate = self._batched and self._collates[task.batch.source] is None
         buffer = BatchBuffer(count, self.pin and not self.in_process) if own_collate else None
         return PartialBatch(task, [None] * count, list(task.batch.indices), buffer)
@@ -167,7 +179,7 @@ class Fetcher:
             return LoadedBatch([x if x.is_cpu else x.to(self.device or x.device) for x in gathered], work.indices)
         data = self.collate(batch.source, work.samples, work.task.key, batch.position, work)
         mark_phase("collate")
-        return LoadedBatch(data, work.indices, bad)
+        return LoadedBatch(data, work.indices, bad, retried.take())
 
     def collate(
         self, source: str | None, samples: list[Any], key: int, position: int, work: PartialBatch | None = None
@@ -211,6 +223,8 @@ class Fetcher:
             try:
                 batched = isinstance(inner, ImageRecords)
                 samples = inner.load_run(run, task.key, task.batch.position, work.buffer) if batched else None
+            except StorageError:
+                raise
             except Exception:  # One by one the culprit can be named or replaced.
                 samples = None
             if samples is None:
@@ -251,8 +265,12 @@ class Fetcher:
                 path = inspection.sample_path(dataset, index)
                 note = f"sample {index}" + (f", {path}" if path and path not in str(error) else "")
                 note += f" of source {task.batch.source!r}" if task.batch.source else ""
-                if not task.max_bad_samples or attempt == _MOST_REPLACEMENTS or isinstance(error, MemoryError):
-                    explained = explain(error, f"{note}; {task.advice}")
+                if (
+                    not task.max_bad_samples
+                    or attempt == _MOST_REPLACEMENTS
+                    or isinstance(error, MemoryError | StorageError)
+                ):
+                    explained = explain(error, note if isinstance(error, StorageError) else f"{note}; {task.advice}")
                     raise explained from explained.__cause__
                 work.bad.setdefault(row, []).append((task.batch.source, index, f"{error} ({note})"))
             index = derive(task.key, "replace", task.batch.position + row, attempt) % len(dataset)

@@ -22,7 +22,8 @@ from lit_prefetch._loading.loader import Loader
 from lit_prefetch._loading.source import Item, PassRequest
 from lit_prefetch.dali.library import dali
 from lit_prefetch.dali.pipeline import DecodePipeline, Graph, Recipe
-from lit_prefetch.datasets.tfrecords import Files, TFRecordImages
+from lit_prefetch.datasets.patterns import Files
+from lit_prefetch.datasets.tfrecords import TFRecordImages
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
 from lit_prefetch.images.crops import Crop
 from lit_prefetch.images.decode import Encoded

@@ -1,9 +1,24 @@
-"""Map-style datasets over image folders, index files and TFRecord shards."""
+"""Map-style datasets over image folders, tables, index files, and tar, Parquet and TFRecord shards."""
 
 from lit_prefetch.datasets.image_folder import ImageFolder
 from lit_prefetch.datasets.image_records import ImageRecords
+from lit_prefetch.datasets.image_table import ImageTable
 from lit_prefetch.datasets.index_file import IndexFile
+from lit_prefetch.datasets.parquet import ParquetImages, ParquetRecords
 from lit_prefetch.datasets.records import Records
+from lit_prefetch.datasets.tars import TarImages, TarRecords
 from lit_prefetch.datasets.tfrecords import TFRecordImages, TFRecords
 
-__all__ = ["ImageFolder", "ImageRecords", "IndexFile", "Records", "TFRecordImages", "TFRecords"]
+__all__ = [
+    "ImageFolder",
+    "ImageRecords",
+    "ImageTable",
+    "IndexFile",
+    "ParquetImages",
+    "ParquetRecords",
+    "Records",
+    "TFRecordImages",
+    "TFRecords",
+    "TarImages",
+    "TarRecords",
+]

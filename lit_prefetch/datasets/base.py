@@ -4,7 +4,7 @@ import bisect
 import itertools
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -25,6 +25,13 @@ class BuiltIn(Dataset[Any], ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """A hash that changes with the list of samples, and not with where they are mounted."""
+
+    def read_ahead(self, indices: Sequence[int]) -> None:
+        """For a loader: start the remote reads of these samples."""
+
+    def write_indexes(self) -> list[str]:
+        """Write an index beside each shard, so that no later start scans it. Gives their paths."""
+        return []
 
 
 def checked_index(index: int, size: int) -> int:

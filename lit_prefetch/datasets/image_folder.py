@@ -2,18 +2,19 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.keys import digest
 from lit_prefetch._core.traits import KeptOn
 from lit_prefetch._storage import files
+from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store, in_parallel
 from lit_prefetch.datasets.base import Transform
 from lit_prefetch.datasets.image_records import ImageRecords
-from lit_prefetch.datasets.records import Records
+from lit_prefetch.datasets.path_records import PathRecords
 
 _ENDINGS = "jpg jpeg jpe jfif mpo png apng webp avif bmp gif tif tiff ppm pgm pbm pnm"
 EXTENSIONS = tuple(f".{ending}" for ending in _ENDINGS.split())
@@ -32,73 +33,45 @@ def _visible(name: str) -> bool:
     return not name.startswith(".") and name not in _TOOL_FOLDERS
 
 
-def _list(folder: str) -> tuple[list[str], list[str]]:
-    """The visible subfolders and files of a folder, each sorted."""
-    if files.is_url(folder):
-        fs, inner = files.filesystem(folder)
-        found = [(e["name"].rstrip("/").rsplit("/", 1)[-1], e["type"] == "directory") for e in fs.ls(inner, True)]
-    else:
-        with os.scandir(folder) as entries:
-            found = [(entry.name, entry.is_dir()) for entry in entries]
-    found = sorted(entry for entry in found if _visible(entry[0]))
-    return [name for name, is_folder in found if is_folder], [name for name, is_folder in found if not is_folder]
+def _list(store: Store, folder: str) -> tuple[list[str], list[str]]:
+    """The visible subfolders and images of a folder, each sorted."""
+    found = [entry for entry in store.list(folder) if _visible(entry.name)]
+    images = [entry.name for entry in found if not entry.is_folder and entry.name.lower().endswith(EXTENSIONS)]
+    return [entry.name for entry in found if entry.is_folder], images
 
 
-def subfolders(root: str) -> list[str]:
+def subfolders(store: Store, root: str) -> list[str]:
     try:
-        return _list(root)[0]
+        return _list(store, root)[0]
     except (FileNotFoundError, NotADirectoryError):
         raise FileNotFoundError(f"there is no folder {root}; give one with a subfolder for each class") from None
 
 
-def _images_in(root: str, folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+def _images_in(store: Store, root: str, folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     path = files.join(root, folder)
     real = path if files.is_url(path) else os.path.realpath(path)
     if real not in above:  # Else it is a link to a folder that holds it.
-        folders, names = _list(path)
-        yield from (f"{folder}/{name}" for name in names if name.lower().endswith(EXTENSIONS))
+        folders, names = _list(store, path)
+        yield from (f"{folder}/{name}" for name in names)
         for name in folders:
-            yield from _images_in(root, f"{folder}/{name}", (*above, real))
-
-
-class _FolderRecords(Records):
-    thread_safe = known_code = True
-
-    def __init__(self, root: str, labels: dict[str, int]) -> None:
-        # One block of bytes: a forked worker would copy a list of strings as it counts references.
-        names, ends, targets = bytearray(), [0], []
-        for folder, label in labels.items():
-            for name in _images_in(root, folder):
-                names += os.fsencode(name)
-                ends.append(len(names))
-                targets.append(label)
-        if not targets:
-            raise DataError(f"{root} holds no images in class folders, such as {root}/cat/1.jpg")
-        self._names, self._ends = bytes(names), np.array(ends, np.int64)
-        self.root, self.targets = root, np.array(targets, np.int64)
-
-    def __len__(self) -> int:
-        return len(self.targets)
-
-    def __getitem__(self, index: int) -> tuple[str, int]:
-        name = os.fsdecode(self._names[self._ends.item(index) : self._ends.item(index + 1)])
-        return f"{self.root}/{name}", int(self.targets[index])
-
-    def labels(self, indices: Sequence[int]) -> list[int]:
-        return [int(self.targets[index]) for index in indices]
-
-    def fingerprint(self) -> str:
-        return digest(self._names, self.targets)
+            yield from _images_in(store, root, f"{folder}/{name}", (*above, real))
 
 
 class ImageFolder(ImageRecords):
     """``root/<class>/**/<image>`` as ``(image, label)``, with classes numbered in sorted order.
 
+    A folder that holds images and no subfolder is unlabelled, and each label is -1.
+
     Args:
+        root: A local folder or a URL.
         transform: A built-in crop, or any function of a Pillow image. Without one, the image is a uint8
             tensor of 3 x H x W.
         cache: A memory budget for decoded images, such as ``"8GB"``.
         classes: The class names to number by, so that a split which lacks a class keeps the labels.
+        storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
+        retries: How often a request is made again after a passing fault, with pauses from 0.1 s up to 10 s.
+        read_timeout: Seconds after which a request counts as stalled, and is made again.
+        disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """
 
     root = KeptOn[str]("records")
@@ -111,14 +84,28 @@ class ImageFolder(ImageRecords):
         cache: int | str | None = None,
         *,
         classes: Sequence[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        retries: int = RETRIES,
+        read_timeout: float | None = READ_TIMEOUT,
+        disk_cache: int | str | None = None,
     ) -> None:
-        root = files.absolute(root)
-        folders = subfolders(root)
+        store = Store(storage_options, retries, read_timeout, disk_cache)
+        root = store.path(root).rstrip("/") or "/"
+        folders = subfolders(store, root)
         self.classes = folders if classes is None else list(classes)
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
         if unknown := [name for name in folders if name not in self.class_to_idx]:
             raise DataError(f"{root} has the folders {unknown}, which are not among the classes")
-        super().__init__(_FolderRecords(root, {n: self.class_to_idx[n] for n in folders}), transform, cache=cache)
+        found = in_parallel(lambda folder: list(_images_in(store, root, folder)), folders, "Listing")
+        names = [name for group in found for name in group] if folders else _list(store, root)[1]
+        if not names:
+            raise DataError(f"{root} holds no images in class folders, such as {root}/cat/1.jpg")
+        labels = (
+            np.repeat([self.class_to_idx[name] for name in folders], list(map(len, found)))
+            if folders
+            else [-1] * len(names)
+        )
+        super().__init__(PathRecords(store, root, names, np.asarray(labels, np.int64)), transform, cache=cache)
         if classes is None and (empty := [folders[n] for n in np.setdiff1d(range(len(folders)), self.targets)]):
             warnings.warn(
                 f"{root} has the folders {empty}, which hold no images but count as classes and shift the labels; "

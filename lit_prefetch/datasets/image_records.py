@@ -1,7 +1,7 @@
 """``ImageRecords``: the one image dataset. Folders, index files and shards differ only in their records."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property, partial
 from typing import Any, cast
@@ -10,15 +10,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._core.batch_buffer import BatchBuffer, Block, Row
-from lit_prefetch._core.errors import DataError
+from lit_prefetch._core.errors import DataError, parse_bytes
 from lit_prefetch._core.sample import Indexed, Size, enter_sample, mark_phase
 from lit_prefetch._core.traits import TraitOf
-from lit_prefetch._storage import files
+from lit_prefetch._storage.retrying import StorageError
+from lit_prefetch._storage.secrets import shown
 from lit_prefetch.datasets.base import BuiltIn, Transform, checked_index
 from lit_prefetch.datasets.reading import read_many
 from lit_prefetch.datasets.records import AnySequence, Records
 from lit_prefetch.images._kernel.choice import library
-from lit_prefetch.images.cache import ImageCache, parse_bytes
+from lit_prefetch.images.cache import ImageCache
 from lit_prefetch.images.decode import Decoded, Encoded, read_headers
 from lit_prefetch.images.fused import Fuser
 from lit_prefetch.images.multi_view import Views, plain_crops
@@ -101,7 +102,9 @@ class ImageRecords(BuiltIn):
         indices = [n if type(n) is int and 0 <= n < count else checked_index(n, count) for n in run.values()]
         hits = [None] * len(indices) if self.cache is None else [self._cached(index, reduction) for index in indices]
         records = self.records.many([index for index, hit in zip(indices, hits, strict=True) if hit is None])
-        contents = iter(read_many([source for source, _ in records if isinstance(source, str)]))
+        contents = iter(
+            read_many(self.records.store, [(source, 0, None) for source, _ in records if isinstance(source, str)])
+        )
         datas = [next(contents) if isinstance(source, str) else cast(bytes, source) for source, _ in records]
         mark_phase("read")
         misses = zip(datas, read_headers(datas) if datas else (), records, strict=True)
@@ -139,6 +142,8 @@ class ImageRecords(BuiltIn):
             for index in range(start, len(self), 8):
                 try:
                     sizes[index] = self._read(index)[0].size
+                except StorageError:
+                    raise
                 except (DataError, OSError):
                     continue  # It is reported, or replaced, when it is loaded.
 
@@ -146,8 +151,13 @@ class ImageRecords(BuiltIn):
             list(pool.map(fill, range(8)))
         return sizes
 
+    def read_ahead(self, indices: Sequence[int]) -> None:
+        wanted = [n for n in indices if self.cache is None or self.cache.get(n) is None]
+        if not (self.transform is None and self._image_is_optional) and (spans := self.records.spans(wanted)):
+            self.records.store.read_ahead(spans)
+
     def sample_path(self, index: int) -> str:
-        return self.records.where(index)
+        return shown(self.records.where(index))
 
     def fingerprint(self) -> str:
         return self.records.fingerprint()
@@ -156,7 +166,7 @@ class ImageRecords(BuiltIn):
         source, label = self.records[index]
         if isinstance(source, str | os.PathLike):
             name = os.fspath(source) if type(self).sample_path is ImageRecords.sample_path else self.sample_path(index)
-            data = files.read(name)
+            name, data = shown(name), self.records.store.read(name)
         elif isinstance(source, bytes | bytearray | memoryview):
             # A user's `where` may read the record a second time.
             name, data = (

@@ -1,7 +1,7 @@
 """``IndexFile``: records listed in text or JSON files."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, cast
 
@@ -12,6 +12,7 @@ from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import digest
 from lit_prefetch._core.traits import KeptOn, TraitOf
 from lit_prefetch._storage import files
+from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Span, Store
 from lit_prefetch.datasets.base import Parts, Transform
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.datasets.index_tree import record_files
@@ -26,14 +27,19 @@ class _IndexRecords(Records):
 
     thread_safe = known_code = True
 
-    def __init__(self, path: str, options: Options, path_prefix: str, prompt_prefix: str) -> None:
+    def __init__(self, store: Store, path: str, options: Options, path_prefix: str, prompt_prefix: str) -> None:
         self.path, self.fields, self.path_prefix, self.prompt_prefix = path, options.fields, path_prefix, prompt_prefix
         self._path_field = options.path_field
-        self._files = record_files(path, options)
+        self._files = record_files(store, path, options)
+        self.store = store
         self.records_per_file = np.array([len(file.starts) for file in self._files], np.int64)
         self._parts = Parts(self.records_per_file)
         if not len(self):
             raise DataError(f"{path} holds no records")
+        self._remote = files.is_url(path) or files.is_url(str(self[0][0]))
+
+    def spans(self, indices: Sequence[int]) -> list[Span]:
+        return [(str(path), 0, None) for path, _ in self.many(indices)] if self._remote else []
 
     def __len__(self) -> int:
         return self._parts.total
@@ -51,7 +57,7 @@ class _IndexRecords(Records):
         if not indices:
             return []
         places = [(self._files[part], number) for part, number in self._parts.locate(indices)]
-        lines = read_many([file.readable for file, _ in places], [file.span(number) for file, number in places])
+        lines = read_many(self.store, [(file.readable, *file.span(number)) for file, number in places])
         return [self._record(file.values(number, line)) for (file, number), line in zip(places, lines, strict=True)]
 
     def _record(self, values: list[Any]) -> dict[str, Any]:
@@ -76,6 +82,8 @@ class IndexFile(ImageRecords):
     the first field.
 
     Args:
+        path: A text, CSV, TSV, JSON Lines or JSON file, local or a URL.
+        fields: The names of each record's fields, in the order of the columns unless a header names them.
         delimiter: Any string. The default is a comma, and a tab in a ``.tsv``.
         path_prefix: A folder or URL to join each path to. A relative result is read from the index's folder.
         prompt_prefix: Text to put before the field ``prompt``.
@@ -84,6 +92,10 @@ class IndexFile(ImageRecords):
         encoding: For files that are neither UTF-8 nor UTF-16.
         header: Whether the first line is a header. By default it is one if it names the fields.
         cache: A memory budget for decoded images, such as ``"8GB"``.
+        storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
+        retries: How often a request is made again after a passing fault, with pauses from 0.1 s up to 10 s.
+        read_timeout: Seconds after which a request counts as stalled, and is made again.
+        disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """
 
     thread_safe = TraitOf("records", "transform")
@@ -106,6 +118,10 @@ class IndexFile(ImageRecords):
         encoding: str | None = None,
         header: bool | None = None,
         cache: int | str | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        retries: int = RETRIES,
+        read_timeout: float | None = READ_TIMEOUT,
+        disk_cache: int | str | None = None,
     ) -> None:
         if isinstance(fields, str) or not fields or len(set(fields)) != len(fields):
             raise ValueError(f"fields must be a list of different names, not {fields!r}")
@@ -116,7 +132,9 @@ class IndexFile(ImageRecords):
         if transform is None and image_size is not None:
             transform = CenterCrop(image_size, min(image_size) if isinstance(image_size, Sequence) else image_size)
         options = Options(tuple(fields), delimiter, encoding, header)
-        records = _IndexRecords(files.absolute(path), options, str(path_prefix), prompt_prefix)
+        store = Store(storage_options, retries, read_timeout, disk_cache)
+        prefix = store.path(path_prefix) if files.is_url(str(path_prefix)) else str(path_prefix)
+        records = _IndexRecords(store, store.path(path), options, prefix, prompt_prefix)
         super().__init__(records, transform, cache=cache)
 
     def _sample(self, image: object, label: dict[str, Any]) -> dict[str, Any]:

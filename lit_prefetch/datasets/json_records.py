@@ -10,14 +10,15 @@ import numpy as np
 
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import disk_cache
+from lit_prefetch._storage.store import Store
 from lit_prefetch.datasets.delimited import Dialect
 from lit_prefetch.datasets.record_file import Options, RecordFile, compact
 from lit_prefetch.datasets.text import read_text
 from lit_prefetch.datasets.text_scan import too_few_fields
 
 
-def json_lines(path: str, encoding: str | None) -> Iterator[tuple[str, object]]:
-    for number, line in enumerate(read_text(path, encoding).split("\n"), 1):
+def json_lines(store: Store, path: str, encoding: str | None) -> Iterator[tuple[str, object]]:
+    for number, line in enumerate(read_text(store, path, encoding).split("\n"), 1):
         if line := line.lstrip("\ufeff").strip():
             try:
                 yield f"{path}, line {number}", json.loads(line)
@@ -25,7 +26,7 @@ def json_lines(path: str, encoding: str | None) -> Iterator[tuple[str, object]]:
                 raise DataError(f"{path}, line {number}: not valid JSON ({error.msg})") from None
 
 
-def store_records(path: str, records: Iterable[tuple[str, object]], options: Options) -> RecordFile:
+def store_records(store: Store, path: str, records: Iterable[tuple[str, object]], options: Options) -> RecordFile:
     """Each record comes with its place, for messages."""
     fields = options.fields
     dialect = Dialect(options.delimiter or ",", False, tuple(range(len(fields))), len(fields))
@@ -49,5 +50,7 @@ def store_records(path: str, records: Iterable[tuple[str, object]], options: Opt
         marks.append(zlib.crc32(line := json.dumps(values).encode()))
         lengths.append(lines.write(line + b"\n") - 1)
     checksum = zlib.crc32(lines.getbuffer())
-    readable = disk_cache.derived(path, f"records-v1/{checksum:08x}", lambda file: file.write(lines.getbuffer()))
+    readable = disk_cache.derived(
+        path, store.stamp(path), f"records-v1/{checksum:08x}", lambda file: file.write(lines.getbuffer())
+    )
     return RecordFile(path, readable, compact(starts), compact(lengths), np.array(marks, np.uint32), checksum, None)

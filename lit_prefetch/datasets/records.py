@@ -3,11 +3,13 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from lit_prefetch._core.sample import Indexed
 from lit_prefetch._core.traits import has_trait
 from lit_prefetch._storage.files import PathLike
+from lit_prefetch._storage.store import Span, Store
 
 Record = tuple[bytes | PathLike, Any]
 
@@ -17,6 +19,15 @@ class Records(ABC):
 
     Set ``thread_safe = True`` on the class if several threads may read from it at once.
     """
+
+    @cached_property
+    def store(self) -> Store:
+        """What the paths in its records are read through."""
+        return Store()
+
+    def spans(self, indices: Sequence[int]) -> list[Span]:
+        """The remote reads that these records will need, if that is known without making any."""
+        return []
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -3,7 +3,6 @@
 import itertools
 import os
 import struct
-import zlib
 from array import array
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,10 +15,11 @@ from numpy.typing import NDArray
 
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import disk_cache, files
+from lit_prefetch._storage.store import Store
+from lit_prefetch.datasets.inflating import inflated
 
 _HEADER, _FOOTER = 12, 4
 _INDEX_MAGIC = b"LPIX\x01\0\0\0"
-_BLOCK = 1 << 20
 # Protobuf's own limit on a message.
 _LONGEST_RECORD = (1 << 31) - 1
 
@@ -47,31 +47,10 @@ def _is_compressed(head: bytes) -> bool:
     return head[:2] == b"\x1f\x8b" or (head[0] & 0x0F == 8 and int.from_bytes(head[:2], "big") % 31 == 0)
 
 
-def _inflate(path: str, target: IO[bytes], limit: int) -> None:
-    inflater, written = None, 0
-    with files.open_binary(path) as source:
-        while data := source.read(_BLOCK):
-            while data or inflater is not None:
-                inflater = inflater or zlib.decompressobj(zlib.MAX_WBITS | 32)
-                try:
-                    block = inflater.decompress(data, _BLOCK)
-                except zlib.error as error:
-                    raise DataError(f"{path} is damaged near inflated offset {written} ({error})") from None
-                if (written := written + len(block)) > limit:
-                    raise DataError(f"{path} inflates to more than {limit:,} bytes; raise max_inflated")
-                target.write(block)
-                if inflater.eof:  # gzip files that were joined have several members.
-                    data, inflater = inflater.unused_data, None
-                elif not (data := inflater.unconsumed_tail) and len(block) < _BLOCK:
-                    break
-    if inflater is not None:
-        raise DataError(f"{path} is cut short at inflated offset {written}")
-
-
-def read_dali_index(path: str) -> NDArray[np.int64] | None:
+def read_dali_index(text: bytes) -> NDArray[np.int64] | None:
     """The edges of the records in a DALI index, or ``None`` unless they follow each other from 0."""
     try:
-        rows = np.array(files.read(path).split(), np.int64).reshape(-1, 2)
+        rows = np.array(text.split(), np.int64).reshape(-1, 2)
     except (ValueError, OverflowError):
         return None
     edges = np.append(0, np.cumsum(rows[:, 1]))
@@ -81,11 +60,12 @@ def read_dali_index(path: str) -> NDArray[np.int64] | None:
 class Shard:
     """Record i lies between ``edges[i]`` and ``edges[i + 1]`` of the plain, or inflated, file."""
 
-    def __init__(self, path: str, max_inflated: int) -> None:
+    def __init__(self, store: Store, path: str, max_inflated: int) -> None:
+        self._store = store
         self.path = self.plain = path
-        if _is_compressed(files.read(path, 0, _HEADER)):
-            self.plain = disk_cache.derived(path, "inflated-v1", lambda file: _inflate(path, file, max_inflated))
-        self._size = files.stamp(self.plain)[0]
+        if _is_compressed(store.read(path, 0, min(_HEADER, store.stamp(path)[0]))):
+            self.plain = inflated(store, path, max_inflated)
+        self._size = store.stamp(self.plain)[0]
         edges = self._from_dali_index() if self._size else np.zeros(1, np.int64)
         self.edges = self._from_cache() if edges is None else edges
 
@@ -95,11 +75,17 @@ class Shard:
     def where(self, number: int) -> str:
         return f"{self.path}, record {number} at offset {self.edges[number]}"
 
-    def span(self, number: int) -> tuple[int, int]:
-        return self.edges.item(number), self.edges.item(number + 1)
+    def write_index(self) -> str:
+        """In DALI's format."""
+        lines = (f"{start} {stop - start}\n" for start, stop in itertools.pairwise(self.edges.tolist()))
+        self._store.write(path := f"{self.path}.idx", "".join(lines).encode())
+        return path
+
+    def span(self, number: int) -> tuple[str, int, int]:
+        return self.plain, self.edges.item(number), self.edges.item(number + 1)
 
     def payload(self, number: int, record: bytes) -> memoryview:
-        start, stop = self.span(number)
+        _, start, stop = self.span(number)
         if len(record) < stop - start:
             raise DataError(f"{self.where(number)} is cut short")
         if _length(record) != len(record) - _HEADER - _FOOTER:
@@ -114,16 +100,17 @@ class Shard:
 
     def content_mark(self) -> bytes:
         """The last record's checksum, which tells apart files whose records have the same lengths."""
-        return files.read(self.plain, self._size - _FOOTER, self._size) if self._size else b""
+        return self._store.read(self.plain, self._size - _FOOTER, self._size) if self._size else b""
 
     def _from_dali_index(self) -> NDArray[np.int64] | None:
-        for path in dict.fromkeys((f"{self.path}.idx", f"{os.path.splitext(self.path)[0]}.idx")):
-            edges = read_dali_index(path) if files.is_file(path) else None
+        names = (f"{self.path}.idx", f"{os.path.splitext(self.path)[0]}.idx")
+        for path in () if "?" in self.path and files.is_url(self.path) else dict.fromkeys(names):
+            edges = read_dali_index(self._store.read(path)) if self._store.find(path) else None
             if edges is not None and edges[-1] == self._size:
                 probes = np.unique(np.linspace(0, len(edges) - 2, 8).astype(int))
                 spans = zip(edges[probes].tolist(), edges[probes + 1].tolist(), strict=True)
                 if all(
-                    _length(files.read(self.plain, start, start + _HEADER)) == stop - start - _HEADER - _FOOTER
+                    _length(self._store.read(self.plain, start, start + _HEADER)) == stop - start - _HEADER - _FOOTER
                     for start, stop in spans
                 ):
                     return edges
@@ -134,9 +121,13 @@ class Shard:
             body = self._scan().astype("<i8").tobytes()
             file.write(_INDEX_MAGIC + body + _masked_crc(body))
 
-        with suppress(OSError):  # With no cache to write to, the file is scanned each time.
+        with suppress(disk_cache.Unavailable):  # With no cache to write to, the file is scanned each time.
             for attempt in range(2):
-                data = files.read(disk_cache.derived(self.path, "tfrecord-index-v1", write, rebuild=attempt > 0))
+                data = files.read(
+                    disk_cache.derived(
+                        self.path, self._store.stamp(self.path), "tfrecord-index-v1", write, rebuild=attempt > 0
+                    )
+                )
                 body = data[len(_INDEX_MAGIC) : -_FOOTER]
                 if data.startswith(_INDEX_MAGIC) and body and _masked_crc(body) == data[-_FOOTER:]:
                     return np.frombuffer(body, "<i8").astype(np.int64)
@@ -144,7 +135,7 @@ class Shard:
 
     def _scan(self) -> NDArray[np.int64]:
         edges = array("q", [0])
-        with files.open_binary(self.plain) as file:
+        with self._store.open(self.plain) as file:
             for number in itertools.count():
                 if (offset := edges[-1]) == self._size:
                     break

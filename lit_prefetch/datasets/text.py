@@ -7,6 +7,7 @@ from typing import IO
 
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import disk_cache, files
+from lit_prefetch._storage.store import Store
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -36,26 +37,39 @@ def _encoding_of(head: bytes, given: str | None) -> str:
     return "utf-8"
 
 
-def as_utf8(path: str, encoding: str | None = None) -> tuple[str, int]:
-    """A file with the text of ``path``, and where the text starts. Most files serve as they are."""
-    head = files.read(path, 0, 1 << 16)
+def _local_copy(store: Store, path: str) -> str:
+    """So that a record of a remote index costs no request."""
+    if not files.is_url(path):
+        return path
+
+    def download(target: IO[bytes]) -> None:
+        with store.open(path) as source:
+            shutil.copyfileobj(source, target)
+
+    return disk_cache.derived(path, store.stamp(path), "copy-v1", download)
+
+
+def as_utf8(store: Store, path: str, encoding: str | None = None) -> tuple[str, int]:
+    """A local file with the text of ``path``, and where the text starts. Most files serve as they are."""
+    local = _local_copy(store, path)
+    head = files.read(local, 0, 1 << 16)
     name = _encoding_of(head, encoding)
     if name == "utf-8" and (b"\n" in head or b"\r" not in head):
-        return path, len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
+        return local, len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
 
     def transcode(target: IO[bytes]) -> None:
-        with io.TextIOWrapper(files.open_binary(path), "utf-8-sig" if name == "utf-8" else name) as source:
+        with io.TextIOWrapper(open(local, "rb"), "utf-8-sig" if name == "utf-8" else name) as source:
             try:
                 shutil.copyfileobj(source, codecs.getwriter("utf-8")(target))
             except UnicodeError:
-                text = files.read(path).decode(name, "replace")
+                text = files.read(local).decode(name, "replace")
                 raise wrong_encoding(path, text.count("\n", 0, text.find("\ufffd")) + 1, name) from None
 
-    return disk_cache.derived(path, f"text-v1-{name}", transcode), 0
+    return disk_cache.derived(path, store.stamp(path), f"text-v1-{name}", transcode), 0
 
 
-def read_text(path: str, encoding: str | None = None) -> str:
-    readable, start = as_utf8(path, encoding)
+def read_text(store: Store, path: str, encoding: str | None = None) -> str:
+    readable, start = as_utf8(store, path, encoding)
     data = files.read(readable, start)
     try:
         return data.decode()
@@ -63,7 +77,7 @@ def read_text(path: str, encoding: str | None = None) -> str:
         raise wrong_encoding(path, data.count(b"\n", 0, error.start) + 1, "utf-8") from None
 
 
-def listed_names(path: str, encoding: str | None = None) -> list[tuple[str, str]]:
+def listed_names(store: Store, path: str, encoding: str | None = None) -> list[tuple[str, str]]:
     """The names in a file with one a line, each with its place for messages."""
-    lines = (line.strip() for line in read_text(path, encoding).split("\n"))
+    lines = (line.strip() for line in read_text(store, path, encoding).split("\n"))
     return [(name, f"{path}, line {number}") for number, name in enumerate(lines, 1) if name]

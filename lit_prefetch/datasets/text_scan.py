@@ -18,6 +18,7 @@ import numpy as np
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import derive
 from lit_prefetch._storage import disk_cache, files
+from lit_prefetch._storage.store import Store
 from lit_prefetch.datasets.delimited import Dialect, OpenQuote
 from lit_prefetch.datasets.record_file import Options, RecordFile, compact
 from lit_prefetch.datasets.text import as_utf8, wrong_encoding
@@ -25,7 +26,7 @@ from lit_prefetch.datasets.text import as_utf8, wrong_encoding
 # A record's line number, offset, length and text.
 Line = tuple[int, int, int, str]
 
-_MOST_TITLE_LINES = 10
+MOST_TITLE_LINES = 10
 _MOST_LINES_IN_A_CELL = 200
 _SEPARATORS = ("#;#", "\t", ";", "|", ",")
 _IMAGE_NAME = re.compile(r"\.(jpe?g|png|webp)$", re.IGNORECASE)
@@ -43,15 +44,15 @@ def too_few_fields(where: str, text: str, dialect: Dialect, fields: tuple[str, .
     )
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name.strip().strip('"').casefold())
 
 
 def _header_delimiter(opening: str, options: Options) -> str | None:
     """The separator, if a header shows it by naming every field."""
-    wanted = set(map(_plain, options.fields))
-    lines = opening.splitlines()[: _MOST_TITLE_LINES + 1] if options.header is not False and len(wanted) > 1 else []
-    return next((mark for line in lines for mark in ",;\t|" if wanted <= set(map(_plain, line.split(mark)))), None)
+    wanted = set(map(plain_name, options.fields))
+    lines = opening.splitlines()[: MOST_TITLE_LINES + 1] if options.header is not False and len(wanted) > 1 else []
+    return next((mark for line in lines for mark in ",;\t|" if wanted <= set(map(plain_name, line.split(mark)))), None)
 
 
 class _Scan:
@@ -109,8 +110,8 @@ class _Scan:
         )
 
     def _read_header(self, text: str) -> bool:
-        names = [_plain(cell) for cell in self.dialect.cells(text.rstrip("\r\n"))]
-        wanted = [_plain(field) for field in self._options.fields]
+        names = [plain_name(cell) for cell in self.dialect.cells(text.rstrip("\r\n"))]
+        wanted = [plain_name(field) for field in self._options.fields]
         if not set(wanted) <= set(names):
             return False
         blank = next(count for count, name in enumerate(reversed(names)) if name)
@@ -181,8 +182,8 @@ class _Scan:
         if (values := dialect.values(text)) is None:
             raise too_few_fields(where, text, dialect, fields)
         cells = dialect.cells(body)
-        if self._header is not None and set(map(_plain, fields)) <= set(map(_plain, cells)):
-            if list(map(_plain, values)) != list(map(_plain, fields)):
+        if self._header is not None and set(map(plain_name, fields)) <= set(map(plain_name, cells)):
+            if list(map(plain_name, values)) != list(map(plain_name, fields)):
                 raise DataError(f"{where}: a second header has its columns in another order; make the parts alike")
             return False
         used = dialect.width - dialect.blank
@@ -223,7 +224,7 @@ class _Scan:
         for number, raw in lines:
             line, offset = self._record(number, offset, raw, lines)
             head += [line] if line else []
-            if len(head) > _MOST_TITLE_LINES:
+            if len(head) > MOST_TITLE_LINES:
                 break
         self._check_separator(head)
         head = self._without_header(head)
@@ -268,7 +269,7 @@ def _is_plain_utf8(raw: bytes) -> bool:
 
 def _scan(path: str, readable: str, start: int, options: Options) -> RecordFile:
     scan = _Scan(path, options, files.read(readable, start, start + 4096).decode(errors="replace"))
-    with files.open_binary(readable) as file:
+    with open(readable, "rb") as file:
         file.seek(start)
         starts, lengths, marks = scan.run(file, start)
     return RecordFile(
@@ -276,19 +277,23 @@ def _scan(path: str, readable: str, start: int, options: Options) -> RecordFile:
     )
 
 
-def scan_text(path: str, options: Options) -> RecordFile:
+def scan_text(store: Store, path: str, options: Options) -> RecordFile:
     """A long file is scanned once for a node, and its offsets are kept in the cache."""
-    readable, start = as_utf8(path, options.encoding)
+    readable, start = as_utf8(store, path, options.encoding)
 
     def write(file: IO[bytes]) -> None:
         found = _scan(path, readable, start, options)
         about = json.dumps([found.checksum, astuple(cast(Dialect, found.dialect))])
         np.savez(file, starts=found.starts, lengths=found.lengths, marks=found.marks, about=about)
 
-    if files.stamp(readable)[0] >= _WORTH_CACHING:
+    if store.stamp(readable)[0] >= _WORTH_CACHING:
         with (
             suppress(disk_cache.Unavailable, zipfile.BadZipFile),
-            np.load(disk_cache.derived(path, f"text-scan-v1/{derive(repr(astuple(options))):016x}", write)) as stored,
+            np.load(
+                disk_cache.derived(
+                    path, store.stamp(path), f"text-scan-v1/{derive(repr(astuple(options))):016x}", write
+                )
+            ) as stored,
         ):
             checksum, (delimiter, quoted, columns, *rest) = json.loads(str(stored["about"]))
             dialect = Dialect(delimiter, quoted, tuple(columns), *rest)

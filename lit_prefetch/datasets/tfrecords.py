@@ -1,49 +1,26 @@
 """``TFRecords`` and ``TFRecordImages``: shards read by record number, without TensorFlow."""
 
-import glob
 import importlib
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.errors import DataError
+from lit_prefetch._core.errors import DataError, parse_bytes
 from lit_prefetch._core.keys import digest
 from lit_prefetch._core.sample import mark_phase
 from lit_prefetch._core.traits import KeptOn, TraitOf
-from lit_prefetch._storage import files as storage
+from lit_prefetch._storage.files import is_url
+from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Span, Store, in_parallel
 from lit_prefetch.datasets.base import BuiltIn, Parts, Transform
 from lit_prefetch.datasets.example_proto import parse, value_of
 from lit_prefetch.datasets.image_records import ImageRecords
+from lit_prefetch.datasets.patterns import Files, shard_paths
 from lit_prefetch.datasets.reading import read_many
 from lit_prefetch.datasets.records import Record, Records
 from lit_prefetch.datasets.shard import Shard
-from lit_prefetch.datasets.text import listed_names
-from lit_prefetch.images.cache import parse_bytes
-
-Files = storage.PathLike | Sequence[storage.PathLike]
-
-
-def _glob(pattern: str) -> list[str]:
-    if not storage.is_url(pattern):
-        return glob.glob(pattern, recursive=True)
-    fs, inner = storage.filesystem(pattern)
-    return [fs.unstrip_protocol(name) for name in fs.glob(inner)]
-
-
-def _shard_paths(path: str, may_list: bool = True) -> list[str]:
-    if not storage.is_file(path):
-        pattern = os.path.join(glob.escape(path), "*") if os.path.isdir(path) else path
-        found = [name for name in _glob(pattern) if not name.endswith(".idx") and storage.is_file(name)]
-        if not found:
-            raise FileNotFoundError(f"no TFRecord file matches {path}")
-        return sorted(found)
-    if may_list and path.lower().endswith((".txt", ".list", ".lst")):
-        return [shard for name, _ in listed_names(path) for shard in _shard_paths(storage.beside(path, name), False)]
-    return [path]
 
 
 class TFRecords(BuiltIn):
@@ -53,16 +30,30 @@ class TFRecords(BuiltIn):
     list is a list of those.
 
     Args:
-        files: A path, a folder, a glob, a list of these, or a ``.txt``, ``.list`` or ``.lst`` file that
-            names them a line each. Local or fsspec.
+        files: A path, a folder, a glob, a brace pattern, a list of these, or a ``.txt``, ``.list`` or ``.lst``
+            file that names them a line each. Local or fsspec.
         transform: A function of the dict.
         max_inflated: The most that one compressed file may inflate to in the cache folder.
+        storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
+        retries: How often a request is made again after a passing fault, with pauses from 0.1 s up to 10 s.
+        read_timeout: Seconds after which a request counts as stalled, and is made again.
+        disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """
 
     thread_safe = TraitOf("transform")
     known_code = TraitOf("transform")
 
-    def __init__(self, files: Files, transform: Transform | None = None, *, max_inflated: int | str = "16GiB") -> None:
+    def __init__(
+        self,
+        files: Files,
+        transform: Transform | None = None,
+        *,
+        max_inflated: int | str = "16GiB",
+        storage_options: Mapping[str, Any] | None = None,
+        retries: int = RETRIES,
+        read_timeout: float | None = READ_TIMEOUT,
+        disk_cache: int | str | None = None,
+    ) -> None:
         for module in ("google.protobuf", "google_crc32c"):
             try:
                 importlib.import_module(module)
@@ -70,14 +61,14 @@ class TFRecords(BuiltIn):
                 raise ImportError(
                     "TFRecord files need the `tfrecord` extra: pip install protobuf google-crc32c"
                 ) from error
-        given = [files] if isinstance(files, str | os.PathLike) else list(files)
-        self.files = [path for entry in given for path in _shard_paths(storage.absolute(entry))]
-        if not self.files:
-            raise DataError(f"{files!r} names no TFRecord file")
-        self.transform = transform
-        self._shards = [Shard(path, parse_bytes("max_inflated", max_inflated)) for path in self.files]
+        self.store, limit = (
+            Store(storage_options, retries, read_timeout, disk_cache),
+            parse_bytes("max_inflated", max_inflated),
+        )
+        self.files, self.transform = shard_paths(self.store, files, "TFRecord"), transform
+        self._shards = in_parallel(lambda path: Shard(self.store, path, limit), self.files, "Indexing")
         self.records_per_file = np.array([len(shard) for shard in self._shards], np.int64)
-        self._parts = Parts(self.records_per_file)
+        self._parts, self._remote = Parts(self.records_per_file), any(is_url(shard.plain) for shard in self._shards)
 
     def __len__(self) -> int:
         return self._parts.total
@@ -97,8 +88,17 @@ class TFRecords(BuiltIn):
 
     def payloads(self, indices: Sequence[int]) -> list[memoryview]:
         places = [(self._shards[part], number) for part, number in self._parts.locate(indices)]
-        records = read_many([shard.plain for shard, _ in places], [shard.span(number) for shard, number in places])
+        records = read_many(self.store, [shard.span(number) for shard, number in places])
         return [shard.payload(number, record) for (shard, number), record in zip(places, records, strict=True)]
+
+    def spans(self, indices: Sequence[int]) -> list[Span]:
+        return [self._shards[part].span(number) for part, number in self._parts.locate(indices)] if self._remote else []
+
+    def read_ahead(self, indices: Sequence[int]) -> None:
+        self.store.read_ahead(self.spans(indices))
+
+    def write_indexes(self) -> list[str]:
+        return [shard.write_index() for shard in self._shards]
 
     def sample_path(self, index: int) -> str:
         ((part, number),) = self._parts.locate([index])
@@ -113,6 +113,7 @@ class ExampleImages(Records):
 
     def __init__(self, shards: TFRecords, image_key: str, label_key: str, label_offset: int) -> None:
         self.shards, self.image_key, self.label_key, self.label_offset = shards, image_key, label_key, label_offset
+        self.store = shards.store
         # Those read so far, so that a cached image costs no read.
         self._stored_labels = np.full(len(shards), -1, np.int64)
 
@@ -147,6 +148,9 @@ class ExampleImages(Records):
         stored = int(self._stored_labels[index])
         return self[index][1] if stored < max(0, self.label_offset) else stored - self.label_offset
 
+    def spans(self, indices: Sequence[int]) -> list[Span]:
+        return self.shards.spans(indices)
+
     def where(self, index: int) -> str:
         return self.shards.sample_path(index)
 
@@ -155,10 +159,20 @@ class ExampleImages(Records):
 
 
 class TFRecordImages(ImageRecords):
-    """``(image, label)`` for each Example. ``files`` is as in ``TFRecords``, the rest as in ``ImageFolder``.
+    """``(image, label)`` for each Example.
 
     Args:
+        files: As in ``TFRecords``.
+        transform: As in ``ImageFolder``.
         label_offset: Subtracted from each label: 1 turns 1..1000 into 0..999.
+        image_key: The feature that holds the image file's bytes.
+        label_key: The feature that holds the label.
+        cache: A memory budget for decoded images, such as ``"8GB"``.
+        max_inflated: The most that one compressed file may inflate to in the cache folder.
+        storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
+        retries: How often a request is made again after a passing fault, with pauses from 0.1 s up to 10 s.
+        read_timeout: Seconds after which a request counts as stalled, and is made again.
+        disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """
 
     image_key, label_key, label_offset = KeptOn[str]("records"), KeptOn[str]("records"), KeptOn[int]("records")
@@ -173,10 +187,24 @@ class TFRecordImages(ImageRecords):
         label_key: str = "image/class/label",
         cache: int | str | None = None,
         max_inflated: int | str = "16GiB",
+        storage_options: Mapping[str, Any] | None = None,
+        retries: int = RETRIES,
+        read_timeout: float | None = READ_TIMEOUT,
+        disk_cache: int | str | None = None,
     ) -> None:
-        shards = TFRecords(files, max_inflated=max_inflated)
+        shards = self._shards = TFRecords(
+            files,
+            max_inflated=max_inflated,
+            storage_options=storage_options,
+            retries=retries,
+            read_timeout=read_timeout,
+            disk_cache=disk_cache,
+        )
         super().__init__(ExampleImages(shards, image_key, label_key, label_offset), transform, cache=cache)
         self.files, self.records_per_file = shards.files, shards.records_per_file
+
+    def write_indexes(self) -> list[str]:
+        return self._shards.write_indexes()
 
     @cached_property
     def targets(self) -> NDArray[np.int64]:

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import re
 import struct
 import tempfile
 import threading
@@ -21,15 +20,6 @@ from lit_prefetch.images.decode import Decoded
 _NAME, _USED, _OFFSETS = 0, 1, 2
 # Before each image: its stored height and width, its orientation, its full upright size, and its reduction.
 _ENTRY = struct.Struct("6i")
-
-
-def parse_bytes(name: str, size: int | str) -> int:
-    """A number of bytes from an int, or a text such as ``"8GB"`` or ``"512 MiB"``."""
-    match = re.fullmatch(r"(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?", str(size).strip().lower())
-    if match is None:
-        raise ValueError(f"{name} must be a number of bytes or a size such as '8GB', not {size!r}")
-    number, prefix, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix or " ")))
 
 
 def _nameless_file() -> int:

@@ -14,6 +14,8 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import files
+from lit_prefetch._storage.secrets import shown
+from lit_prefetch._storage.store import DEFAULT_STORE
 from lit_prefetch.images._kernel.choice import library
 from lit_prefetch.images._kernel.native import Header, KernelJob, Pixels
 from lit_prefetch.images.orientation import exif_orientation, turned, upright
@@ -189,7 +191,7 @@ def read_image(
     if mode != "BGR" and mode not in Image.MODES:
         raise ValueError(f"mode must be BGR or one of Pillow's ({', '.join(Image.MODES)}), not {mode!r}")
     if isinstance(source, str | os.PathLike):
-        name, data = os.fspath(source), files.read(files.absolute(source))
+        name, data = shown(os.fspath(source)), DEFAULT_STORE.read(files.absolute(source))
     elif isinstance(source, bytes | bytearray | memoryview):
         name, data = "the image", bytes(source)
     elif hasattr(source, "read") and not isinstance(source, io.TextIOBase):

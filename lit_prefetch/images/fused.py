@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from lit_prefetch._storage import files
+from lit_prefetch._storage.store import DEFAULT_STORE
 from lit_prefetch.images._fusing.plan import Plan
 from lit_prefetch.images._fusing.sources import PillowPicture, Undecodable, plain_picture
 from lit_prefetch.images._fusing.steps import snapshot
@@ -99,7 +100,7 @@ class Fused:
         if not isinstance(source, str | os.PathLike | bytes | bytearray | memoryview):
             return self._fuser.on_anything(self._original, *inputs, **options)
         path = os.fspath(source) if isinstance(source, str | os.PathLike) else None
-        data = bytes(inputs[0]) if path is None else files.read(path)
+        data = bytes(inputs[0]) if path is None else DEFAULT_STORE.read(path)
         try:
             return self._fuser.on_file(self._original, data)
         except Undecodable:

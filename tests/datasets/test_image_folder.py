@@ -57,6 +57,7 @@ def test_a_broken_image_is_named_or_replaced(folder, kept):
 def test_mistakes_are_named(folder):
     with pytest.raises(FileNotFoundError, match="nowhere"):
         ImageFolder("nowhere")
+    (folder / "cat/empty").mkdir()
     with pytest.raises(DataError, match="no images in class folders"):
         ImageFolder(folder / "cat")
     with pytest.raises(ValueError, match="8GB"):

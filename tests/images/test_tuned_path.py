@@ -93,7 +93,7 @@ def test_the_cache_changes_no_pixel_and_keeps_its_budget(folder, cache, monkeypa
     expected = epochs(ImageFolder(folder, RandomResizedCrop(8)), 3)
     data, reads = ImageFolder(folder, RandomResizedCrop(8), cache), []
     read = image_records.read_many
-    monkeypatch.setattr(image_records, "read_many", lambda paths: reads.extend(paths) or read(paths))
+    monkeypatch.setattr(image_records, "read_many", lambda store, spans: reads.extend(spans) or read(store, spans))
     assert torch.equal(epochs(data, 3, num_workers=2), expected) and not torch.equal(expected[:12], expected[12:24])
     assert 0 < data.cache.used <= data.cache.budget
     assert len(reads) < 20 if cache == "1GB" else 20 < len(reads) < 36

@@ -1,0 +1,82 @@
+"""From a table's label columns to numbers."""
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_prefetch._core.errors import DataError
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
+_TRUTHS = {"true": 1.0, "false": 0.0}
+# Larger whole numbers are taken for ids, and are numbered in sorted order as names are.
+_LARGEST_LABEL = 1 << 20
+
+
+def _value(cell: object) -> int | float | str | None:
+    """The same for 3, 3.0 and "3.0". ``None`` for an empty cell."""
+    if isinstance(cell, str):
+        if not _NUMBER.fullmatch(cell := cell.strip()):
+            return cell or None
+        cell = int(cell) if cell.lstrip("+-").isdigit() else float(cell)
+    if isinstance(cell, float):
+        return None if math.isnan(cell) else int(cell) if cell.is_integer() else cell
+    return int(cell) if isinstance(cell, int | np.integer) else None if cell is None else str(cell)
+
+
+def _distinct(cells: list[Any], name: str, where: Callable[[int], str]) -> dict[Any, Any]:
+    try:
+        values = {cell: _value(cell) for cell in set(cells)}
+    except TypeError:
+        raise DataError(f"the column {name!r} holds lists or objects; give a column for each label") from None
+    if None in values.values():
+        row = next(row for row, cell in enumerate(cells) if _value(cell) is None)
+        raise DataError(f"{where(row)}: {name!r} is empty; fill it in, remove the row, or pass label=None")
+    return values
+
+
+def numbered(
+    columns: Mapping[str, list[Any]],
+    label: str | Sequence[str] | None,
+    classes: Sequence[Any] | None,
+    count: int,
+    where: Callable[[int], str],
+) -> tuple[NDArray[Any], list[Any]]:
+    """``targets`` and ``classes``."""
+    if label is None:
+        return np.full(count, -1, np.int64), []
+    if not isinstance(label, str):
+        return np.stack([_vector_part(columns[name], name, where) for name in label], 1), list(label)
+    values = _distinct(cells := columns[label], label, where)
+    kinds = set(map(type, values.values()))
+    if classes is None:
+        if kinds <= {int, float} and float in kinds:
+            raise DataError(
+                f"the column {label!r} holds fractions, which are no classes; pass label=[{label!r}] for floats"
+            )
+        small = kinds == {int} and 0 <= min(values.values()) <= max(values.values()) <= _LARGEST_LABEL
+        classes = (
+            range(max(values.values()) + 1)
+            if small
+            else sorted(set(values.values()), key=None if kinds == {int} else str)
+        )
+    known = {_value(name): number for number, name in enumerate(classes)}
+    if unknown := {cell for cell, value in values.items() if value not in known}:
+        row = next(row for row, cell in enumerate(cells) if cell in unknown)
+        raise DataError(f"{where(row)}: {cells[row]!r} is not among the classes")
+    numbers = {cell: known[value] for cell, value in values.items()}
+    return np.fromiter(map(numbers.__getitem__, cells), np.int64, len(cells)), list(classes)
+
+
+def _vector_part(cells: list[Any], name: str, where: Callable[[int], str]) -> NDArray[np.float32]:
+    numbers = {
+        cell: _TRUTHS.get(v.lower(), v) if isinstance(v, str) else v
+        for cell, v in _distinct(cells, name, where).items()
+    }
+    for row, cell in enumerate(cells) if any(isinstance(value, str) for value in numbers.values()) else ():
+        if isinstance(numbers[cell], str):
+            raise DataError(f"{where(row)}: {name!r} is {cell!r}, not a plain number with a decimal point")
+    return np.fromiter(map(numbers.__getitem__, cells), np.float32, len(cells))

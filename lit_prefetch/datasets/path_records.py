@@ -1,0 +1,44 @@
+"""Image files by name, with an array of their labels."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_prefetch._core.keys import digest
+from lit_prefetch._storage import files
+from lit_prefetch._storage.store import Span, Store
+from lit_prefetch.datasets.records import Records
+
+
+class PathRecords(Records):
+    thread_safe = known_code = True
+
+    def __init__(self, store: Store, root: str, names: Sequence[str], targets: NDArray[Any]) -> None:
+        # One block of bytes: a forked worker would copy a list of strings as it counts references.
+        encoded = list(map(os.fsencode, names))
+        self._names, self._ends = b"".join(encoded), np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+        self.store, self.root, self.targets = store, root, targets
+        self._names_urls = b"://" in self._names
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    def __getitem__(self, index: int) -> tuple[str, Any]:
+        return self.where(index), self.label(index)
+
+    def where(self, index: int) -> str:
+        name = os.fsdecode(self._names[self._ends.item(index) : self._ends.item(index + 1)])
+        return name if name[0] == "/" or (self._names_urls and files.is_url(name)) else f"{self.root}/{name}"
+
+    def label(self, index: int) -> Any:
+        value = self.targets[index]
+        return value.copy() if isinstance(value, np.ndarray) else int(value)
+
+    def spans(self, indices: Sequence[int]) -> list[Span]:
+        return [(self.where(n), 0, None) for n in indices] if self._names_urls or files.is_url(str(self.root)) else []
+
+    def fingerprint(self) -> str:
+        return digest(self._names, np.ascontiguousarray(self.targets))
