@@ -5,7 +5,7 @@ defaults:
   - model: convnet
   - trainer: default
 
-# fit, validate, test, predict, profile, check or preview
+# fit, validate, test, predict, profile, check, preview or index
 mode: fit
 seed: 0
 # The checkpoint to resume from, or to evaluate.
@@ -26,3 +26,4 @@ hydra:
     name: lit-prefetch
   help:
     app_name: lit-prefetch
+

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from lit_prefetch._loading.prefetcher import Prefetcher
     from lit_prefetch.images.decode import read_image
 
+__version__ = "0.2.0"
+
 __all__ = [
     "BackgroundGenerator",
     "CombinedSources",

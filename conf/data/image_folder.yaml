@@ -1,5 +1,6 @@
 defaults:
   - /loader@_here_: default
+  - /storage@_here_: default
   - _self_
 
 _target_: lit_prefetch.app.data.image_folder

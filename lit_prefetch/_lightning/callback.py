@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from lit_prefetch._core.arguments import with_hints
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.session import Session
@@ -21,6 +22,7 @@ class CallbackBase:
     ``stats`` holds the waits of each stage's latest run, as in ``stats["train"].wait_fraction``.
     """
 
+    @with_hints("PrefetchCallback", {"num_workers": "set it on your DataLoader"})
     def __init__(
         self,
         depth: int | None = 4,

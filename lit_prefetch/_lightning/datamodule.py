@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import DataLoader
 
+from lit_prefetch._core.arguments import FROM_DATALOADER, with_hints
 from lit_prefetch._core.errors import DataError, check_int
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.stats import StageStats
@@ -54,6 +55,7 @@ class DataModuleBase:
     trainer: "Trainer | None"
     hparams: Any
 
+    @with_hints("PrefetchDataModule", FROM_DATALOADER)
     def __init__(
         self,
         train: Any = None,

@@ -1,20 +1,29 @@
 """The entry point: Hydra's command line, with short messages for mistakes."""
 
+import argparse
+import logging
 import os
 import sys
 import traceback
 import warnings
+from contextlib import nullcontext
+from unittest.mock import patch
 
 import hydra
 from hydra.errors import HydraException, InstantiationException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+import lit_prefetch
+from lit_prefetch.app.overrides import help_text, tidied, wrong_key
+
 _FLAGS_WITH_A_VALUE = (
     "--cfg -c --package -p --config-path -cp --config-name -cn --config-dir -cd --experimental-rerun".split()
 )
 # Where a plain ValueError or the like is a check of what the user gave, and not a fault in the user's code.
 _CHECKERS = ("lit_prefetch", "lightning", "fsspec", "hydra", "omegaconf")
+# About Lightning's own code, or about a choice that the config has made.
+_IDLE_WARNINGS = ("LeafSpec", "`tensorboardX` has been removed", "is smaller than the logging interval")
 
 
 def _flags_first(arguments: list[str]) -> list[str]:
@@ -23,7 +32,10 @@ def _flags_first(arguments: list[str]) -> list[str]:
     overrides: list[str] = []
     for number, argument in enumerate(arguments):
         is_value = number > 0 and arguments[number - 1] in _FLAGS_WITH_A_VALUE
-        (flags if argument.startswith("-") or is_value else overrides).append(argument)
+        if argument.startswith("-") or is_value:
+            flags.append(argument)
+        else:
+            overrides.append(tidied(argument))
     return arguments if {"--info", "-i"} & set(flags) else flags + overrides
 
 
@@ -49,7 +61,13 @@ def _short_message(error: BaseException) -> str | None:
 def _app(config: DictConfig) -> None:
     from lit_prefetch.app.run import run  # Here, so that --help does not wait for torch.
 
-    warnings.filterwarnings("ignore", ".*LeafSpec.*")  # Lightning's own use of torch; no user can act on it.
+    for text in _IDLE_WARNINGS:
+        warnings.filterwarnings("ignore", f".*{text}")
+    for name in ("lightning", "lightning.fabric", "lightning.pytorch"):
+        # Each has a handler of its own if Lightning was imported before Hydra gave the root logger one.
+        if logging.getLogger().handlers:
+            logging.getLogger(name).handlers.clear()
+            logging.getLogger(name).propagate = True
     try:
         status = run(config)
     except Exception as error:
@@ -63,6 +81,15 @@ def _app(config: DictConfig) -> None:
 
 def main() -> None:
     sys.argv[1:] = _flags_first(sys.argv[1:])
+    if "--version" in sys.argv:
+        return print(f"lit-prefetch {lit_prefetch.__version__}")
+    if {"--help", "-h"} & set(sys.argv):
+        print(help_text())
+    elif not any(argument.startswith("-") for argument in sys.argv[1:]) and (advice := wrong_key(sys.argv[1:])):
+        sys.exit(f"lit-prefetch: {advice}")
     if os.getcwd() not in sys.path:  # So that a _target_ can name a module in the working directory.
         sys.path.append(os.getcwd())
-    _app()
+    # Hydra gives argparse a lazy object as a help text, which Python 3.14 checks at once.
+    checks_help = hasattr(argparse.ArgumentParser, "_check_help")
+    with patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None) if checks_help else nullcontext():
+        _app()

@@ -1,6 +1,7 @@
 """The targets of ``conf/data``. Each takes plain values, and gives other options to the DataModule."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,12 @@ from torch.utils.data import Subset
 from lit_prefetch._core.keys import Indices, shuffled
 from lit_prefetch._lightning.public import PrefetchDataModule
 from lit_prefetch._storage import files
+from lit_prefetch._storage.store import Store
 from lit_prefetch.app.shapes import shapes_folder
 from lit_prefetch.dali import DaliTFRecords
-from lit_prefetch.datasets import ImageFolder, IndexFile, TFRecordImages
+from lit_prefetch.datasets import ImageFolder, ImageTable, IndexFile, ParquetImages, TarImages, TFRecordImages
 from lit_prefetch.datasets.image_folder import subfolders
-from lit_prefetch.datasets.tfrecords import Files
+from lit_prefetch.datasets.patterns import Files
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
 from lit_prefetch.images.crops import Crop
 from lit_prefetch.samplers import Mixture, Shuffle
@@ -70,6 +72,13 @@ def _required(name: str, value: object, example: str) -> Any:
     return value
 
 
+def _storage(options: dict[str, Any]) -> dict[str, Any]:
+    """Takes out the options that are the dataset's."""
+    return {
+        key: options.pop(key) for key in ("storage_options", "retries", "read_timeout", "disk_cache") if key in options
+    }
+
+
 def _held_out(labels: Indices, fraction: float) -> Any:
     """The same part of each class in every run, leaving at least one image of each for training."""
     if not 0 <= fraction < 1:
@@ -82,21 +91,30 @@ def _held_out(labels: Indices, fraction: float) -> Any:
     return held
 
 
-def _folders(root: str, fraction: float, train_crop: Crop, val_crop: Crop, cache: int | str | None) -> tuple[Any, Any]:
-    root = files.absolute(root)
-    inside = subfolders(root)
-    val_root = next((files.join(root, name) for name in ("val", "valid", "validation") if name in inside), None)
-    train_root = files.join(root, "train") if "train" in inside else root
-    if "train" in inside and not subfolders(train_root):  # The class of that name, as in CIFAR-100.
-        train_root, val_root = root, None
-    train = ImageFolder(train_root, train_crop, cache)
-    if val_root is not None and train_root != root:
-        return train, ImageFolder(val_root, val_crop, classes=train.classes)
-    held = _held_out(train.targets, fraction)
-    if not held.any():
+def _divided(train: Any, for_val: Callable[[], Any], fraction: float) -> tuple[Any, Any]:
+    if train.targets.ndim > 1:
+        raise ValueError("data.val_fraction needs one column of labels; set data.val_table")
+    if not train.classes:  # Unlabelled, so all of it is there to be predicted.
+        return train, for_val()
+    if not (held := _held_out(train.targets, fraction)).any():
         return train, None
     rows: Any = np.arange(len(train))
-    return Subset(train, rows[~held]), Subset(ImageFolder(train_root, val_crop), rows[held])
+    return Subset(train, rows[~held]), Subset(for_val(), rows[held])
+
+
+def _folders(
+    root: str, fraction: float, train_crop: Crop, val_crop: Crop, cache: int | str | None, **storage: Any
+) -> tuple[Any, Any]:
+    store = Store(*(storage[key] for key in ("storage_options", "retries", "read_timeout") if storage))
+    inside = subfolders(store, root := files.absolute(root))
+    val_root = next((files.join(root, name) for name in ("val", "valid", "validation") if name in inside), None)
+    train_root = files.join(root, "train") if "train" in inside else root
+    if "train" in inside and not subfolders(store, train_root):  # The class of that name, as in CIFAR-100.
+        train_root, val_root = root, None
+    train = ImageFolder(train_root, train_crop, cache, **storage)
+    if val_root is not None and train_root != root:
+        return train, ImageFolder(val_root, val_crop, classes=train.classes, **storage)
+    return _divided(train, lambda: ImageFolder(train_root, val_crop, **storage), fraction)
 
 
 def demo(image_size: int = 32, cache: int | str | None = None, **options: Any) -> Any:
@@ -111,8 +129,10 @@ def image_folder(
     cache: int | str | None = None,
     **options: Any,
 ) -> Any:
-    crops = RandomResizedCrop(image_size), CenterCrop(image_size)
-    return _datamodule(lambda: _folders(str(_required("root", root, "FOLDER")), val_fraction, *crops, cache), options)
+    crops, storage = (RandomResizedCrop(image_size), CenterCrop(image_size)), _storage(options)
+    return _datamodule(
+        lambda: _folders(str(_required("root", root, "FOLDER")), val_fraction, *crops, cache, **storage), options
+    )
 
 
 def index_file(
@@ -129,9 +149,19 @@ def index_file(
     cache: int | str | None = None,
     **options: Any,
 ) -> Any:
+    storage = _storage(options)
+
     def index(file: str, **crop: Any) -> IndexFile:
         return IndexFile(
-            file, fields, delimiter, path_prefix, prompt_prefix=prompt_prefix, encoding=encoding, header=header, **crop
+            file,
+            fields,
+            delimiter,
+            path_prefix,
+            prompt_prefix=prompt_prefix,
+            encoding=encoding,
+            header=header,
+            **crop,
+            **storage,
         )
 
     def splits() -> tuple[Any, Any]:
@@ -159,12 +189,59 @@ def tfrecord(
     cache: int | str | None = None,
     **options: Any,
 ) -> Any:
-    def images(paths: Files, crop: Crop, cache: int | str | None = None) -> TFRecordImages:
-        return TFRecordImages(paths, crop, label_offset, image_key=image_key, label_key=label_key, cache=cache)
+    kind = partial(TFRecordImages, label_offset=label_offset, image_key=image_key, label_key=label_key)
+    return _shards(kind, train_files, val_files, image_size, cache, **options)
+
+
+def _shards(
+    kind: Callable[..., Any],
+    /,
+    train_files: Files | None = None,
+    val_files: Files | None = None,
+    image_size: int = 224,
+    cache: int | str | None = None,
+    **options: Any,
+) -> Any:
+    images = partial(kind, **_storage(options))
 
     def splits() -> tuple[Any, Any]:
-        train = images(_required("train_files", train_files, "GLOB"), RandomResizedCrop(image_size), cache)
-        return train, None if val_files is None else images(val_files, CenterCrop(image_size))
+        train = images(_required("train_files", train_files, "GLOB"), RandomResizedCrop(image_size), cache=cache)
+        same = {"classes": train.classes} if getattr(train, "classes", None) else {}
+        return train, None if val_files is None else images(val_files, CenterCrop(image_size), **same)
+
+    return _datamodule(splits, options)
+
+
+def tar(*, image: str | None = None, label: str | None = "cls", **options: Any) -> Any:
+    return _shards(partial(TarImages, image=image, label=label), **options)
+
+
+def parquet(*, image: str = "image", label: str | None = "label", **options: Any) -> Any:
+    return _shards(partial(ParquetImages, image=image, label=label), **options)
+
+
+def table(
+    *,
+    table: str | None = None,
+    val_table: str | None = None,
+    val_fraction: float = 0.1,
+    path: str = "path",
+    label: str | None = "label",
+    root: str = "",
+    suffix: str = "",
+    encoding: str | None = None,
+    image_size: int = 224,
+    cache: int | str | None = None,
+    **options: Any,
+) -> Any:
+    images: Any = partial(
+        ImageTable, path=path, label=label, root=root, suffix=suffix, encoding=encoding, **_storage(options)
+    )
+
+    def splits() -> tuple[Any, Any]:
+        train = images(_required("table", table, "FILE"), RandomResizedCrop(image_size), cache=cache)
+        val = partial(images, val_table or table, CenterCrop(image_size), classes=train.classes)
+        return (train, val()) if val_table else _divided(train, val, val_fraction)
 
     return _datamodule(splits, options)
 

@@ -1,7 +1,7 @@
 """The demo model: a small convnet that classifies any images."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,20 +14,26 @@ from torchmetrics.classification import MulticlassAccuracy
 class ConvNet(LightningModule):
     """Takes ``(images, labels)``, or a dict with ``image`` and ``label``.
 
-    For a dict with a ``prompt`` and no label, a hash of the prompt is the class.
+    For a dict with a ``prompt`` and no label, a hash of the prompt is the class. A label may be one of the
+    names in ``classes``.
     """
 
-    def __init__(self, num_classes: int = 1000, width: int = 16, lr: float = 0.01) -> None:
+    def __init__(
+        self, num_classes: int = 1000, width: int = 16, lr: float = 0.01, *, classes: Sequence[str] = ()
+    ) -> None:
         super().__init__()
+        self.classes, self._numbers = list(classes), {name: number for number, name in enumerate(classes)}
+        # The probability of each class that `predict_step` has given, by batch.
+        self.scores: list[torch.Tensor] = []
         self.save_hyperparameters()
         self.num_classes, self.lr = num_classes, lr
         layers: list[nn.Module] = []
         for before, after in ((3, width), (width, 2 * width), (2 * width, 4 * width)):
             layers += [nn.Conv2d(before, after, 3, 2, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU()]
         self.net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, num_classes))
-        classes = max(2, num_classes)
-        self.top1 = MulticlassAccuracy(classes, average="micro", validate_args=False)
-        self.top5 = MulticlassAccuracy(classes, top_k=min(5, num_classes), average="micro", validate_args=False)
+        count = max(2, num_classes)
+        self.top1 = MulticlassAccuracy(count, average="micro", validate_args=False)
+        self.top5 = MulticlassAccuracy(count, top_k=min(5, num_classes), average="micro", validate_args=False)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         images = images if images.is_floating_point() else images.to(self.dtype) / 255
@@ -43,15 +49,26 @@ class ConvNet(LightningModule):
                 [zlib.crc32(text.encode()) % self.num_classes for text in batch["prompt"]],
             )
         else:
-            images, labels = batch["image"], [int(label) for label in batch["label"]]
-        labels = torch.as_tensor(labels, device=images.device)
-        # On a GPU the check would make the host wait at every step.
-        if labels.is_cpu and labels.max() >= self.num_classes:
+            images, labels = batch["image"], batch["label"]
+        labels = torch.as_tensor(
+            labels if torch.is_tensor(labels) else list(map(self._number, labels)), device=images.device
+        )
+        # On a GPU this waits for the batch. Without it, a wrong label there is an assertion that names nothing.
+        least, most = torch.stack(labels.aminmax()).tolist()
+        if least == most == -1:
+            raise ValueError("the data has no labels (each is -1); give class folders or a label, or use mode=predict")
+        if least < 0 or most >= self.num_classes:
             raise ValueError(
-                f"label {int(labels.max())} is too large for model.num_classes={self.num_classes}; "
-                "raise that, or set data.label_offset"
+                f"label {least if least < 0 else most} is outside the range of model.num_classes={self.num_classes}; "
+                "raise that, or shift the labels (data.label_offset for TFRecords)"
             )
         return images, labels
+
+    def _number(self, label: str | int) -> int:
+        try:
+            return self._numbers[label] if isinstance(label, str) and label in self._numbers else int(label)
+        except ValueError:
+            raise ValueError(f"the label {label!r} is not among the training data's classes") from None
 
     def training_step(self, batch: Any) -> torch.Tensor:
         images, labels = self._unpack(batch)
@@ -75,7 +92,9 @@ class ConvNet(LightningModule):
 
     def predict_step(self, batch: Any) -> torch.Tensor:
         images = batch["image"] if isinstance(batch, Mapping) else batch if torch.is_tensor(batch) else batch[0]
-        return self.forward(images).argmax(1)
+        logits = self.forward(images)
+        self.scores.append(logits.float().softmax(1).amax(1).cpu())
+        return logits.argmax(1)
 
     def configure_optimizers(self) -> Any:
         optimizer, steps = (torch.optim.AdamW(self.parameters(), self.lr), self.trainer.estimated_stepping_batches)

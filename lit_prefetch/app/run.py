@@ -1,46 +1,49 @@
 """Build the data, model and trainer that a config names, and run its mode."""
 
+import pickle
+import shlex
 import zipfile
-from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from hydra.core.hydra_config import HydraConfig
 from hydra.utils import instantiate
-from lightning.pytorch import LightningDataModule, Trainer, seed_everything
-from lightning.pytorch.callbacks import BasePredictionWriter
+from lightning.pytorch import LightningDataModule, seed_everything
 from omegaconf import DictConfig, OmegaConf
 
 from lit_prefetch import diagnose
 from lit_prefetch._core.errors import check_int
 from lit_prefetch._lightning.datamodule import refuse_multirun_with_subprocesses
-from lit_prefetch._storage import files
 from lit_prefetch._workers import inspection
+from lit_prefetch.app.overrides import MODES, refuse_unread
+from lit_prefetch.app.predictions import PredictionSaver
+from lit_prefetch.datasets import IndexFile, TarImages
 
-MODES = ("fit", "validate", "test", "predict", "profile", "check", "preview")
 _DEMO_MODEL = "lit_prefetch.app.model.ConvNet"
 _TRAINER_COUNTS = ("max_epochs", "max_steps", "num_nodes", "accumulate_grad_batches", "log_every_n_steps")
 _DEMO_KEYS = ("num_classes", "width", "lr")
 
 
-class PredictionSaver(BasePredictionWriter):
-    """Writes each rank's predictions, with the index of each sample, from the process that made them."""
+def _class_names(train: object) -> list[str]:
+    """None where the labels are plain numbers."""
+    parts = [
+        part for split in (train.values() if isinstance(train, dict) else [train]) for part in inspection.parts(split)
+    ]
+    if stated := next((part.classes for part in parts if hasattr(part, "classes")), None):
+        return list(map(str, stated))
+    texts = [
+        part.targets
+        for part in parts
+        if isinstance(part, IndexFile) or (isinstance(part, TarImages) and isinstance(part.records.label(0), str))
+    ]
+    names = sorted({str(name) for targets in texts if targets is not None for name in np.unique(targets)})
+    return [] if all(name.strip().lstrip("-").isdigit() for name in names) else names
 
-    def __init__(self, path: str) -> None:
-        super().__init__("epoch")
-        self._path = Path(path).absolute()
 
-    def write_on_epoch_end(
-        self, trainer: Trainer, pl_module: object, predictions: object, batch_indices: Sequence[Any]
-    ) -> None:
-        path = files.for_rank(self._path, trainer.global_rank)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        torch.save({"predictions": predictions, "indices": batch_indices[0] if batch_indices else []}, path)
-        print(f"Wrote {path}")
-
-
-def _model(config: DictConfig, datamodule: LightningDataModule) -> Any:
+def _model(config: DictConfig, datamodule: LightningDataModule, checkpoint: str | None) -> Any:
     options: Any = OmegaConf.to_container(config, resolve=True)
     if options["_target_"] != _DEMO_MODEL:
         # The demo's settings are not a user's module's, unless the command line sets them.
@@ -50,10 +53,27 @@ def _model(config: DictConfig, datamodule: LightningDataModule) -> Any:
         options = {
             k: v for k, v in options.items() if not (from_demo_file and k in _DEMO_KEYS) or f"model.{k}" in named
         }
-    elif options["num_classes"] is None:
-        parts = inspection.parts(getattr(datamodule, "train", None))
-        options["num_classes"] = next((max(2, len(part.classes)) for part in parts if hasattr(part, "classes")), 1000)
-    return instantiate(options, _convert_="all")
+        return instantiate(options, _convert_="all")
+    saved = {}
+    if checkpoint is not None and Path(checkpoint).is_file():  # The data to predict may have no classes.
+        with suppress(pickle.UnpicklingError):
+            saved = torch.load(checkpoint, "cpu", weights_only=True, mmap=True).get("hyper_parameters", {})
+    names = options.pop("classes", None) or saved.get("classes") or _class_names(getattr(datamodule, "train", None))
+    if options["num_classes"] is None:
+        options["num_classes"] = saved.get("num_classes", max(2, len(names)) if names else 1000)
+    return instantiate(options, _convert_="all", _partial_=True)(classes=list(map(str, names)))
+
+
+def _write_indexes(datamodule: LightningDataModule) -> int:
+    splits = [getattr(datamodule, name, None) for name in ("train", "val", "test", "predict")]
+    datasets = [part for split in splits for part in (split.values() if isinstance(split, dict) else [split])]
+    hooks = [
+        hook for dataset in {id(d): d for d in datasets}.values() for hook in inspection.hooks(dataset, "write_indexes")
+    ]
+    if not (written := [path for hook in hooks for path in hook()]):
+        raise ValueError("mode=index is for the shards of data=tar and data=tfrecord; this data needs no index")
+    print(*(f"Wrote {path}" for path in dict.fromkeys(written)), sep="\n")
+    return 0
 
 
 def _diagnose(config: DictConfig, datamodule: LightningDataModule) -> int:
@@ -71,6 +91,8 @@ def _diagnose(config: DictConfig, datamodule: LightningDataModule) -> int:
 def _check(config: DictConfig) -> None:
     """Catch the mistakes that Lightning and torch would report without naming the key."""
     mode, checkpoint = config.mode, config.ckpt_path
+    if HydraConfig.initialized():
+        refuse_unread(config, HydraConfig.get().overrides.task)
     if mode not in MODES:
         raise ValueError(f"mode must be one of {', '.join(MODES)}, not {mode!r}")
     if mode in ("validate", "test", "predict") and checkpoint is None:
@@ -89,9 +111,11 @@ def run(config: DictConfig) -> int:
     if config.seed is not None:
         seed_everything(config.seed, workers=True, verbose=False)
     datamodule = instantiate(config.data)
+    if mode == "index":
+        return _write_indexes(datamodule)
     if mode in ("profile", "check", "preview"):
         return _diagnose(config, datamodule)
-    model, trainer = _model(config.model, datamodule), instantiate(config.trainer, _convert_="all")
+    model, trainer = _model(config.model, datamodule, checkpoint), instantiate(config.trainer, _convert_="all")
     refuse_multirun_with_subprocesses(trainer)
     if mode == "predict":
         trainer.callbacks.append(PredictionSaver(config.predictions_path))
@@ -99,5 +123,5 @@ def run(config: DictConfig) -> int:
     if mode == "fit" and trainer.is_global_zero:
         print(*(f"{name}: {float(value):.4f}" for name, value in trainer.callback_metrics.items()), sep="\n")
         if saved := getattr(trainer.checkpoint_callback, "best_model_path", None):
-            print(f"Checkpoint: {saved}")
+            print(f"Checkpoint: {shlex.quote(saved)}")
     return 0

@@ -1,3 +1,4 @@
+import csv
 import re
 import shutil
 import sys
@@ -9,7 +10,9 @@ from hydra import compose, initialize_config_module
 from hydra.utils import instantiate
 from PIL import Image
 
+from lit_prefetch import __version__
 from lit_prefetch.app.cli import main
+from tests.datasets.formats import frame, write_parquet, write_tars
 from tests.helpers import ROOT, write_folder, write_image_records
 
 TINY = ["data.image_size=16", "data.batch_size=4", "trainer.max_epochs=1", "trainer.enable_progress_bar=false"]
@@ -45,7 +48,7 @@ def checkpoint_in(output):
 
 
 @pytest.mark.parametrize("data", options_of("data"))
-def test_every_data_option_trains_and_validates(cli, data):
+def test_every_data_option_trains_and_validates(cli, folder, data):
     if data.startswith("dali"):
         pytest.importorskip("nvidia.dali")
     needs = {
@@ -53,6 +56,12 @@ def test_every_data_option_trains_and_validates(cli, data):
         "image_folder": FOLDER[1:],
         "index_file": ["data.path=index.txt", "data.val_path=index.txt", *TINY],
     }
+    if data in ("tar", "parquet"):
+        shards = f"{write_tars(folder)}/train-{{000..002}}.tar" if data == "tar" else write_parquet(folder)
+        needs[data] = [f"data.train_files={shards}", f"data.val_files={shards}", *TINY]
+    elif data == "table":
+        frame(folder).to_csv("photos/labels.csv")
+        needs[data] = ["data.table=photos/labels.csv", "data.path=file", "data.label=animal", *TINY]
     output, status = cli(f"data={data}", *needs.get(data, RECORDS))
     assert status is None and "val_top1" in output and "val_top5" in output
     assert "omegaconf" not in repr(torch.load(checkpoint_in(output), weights_only=True)).lower()
@@ -109,6 +118,36 @@ def test_modes_from_a_checkpoint(cli):
     assert "epoch=1-step=6" in cli(*FOLDER, "ckpt_path=model.ckpt", "trainer.max_epochs=2")[0]
 
 
+def test_the_printed_checkpoint_resumes_and_predicts_a_flat_folder(cli):
+    checkpoint = f"ckpt_path={checkpoint_in(cli(*FOLDER)[0])}"
+    assert "epoch=1-step=6" in cli(*FOLDER, checkpoint, "trainer.max_epochs=2")[0]
+    assert cli("predict", *FOLDER, "data.root=photos/dog", checkpoint)[1] is None
+    with open("predictions.csv", encoding="utf-8-sig") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["path"] for row in rows] == [str(Path(f"photos/dog/{n}.jpg").absolute()) for n in range(6)]
+    assert all(row["class"] in ("cat", "dog") and 0.5 <= float(row["score"]) <= 1 for row in rows)
+
+
+def test_labels_may_be_names_and_stay_text_in_the_csv(cli):
+    Path("named.txt").write_text("".join(f"photos/cat/{n}.jpg,{'=+'[n % 2]}1+1\n" for n in range(6)))
+    named = ["data=index_file", "data.path=named.txt", "data.val_path=named.txt", "data.fields=[img_path,label]", *TINY]
+    assert cli("predict", *named, f"ckpt_path={checkpoint_in(cli(*named)[0])}")[1] is None
+    assert {line.split(",")[1] for line in Path("predictions.csv").read_text().splitlines()[1:]} <= {"'=1+1", "'+1+1"}
+    assert set(torch.load("predictions.pt")["classes"]) <= {"=1+1", "+1+1"}
+
+
+def test_help_version_and_a_key_that_is_read_by_interpolation(cli):
+    output, _ = cli("--help")
+    assert output.startswith("lit-prefetch trains") and all(word in output[:2500] for word in ("profile", "val_table"))
+    assert cli("--version") == (f"lit-prefetch {__version__}\n", None)
+    assert cli("preview", *FOLDER, "+size=8", "data.image_size=${size}")[1] is None
+
+
+def test_mode_index(cli, folder):
+    output, status = cli("index", "data=tar", f"data.train_files={write_tars(folder)}")
+    assert status is None and output.count("Wrote") == len(list(Path("shards").glob("*.lpidx"))) == 3
+
+
 def test_profile_check_and_preview(cli):
     output, _ = cli(*FOLDER, "mode=profile", "profile.seconds=0.05", "profile.workers=[0,1]")
     assert all(word in output for word in ("Profiling", "inline", "process", "read", "decode", "transform", "collate"))
@@ -124,6 +163,13 @@ def test_profile_check_and_preview(cli):
     ("arguments", "message"),
     [
         (["data.batch=3"], "data.batch"),
+        (["batch_size=8"], "did you mean data.batch_size"),
+        (["+batch_size=8"], "did you mean data.batch_size"),
+        (["epochs=3"], "trainer.max_epochs"),
+        (["data=demo", "data.root=photos"], "needs data=image_folder"),
+        (["+data.shuffle=true"], "PrefetchDataModule has no argument 'shuffle'; training is shuffled"),
+        (["mode=index"], "needs no index"),
+        (["data=tfrecord", *RECORDS, "model.num_classes=3"], "outside the range of model.num_classes=3"),
         (["data=nothing"], "image_folder"),
         (["data.batch_size=0"], "batch_size must be"),
         (["data.num_workers=lots"], "num_workers"),
@@ -139,7 +185,7 @@ def test_profile_check_and_preview(cli):
         (["sampler=identity", "data.batch_size=6"], "multiple"),
         (["data=image_folder"], "data.root=FOLDER"),
         (["data=image_folder", "data.root=gone"], "no folder"),
-        (["data=image_folder", "data.root=photos/cat"], "no images"),
+        (["data=image_folder", "data.root=photos/cat"], "no labels"),
         (["data=tfrecord", "data.train_files=index.*"], "no TFRecord"),
         (["data=tfrecord", *RECORDS, "data.label_key=y"], "image/class/label"),
         (["--multirun", "trainer=ddp", *FOLDER, "seed=1,2"], "ddp_spawn"),

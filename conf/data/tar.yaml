@@ -1,0 +1,15 @@
+defaults:
+  - /loader@_here_: default
+  - /storage@_here_: default
+  - _self_
+
+_target_: lit_prefetch.app.data.tar
+# Each is a path, a folder, a glob, a brace pattern, a list or a list file.
+train_files: null
+val_files: null
+# The ending of the image's member; null takes the one image.
+image: null
+# A member's ending, or a key of the json member.
+label: cls
+image_size: 224
+cache: null

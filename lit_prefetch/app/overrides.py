@@ -1,0 +1,104 @@
+"""The command line before Hydra reads it: the help, quoting, and the right key for a wrong one."""
+
+import difflib
+import re
+import textwrap
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any
+
+from hydra import compose, initialize_config_module
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+
+MODES = {
+    "fit": "train, or resume from ckpt_path=FILE",
+    "validate": "score ckpt_path=FILE on the validation data",
+    "test": "the same, on the test data",
+    "predict": "write each sample's path, class and score",
+    "profile": "measure the loader alone, and name the best workers",
+    "check": "load every sample once, and list the bad ones",
+    "preview": "save a picture of a batch as the model gets it",
+    "index": "write an index beside each shard",
+}
+_GROUPS = ("data", "sampler", "model", "trainer")
+_EXAMPLES = """\
+  lit-prefetch
+  lit-prefetch data=image_folder data.root=photos trainer.max_epochs=5
+  lit-prefetch data=table data.table=labels.csv data.path=file data.label=breed
+  lit-prefetch data=tar 'data.train_files=s3://bucket/train-{000..127}.tar' trainer=ddp
+  lit-prefetch predict data=image_folder data.root=new_photos ckpt_path=FILE"""
+
+
+def _keys(name: str) -> list[str]:
+    config: Any = OmegaConf.create(files("lit_prefetch.conf").joinpath(f"{name}.yaml").read_text())
+    return [key for key in config if key != "defaults" and not key.startswith("_")]
+
+
+def _options(group: str) -> list[str]:
+    return sorted(file.name.removesuffix(".yaml") for file in files("lit_prefetch.conf").joinpath(group).iterdir())
+
+
+def help_text() -> str:
+    def row(name: str, words: Sequence[str]) -> str:
+        return textwrap.fill(", ".join(words), 100, initial_indent=f"  {name:<15}", subsequent_indent=" " * 17)
+
+    lines = [
+        "lit-prefetch trains a model on your images with fast loading, or measures and checks the loading alone.",
+        "\nUsage: lit-prefetch [MODE] [data=OPTION] [KEY=VALUE ...]\n\nModes:",
+        *(row(name, [text]) for name, text in MODES.items()),
+        "\nData options, with their keys (data.KEY=VALUE):",
+        *(row(name, _keys(f"data/{name}")) for name in _options("data")),
+        row("all", _keys("loader/default")),
+        row("for URLs", _keys("storage/default")),
+        f"\nExamples:\n{_EXAMPLES}\n\nThe rest is Hydra's help, with the config that this command line gives.\n",
+    ]
+    return "\n".join(lines)
+
+
+def tidied(override: str) -> str:
+    """A bare mode gets its key, and a path that Hydra's grammar would refuse gets quotes."""
+    key, _, value = override.partition("=")
+    if override in MODES:
+        return f"mode={override}"
+    if not value or value[0] in "'\"[" or "\\" in value or "${" in value or re.match(r"\{[^.]*[:}]|\w+\(.*\)$", value):
+        return override
+    if not re.search(r"[={}()\[\]&#~!]|[^\x00-\x7f]", value) or "'" in value:
+        return override
+    return f"{key}=" + ",".join(f"'{part}'" for part in re.split(r",(?![^{]*\})", value))
+
+
+def _advice(key: str) -> str:
+    homes = {name: "" for name in _keys("config") if name != "hydra"}
+    homes |= {f"data.{name}": "" for name in (*_keys("loader/default"), *_keys("storage/default"))}
+    for group in _GROUPS:
+        for option in _options(group):
+            for name in _keys(f"{group}/{option}"):
+                homes[f"{group}.{name}"] = homes.get(f"{group}.{name}", "") + f" {group}={option}"
+    if key in homes:
+        return f"{key} needs {' or '.join(homes[key].split())}"
+    last = {home.rpartition(".")[2]: home for home in reversed(homes)}
+    if close := difflib.get_close_matches(key.rpartition(".")[2], last, 1):
+        return f"nothing reads {key}; did you mean {last[close[0]]}?"
+    return f"nothing reads {key}; see lit-prefetch --help"
+
+
+def wrong_key(overrides: list[str]) -> str | None:
+    """What to say in place of Hydra's advice to add an unknown key with a plus."""
+    try:
+        with initialize_config_module("lit_prefetch.conf", version_base="1.3"):
+            compose("config", overrides)
+    except HydraException as error:
+        if found := re.match(r"Could not override '([\w.]+)'\.\nTo append", str(error)):
+            is_open = found[1].count(".") > 1 or found[1].startswith(("trainer.", "model.", "sampler."))
+            return _advice(found[1]) + f" (A new argument takes a plus: +{found[1]}=...)" * is_open
+    return None
+
+
+def refuse_unread(config: DictConfig, overrides: Sequence[str]) -> None:
+    """A key that was added at the top is read only through an interpolation."""
+    known, text = (*_keys("config"), *_GROUPS), OmegaConf.to_yaml(config) + " ".join(overrides)
+    for key in (override.lstrip("+").partition("=")[0] for override in overrides):
+        top = key.partition(".")[0]
+        if top in config and top not in known and not re.search(rf"\$\{{[^}}]*\b{re.escape(top)}\b", text):
+            raise ValueError(_advice(key))
