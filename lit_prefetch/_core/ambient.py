@@ -17,7 +17,7 @@ class Ambient:
         }
         self._cuda: int | None = None
         if device is not None and device.type == "cuda":
-            self._cuda = device.index
+            self._cuda = torch.cuda.current_device() if device.index is None else device.index
         elif torch.cuda.is_initialized():
             self._cuda = torch.cuda.current_device()
 

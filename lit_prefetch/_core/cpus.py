@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from pathlib import Path
 
 _MOST_WORKERS = 16
@@ -33,12 +34,22 @@ def cgroup_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
     return min(map(_quota, folders))
 
 
+def cpus_of_job(root: Path = Path("/sys/fs/cgroup")) -> int:
+    """A container's cpuset, or else the whole machine."""
+    for name in ("cpuset.cpus.effective", "cpuset/cpuset.effective_cpus"):
+        with suppress(OSError, ValueError):
+            runs = [[int(end) for end in run.split("-")] for run in (root / name).read_text().split(",")]
+            return sum(run[-1] - run[0] + 1 for run in runs)
+    return os.cpu_count() or 1
+
+
 def usable_cpus(local_ranks: int | None = None) -> int:
     """This rank's share of the CPUs that affinity and cgroups leave to the job."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     ranks = local_ranks or int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     # A launcher that binds each rank to CPUs of its own has already divided them.
-    bound = allowed * ranks <= (os.cpu_count() or 1) and int(os.environ.get("SLURM_CPUS_PER_TASK", 0)) == allowed
+    for_node = int(os.environ.get("SLURM_CPUS_ON_NODE", 0)) or cpus_of_job()
+    bound = allowed * ranks <= for_node
     return max(1, int(min(allowed if bound else allowed / ranks, cgroup_limit() / ranks)))
 
 

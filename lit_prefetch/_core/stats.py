@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from lit_prefetch._core import cuda
+
 
 @dataclass
 class StageStats:
@@ -94,12 +96,13 @@ class Clock:
             self._pending.append((self._before, self._event(), stage, first))
         return now
 
-    def _event(self) -> Any:
-        if self._device is None:
-            return None
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
+    def close(self) -> None:
+        self.switch(None)
+        self._pending.clear()
+        self._before = None
+
+    def _event(self) -> torch.cuda.Event | None:
+        return None if self._device is None else cuda.mark(torch.cuda.current_stream(self._device), timed=True)
 
     @staticmethod
     def _charge(stage: StageStats, wait: float, first: bool) -> None:

@@ -72,6 +72,11 @@ def route_seeding(generator: object) -> None:
     vars(torch.random)["default_generator"] = generator
 
 
+def job_store() -> Any:
+    """The key-value store through which the ranks met."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def set_worker_info(**fields: object) -> None:
     for name, value in fields.items():
         object.__setattr__(get_worker_info(), name, value)
@@ -111,8 +116,16 @@ class WorkerIterator:
             _utils.signal_handling._remove_worker_pids(id(self._inner))
             self._inner._worker_pids_set = False
 
+    def abandon_pin_thread(self) -> None:
+        """Shutting down joins it, and it may wait for ever for the rest of a dead worker's message."""
+        if hasattr(self._inner, "_pin_memory_thread"):
+            self._inner._pin_memory_thread_done_event.set()
+            self._inner._pin_memory_thread = ended = threading.Thread()
+            ended.start()
+
     def shut_down(self) -> None:
         if any(worker.exitcode for worker in self._inner._workers):
+            self.abandon_pin_thread()
             # One may have died holding the lock of the result queue, or that of the event which ends the others.
             for worker in self._inner._workers:
                 worker.kill()

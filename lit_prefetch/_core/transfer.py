@@ -1,10 +1,13 @@
 """Move batches to a device: on a side stream under CUDA, and plainly anywhere else."""
 
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
+from lit_prefetch._core import cuda
 from lit_prefetch._core.nesting import leaves, map_leaves, movable
 from lit_prefetch._core.private_rng import PrivateRandom
 from lit_prefetch._core.traits import has_trait
@@ -70,8 +73,13 @@ def _needs_consumer(value: object) -> bool:
 def pin(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.device.type != "cpu" or tensor.is_pinned():
         return tensor
-    # pin_memory() cannot write to the overlapping elements of an expanded tensor.
-    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+    # pin_memory() keeps strides: it would pin all that a slice spans, and cannot write an expanded tensor.
+    span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    pinned = (tensor if span == tensor.numel() and 0 not in tensor.stride() else tensor.clone()).pin_memory()
+    if type(pinned) is torch.Tensor and type(tensor) not in (torch.Tensor, torch.nn.Parameter):  # Older TVTensors.
+        pinned = pinned.as_subclass(type(tensor))
+        vars(pinned).update(vars(tensor))
+    return pinned
 
 
 def pin_batch(batch: object) -> Any:
@@ -85,12 +93,18 @@ class Transfer:
     """One loader's way to one device. ``send`` runs on the producer and ``receive`` on the consumer."""
 
     def __init__(
-        self, device: torch.device, transform: Transform | None = None, first: Transform | None = None
+        self,
+        device: torch.device,
+        transform: Transform | None = None,
+        first: Transform | None = None,
+        stage: str = "train",
     ) -> None:
         """``first`` runs before ``transform``, and draws nothing."""
-        self.device, self.transform, self._first = device, transform, first
+        self.device, self.transform, self._first, self._stage = device, transform, first, stage
         self._stream: torch.cuda.Stream | None = None
         self._unprotected: Any = None
+        # On the consumer's stream, the start of each step that the GPU may not have reached.
+        self._steps: deque[torch.cuda.Event] = deque()
         if isinstance(transform, torch.nn.Module):
             transform.to(device)
 
@@ -107,9 +121,21 @@ class Transfer:
     def receive(self, sent: Sent, seed: int) -> Any:
         if sent.event is not None:
             consumer = torch.cuda.current_stream(self.device)
+            self._steps.append(cuda.mark(consumer))
             self._wait_for(sent.event, consumer)
             self._keep_alive(sent.batch, consumer)
         return sent.batch if sent.complete else self._finish(sent.batch, seed)
+
+    def rest(self) -> None:
+        """A pass has ended."""
+        self._steps = deque()
+
+    def _keep_pace(self) -> None:
+        """A host that runs ahead drops batches that the GPU still needs, so each copy would take new memory."""
+        steps = self._steps
+        with suppress(IndexError):  # Another pass may be doing the same.
+            for _ in range(len(steps)):
+                steps.popleft().synchronize()
 
     def _finish(self, batch: object, seed: int) -> Any:
         return self._transformed(move(batch, self.device), seed)
@@ -124,9 +150,10 @@ class Transfer:
 
     def _send_on_stream(self, batch: object, seed: int) -> Sent:
         if self._stream is None:
-            self._stream = torch.cuda.Stream(self.device)
+            self._stream = cuda.side_stream(self.device, self._stage)
             # The transform's own parameters were copied on the default stream.
             self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        self._keep_pace()
         found = leaves(batch, movable)
         complete = self._unprotected is None and not any(map(_needs_consumer, found))
         if any(_plain(value) and value.device == self.device for value in found):
@@ -140,9 +167,7 @@ class Transfer:
                 if any(map(_needs_consumer, leaves(batch, movable))):
                     # record_stream cannot protect this result: keep it, and let the consumer make the rest.
                     self._unprotected = batch
-            event = torch.cuda.Event()
-            event.record(self._stream)
-        return Sent(batch, event, complete)
+        return Sent(batch, cuda.mark(self._stream), complete)
 
     def _copy(self, value: object) -> Any:
         return pin(value).to(self.device, non_blocking=True) if _plain(value) else value

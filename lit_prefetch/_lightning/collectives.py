@@ -3,15 +3,20 @@
 They use the job's own process group: a second one, over gloo, fails to connect on many NCCL clusters.
 """
 
+import uuid
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from lit_prefetch._core.torch_internals import job_store
+
+_YES = 1 << 24
+
 
 class Collectives:
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self._device, self._name, self._votes = device, "", 0
 
     @property
     def available(self) -> bool:
@@ -26,7 +31,24 @@ class Collectives:
 
     def vote(self, yes: bool) -> tuple[bool, bool]:
         """Whether any rank says yes, and whether all do."""
-        count = torch.tensor([int(yes)], device=self._device)
-        dist.all_reduce(count)
-        total = int(count.item())
+        if self._device.type == "cpu":
+            dist.all_reduce(count := torch.tensor([int(yes)], device="cpu"))
+            total = int(count.item())
+        else:
+            total = self._count_on_hosts(yes)
         return total > 0, total == dist.get_world_size()
+
+    def _count_on_hosts(self, yes: bool) -> int:
+        """Reading a sum from the device would make the host wait for all the work that it has queued there."""
+        self._name, self._votes = self._name or self.gather(f"lit_prefetch/{uuid.uuid4()}")[0], self._votes + 1
+        store, key = job_store(), f"{self._name}/{self._votes}"
+        ayes, voters = divmod(store.add(key, 1 + yes * _YES), _YES)
+        if voters == dist.get_world_size():
+            store.set(f"{key}/sum", str(ayes))
+            for ending in ("", "/sum") if self._votes > 1 else ():  # Every rank has read the vote before this.
+                store.delete_key(f"{self._name}/{self._votes - 1}{ending}")
+        return int(store.get(f"{key}/sum"))
+
+    def first_proposal(self, topic: str, value: int) -> int:
+        """The value of whichever rank asked first. It waits for no other."""
+        return int(job_store().compare_set(f"lit_prefetch/{topic}", "", str(value)))

@@ -84,7 +84,10 @@ class Context:
         self._untrained_when_stopped, self.closed = self.untrained(), self.closed or close
         self.meter.pause()
 
-    def depths_for(self, source: BatchSource) -> Depths:
+    def depths_for(self, loader: object, source: BatchSource) -> Depths:
+        if any(kind.__module__.startswith("torch_xla") for kind in type(loader).__mro__):
+            # It reads ahead itself, and its `next` ends the device's step, which only the loop's thread may do.
+            return replace(self.depths, host=0, timeout=None)
         shared = shared_with(self.trainer.lightning_module, source.user_code()) if self.depths.host != 0 else None
         if shared is not None and self.first_time("shared"):
             log.warning(

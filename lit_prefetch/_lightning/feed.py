@@ -55,8 +55,8 @@ class Feed:
         )
         # The steps of this round that only repeat another rank's batch.
         self.padded: set[int] = set()
-        self._reader = Reader(source, context.depths.timeout, self.placement.converts)
-        self._depths = context.depths_for(source)
+        self._depths = context.depths_for(loader, source)
+        self._reader = Reader(source, self._depths.timeout, self.placement.converts)
         self._standby = Standby(source, self.placement, self._training, self._pipeline)
         self._inline = self._depths.host == 0
         may_back_off = (

@@ -14,6 +14,12 @@ from lit_prefetch._workers import inspection
 from lit_prefetch.datasets import ImageRecords
 
 
+def _failing(error: Exception) -> Iterator[Any]:
+    """Lightning's teardown would bury an error from ``iter()`` under one of its own."""
+    yield from ()
+    raise error
+
+
 class Feeds:
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -52,7 +58,11 @@ class Feeds:
         replaced, self.wrapped = [old for old in self.wrapped if old not in held], list(held)
         for old in replaced:
             self._release(old, keep_workers=any(old.loader is kept.loader for kept in held))
-        return self._feed(wrapped, held[wrapped]).new_pass(held[wrapped], self._prepare_validation)
+        try:
+            feed = self._feed(wrapped, held[wrapped])
+        except Exception as error:
+            return _failing(error)
+        return feed.new_pass(held[wrapped], self._prepare_validation)
 
     def _prepare_validation(self) -> None:
         for wrapped, slot in self._held().items():

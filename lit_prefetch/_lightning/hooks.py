@@ -12,6 +12,7 @@ from lit_prefetch._lightning.context import Context
 from lit_prefetch._lightning.feeds import Feeds
 from lit_prefetch._lightning.padding import Rollback
 from lit_prefetch._lightning.proxy import behind
+from lit_prefetch._lightning.requeue import Requeue
 from lit_prefetch._loading.source import Cursor
 
 if TYPE_CHECKING:
@@ -23,8 +24,8 @@ class Hooks:
     on_train_batch_start = on_before_backward = on_after_backward = None
     on_before_optimizer_step = on_before_zero_grad = None
 
-    def __init__(self, context: Context, feeds: Feeds, close: Callable[..., None]) -> None:
-        self._context, self._feeds, self._close = context, feeds, close
+    def __init__(self, context: Context, feeds: Feeds, requeue: Requeue, close: Callable[..., None]) -> None:
+        self._context, self._feeds, self._requeue, self._close = context, feeds, requeue, close
         self._rollback: Rollback | None = None
         self._opened_early = False
         # How many train batches there had been at the end of the latest validation.
@@ -72,6 +73,10 @@ class Hooks:
         every = trainer.log_every_n_steps
         if every and (internals.logger_step(trainer) + 1) % every == 0:
             self._log("train")
+        self._requeue.after_step()
+
+    def on_validation_start(self, *_: object) -> None:
+        self._requeue.release()
 
     def on_train_epoch_end(self, trainer: Trainer, _: object) -> None:
         self._end("train")
@@ -79,6 +84,7 @@ class Hooks:
 
     def on_train_end(self, trainer: Trainer, _: object) -> None:
         context = self._context
+        self._requeue.release()
         context.stop(close=False)
         feeds, stats = self._feeds.of("train"), context.meter.stats
         if context.options.report and not context.closed and not trainer.barebones:

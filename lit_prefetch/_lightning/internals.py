@@ -49,6 +49,7 @@ _NEEDED = (
     "predict_loop.epoch_batch_indices",
     "_logger_connector.epoch_end_reached",
     "lightning_module._call_batch_hook",
+    "_signal_connector._slurm_sigusr_handler_fn",
     "strategy.process_dataloader",
     "strategy.batch_to_device",
 )
@@ -250,6 +251,14 @@ def prediction_counts(trainer: Trainer, dataloader_idx: int, of_this_step: int) 
 def before_epoch_results(trainer: Trainer) -> tuple[Any, str]:
     """The method that runs after a loader's last hook and before its logged values are reduced."""
     return trainer._logger_connector, "epoch_end_reached"
+
+
+def requeue_handler(trainer: Trainer) -> tuple[Any, str]:
+    return trainer._signal_connector, "_slurm_sigusr_handler_fn"
+
+
+# The method by which DeepSpeed's strategy learns the batch size.
+BATCH_SIZE_PROBE = "_auto_select_batch_size"
 
 
 def logged_values(trainer: Trainer) -> list[Any]:

@@ -71,6 +71,9 @@ class Meter:
         self._trace_step(self._clock.switch(None))
         self._stage, self._interrupted = None, True
 
+    def close(self) -> None:
+        self._clock.close()
+
     def was_interrupted(self) -> bool:
         """Whether anything but steps of one stage has run since the last call."""
         interrupted, self._interrupted = self._interrupted, False

@@ -27,7 +27,9 @@ class Placement:
         self.converts = early and wanted and fusable and not moves_its_own
         has_work = self.transform is not None or device.type == "cuda" or self.converts
         self.transfer = (
-            Transfer(device, self.transform, finish_pending if self.converts else None) if early and has_work else None
+            Transfer(device, self.transform, finish_pending if self.converts else None, stage)
+            if early and has_work
+            else None
         )
         # Seeds of batches that were handed over with their transform still to run.
         self.late: deque[int] = deque()

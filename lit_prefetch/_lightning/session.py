@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,6 +15,7 @@ from lit_prefetch._lightning.feeds import Feeds
 from lit_prefetch._lightning.hooks import hooks_class
 from lit_prefetch._lightning.options import Options, Owner
 from lit_prefetch._lightning.proxy import behind, unwrap
+from lit_prefetch._lightning.requeue import Requeue
 from lit_prefetch._storage import files
 
 if TYPE_CHECKING:
@@ -45,18 +46,34 @@ class Session:
         self._trainer, self.context = trainer, Context(trainer)
         self._owners: set[int] = set()
         self._feeds = Feeds(self.context)
-        self._hooks = hooks_class(internals.package(trainer).Callback)(self.context, self._feeds, self.close)
-        self._undo = ExitStack()
+        self._undo, self._probed = ExitStack(), False
+        requeue = Requeue(self.context, getattr(*internals.requeue_handler(trainer)))
+        self._patch(*internals.requeue_handler(trainer), requeue.on_signal)
+        self._hooks = hooks_class(internals.package(trainer).Callback)(self.context, self._feeds, requeue, self.close)
         # Every loader passes here, after Lightning has sharded it and before it seeds the workers.
         self._lightnings_process = self._patch(trainer.strategy, "process_dataloader", self._process_dataloader)
         self._lightnings_transfer = self._patch(trainer.strategy, "batch_to_device", self._batch_to_device)
         self._lightnings_epoch_end = self._patch(*internals.before_epoch_results(trainer), self._before_results)
-        if str(trainer.precision).endswith("-true") and trainer.precision != "32-true":
-            self._lightnings_forward = self._patch(trainer.precision_plugin, "forward_context", self._forward_context)
+        if hasattr(trainer.strategy, internals.BATCH_SIZE_PROBE):
+            self._lightnings_batch_size = self._patch(trainer.strategy, internals.BATCH_SIZE_PROBE, self._batch_size)
+
+    def _batch_size(self) -> int:
+        """DeepSpeed only logs with it. Lightning reads it from a batch sampler, which not every loader has."""
+        size = 1
+        with suppress(AttributeError):
+            size = self._lightnings_batch_size() or 1
+        return size if size > 1 else getattr(self._trainer.datamodule, "batch_size", None) or 1
+
+    def _probe_precision(self) -> None:
+        plugin, outside, self._probed = self._trainer.precision_plugin, torch.get_default_dtype(), True
+        with plugin.forward_context():
+            changes = torch.get_default_dtype() != outside
+        if changes:
+            self._lightnings_forward = self._patch(plugin, "forward_context", self._forward_context)
 
     @contextmanager
     def _forward_context(self) -> Iterator[None]:
-        """These precisions change the process's default dtype, and with it any tensor that a thread makes."""
+        """This precision changes the process's default dtype, and with it any tensor that a thread makes."""
         with paused() if self._feeds.run_user_code_on_threads() else nullcontext(), self._lightnings_forward():
             yield
 
@@ -93,6 +110,8 @@ class Session:
                 context.meter.start_trace()
 
     def _process_dataloader(self, loader: Iterable[Any]) -> Iterable[Any]:
+        if not self._probed:  # The plugin is set up by now, and no thread of ours runs yet.
+            self._probe_precision()
         return self._feeds.wrap(self._lightnings_process(unwrap(loader)))
 
     def _batch_to_device(self, batch: object, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
@@ -130,5 +149,6 @@ class Session:
         if not failed and not (trainer.should_stop and trainer.accumulate_grad_batches > 1):
             trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self._hooks]
         self._feeds.close()
+        context.meter.close()
         if context.meter.trace is not None and context.options.trace is not None:
             context.meter.trace.write(files.for_rank(context.options.trace, trainer.global_rank), trainer.global_rank)

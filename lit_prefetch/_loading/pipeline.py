@@ -134,6 +134,8 @@ class Pipeline:
         self.host.close()
         if self._device is not None:
             self._device.close()
+        if self._transfer is not None:
+            self._transfer.rest()
         items, self._items = self._items, iter(())
         if self.host.join(0) and not getattr(items, "gi_running", False):
             close(items)

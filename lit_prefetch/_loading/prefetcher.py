@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import torch
 
+from lit_prefetch._core.cuda import on_device
 from lit_prefetch._core.transfer import Transfer, Transform, resolve_device
 from lit_prefetch._loading.epochs import source_of
 from lit_prefetch._loading.pipeline import Depths, Pipeline
@@ -61,7 +62,7 @@ class Prefetcher:
         self._reader = Reader(self._source, timeout)
         self.device = resolve_device(device)
         self._transform = transforms_by_stage(device_transform)[stage]
-        self._transfer = Transfer(self.device, self._transform)
+        self._transfer = Transfer(self.device, self._transform, stage=stage)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuilt, (self._loader, self.device, self._depths, self._transform)
@@ -85,7 +86,8 @@ class Prefetcher:
         return True
 
     def __iter__(self) -> Pass:
-        return self._reader.new_pass(self._serve)
+        with on_device(self.device):  # A DataLoader's pin thread takes the device that is current here.
+            return self._reader.new_pass(self._serve)
 
     def close(self) -> None:
         """End every pass and its threads. The loader can be iterated again."""
@@ -99,6 +101,10 @@ class Prefetcher:
         return Pipeline(items, self._source.name, self._depths, self._transfer, budget=budget)
 
     def _serve(self, current: Pass) -> Any:
+        with on_device(self.device):
+            return self._take(current)
+
+    def _take(self, current: Pass) -> Any:
         if (pipeline := current.pipeline) is None:
             if self.device.type != "cpu":
                 self._source.bind(Binding(device=self.device))

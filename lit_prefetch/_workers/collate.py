@@ -44,13 +44,25 @@ def _mismatch(values: Sequence[Any], names: Sequence[Any], field: str) -> str | 
     return None
 
 
-def collate(samples: list[Any], names: Sequence[Any] | None = None, device: torch.device | None = None) -> Any:
+def _stack_pinned(values: list[torch.Tensor]) -> torch.Tensor:
+    """Saves the copy into pinned memory, wherever the result is sure to be what torch would stack."""
+    first = values[0]
+    plain = first.layout == torch.strided and not (first.is_nested or first.is_quantized)
+    if not (plain and all(x.dtype == first.dtype and x.is_contiguous() and not x.requires_grad for x in values)):
+        return stack_for_collate(values)
+    shape = (len(values), *first.shape)
+    return torch.stack(values, out=torch.empty(shape, dtype=first.dtype, device="cpu", pin_memory=True))
+
+
+def collate(
+    samples: list[Any], names: Sequence[Any] | None = None, device: torch.device | None = None, pin: bool = False
+) -> Any:
     """Collate ``samples``, known as ``names``. Tensors that are on some device are stacked on ``device``."""
 
     def stack(values: list[Any], **_: object) -> Any:
         if (kinds := set(map(type, values))) == {torch.Tensor} and values[0].is_cpu:
             with suppress(RuntimeError):  # Another may be on some device.
-                if (stacked := stack_for_collate(values)).is_cpu:
+                if (stacked := _stack_pinned(values) if pin else stack_for_collate(values)).is_cpu:
                     return stacked
         if (images := whole_block(values)) is not None:
             return images

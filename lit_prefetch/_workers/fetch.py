@@ -80,6 +80,11 @@ class Failure:
     error: Exception
 
 
+def _beside(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """Indexing a GPU tensor with pageable memory would make the host wait for the GPU."""
+    return rows.pin_memory().to(tensor.device, non_blocking=True) if tensor.is_cuda else rows
+
+
 class Fetcher:
     """Holds the datasets, and is what a worker process receives."""
 
@@ -175,7 +180,7 @@ class Fetcher:
         bad = [entry for row in sorted(work.bad) for entry in work.bad[row]]
         if self.is_a_gather(batch.source):
             rows = torch.tensor(batch.indices, device="cpu")
-            gathered = [tensor[rows] for tensor in self.sources[batch.source].tensors]
+            gathered = [x[_beside(x, rows)] for x in self.sources[batch.source].tensors]
             return LoadedBatch([x if x.is_cpu else x.to(self.device or x.device) for x in gathered], work.indices)
         data = self.collate(batch.source, work.samples, work.task.key, batch.position, work)
         mark_phase("collate")
@@ -188,7 +193,7 @@ class Fetcher:
         if function is None:
             if not self._batched:
                 return default_convert(samples[0])
-            return collate(samples, work.indices if work else None, self.device)
+            return collate(samples, work.indices if work else None, self.device, self.pin and not self.in_process)
         private = self._private(source)
         with restored(), private or nullcontext():
             self.seed_sample(key if work is None else derive(key, "collate"), position, private, self.in_process)

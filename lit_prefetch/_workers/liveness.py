@@ -79,6 +79,7 @@ def watch(iterator: object, error: type[BaseException] = RuntimeError) -> None:
 
     def check() -> None:
         if (message := death(owner)) is not None:
+            WorkerIterator(owner).abandon_pin_thread()
             raise error(message)
 
     if not isinstance((inside := WorkerIterator(iterator)).results, _Results):

@@ -99,6 +99,9 @@ class DecodePipeline:
         if supply.error is not None:
             raise supply.error
 
+    def under_way(self) -> list[int]:
+        return [index for item in self._supply.fed for index in item.indices or ()]
+
     def drain(self) -> None:
         """DALI ignores a reset in mid-epoch, so the few batches under way are run out and dropped."""
         if self._supply.fed:

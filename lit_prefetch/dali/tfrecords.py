@@ -4,11 +4,13 @@ DALI's own reader checks no CRC, reads no gzip and cannot seek. So the records, 
 crops come from a ``Loader``, and sharding, length and resume are exactly its own.
 """
 
+import io
 from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
 import torch
+from PIL import Image
 
 from lit_prefetch._core.closing import close
 from lit_prefetch._core.cpus import auto_workers
@@ -27,6 +29,7 @@ from lit_prefetch.datasets.tfrecords import TFRecordImages
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
 from lit_prefetch.images.crops import Crop
 from lit_prefetch.images.decode import Encoded
+from lit_prefetch.images.orientation import upright
 from lit_prefetch.images.view import View
 from lit_prefetch.samplers import MultiLevel, Sequential, Shuffle
 
@@ -47,12 +50,20 @@ class _Records(TFRecordImages):
 
     def __getitem__(self, index: int) -> Any:
         data, label = cast(tuple[bytes, int], self.records[index])
-        size = Encoded(data, self.sample_path(index)).size
-        crop = self.transform
+        encoded, crop = Encoded(data, self.sample_path(index)), self.transform
+        size = encoded.size
+        if isinstance(crop, Crop) and not encoded.is_plain_jpeg():
+            # DALI drops alpha, reads no GIF and names no record in an error. So it gets our pixels.
+            Image.fromarray(upright(encoded.decode().pixels, encoded.orientation)).save(file := io.BytesIO(), "BMP")
+            data = file.getvalue()
         view = crop.views(size)[0] if isinstance(crop, Crop) else View(0, 0, *size, size, size)
         sizes = np.array([view.scaled, view.window, view.size], np.float32)
         box = np.array([view[:2], view[2:4]], np.int32)
         return (np.frombuffer(data, np.uint8), np.array(label, np.int64), *box, *sizes, np.array(view.flip, np.int32))
+
+    def check(self, index: int) -> None:
+        """Raises the error, with the record's name, that ``TFRecordImages`` would."""
+        self._read(index)[0].decode()
 
 
 def _columns(samples: list[Any]) -> list[list[Any]]:
@@ -93,6 +104,10 @@ class _DecodingSource(DatasetSource):
             yield from pipeline.run(records)
         except GeneratorExit:
             pipeline.drain()
+        except RuntimeError:
+            for index in pipeline.under_way():
+                self.settings.dataset.check(index)
+            raise
         finally:
             close(records)
         if recipe.graph is None:  # A user's graph draws inside DALI, and is seeded anew for each pass.

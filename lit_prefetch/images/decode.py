@@ -105,6 +105,11 @@ class Encoded:
         exif = b"" if image.format == "TIFF" else image.info.get("exif")
         return (image.height, image.width), exif_orientation(exif) if isinstance(exif, bytes) else 1
 
+    def is_plain_jpeg(self) -> bool:
+        """Whether it is grey or colour, and reaches its end mark, so that any decoder gives the same picture."""
+        usual = self._image is None or (self._image.format == "JPEG" and self._image.mode in ("L", "RGB"))
+        return usual and self.data.endswith(b"\xff\xd9")
+
     def pillow(self, mode: str = "RGB", background: Background = WHITE, shrink: int = 1) -> Image.Image:
         """The image as it is stored, at 1/``shrink`` of its size, decoded by Pillow."""
         with _pillow_errors(self._name):

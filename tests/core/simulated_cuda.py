@@ -1,6 +1,6 @@
 """CUDA streams on the CPU: work is deferred, and freed memory is reused as CUDA's allocator reuses it.
 
-Nothing runs until `synchronize`, which then favours one stream wherever events leave it a choice.
+Nothing runs until something synchronises, which then favours one stream wherever events leave it a choice.
 Favouring compute exposes a missing wait; favouring copies exposes a missing record_stream.
 """
 
@@ -10,6 +10,8 @@ import weakref
 from collections import deque
 
 import torch
+
+from lit_prefetch._core import cuda as ours
 
 
 class Block:
@@ -48,7 +50,8 @@ class SimulatedCuda:
     def __init__(self, monkeypatch, favour="compute"):
         cuda, self.favour, self.time = self, favour, 0.0
         self.side_streams, self.touched, self.free = [], set(), []
-        self.live = self.most_live = 0
+        self.live = self.most_live = self.blocks = self.pinned_bytes = self.pinning_copies = 0
+        self.events, pinned = weakref.WeakSet(), {}
         self._lock, self._thread, self._defaults = threading.RLock(), threading.local(), {}
 
         class Stream:
@@ -67,8 +70,12 @@ class SimulatedCuda:
                 self.wait_event(event)
 
         class Event:
-            def __init__(self, enable_timing=False):
+            def __init__(self, enable_timing=False, blocking=False):
                 self.at = None
+                cuda.events.add(self)
+
+            def synchronize(self):
+                cuda.synchronize(self)
 
             def record(self, stream):
                 stream.work.append(lambda: setattr(self, "at", cuda.time))
@@ -91,15 +98,28 @@ class SimulatedCuda:
             stream.work.append(lambda out=result.block.memory: out.copy_(dense))
             return result
 
-        def pin_memory(tensor):
-            pinned = tensor.clone()
-            pinned.pinned = True
-            return pinned
+        def noted(tensor):
+            storage = pinned[tensor.data_ptr()] = tensor.untyped_storage()
+            self.pinned_bytes += storage.nbytes()
+            self.current_device()
+            return tensor
 
+        def pin_memory(tensor, real=torch.empty_strided):
+            """Keeps the strides, as torch does, and drops a subclass, as torchvision 0.21 does."""
+            self.pinning_copies += 1
+            return noted(
+                real(tensor.shape, tensor.stride(), dtype=tensor.dtype).copy_(tensor).as_subclass(torch.Tensor)
+            )
+
+        def empty(*args, pin_memory=False, real=torch.empty, **kwargs):
+            return noted(real(*args, **kwargs)) if pin_memory else real(*args, **kwargs)
+
+        monkeypatch.setattr(ours, "_streams", {})
+        monkeypatch.setattr(torch, "empty", empty)
         monkeypatch.setattr(torch.Tensor, "to", to)
         monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
-        monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: hasattr(tensor, "pinned"))
-        for name in ("Stream", "Event", "stream", "current_stream", "set_device", "current_device"):
+        monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: tensor.untyped_storage().data_ptr() in pinned)
+        for name in ("Stream", "Event", "stream", "current_stream", "set_device", "current_device", "device"):
             monkeypatch.setattr(torch.cuda, name, getattr(self, name))
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
 
@@ -110,6 +130,15 @@ class SimulatedCuda:
     def current_device(self):
         self.touched.add(index := getattr(self._thread, "device", 0))
         return index
+
+    @contextlib.contextmanager
+    def device(self, device):
+        before = getattr(self._thread, "device", 0)
+        self.set_device(device.index)
+        try:
+            yield
+        finally:
+            self._thread.device = before
 
     def current_stream(self, device):
         with self._lock:
@@ -133,6 +162,7 @@ class SimulatedCuda:
             usable = (b for b in self.free if b.stream is stream and b.memory.shape == shape)
             if block := next((b for b in usable if all(event.query() for event in b.after)), None):
                 self.free.remove(block)
+            self.blocks += block is None
             block = block or Block(shape, stream)
             self.live += 1
             self.most_live = max(self.most_live, self.live)
@@ -149,10 +179,13 @@ class SimulatedCuda:
             block.users, self.live = set(), self.live - 1
             self.free.append(block)
 
-    def synchronize(self):
-        streams = [*self._defaults.values(), *self.side_streams]
-        streams = streams if self.favour == "compute" else streams[::-1]
-        while ready := [s for s in streams if s.work and (callable(s.work[0]) or s.work[0].query())]:
-            if callable(step := ready[0].work.popleft()):
-                step()
-        assert not any(stream.work for stream in streams), "the streams are deadlocked"
+    def synchronize(self, event=None):
+        with self._lock:
+            streams = [*self._defaults.values(), *self.side_streams]
+            streams = streams if self.favour == "compute" else streams[::-1]
+            while ready := [s for s in streams if s.work and (callable(s.work[0]) or s.work[0].query())]:
+                if event is not None and event.query():
+                    return
+                if callable(step := ready[0].work.popleft()):
+                    step()
+        assert event.query() if event else not any(stream.work for stream in streams), "the streams are deadlocked"

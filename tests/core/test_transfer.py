@@ -1,14 +1,19 @@
 import collections
 import dataclasses
+import gc
+import os
+import weakref
 
 import pytest
 import torch
+from torchvision import tv_tensors
 
-from lit_prefetch import Prefetcher
+from lit_prefetch import Loader, Prefetcher
+from lit_prefetch._core.cuda import mark
 from lit_prefetch._core.stats import Clock, StageStats
-from lit_prefetch._core.transfer import Transfer
+from lit_prefetch._core.transfer import Transfer, pin
 from tests.core.simulated_cuda import SimulatedCuda
-from tests.helpers import until
+from tests.helpers import Numbers, until
 
 Pair = collections.namedtuple("Pair", "x y")
 COUNT = 24
@@ -57,8 +62,61 @@ def test_forty_epochs_use_one_side_stream_and_never_device_0(monkeypatch):
     cuda = SimulatedCuda(monkeypatch)
     prefetcher = Prefetcher(batches()[:3], "cuda:1")
     assert sum(len(list(prefetcher)) for _ in range(40)) == 120
+    assert sum(len(list(Prefetcher(batches()[:3], "cuda:1", depth=n % 2))) for n in range(40)) == 120
     assert len(cuda.side_streams) == 1
     assert cuda.touched == {1}
+
+
+def test_a_loader_for_the_current_gpu_keeps_its_threads_there(monkeypatch):
+    cuda = SimulatedCuda(monkeypatch)
+    torch.cuda.set_device(1)
+    assert len(list(Loader(Numbers(8), 2, num_workers=2, worker_type="thread", device="cuda"))) == 4
+    assert cuda.touched == {1}
+
+
+@pytest.mark.parametrize(("paced", "blocks"), [(True, range(1, 2 + 4)), (False, [COUNT])])
+def test_a_host_that_runs_ahead_takes_no_more_device_memory(monkeypatch, paced, blocks):
+    cuda = SimulatedCuda(monkeypatch, "copy")
+    if not paced:
+        monkeypatch.setattr(Transfer, "_keep_pace", lambda _: None)
+    assert computed(cuda) == list(range(COUNT)) and cuda.blocks in blocks
+
+
+def test_a_slice_pins_its_own_bytes_and_a_subclass_stays(monkeypatch):
+    cuda, column = SimulatedCuda(monkeypatch), torch.rand(100, 1000)[:, :2]
+    assert torch.equal(pin(column), column) and cuda.pinned_bytes == 800
+    assert pin(torch.ones(1).expand(3)).tolist() == [1, 1, 1]
+    assert pin(torch.ones(2, 3, 4).permute(2, 0, 1)).stride() == (1, 12, 4)
+    boxes = pin(tv_tensors.BoundingBoxes([[1, 2, 3, 4]], format="XYXY", canvas_size=(8, 9)))
+    assert type(boxes) is tv_tensors.BoundingBoxes and boxes.canvas_size == (8, 9) and boxes.is_pinned()
+
+
+def test_samples_are_collated_into_pinned_memory(monkeypatch):
+    cuda, seen = SimulatedCuda(monkeypatch), []
+    for batch in Prefetcher(Loader(Numbers(8), 2, num_workers=2, worker_type="thread"), "cuda:1"):
+        batch.read(seen)
+    cuda.synchronize()
+    assert (seen, cuda.pinning_copies, cuda.pinned_bytes, cuda.touched) == ([0, 2, 4, 6], 0, 8 * 12, {1})
+
+
+def test_no_event_outlives_a_run_and_a_forked_child_destroys_none(monkeypatch):
+    cuda, device = SimulatedCuda(monkeypatch), torch.device("cuda:0")
+    prefetcher, clock = Prefetcher(batches(), device), Clock(device)
+    assert len(list(prefetcher)) == COUNT
+    clock.begin_wait(stats := StageStats())
+    clock.end_wait(stats, first=True)
+    clock.close()
+    gc.collect()
+    cuda.synchronize()
+    cuda.free.clear()
+    gc.collect()
+    assert not list(cuda.events)
+    events = [mark(cuda.current_stream(device))]
+    cuda.synchronize()
+    if not (child := os.fork()):
+        alive = weakref.ref(events.pop())
+        os._exit(alive() is None)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 def test_device_depth_is_bounded_apart_from_host_depth(monkeypatch):

@@ -1,4 +1,5 @@
 import gc
+import io
 import itertools
 import pickle
 import sys
@@ -13,7 +14,7 @@ from lit_prefetch import DataError, Loader, PrefetchCallback, PrefetchDataModule
 from lit_prefetch.dali import DaliIterator, DaliTFRecords
 from lit_prefetch.datasets import TFRecordImages
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
-from tests.helpers import Recorder, flat, nothing_left, our_threads, trainer, write_image_records
+from tests.helpers import Recorder, example, flat, framed, nothing_left, our_threads, trainer, write_image_records
 
 dali = pytest.importorskip("nvidia.dali")
 
@@ -165,3 +166,20 @@ def test_a_forked_worker_does_not_collect_an_inherited_pipeline():
         assert list(loader) == [True]
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("kind", ["PNG", "GIF", "WEBP", "CMYK", "cut short", "bad table"])
+def test_odd_images_come_out_as_from_tfrecord_images(kind):
+    image, file = Image.new("RGBA", (16, 16), (200, 30, 30, 0 if kind in ("PNG", "WEBP") else 255)), io.BytesIO()
+    is_jpeg = kind not in ("PNG", "GIF", "WEBP")
+    (image.convert("CMYK" if kind == "CMYK" else "RGB") if is_jpeg else image).save(file, "JPEG" if is_jpeg else kind)
+    data = file.getvalue()
+    scan = data.find(b"\xff\xda") + 6
+    data = {"cut short": data[:-9], "bad table": data[:scan] + b"\x33" + data[scan + 1 :]}.get(kind, data)
+    Path("odd").write_bytes(framed([example({"image/encoded": [data], "image/class/label": [0]})]))
+    if " " in kind:
+        with pytest.raises(DataError, match=r"odd.*record 0"):
+            list(DaliTFRecords("odd", CenterCrop(8)))
+    else:
+        ((images, _),) = DaliTFRecords("odd", CenterCrop(8))
+        assert torch.equal(images[0].cpu(), TFRecordImages("odd", CenterCrop(8))[0][0])

@@ -4,19 +4,22 @@ Usage: on_two_ranks.py STRATEGY NODES [SCENARIO ...]. Each rank writes SCENARIO.
 """
 
 import json
+import signal
 import sys
 import warnings
 from pathlib import Path
 
 import torch
 from lightning.pytorch import seed_everything
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.callbacks import LambdaCallback
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch.utils.data import DataLoader
 from torchmetrics import CatMetric, MeanMetric
 from torchvision import datasets
 from torchvision import transforms as t
 
-from lit_prefetch import PrefetchCallback, PrefetchDataModule
+from lit_prefetch import DataError, PrefetchCallback, PrefetchDataModule
+from lit_prefetch._lightning.collectives import Collectives
 from lit_prefetch.dali import DaliTFRecords
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop
@@ -70,8 +73,24 @@ class ByRank(Stream):
         return iter(Stream(self.size[rank], 100 * rank))
 
 
+class Sharded(Model):
+    def configure_model(self):
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor import Replicate
+        from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+        self.layer, mesh = torch.nn.Linear(3, 2), self.device_mesh
+        if mesh["tensor_parallel"].size() > 1:
+            parallelize_module(self.layer, mesh["tensor_parallel"], ColwiseParallel(output_layouts=Replicate()))
+        else:
+            fully_shard(self.layer, mesh=mesh["data_parallel"])
+
+    def teardown(self, stage):
+        Path(f"{self.name}.{self.global_rank}.json").write_text(json.dumps(self.seen))
+
+
 class TensorParallel(DDPStrategy):
-    """Like ModelParallelStrategy with one data-parallel replica, which itself needs GPUs."""
+    """One data-parallel replica on two nodes."""
 
     @property
     def distributed_sampler_kwargs(self):
@@ -131,6 +150,35 @@ def node_cache():
     rank = launch("dali", module(data), max_epochs=1).global_rank
     torch.distributed.barrier()
     Path(f"cached.{rank}.json").write_text(json.dumps([data.cache.get(n) is not None for n in range(len(data))]))
+
+
+def model_parallel():
+    for name, sizes in (("tensor", (1, 2)), ("fsdp2", (2, 1))):
+        for data in (module(Numbers(8, True)), DataLoader(Numbers(8, True), 2, True)):
+            seed_everything(0)
+            strategy = ModelParallelStrategy(data_parallel_size=sizes[0], tensor_parallel_size=sizes[1])
+            runner = trainer(strategy=strategy, devices=2, callbacks=[PrefetchCallback()])
+            runner.fit(Sharded(f"{name}-{type(data).__name__}"), data)
+
+
+def agreement():
+    """Votes as beside a GPU, different data, and a requeue signal that reaches the ranks a step apart."""
+    rank, ranks = torch.distributed.get_rank(), Collectives(torch.device("meta"))
+    found = {"votes": [ranks.vote(yes) for yes in (True, rank == 1, False)], "requeued": []}
+    data = ImageFolder("photos/cat" if rank else "photos", CenterCrop(8))
+    try:
+        launch("dali", module(data))
+    except DataError as error:
+        found["error"] = str(error)
+
+    def send(runner, *_):
+        if runner.global_step == 1 + rank:
+            runner._signal_connector._slurm_sigusr_handler_fn(signal.SIGUSR1, None)
+
+    runner = trainer(strategy="ddp", devices=2, callbacks=[LambdaCallback(on_train_batch_start=send)])
+    runner._signal_connector._slurm_sigusr_handler_fn = lambda *_: found["requeued"].append(runner.global_step)
+    runner.fit(Recorder(), module(Numbers(32)))
+    Path(f"agreement.{rank}.json").write_text(json.dumps(found))
 
 
 def resume():

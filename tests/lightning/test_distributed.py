@@ -56,6 +56,17 @@ def test_ddp(folder):
     assert len(both("uneven_callback", "train")) == 20 and warned("uneven_callback", "5 samples on rank 1")
 
 
+def test_tensor_parallel_fsdp2_and_agreement(folder):
+    run(SCRIPT, "ddp", 1, "exact", "model_parallel", "agreement")
+    for kind in ("PrefetchDataModule", "DataLoader"):
+        first, second = results(f"tensor-{kind}")
+        assert first["train"] == second["train"] and sorted(flat(first["train"])) == sorted(list(range(8)) * 2)
+        assert both(f"fsdp2-{kind}", "train") == sorted(list(range(8)) * 2)
+    for rank in results("agreement"):
+        assert rank["votes"] == [[True, True], [True, False], [False, False]]
+        assert "the ranks see different data" in rank["error"] and rank["requeued"] == [5]
+
+
 def test_ddp_spawn():
     run(SCRIPT, "ddp_spawn", 1, "callback", "exact")
     check_callback_and_exactness()
