@@ -7,7 +7,7 @@ OLDEST := .venv-oldest
 KERNEL := lit_prefetch/images/_kernel
 BUILT_FROM := pyproject.toml setup.py $(wildcard $(KERNEL)/*.[ch])
 
-.PHONY: run test lint bench soak fuzz wheel test-oldest
+.PHONY: run test lint bench gpu-check soak fuzz wheel test-oldest
 
 run: $(VENV)/.installed
 	$(VENV)/bin/lit-prefetch $(ARGS)
@@ -24,6 +24,10 @@ lint: $(VENV)/.installed-dev
 bench: $(VENV)/.installed-dev
 	-$(VENV)/bin/pip install -q simplejpeg spdl turboloader
 	$(VENV)/bin/python -m benchmarks $(ARGS)
+
+# It installs nothing, so that it runs offline: PYTHON must have torchvision and this package.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 soak: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m benchmarks.soak $(ARGS)

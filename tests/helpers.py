@@ -146,10 +146,10 @@ def nothing_left():
     assert set(multiprocessing.active_children()) <= children
 
 
-def run(*arguments, check=True, env=None, **options):
+def run(*arguments, check=True, env=None, timeout=170, **options):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=170, **options)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout, **options)
     assert not check or done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done
 
