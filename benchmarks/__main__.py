@@ -51,10 +51,6 @@ def chart(rows, path):
     medians = [statistics.median(ratios) for _, ratios in rows]
     axes.barh(places, [m - 1 for m in medians], left=1, color=["#2a7ab9" if m >= 1 else "#c8553d" for m in medians])
     axes.hlines(places, [min(r) for _, r in rows], [max(r) for _, r in rows], color="black", linewidth=1)
-    targets = [(row.target, place) for place, (row, _) in enumerate(rows) if row.target]
-    if targets:
-        axes.scatter(*zip(*targets, strict=True), marker="|", s=200, color="#e9a100", zorder=3, label="target")
-        axes.legend(loc="lower right")
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.set_yticks(places, [row.title for row, _ in rows], fontsize=9)

@@ -121,8 +121,8 @@ def _timed(function):
 def _serve(root, pipe):
     with FileServer(root, LATENCY) as server:
         pipe.send(server.url)
-        while True:
-            period, count = pipe.recv(), itertools.count(1)
+        while (asked := pipe.recv()) is not None:
+            (server.latency, period), count = asked, itertools.count(1)
             server.fault = lambda *_, period=period, count=count: 503 if period and next(count) % period == 0 else None
             pipe.send(server.sent)
 
@@ -134,19 +134,22 @@ def _remote(work):
     multiprocessing.get_context("spawn").Process(target=_serve, args=(folder, theirs), daemon=True).start()
     url = f"{ours.recv()}/{{000..{SHARDS - 1:03}}}.tar"
 
-    def epoch(files, fail_every=0):
+    def epoch(files, fail_every=0, latency=LATENCY):
         loader = Loader(TarImages(files, RandomResizedCrop(SIZE)), BATCH, True, num_workers=WORKERS, seed=0)
-        ours.send(fail_every)
+        ours.send((latency, fail_every))
         before = ours.recv()
         seconds, sums = _timed(lambda: [images[:, :, ::16, ::16].sum().item() for images, _ in loader])
-        ours.send(0)
+        ours.send((0, 0))
         return seconds, sums, ours.recv() - before
 
     epoch(folder)
     local, remote, failing = epoch(folder), epoch(url), epoch(url, 20)
+    near = epoch(url, latency=0)
+    ours.send(None)
     assert local[1] == remote[1] == failing[1], "the batches differ"
     return {
         "Local shards, from a store with 20 ms of latency": local[0] / remote[0],
+        "The same with no latency": local[0] / near[0],
         "The same when one request in 20 fails": local[0] / failing[0],
         "Bytes fetched over bytes used": remote[2] / sum(path.stat().st_size for path in work.glob("photos/*/*")),
     }
@@ -160,10 +163,13 @@ def _starts(scratch):
         file.writelines(f"images/{n:08}.jpg,a photo of {n}\n" for n in range(10_000_000))
     table.write_text("img_path,label\n" + "".join(f'"images/{n:08}.jpg","kind, {n % 99}"\n' for n in range(1_000_000)))
     first, second = (_timed(lambda: IndexFile(lines))[0] for _ in range(2))
+    pandas.read_csv(table, nrows=9)
     base = _timed(lambda: pandas.read_csv(table))[0]
     start, index = _timed(lambda: IndexFile(table, ("img_path", "label")))
     return {
         "Time of a second start on ten million lines, over the first": second / first,
+        "Seconds for the first start on ten million lines": first,
+        "Seconds for pandas.read_csv on a million quoted rows": base,
         "Time over pandas.read_csv: IndexFile on a million quoted rows": start / base,
         "Time over pandas.read_csv: their targets": _timed(lambda: index.targets)[0] / base,
         "Time over pandas.read_csv: ImageTable": _timed(lambda: ImageTable(table, path="img_path", label="label"))[0]
