@@ -30,7 +30,12 @@ def _as_tensor(value: Any) -> Any:
 
 
 def to_device(value: object, device: torch.device | str | int) -> Any:
-    """Move tensors to ``device``. Numeric arrays and SciPy sparse matrices become tensors of their dtype."""
+    """Move tensors to ``device``. Numeric arrays and SciPy sparse matrices become tensors of their dtype.
+
+    Args:
+        value: A tensor, or any nesting of lists, tuples, dicts and dataclasses.
+        device: A device, its name, or the number of a GPU.
+    """
     return move(map_leaves(_as_tensor, value, _is_scipy_sparse), torch.device(device))
 
 
@@ -57,12 +62,20 @@ def to_numpy(value: object) -> Any:
     """Turn tensors into arrays of their dtype; those that numpy lacks, such as bfloat16, become float32.
 
     A sparse matrix becomes SciPy's where SciPy is installed and can hold it, and else a dense array.
+
+    Args:
+        value: A tensor, or any nesting of lists, tuples, dicts and dataclasses.
     """
     return map_leaves(_as_array, value)
 
 
 def assign_(targets: Sequence[torch.Tensor], values: Sequence[Any]) -> None:
-    """Copy each array or tensor into its target in place. Unless all fit, nothing is changed."""
+    """Copy each array or tensor into its target in place. Unless all fit, nothing is changed.
+
+    Args:
+        targets: The arrays or tensors to write to.
+        values: One for each target, of its shape.
+    """
     targets, values = list(targets), list(values)
     if len(targets) != len(values):
         raise ValueError(f"there are {len(targets)} targets but {len(values)} values")
@@ -87,7 +100,16 @@ def truncated_normal_(
     high: float = 2.0,
     generator: torch.Generator | None = None,
 ) -> torch.Tensor:
-    """Fill ``tensor`` from a normal cut off at ``low`` and ``high`` standard deviations from the mean."""
+    """Fill ``tensor`` from a normal cut off at ``low`` and ``high`` standard deviations from the mean.
+
+    Args:
+        tensor: It is filled in place.
+        mean: Of the normal before it is cut off.
+        std: Of the same.
+        low: The lower bound, in standard deviations.
+        high: The upper bound, in standard deviations.
+        generator: The default is torch's own.
+    """
     if not std > 0 or not low < high:
         raise ValueError(f"std must be above 0 and low below high; got std={std}, low={low}, high={high}")
     return torch.nn.init.trunc_normal_(tensor, mean, std, mean + low * std, mean + high * std, generator)

@@ -13,7 +13,11 @@ P = ParamSpec("P")
 
 
 class ThreadSafeIterator(Iterator[T]):
-    """An iterator that many threads may advance. Each item goes to exactly one of them."""
+    """An iterator that many threads may advance. Each item goes to exactly one of them.
+
+    Args:
+        iterable: The source of the items.
+    """
 
     def __init__(self, iterable: Iterable[T]) -> None:
         self._iterator, self._lock = iter(iterable), threading.Lock()
@@ -24,7 +28,11 @@ class ThreadSafeIterator(Iterator[T]):
 
 
 def thread_safe_generator(function: Callable[P, Iterable[T]]) -> Callable[P, ThreadSafeIterator[T]]:
-    """Make a generator function return a ``ThreadSafeIterator``."""
+    """Make a generator function return a ``ThreadSafeIterator``.
+
+    Args:
+        function: The generator function.
+    """
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> ThreadSafeIterator[T]:

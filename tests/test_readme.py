@@ -1,5 +1,7 @@
 """Every command and code block of the README is run, or checked where it would run these tests again."""
 
+import importlib
+import inspect
 import os
 import re
 import shlex
@@ -7,6 +9,7 @@ import subprocess
 
 import pytest
 
+from lit_prefetch import PrefetchDataModule
 from tests.helpers import ROOT, run, write_folder
 
 README = (ROOT / "README.md").read_text()
@@ -57,7 +60,31 @@ model, loader = ConvNet(2), DataLoader(TensorDataset(torch.rand(4, 3, 16, 16), t
     assert run("-c", given + "\n".join(blocks)).stdout.count("lit_prefetch: training was") == len(blocks) == 2
 
 
+@pytest.mark.parametrize(
+    "module", ["", ".images", ".datasets", ".samplers", ".dali", ".diagnose", ".tensors", ".threads"]
+)
+def test_every_public_name_is_listed_and_each_argument_described(module):
+    home, listed = importlib.import_module(f"lit_prefetch{module}"), (ROOT / "docs/api.md").read_text()
+    for name in set(home.__all__) - {"DataError"}:
+        thing = getattr(home, name)
+        text = f"{inspect.getdoc(thing)}\n{inspect.getdoc(thing.__init__)}"
+        assert re.search(rf"`@?{name}\b", listed), name
+        assert not [a for a in inspect.signature(thing).parameters if not re.search(rf"^ *{a}:", text, re.M)], name
+
+
+def test_the_datamodules_table_has_every_argument():
+    table = re.findall(r"^\| `.*?\|", (ROOT / "docs/datamodule.md").read_text(), re.M)
+    assert set(inspect.signature(PrefetchDataModule).parameters) <= set(re.findall(r"`(\w+)`", "".join(table)))
+
+
 def test_links_lead_somewhere():
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text()):
-            assert os.path.exists(page.parent / target), f"{page.name}: {target}"
+    for page in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")):
+        for target, anchor in re.findall(
+            r"\w`?\]\(([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())
+        ):
+            path = page.parent / (target or page.name)
+            assert os.path.exists(path), f"{page.name}: {target}"
+            titles = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles], (
+                f"{page.name}: {anchor}"
+            )

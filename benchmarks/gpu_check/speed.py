@@ -35,7 +35,7 @@ def _on_device(setting):
 
 
 def resnet(setting):
-    net = resnet50().to(memory_format=torch.channels_last)
+    net = (resnet50() if setting.gpu else small_net()).to(memory_format=torch.channels_last)
     yield "already on the device", (limit := _rate(setting, net, _on_device(setting)))
     counts = sorted({min(count, setting.cpus) for count in (4, 8, setting.cpus)}, reverse=True)
     ours, enough = ImageFolder(setting.photos, RandomResizedCrop(setting.size)), {}

@@ -18,6 +18,7 @@ class BackgroundGenerator(Iterator[T]):
     block, dropping the last reference and interpreter exit all end the thread.
 
     Args:
+        iterable: Any iterable or iterator.
         depth: The most items held, counting the one being read. ``None`` sets no bound.
         timeout: Seconds to wait for an item before raising ``TimeoutError``.
     """

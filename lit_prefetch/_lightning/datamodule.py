@@ -87,18 +87,38 @@ class DataModuleBase:
         persistent_workers: bool | str = "auto",
         batch_sampler: Any = None,
     ) -> None:
-        """The options from ``depth`` to ``trace`` are ``PrefetchCallback``'s, and most others ``Loader``'s.
-
+        """
         Args:
-            train: A dataset, an iterable dataset, a ready loader, a function that builds one, or a list or
-                dict of these. So are ``val``, ``test`` and ``predict``.
+            train: A dataset, an iterable dataset, a ready loader, a function that builds one, or a list or dict of
+                these.
+            val: As ``train``.
+            test: As ``train``.
+            predict: As ``train``.
             batch_size: For each rank.
             eval_batch_size: The default is ``batch_size``.
             sampler: The order of ``train``. The default is ``Shuffle``.
             drop_last: Whether training drops a short last step. Evaluation never does.
             seed: The default is ``seed_everything``'s, or else one that rank 0 draws.
+            num_workers: A number, or ``"auto"`` for this rank's share of the CPUs.
+            worker_type: ``"thread"``, ``"process"``, or ``"auto"``: threads where all code is known to be thread-
+                safe.
+            collate_fn: The default is the dataset's own ``collate_fn``, or else torch's.
             max_bad_samples: How many training samples may fail and be replaced, on each rank.
             overlap_epochs: Whether to load the first batches of validation and of the next epoch early.
+            depth: As in ``PrefetchCallback``.
+            device_depth: As in ``PrefetchCallback``.
+            transfer: As in ``PrefetchCallback``.
+            device_transform: As in ``PrefetchCallback``.
+            timeout: As in ``PrefetchCallback``.
+            report: As in ``PrefetchCallback``.
+            trace: As in ``PrefetchCallback``.
+            fuse: As in ``PrefetchCallback``.
+            log: As in ``PrefetchCallback``.
+            shard_stream: Whether ranks take turns at the batches of an iterable dataset. ``False`` says that it
+                shards itself.
+            multiprocessing_context: How worker processes are started.
+            persistent_workers: As in ``Loader``.
+            batch_sampler: In place of ``sampler`` and ``batch_size``, for ``train``.
         """
         super().__init__()
         self.train, self.val, self.test, self.predict = train, val, test, predict

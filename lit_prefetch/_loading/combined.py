@@ -27,6 +27,8 @@ class CombinedSources(EpochLoader):
         sources: Loaders, in a dict by name or in a list.
         rename: For each source, by name or position, a map from its fields to new names.
         depth: The most batches held of each source.
+        seed: The seed from which each source's own is derived, unless it has one.
+        timeout: Seconds to wait for a batch before raising ``TimeoutError``.
     """
 
     _source: MergedSource

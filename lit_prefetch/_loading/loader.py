@@ -50,19 +50,34 @@ class Loader(EpochLoader):
     Each pass takes the next epoch, unless ``set_epoch`` chose one. After each batch, ``batch_indices``
     holds its sample indices and ``batch_padding`` how many of them only repeat another rank's.
 
-    The arguments are DataLoader's, with these differences.
-
     Args:
-        sampler: One of ``lit_prefetch.samplers``, a torch sampler or batch sampler, or a function that
-            makes one from the dataset.
+        dataset: A dataset, an iterable dataset, or a dict of datasets for ``Mixture``.
+        batch_size: For each rank. ``None`` gives single samples.
+        shuffle: Whether each epoch has a new order.
+        sampler: One of ``lit_prefetch.samplers``, a torch sampler or batch sampler, or a function that makes one from
+            the dataset.
+        batch_sampler: Its batches stay whole, and are dealt to the ranks in turn.
         num_workers: A number, or ``"auto"`` for this rank's share of the CPUs.
+        collate_fn: The default is the dataset's own ``collate_fn``, or else torch's.
+        pin_memory: Whether to pin batches, where there is a GPU.
+        drop_last: Whether to drop a short last step.
+        timeout: Seconds to wait for workers. 0 sets no limit.
+        worker_init_fn: Called in each worker with its number.
+        multiprocessing_context: How worker processes are started.
+        generator: What the seed is drawn from, without a ``seed``.
+        prefetch_factor: Batches that are loaded ahead for each worker.
+        persistent_workers: ``"auto"`` keeps workers between epochs only if all their code is built in. ``True``
+            promises that the dataset does not change, as in ``DataLoader``.
+        pin_memory_device: Accepted and ignored, as in recent versions of torch.
+        in_order: Accepted and ignored: batches always come in order.
         worker_type: ``"auto"`` is threads for built-in datasets and transforms, and else processes.
         seed: The default is ``generator``'s, or ``seed_everything``'s, or a draw from torch's generator.
-        rank: With ``world_size``. The default is the trainer's, or else ``torch.distributed``'s.
+        rank: The default is the trainer's, or else ``torch.distributed``'s.
+        world_size: The number of ranks. Give it together with ``rank``.
         max_bad_samples: How many different samples may fail and be replaced before that is an error.
         device: Where to stack samples that are already on some device.
-        shard_stream: Whether ranks take turns at the batches of an iterable dataset. ``False`` says that
-            the dataset shards itself. By default a trainer compares the ranks' first batches.
+        shard_stream: Whether ranks take turns at the batches of an iterable dataset. ``False`` says that the dataset
+            shards itself. By default a trainer compares the ranks' first batches.
     """
 
     _source: DatasetSource

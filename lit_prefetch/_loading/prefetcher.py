@@ -33,11 +33,13 @@ class Prefetcher:
     batches that were handed over, not those read ahead.
 
     Args:
+        iterable: A ``DataLoader``, a ``Loader`` or any other iterable of batches.
         device: The default is the current accelerator, or the CPU.
         depth: The most batches held on the host. ``None`` sets no bound, and 0 reads inline.
         device_depth: The most batches held on the device.
-        device_transform: A function of the batch, run after the copy and on its stream; or a dict of
-            them by stage, of which ``stage`` picks one.
+        device_transform: A function of the batch, run after the copy and on its stream; or a dict of them by stage,
+            of which ``stage`` picks one.
+        stage: One of train, val, test and predict.
         timeout: Seconds to wait for a batch before raising ``TimeoutError``.
     """
 

@@ -139,10 +139,11 @@ class DaliIterator(EpochLoader):
     """Serves a ``DALIGenericIterator`` as lists in the order of its ``output_map``, with int64 labels.
 
     Args:
-        source: The iterator; or better ``source(shard_id=, num_shards=, device_id=, seed=)``, a function
-            that builds one. That is called for each pass, so the shard and device come from the trainer,
-            the loader pickles, and a resumed run has the same shuffle.
+        source: The iterator; or better ``source(shard_id=, num_shards=, device_id=, seed=)``, a function that builds
+            one. That is called for each pass, so the shard and device come from the trainer, the loader pickles, and
+            a resumed run has the same shuffle.
         drop_last: Whether to drop a short last step.
+        seed: What the function's seeds are derived from. The default is the trainer's.
     """
 
     drop_last = KeptOn[bool]("_source")

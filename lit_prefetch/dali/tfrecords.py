@@ -118,14 +118,24 @@ class DaliTFRecords(Loader):
     """``[images, labels]`` batches as from ``TFRecordImages``, decoded on the GPU where there is one.
 
     Args:
+        files: As in ``TFRecordImages``.
         transform: A ``RandomResizedCrop`` or a ``CenterCrop``, which DALI carries out.
+        batch_size: As in ``Loader``.
         normalize: Applied in DALI. Without it the images are uint8.
-        graph: In place of those two, a function ``graph(encoded, labels, decoder_device)`` of DALI nodes.
-            It returns the images, or a tuple of all outputs.
+        graph: In place of those two, a function ``graph(encoded, labels, decoder_device)`` of DALI nodes. It returns
+            the images, or a tuple of all outputs.
         num_threads: DALI's CPU threads. The default is this rank's share of the CPUs.
+        shuffle: As in ``Loader``.
         shuffle_buffer: Mix only so many records at a time. The default is a shuffle of them all.
-        last_batch: ``"partial"`` keeps a short last batch, and ``"drop"`` drops it.
         sampler: In place of ``shuffle``.
+        seed: As in ``Loader``.
+        label_offset: As in ``TFRecordImages``.
+        image_key: As in ``TFRecordImages``.
+        label_key: As in ``TFRecordImages``.
+        last_batch: ``"partial"`` keeps a short last batch, and ``"drop"`` drops it.
+        max_bad_samples: As in ``Loader``.
+        rank: As in ``Loader``.
+        world_size: As in ``Loader``.
         device: The default is the trainer's, or else the current GPU or the CPU.
     """
 

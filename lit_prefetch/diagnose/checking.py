@@ -17,8 +17,16 @@ if TYPE_CHECKING:
 
 
 class BadSample(NamedTuple):
+    """A sample that cannot be loaded.
+
+    Args:
+        split: The split that holds it.
+        number: Its index in the dataset, or its position in a stream.
+        path: Where it comes from, if the dataset says.
+        error: What it raised.
+    """
+
     split: str
-    # Its index in the dataset, or its position in a stream.
     number: int
     path: str | None
     error: str
@@ -73,7 +81,13 @@ def _errors(dataset: Any) -> Iterator[str | None]:
 def check(
     datamodule: "LightningDataModule", *, splits: Sequence[str] | None = None, progress: bool = True
 ) -> list[BadSample]:
-    """Load every sample of ``splits``, by default all that there are, and return those that raise."""
+    """Load every sample of ``splits``, by default all that there are, and return those that raise.
+
+    Args:
+        datamodule: Any LightningDataModule.
+        splits: Some of train, val, test and predict.
+        progress: Whether to show progress.
+    """
     if splits is None:
         datamodule.prepare_data()
         splits = [split for split in ("train", "val", "test", "predict") if has_split(datamodule, split)]

@@ -68,7 +68,14 @@ def _captions(batch: object, count: int, dataset: object) -> list[str]:
 def preview(
     datamodule: "LightningDataModule", path: PathLike = "preview.png", *, split: str = "train", max_images: int = 64
 ) -> Path:
-    """Write a PNG grid of the first batch of ``split``, after any device transform, with its labels."""
+    """Write a PNG grid of the first batch of ``split``, after any device transform, with its labels.
+
+    Args:
+        datamodule: Any LightningDataModule.
+        path: The file to write.
+        split: One of train, val, test and predict.
+        max_images: The most images to show.
+    """
     loader = loaders_of(datamodule, split)[0]
     batch = next(iter(loader), None)
     close(loader)

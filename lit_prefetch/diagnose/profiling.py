@@ -25,6 +25,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Trial:
+    """One setting, as measured.
+
+    Args:
+        worker_type: Inline, thread or process.
+        num_workers: How many there were.
+        samples_per_second: The speed.
+        first_batch_seconds: The wait for the first batch.
+    """
+
     worker_type: str
     num_workers: int
     samples_per_second: float
@@ -33,7 +42,14 @@ class Trial:
 
 @dataclass(frozen=True)
 class Profile:
-    """``phases`` has the seconds that a sample spends in each, on one thread."""
+    """What ``profile`` found. Print it for a table.
+
+    Args:
+        trials: Each setting that was tried.
+        phases: The seconds that a sample spends in each phase, on one thread.
+        count_key: The argument that sets the number of workers.
+        image_path: What decoded the images, for a built-in dataset.
+    """
 
     trials: list[Trial]
     phases: dict[str, float]
@@ -122,8 +138,12 @@ def profile(
     """Run the first loader of ``split`` for ``seconds`` in each setting. Print the result for a table.
 
     Args:
+        datamodule: Any LightningDataModule.
+        split: One of train, val, test and predict.
         workers: The default is 0, and powers of two up to twice the CPUs.
         worker_types: The default is both. Pass ``["process"]`` for a dataset that is not thread-safe.
+        seconds: How long each setting runs.
+        progress: Whether to show progress.
     """
     loader, cpus = loaders_of(datamodule, split)[0], usable_cpus()
     counts = sorted({0, cpus, *(2**n for n in range(cpus.bit_length() + 1))}) if workers is None else workers

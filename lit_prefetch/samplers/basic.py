@@ -27,7 +27,11 @@ class Shuffle(Sampler):
 
 
 class Replicated(Sampler):
-    """Every rank gets every sample, in the same batches."""
+    """Every rank gets every sample, in the same batches.
+
+    Args:
+        shuffle: Whether each epoch has a new order.
+    """
 
     known_code = True
 
@@ -42,7 +46,11 @@ class Replicated(Sampler):
 
 
 class MultiFold(Sampler):
-    """One epoch is ``num_folds`` passes, each shuffled on its own. No pass returns in another epoch."""
+    """One epoch is ``num_folds`` passes, each shuffled on its own. No pass returns in another epoch.
+
+    Args:
+        num_folds: The passes in an epoch.
+    """
 
     known_code = True
 

@@ -18,6 +18,7 @@ class Identity(Sampler):
     repeats them, and a round's last step is filled with other identities, or dropped with ``drop_last``.
 
     Args:
+        samples_per_identity: How many samples of each identity a batch holds.
         labels: Each sample's identity. The default is the dataset's ``targets`` or ``labels``.
     """
 

@@ -23,6 +23,7 @@ class Mixture(Sampler):
     Each source runs on from epoch to epoch, and is reshuffled when it runs out.
 
     Args:
+        weights: Each source's share of the steps, by name. They need not sum to 1.
         samplers: A sampler for any of the sources. The default is ``Shuffle``.
         keep_order: Whether all ranks use the same source at a step. If not, each picks its own.
         steps_per_epoch: The default is enough steps for as many samples as the sources hold.

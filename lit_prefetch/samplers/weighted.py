@@ -28,8 +28,10 @@ class Weighted(Sampler):
     """Draws samples by ``weights``, or without them so that every class is equally likely.
 
     Args:
+        weights: One for each sample.
         labels: The classes to balance. The default is the dataset's ``targets`` or ``labels``.
         num_samples: The length of an epoch over all ranks. The default is the dataset's.
+        replacement: Whether a sample may be drawn again in an epoch.
     """
 
     known_code = True

@@ -1,0 +1,54 @@
+"""Each script of docs/recipes.md, on small files of the names that it reads."""
+
+import re
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from tests.datasets.formats import frame, write_tars
+from tests.helpers import ROOT, run, write_folder
+from tests.storage.servers import s3_server
+
+SCRIPTS = dict(re.findall(r"^## (.*?)\n.*?```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S | re.M))
+MODEL = SCRIPTS.pop("The model").replace("pretrained=True", "pretrained=False")
+
+
+def follow(title, env=None):
+    Path("classifier.py").write_text(MODEL)
+    Path("recipe.py").write_text(SCRIPTS[title].replace("max_epochs=10", "max_epochs=1"))
+    assert "lit_prefetch: training was" in run("recipe.py", env=env).stdout
+
+
+@pytest.mark.parametrize("title", [title for title in SCRIPTS if "bucket" not in title])
+def test_recipe(title):
+    for library in ("timm", "albumentations", "tokenizers", "pandas"):
+        pytest.importorskip(library)
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    for split in ("train", "val"):
+        write_folder(Path("photos", split))
+    write_folder(Path("people"), [f"person{n}" for n in range(8)], 4)
+    table = frame(Path("photos/train"))
+    table.assign(id=table.file.str.removesuffix(".jpg"), breed=table.animal).to_csv("labels.csv")
+    for name in ("images", "masks"):
+        Path(name).mkdir()
+    for number in range(4):
+        Image.new("RGB", (60, 40), (number, 0, 0)).save(f"images/{number}.jpg")
+        Image.new("L", (60, 40), number).save(f"masks/{number}.png")
+    tokenizer = Tokenizer(models.WordLevel({"[PAD]": 0, "[UNK]": 1, "good": 2}, "[UNK]"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save("tokenizer.json")
+    table.assign(text=["good film", "not good at all"] * 6, label=[1, 0] * 6).to_parquet("reviews.parquet")
+    follow(title)
+
+
+def test_shards_in_a_bucket(folder):
+    s3fs = pytest.importorskip("s3fs")
+    with s3_server() as (options, _):
+        store = s3fs.S3FileSystem(**options, skip_instance_cache=True)
+        store.mkdir("my-bucket")
+        for shard in Path(write_tars(folder)).iterdir():
+            store.pipe_file(f"my-bucket/{shard.name}", shard.read_bytes())
+        names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL")
+        follow("Shards in a bucket", dict(zip(names, options.values(), strict=True), AWS_EC2_METADATA_DISABLED="true"))
