@@ -64,9 +64,9 @@ def measure(work):
     crop = RandomResizedCrop(loaders.SIZE)
     folder = ImageFolder(work / "photos", crop)
     return {
-        "Cores before the GIL is full: a folder (target 32)": _cores(folder),
-        "The same from TFRecord (16)": _cores(TFRecordImages(work / "records", crop)),
-        "The same from an index file (16)": _cores(IndexFile(work / "index.csv", transform=crop)),
-        "The same from the cache (16)": _cores(ImageFolder(work / "photos", crop, "8GB")),
-        "3,000 small operations beside one loading thread, times as long (1.05)": _slowdown(folder),
+        "Cores before the GIL is full: a folder": _cores(folder),
+        "The same from TFRecord": _cores(TFRecordImages(work / "records", crop)),
+        "The same from an index file": _cores(IndexFile(work / "index.csv", transform=crop)),
+        "The same from the cache": _cores(ImageFolder(work / "photos", crop, "8GB")),
+        "3,000 small operations beside one loading thread, times as long": _slowdown(folder),
     }

@@ -1,27 +1,34 @@
 """Each script of docs/recipes.md, on small files of the names that it reads."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from tests.datasets.formats import frame, write_tars
-from tests.helpers import ROOT, run, write_folder
+from tests.helpers import ROOT, write_folder
 from tests.storage.servers import s3_server
 
 SCRIPTS = dict(re.findall(r"^## (.*?)\n.*?```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S | re.M))
 MODEL = SCRIPTS.pop("The model").replace("pretrained=True", "pretrained=False")
 
 
-def follow(title, env=None):
-    Path("classifier.py").write_text(MODEL)
-    Path("recipe.py").write_text(SCRIPTS[title].replace("max_epochs=10", "max_epochs=1"))
-    assert "lit_prefetch: training was" in run("recipe.py", env=env).stdout
+@pytest.fixture
+def follow(monkeypatch, capsys, tmp_path):
+    def run(title):
+        Path("classifier.py").write_text(MODEL)
+        Path("recipe.py").write_text(SCRIPTS[title].replace("max_epochs=10", "max_epochs=1"))
+        monkeypatch.syspath_prepend(tmp_path)
+        runpy.run_path(str(tmp_path / "recipe.py"), run_name="__main__")
+        assert "lit_prefetch: training was" in capsys.readouterr().out
+
+    return run
 
 
 @pytest.mark.parametrize("title", [title for title in SCRIPTS if "bucket" not in title])
-def test_recipe(title):
+def test_recipe(follow, title):
     for library in ("timm", "albumentations", "tokenizers", "pandas"):
         pytest.importorskip(library)
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -43,7 +50,7 @@ def test_recipe(title):
     follow(title)
 
 
-def test_shards_in_a_bucket(folder):
+def test_shards_in_a_bucket(follow, folder, monkeypatch):
     s3fs = pytest.importorskip("s3fs")
     with s3_server() as (options, _):
         store = s3fs.S3FileSystem(**options, skip_instance_cache=True)
@@ -51,4 +58,7 @@ def test_shards_in_a_bucket(folder):
         for shard in Path(write_tars(folder)).iterdir():
             store.pipe_file(f"my-bucket/{shard.name}", shard.read_bytes())
         names = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL")
-        follow("Shards in a bucket", dict(zip(names, options.values(), strict=True), AWS_EC2_METADATA_DISABLED="true"))
+        for name, value in zip(names, options.values(), strict=True):
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        follow("Shards in a bucket")

@@ -92,4 +92,8 @@ def main() -> None:
     # Hydra gives argparse a lazy object as a help text, which Python 3.14 checks at once.
     checks_help = hasattr(argparse.ArgumentParser, "_check_help")
     with patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None) if checks_help else nullcontext():
-        _app()
+        try:
+            _app()
+        except BrokenPipeError:  # As in `lit-prefetch --help | head`.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(1)
