@@ -6,6 +6,8 @@ Names load on first use, because Lightning imports this package for every ``Trai
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lit_prefetch._core.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from lit_prefetch._core.background import BackgroundGenerator
     from lit_prefetch._core.errors import DataError
@@ -16,8 +18,6 @@ if TYPE_CHECKING:
     from lit_prefetch._loading.loader import Loader
     from lit_prefetch._loading.prefetcher import Prefetcher
     from lit_prefetch.images.decode import read_image
-
-__version__ = "0.2.0"
 
 __all__ = [
     "BackgroundGenerator",

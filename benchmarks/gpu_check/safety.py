@@ -1,7 +1,7 @@
 """Whether the step gets the right bytes, with no synchronisation to hide a race."""
 
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack
 from unittest.mock import patch
 
 import torch
@@ -32,12 +32,16 @@ def _wrong_batches(setting, slow, first):
 
 
 def races(setting):
-    runs = [("copy", None), ("step", None), *[("copy", "_wait_for"), ("step", "_keep_alive")] * setting.gpu]
+    """Pacing makes a race rare but not impossible, so each guard is also tried, and then removed, without it."""
+    guards = {"copy": "_wait_for", "step": "_keep_alive"}
+    runs = [(slow, ["_keep_pace", guards[slow]][:count]) for count in range(2 + setting.gpu) for slow in guards]
     for number, (slow, removed) in enumerate(runs):
-        with patch.object(Transfer, removed, lambda *_: None) if removed else nullcontext():
+        with ExitStack() as patches:
+            for name in removed:
+                patches.enter_context(patch.object(Transfer, name, lambda *_: None))
             wrong = _wrong_batches(setting, slow, 100 * number)
-        yield f"wrong batches of 30, slow {slow}" + f", without {removed}" * bool(removed), wrong
-        assert bool(wrong) == bool(removed), "a guard has failed, or its absence went unnoticed"
+        yield f"wrong batches of 30, slow {slow}, without {removed}", wrong
+        assert bool(wrong) == (guards[slow] in removed), "a guard has failed, or its absence went unnoticed"
 
 
 def fused_batches(setting):

@@ -1,6 +1,5 @@
 defaults:
   - /loader@_here_: default
-  - /storage@_here_: default
   - _self_
 
 _target_: lit_prefetch.app.data.tfrecord
@@ -13,3 +12,9 @@ label_key: image/class/label
 # 1 turns labels 1..1000 into 0..999.
 label_offset: 0
 cache: null
+# For data behind a URL, such as s3://bucket/train: +data.storage_options.endpoint_url=...
+storage_options: {}
+retries: 8
+read_timeout: 60
+# Local disk for what was read, such as 200GB.
+disk_cache: null

@@ -14,7 +14,7 @@ from hydra.errors import HydraException, InstantiationException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
-import lit_prefetch
+from lit_prefetch._core.version import __version__
 from lit_prefetch.app.overrides import help_text, tidied, wrong_key
 
 _FLAGS_WITH_A_VALUE = (
@@ -82,7 +82,7 @@ def _app(config: DictConfig) -> None:
 def main() -> None:
     sys.argv[1:] = _flags_first(sys.argv[1:])
     if "--version" in sys.argv:
-        return print(f"lit-prefetch {lit_prefetch.__version__}")
+        return print(f"lit-prefetch {__version__}")
     if {"--help", "-h"} & set(sys.argv):
         print(help_text())
     elif not any(argument.startswith("-") for argument in sys.argv[1:]) and (advice := wrong_key(sys.argv[1:])):

@@ -50,7 +50,6 @@ def help_text() -> str:
         "\nData options, with their keys (data.KEY=VALUE):",
         *(row(name, _keys(f"data/{name}")) for name in _options("data")),
         row("all", _keys("loader/default")),
-        row("for URLs", _keys("storage/default")),
         f"\nExamples:\n{_EXAMPLES}\n\nThe rest is Hydra's help, with the config that this command line gives.\n",
     ]
     return "\n".join(lines)
@@ -70,7 +69,7 @@ def tidied(override: str) -> str:
 
 def _advice(key: str) -> str:
     homes = {name: "" for name in _keys("config") if name != "hydra"}
-    homes |= {f"data.{name}": "" for name in (*_keys("loader/default"), *_keys("storage/default"))}
+    homes |= {f"data.{name}": "" for name in _keys("loader/default")}
     for group in _GROUPS:
         for option in _options(group):
             for name in _keys(f"{group}/{option}"):

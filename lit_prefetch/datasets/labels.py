@@ -2,6 +2,8 @@
 
 import math
 import re
+import unicodedata
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -38,6 +40,18 @@ def _distinct(cells: list[Any], name: str, where: Callable[[int], str]) -> dict[
     return values
 
 
+def _warn_of_lookalikes(classes: Sequence[Any], column: str) -> None:
+    seen: dict[str, str] = {}
+    for name in (name for name in classes if isinstance(name, str)):
+        if (other := seen.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip("."), name)) != name:
+            warnings.warn(
+                f"the column {column!r} has both {other!a} and {name!a}, which count as two classes; "
+                "spell them alike, or confirm them with classes=",
+                stacklevel=4,
+            )
+            return
+
+
 def numbered(
     columns: Mapping[str, list[Any]],
     label: str | Sequence[str] | None,
@@ -63,6 +77,7 @@ def numbered(
             if small
             else sorted(set(values.values()), key=None if kinds == {int} else str)
         )
+        _warn_of_lookalikes(classes, label)
     known = {_value(name): number for number, name in enumerate(classes)}
     if unknown := {cell for cell, value in values.items() if value not in known}:
         row = next(row for row, cell in enumerate(cells) if cell in unknown)

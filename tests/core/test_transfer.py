@@ -54,6 +54,9 @@ def test_the_step_reads_each_batch_whatever_the_schedule(monkeypatch, favour):
 
 @pytest.mark.parametrize(("guard", "favour"), [("_wait_for", "compute"), ("_keep_alive", "copy")])
 def test_without_the_wait_or_record_stream_the_step_reads_wrong_data(monkeypatch, guard, favour):
+    monkeypatch.setattr(Transfer, "_keep_pace", lambda _: None)  # It makes the race rare, not impossible.
+    with monkeypatch.context() as guarded:
+        assert computed(SimulatedCuda(guarded, favour)) == list(range(COUNT))
     monkeypatch.setattr(Transfer, guard, lambda *_: None)
     assert computed(SimulatedCuda(monkeypatch, favour)) != list(range(COUNT))
 
