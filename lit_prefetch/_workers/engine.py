@@ -14,7 +14,7 @@ from lit_prefetch._workers.process_workers import ProcessWorkers
 from lit_prefetch._workers.stream import Piece, StreamReader, StreamTask
 from lit_prefetch._workers.thread_workers import ThreadWorkers
 
-# Our code for one sample at a time holds the GIL for about an eighth of it, so more threads would only queue.
+# A cautious limit for samples that are loaded one at a time, where threads soon queue for the GIL.
 _MOST_THREADS_IN_PYTHON = 8
 
 

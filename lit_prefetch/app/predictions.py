@@ -38,10 +38,12 @@ class PredictionSaver(BasePredictionWriter):
         indices = [index for batch in batches for index in batch]
         dataset = getattr(trainer.predict_dataloaders, "dataset", None)
         columns: dict[str, list[Any]] = {"paths": [_path_of(dataset, index) for index in indices]}
-        if isinstance(pl_module, ConvNet):  # What another module's predictions mean is not for us to guess.
+        # What another module's predictions mean is not for us to guess.
+        if isinstance(pl_module, ConvNet) and all(map(torch.is_tensor, predictions)):
             labels, names = [label for batch in predictions for label in batch.tolist()], pl_module.classes
             columns["classes"] = [names[label] if label < len(names) else str(label) for label in labels]
-            columns["scores"] = [round(score, 6) for batch in pl_module.scores for score in batch.tolist()]
+            scores = pl_module.scores[: len(predictions)]  # Without a last step that was padding.
+            columns["scores"] = [round(score, 6) for batch in scores for score in batch.tolist()]
             columns["paths"] = columns["paths"] or [""] * len(labels)
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save({"predictions": predictions, "indices": batches, **columns}, path)
