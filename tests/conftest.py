@@ -1,4 +1,5 @@
 import logging
+import multiprocessing
 import os
 import signal
 from pathlib import Path
@@ -43,6 +44,15 @@ def isolated(tmp_path, monkeypatch):
                 delattr(kind, name)
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture
+def forked():
+    """For a test whose dataset cannot be pickled, or shares state with its parent. Python 3.14 does not fork."""
+    before = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(before, force=True)
 
 
 @pytest.fixture(scope="session")

@@ -73,6 +73,7 @@ def test_loaders_without_a_seed_differ_and_repeat(own_generator):
     assert orders() == orders() and len(set(orders())) == 3
 
 
+@pytest.mark.usefixtures("forked")
 def test_dataloaders_attributes_are_there_and_take_effect():
     options = {"num_workers": 1, "timeout": 9, "prefetch_factor": 3, "worker_init_fn": int, "persistent_workers": False}
     ours, theirs = Loader(Numbers(4), 2, **options), DataLoader(Numbers(4), 2, **options)
@@ -100,5 +101,6 @@ def test_overfitting_with_a_torch_sampler():
 
 
 @each_kind
+@pytest.mark.usefixtures("forked")
 def test_the_initial_seed_collates(workers):
     assert len(list(Loader(Computed(lambda _: torch.initial_seed(), 40), 4, **workers))) == 10

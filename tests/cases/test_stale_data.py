@@ -50,6 +50,7 @@ def between_epochs(change):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.usefixtures("forked")
 def test_a_change_between_epochs_shows(name, workers):
     SETTING[0] = 0
     (data, change), model = CHANGES[name](), Recorder()

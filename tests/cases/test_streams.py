@@ -30,6 +30,7 @@ def test_a_worker_init_fn_that_shards_and_one_that_does_not():
     assert flat(Loader(Stream(20), 2, num_workers=3, worker_init_fn=random.seed)) == list(range(20))
 
 
+@pytest.mark.usefixtures("forked")
 def test_no_sample_is_lost_to_an_idle_worker():
     class FromQueue(IterableDataset):
         queue = multiprocessing.SimpleQueue()
