@@ -131,6 +131,7 @@ def test_ranks_take_turns_only_on_proof_and_say_what_they_assumed(batches, turns
 
 
 @pytest.mark.parametrize("kept", [True, "auto"])
+@pytest.mark.usefixtures("forked")
 def test_the_workers_seed_is_new_for_each_seed_and_epoch(kept):
     class Shuffling(IterableDataset):
         def __iter__(self):

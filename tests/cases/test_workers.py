@@ -34,6 +34,7 @@ class LikeMonai:
 
 
 @pytest.mark.parametrize("library", ["albumentations", "MONAI"])
+@pytest.mark.usefixtures("forked")
 def test_transforms_with_generators_of_their_own(library):
     def run(workers):
         import albumentations
@@ -46,6 +47,7 @@ def test_transforms_with_generators_of_their_own(library):
     assert len({str(batch) for epoch in run(2) for batch in epoch}) == 16
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_dataset_that_holds_an_open_file():
     np.savez("rows.npz", **{f"{n}": np.full(3000, n) for n in range(200)})
     with np.load("rows.npz") as archive:

@@ -69,6 +69,7 @@ def no_sigchld():
     signal.signal(signal.SIGCHLD, handler)
 
 
+@pytest.mark.usefixtures("forked")
 def test_the_error_names_the_signal_and_the_next_pass_works():
     class DiesOnce(Numbers):
         def __getitem__(self, index):
@@ -177,6 +178,7 @@ def test_closing_does_not_abandon_a_thread_on_a_dataloaders_dead_workers(childre
     assert our_threads() <= threads
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_dataloaders_worker_that_has_finished_its_share_is_no_death():
     class Uneven(IterableDataset):
         def __iter__(self):

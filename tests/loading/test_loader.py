@@ -50,6 +50,7 @@ def test_order_length_and_the_short_last_batch(workers):
     assert list(Loader([], 4, shuffle=True, **workers)) == []
 
 
+@pytest.mark.usefixtures("forked")
 def test_workers_never_change_a_batch_or_touch_torchs_generator():
     augment = v2.Compose([v2.RandomResizedCrop(4), v2.ColorJitter(0.5, 0.5), v2.RandomErasing(), v2.GaussianNoise()])
 
@@ -65,6 +66,7 @@ def test_workers_never_change_a_batch_or_touch_torchs_generator():
     assert len(set(draws)) == 80
 
 
+@pytest.mark.usefixtures("forked")
 def test_processes_seed_numpy_and_random_for_each_sample():
     data = Computed(lambda _: (np.random.rand(), random.random()))
     one, three = (epochs(Loader(data, 2, num_workers=count, seed=0)) for count in (1, 3))
@@ -72,6 +74,7 @@ def test_processes_seed_numpy_and_random_for_each_sample():
 
 
 @pytest.mark.parametrize("kind", ["thread", "process"])
+@pytest.mark.usefixtures("forked")
 def test_workers_run_at_the_same_time_and_persist(kind):
     barrier = multiprocessing.Barrier(2, timeout=20)
     data = Computed(lambda _: (barrier.wait(), f"{os.getpid()} {threading.get_ident()}")[1], 4)
@@ -101,6 +104,7 @@ def test_two_iterators_are_independent(workers):
 
 
 @each_kind
+@pytest.mark.usefixtures("forked")
 def test_a_datasets_own_hooks(workers):
     class Hooked(Numbers):
         epoch = started = None
@@ -201,6 +205,7 @@ def test_bad_samples_are_replaced_alike_logged_once_and_counted(caplog):
         list(Loader(Numbers(12, bad=[3, 7]), 4, max_bad_samples=1))
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_batch_that_cannot_be_pickled_is_an_error_and_no_hang():
     with pytest.raises(TypeError, match="pickle"):
         list(Loader([1], collate_fn=lambda _: threading.Lock(), num_workers=1))

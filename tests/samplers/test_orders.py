@@ -84,6 +84,7 @@ def test_identity_batches(drop_last):
 
 
 @pytest.mark.parametrize("transform", [RandomResizedCrop(8), CenterCrop(8), lambda _: np.zeros((3, *target_size()))])
+@pytest.mark.usefixtures("forked")
 def test_the_bucket_reaches_the_transform(folder, transform):
     data = ImageFolder(folder, transform)
     with Loader(data, 3, sampler=s.AspectBuckets([(16, 16), (16, 24)]), num_workers=2) as loader:
