@@ -121,6 +121,7 @@ def spy(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.usefixtures("forked")
 def test_batches_and_weights_are_stocks(folder, name, spy):
     make, loading, options, expected = SCRIPTS[name]
     stock = fit(DataLoader(make(folder), 4, True, **loading), [], **options)
