@@ -6,13 +6,12 @@ Names load on first use, because Lightning imports this package for every ``Trai
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from lit_prefetch._core.version import __version__ as __version__
-
 if TYPE_CHECKING:
     from lit_prefetch._core.background import BackgroundGenerator
     from lit_prefetch._core.errors import DataError
     from lit_prefetch._core.gate import paused
     from lit_prefetch._core.sample import sample_rng
+    from lit_prefetch._core.version import __version__ as __version__
     from lit_prefetch._lightning.public import PrefetchCallback, PrefetchDataModule
     from lit_prefetch._loading.combined import CombinedSources
     from lit_prefetch._loading.loader import Loader
@@ -33,6 +32,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "__version__": "_core.version",
     "BackgroundGenerator": "_core.background",
     "CombinedSources": "_loading.combined",
     "DataError": "_core.errors",
