@@ -6,9 +6,38 @@ from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
+
+class Event:
+    """A CUDA event, recorded after the stream's work so far.
+
+    This object is what we track. Never take a weak reference to a ``torch.cuda.Event`` or ``Stream``:
+    torch 2.11 and 2.12 leave it dangling when the object is freed, and the interpreter then crashes.
+    """
+
+    def __init__(self, stream: torch.cuda.Stream, *, timed: bool = False) -> None:
+        # A thread that waits for a blocking event sleeps, where it would otherwise spin.
+        self._event = torch.cuda.Event(enable_timing=timed, blocking=not timed)
+        self._event.record(stream)
+        _events.add(self)
+
+    def has_passed(self) -> bool:
+        return bool(self._event.query())
+
+    def synchronize(self) -> None:
+        self._event.synchronize()
+
+    def block(self, stream: torch.cuda.Stream) -> None:
+        """Make the later work of ``stream`` wait for this event. The host does not wait."""
+        stream.wait_event(self._event)
+
+    def seconds_until(self, later: "Event") -> float:
+        """Both events must be timed, and must have passed."""
+        return float(self._event.elapsed_time(later._event)) / 1000
+
+
 _streams: dict[tuple[torch.device, str], torch.cuda.Stream] = {}
-_events: "weakref.WeakSet[torch.cuda.Event]" = weakref.WeakSet()
-_inherited: list[torch.cuda.Event] = []
+_events: weakref.WeakSet[Event] = weakref.WeakSet()
+_inherited: list[Event] = []
 
 
 def side_stream(device: torch.device, stage: str) -> torch.cuda.Stream:
@@ -18,20 +47,12 @@ def side_stream(device: torch.device, stage: str) -> torch.cuda.Stream:
     return _streams[device, stage]
 
 
-def mark(stream: torch.cuda.Stream, *, timed: bool = False) -> torch.cuda.Event:
-    """An event after the stream's work so far. A thread that waits for it sleeps."""
-    event = torch.cuda.Event(enable_timing=timed, blocking=not timed)
-    event.record(stream)
-    _events.add(event)
-    return event
-
-
 def on_device(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def _after_fork() -> None:
-    """Destroying an event in a forked child aborts it, so there they are held for good."""
+    """Keep inherited events alive: destroying one in a forked child aborts the process."""
     _inherited.extend(_events)
 
 

@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -70,21 +69,21 @@ class Clock:
         self._device = device if device.type == "cuda" else None
         self._stage: StageStats | None = None
         self._since = 0.0
-        self._before: Any = None
-        self._pending: deque[tuple[Any, Any, StageStats, bool]] = deque()
+        self._before: cuda.Event | None = None
+        self._pending: deque[tuple[cuda.Event, cuda.Event, StageStats, bool]] = deque()
 
     def switch(self, stage: StageStats | None) -> float:
         now = time.perf_counter()
         if self._stage is not None:
             self._stage.seconds += now - self._since
         self._stage, self._since = stage, now
-        while self._pending and self._pending[0][1].query():
+        while self._pending and self._pending[0][1].has_passed():
             before, after, stats, first = self._pending.popleft()
-            self._charge(stats, before.elapsed_time(after) / 1000, first)
+            self._charge(stats, before.seconds_until(after), first)
         return now
 
     def begin_wait(self, stage: StageStats) -> float:
-        self._before = self._event()
+        self._before = None if self._device is None else self._event()
         return self.switch(stage)
 
     def end_wait(self, stage: StageStats, first: bool) -> float:
@@ -101,8 +100,8 @@ class Clock:
         self._pending.clear()
         self._before = None
 
-    def _event(self) -> torch.cuda.Event | None:
-        return None if self._device is None else cuda.mark(torch.cuda.current_stream(self._device), timed=True)
+    def _event(self) -> cuda.Event:
+        return cuda.Event(torch.cuda.current_stream(self._device), timed=True)
 
     @staticmethod
     def _charge(stage: StageStats, wait: float, first: bool) -> None:

@@ -19,7 +19,7 @@ class Sent(NamedTuple):
     """A batch on its way. ``event`` marks the end of its work on the side stream, if there is any."""
 
     batch: Any
-    event: torch.cuda.Event | None = None
+    event: cuda.Event | None = None
     # False where some of it must be moved on the consumer's stream, and so the transform must wait.
     complete: bool = True
 
@@ -104,7 +104,7 @@ class Transfer:
         self._stream: torch.cuda.Stream | None = None
         self._unprotected: Any = None
         # On the consumer's stream, the start of each step that the GPU may not have reached.
-        self._steps: deque[torch.cuda.Event] = deque()
+        self._steps: deque[cuda.Event] = deque()
         if isinstance(transform, torch.nn.Module):
             transform.to(device)
 
@@ -121,7 +121,7 @@ class Transfer:
     def receive(self, sent: Sent, seed: int) -> Any:
         if sent.event is not None:
             consumer = torch.cuda.current_stream(self.device)
-            self._steps.append(cuda.mark(consumer))
+            self._steps.append(cuda.Event(consumer))
             self._wait_for(sent.event, consumer)
             self._keep_alive(sent.batch, consumer)
         return sent.batch if sent.complete else self._finish(sent.batch, seed)
@@ -167,15 +167,15 @@ class Transfer:
                 if any(map(_needs_consumer, leaves(batch, movable))):
                     # record_stream cannot protect this result: keep it, and let the consumer make the rest.
                     self._unprotected = batch
-        return Sent(batch, cuda.mark(self._stream), complete)
+        return Sent(batch, cuda.Event(self._stream), complete)
 
     def _copy(self, value: object) -> Any:
         return pin(value).to(self.device, non_blocking=True) if _plain(value) else value
 
     @staticmethod
-    def _wait_for(event: torch.cuda.Event, stream: torch.cuda.Stream) -> None:
+    def _wait_for(event: cuda.Event, stream: torch.cuda.Stream) -> None:
         # Not wait_stream, which would also wait for the copies of later batches.
-        stream.wait_event(event)
+        event.block(stream)
 
     def _keep_alive(self, batch: object, stream: torch.cuda.Stream) -> None:
         # Else the allocator hands a freed tensor's memory to the next copy while `stream` still reads it.

@@ -14,6 +14,18 @@ import torch
 from lit_prefetch._core import cuda as ours
 
 
+def _real_event_class():
+    """A CUDA build of torch makes events without a GPU, so the faults of that class show here. It makes no streams."""
+    try:
+        torch.cuda.Event()
+    except RuntimeError:
+        return object
+    return torch.cuda.Event
+
+
+RealEvent = _real_event_class()
+
+
 class Block:
     def __init__(self, shape, stream):
         self.memory, self.stream = torch.full(shape, -1.0), stream
@@ -51,7 +63,10 @@ class SimulatedCuda:
         cuda, self.favour, self.time = self, favour, 0.0
         self.side_streams, self.touched, self.free = [], set(), []
         self.live = self.most_live = self.blocks = self.pinned_bytes = self.pinning_copies = 0
-        self.events, pinned = weakref.WeakSet(), {}
+        self.live_events = 0
+        # For each event that was waited for, how many weak references it had then.
+        self.weak_references = []
+        pinned = {}
         self._lock, self._thread, self._defaults = threading.RLock(), threading.local(), {}
 
         class Stream:
@@ -62,6 +77,7 @@ class SimulatedCuda:
                     cuda.side_streams.append(self)
 
             def wait_event(self, event):
+                cuda.weak_references.append(weakref.getweakrefcount(event))
                 self.work.append(event)
 
             def wait_stream(self, other):
@@ -69,12 +85,16 @@ class SimulatedCuda:
                 event.record(other)
                 self.wait_event(event)
 
-        class Event:
+        class Event(RealEvent):
             def __init__(self, enable_timing=False, blocking=False):
                 self.at = None
-                cuda.events.add(self)
+                cuda.live_events += 1
+
+            def __del__(self):
+                cuda.live_events -= 1
 
             def synchronize(self):
+                cuda.weak_references.append(weakref.getweakrefcount(self))
                 cuda.synchronize(self)
 
             def record(self, stream):

@@ -2,14 +2,13 @@ import collections
 import dataclasses
 import gc
 import os
-import weakref
 
 import pytest
 import torch
 from torchvision import tv_tensors
 
 from lit_prefetch import Loader, Prefetcher
-from lit_prefetch._core.cuda import mark
+from lit_prefetch._core.cuda import Event
 from lit_prefetch._core.stats import Clock, StageStats
 from lit_prefetch._core.transfer import Transfer, pin
 from tests.core.simulated_cuda import SimulatedCuda
@@ -113,13 +112,21 @@ def test_no_event_outlives_a_run_and_a_forked_child_destroys_none(monkeypatch):
     cuda.synchronize()
     cuda.free.clear()
     gc.collect()
-    assert not list(cuda.events)
-    events = [mark(cuda.current_stream(device))]
+    assert cuda.live_events == 0
+    events = [Event(cuda.current_stream(device))]
     cuda.synchronize()
     if not (child := os.fork()):
-        alive = weakref.ref(events.pop())
-        os._exit(alive() is None)
+        events.clear()
+        os._exit(cuda.live_events != 1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_no_event_has_a_weak_reference(monkeypatch):
+    """torch 2.11 and 2.12 crash on one."""
+    cuda = SimulatedCuda(monkeypatch)
+    assert computed(cuda) == list(range(COUNT))
+    assert len(cuda.weak_references) > COUNT
+    assert not any(cuda.weak_references)
 
 
 def test_device_depth_is_bounded_apart_from_host_depth(monkeypatch):
