@@ -1,10 +1,16 @@
 """Move batches to a device: on a side stream under CUDA, and plainly anywhere else."""
 
+import gc
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from enum import Enum
+from numbers import Number
+from pathlib import PurePath
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeGuard
 
+import numpy as np
 import torch
 
 from lit_prefetch._core import cuda
@@ -13,6 +19,8 @@ from lit_prefetch._core.private_rng import PrivateRandom
 from lit_prefetch._core.traits import has_trait
 
 Transform = Callable[[Any], Any]
+
+_WITHOUT_TENSORS = (str, bytes, Number, Enum, PurePath, range, slice, np.generic, torch.dtype, torch.device)
 
 
 class Sent(NamedTuple):
@@ -70,6 +78,34 @@ def _needs_consumer(value: object) -> bool:
     return not _plain(value) if isinstance(value, torch.Tensor) else movable(value)
 
 
+def _may_hide_tensors(value: object) -> bool:
+    """Whether this leaf of a batch could hold a tensor that a walk over the batch does not reach."""
+    if isinstance(value, np.ndarray):
+        return bool(value.dtype.hasobject)
+    return not _plain(value) and not isinstance(value, _WITHOUT_TENSORS)
+
+
+def _tensors_inside(batch: object) -> list[torch.Tensor]:
+    """Every tensor that the batch refers to, through objects of any class. Too slow to run on each batch."""
+    tensors: list[torch.Tensor] = []
+    seen: set[int] = set()
+    waiting = [batch]
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen or isinstance(value, type | ModuleType):
+            continue
+        seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, FunctionType):  # Its globals lead to the whole program.
+            waiting += [value.__closure__, value.__defaults__]
+        elif isinstance(value, np.ndarray) and value.dtype == object:
+            waiting += value.flat
+        else:
+            waiting += gc.get_referents(value)
+    return tensors
+
+
 def pin(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.device.type != "cpu" or tensor.is_pinned():
         return tensor
@@ -124,6 +160,8 @@ class Transfer:
             self._steps.append(cuda.Event(consumer))
             self._wait_for(sent.event, consumer)
             self._keep_alive(sent.batch, consumer)
+            if sent.batch is self._unprotected:
+                self._keep_alive(_tensors_inside(sent.batch), consumer)
         return sent.batch if sent.complete else self._finish(sent.batch, seed)
 
     def rest(self) -> None:
@@ -164,8 +202,8 @@ class Transfer:
             batch = map_leaves(self._copy, batch, movable)
             if complete and self._transforms:
                 batch = self._transformed(batch, seed)
-                if any(map(_needs_consumer, leaves(batch, movable))):
-                    # record_stream cannot protect this result: keep it, and let the consumer make the rest.
+                if self.transform is not None and any(map(_may_hide_tensors, leaves(batch, movable))):
+                    # record_stream may miss some of this result: keep it, and let the consumer make the rest.
                     self._unprotected = batch
         return Sent(batch, cuda.Event(self._stream), complete)
 

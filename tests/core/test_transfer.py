@@ -2,7 +2,9 @@ import collections
 import dataclasses
 import gc
 import os
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torchvision import tv_tensors
@@ -144,6 +146,41 @@ def test_what_record_stream_cannot_cover_is_moved_on_the_consumers_stream(monkey
     ((dense, sparse, opaque, scaled),) = Prefetcher([batch], "cuda:0", device_transform=lambda b: [*b, b[0] * 2])
     on_side = [tensor.block.stream in cuda.side_streams for tensor in (dense, sparse, opaque.x, scaled)]
     assert on_side == [True, False, False, False]
+
+
+class Holder:
+    def __init__(self, x):
+        self.x = x
+
+
+class Slotted:
+    __slots__ = ("x",)
+
+    def __init__(self, x):
+        self.x = x
+
+
+@pytest.mark.parametrize(
+    ("wrap", "unwrap"),
+    [
+        (Holder, lambda result: result.x),
+        (Slotted, lambda result: result.x),
+        (lambda x: {"deep": [Holder([Holder(x)])]}, lambda result: result["deep"][0].x[0].x),
+        (lambda x: lambda: x, lambda result: result()),
+    ],
+)
+def test_a_tensor_inside_an_unknown_object_is_recorded_on_the_compute_stream_or_made_there(monkeypatch, wrap, unwrap):
+    cuda = SimulatedCuda(monkeypatch)
+    results = list(Prefetcher(batches(), "cuda:0", device_transform=lambda batch: wrap(batch["x"] * 2)))
+    compute, blocks = cuda.current_stream(torch.device("cuda:0")), [unwrap(result).block for result in results]
+    assert [block.stream is compute or compute in block.users for block in blocks] == [True] * COUNT
+
+
+def test_plain_values_in_a_result_leave_the_transform_on_the_side_stream(monkeypatch):
+    cuda = SimulatedCuda(monkeypatch)
+    extras = [np.zeros(2), np.float32(1), Path("a.jpg"), torch.float32, range(2), 1j]
+    results = list(Prefetcher(batches(), "cuda:0", device_transform=lambda batch: [batch["x"] * 2, *extras]))
+    assert all(result[0].block.stream in cuda.side_streams for result in results)
 
 
 def test_containers_keep_their_types_and_the_source_is_untouched():
