@@ -25,8 +25,10 @@ bench: $(VENV)/.installed-dev
 	-$(VENV)/bin/pip install -q simplejpeg spdl turboloader
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
-# It installs nothing, so that it runs offline: PYTHON must have torchvision and this package.
+# It installs nothing, so that it runs offline: PYTHON must have torchvision and Lightning.
+# The check imports the package from this clone, so the kernel is built here.
 gpu-check:
+	-$(PYTHON) setup.py -q build_ext --inplace
 	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 soak: $(VENV)/.installed-dev

@@ -1,9 +1,12 @@
 import json
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu_check.__main__ import ITEMS
+from benchmarks.gpu_check.__main__ import ITEMS, OUT_OF_TIME, WHOLE_RUN, run_in_time
 from tests.helpers import run
 
 
@@ -18,3 +21,27 @@ def test_the_gpu_check_runs_on_the_cpu_without_the_heavy_packages():
     assert {item: result["status"] for item, result in results.items()} == {
         item: "skipped" if item in skipped else "passed" for item in ITEMS
     }
+
+
+def test_the_resnet_figure_always_has_its_whole_limit():
+    before = list(ITEMS)[: list(ITEMS).index("speed.resnet") + 1]
+    assert sum(ITEMS[item] for item in before) <= WHOLE_RUN
+
+
+@pytest.mark.parametrize(
+    ("limit", "time_left", "status"), [(40, 0, "skipped"), (40, 0.01, "skipped"), (0.01, 40, "timed out")]
+)
+def test_an_item_that_the_whole_runs_limit_cuts_is_skipped(limit, time_left, status):
+    result = run_in_time("safety.races", limit, time_left, [])
+    assert result["status"] == status
+    assert (result.get("skipped") == OUT_OF_TIME) == (status == "skipped")
+
+
+def test_a_clone_without_the_kernel_stops_and_says_why():
+    for folder in ("lit_prefetch", "benchmarks"):
+        shutil.copytree(Path(__file__).parents[1] / folder, folder, ignore=shutil.ignore_patterns("*.so"))
+    command = [sys.executable, "-m", "benchmarks.gpu_check", "--device", "cpu"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=150)
+    assert done.returncode == 1
+    assert "it was not built" in done.stdout
+    assert list(json.loads(Path("gpu-check.json").read_text())) == ["note", "common.machine"]

@@ -12,9 +12,10 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-# Each item's time limit in seconds. The slow ones come last, where the whole run's limit may cut them short.
+# Each item's own time limit in seconds. The most wanted come first, because the whole run's limit skips the last.
 ITEMS = {
     "common.machine": 60,
+    "speed.resnet": 200,
     "safety.races": 40,
     "safety.fused_batches": 40,
     "safety.no_synchronisation": 40,
@@ -26,11 +27,11 @@ ITEMS = {
     "features.fork_after_fit": 40,
     "speed.loader_alone": 50,
     "speed.copy_bound": 60,
-    "speed.resnet": 200,
     "features.compiled": 90,
 }
 WHOLE_RUN = 530
 MARK = "RESULT "
+OUT_OF_TIME = "the whole run reached its time limit; run this item alone with --only"
 NO_GPU = "This ran at a tiny size on the CPU, and proves nothing about a GPU."
 
 
@@ -66,6 +67,14 @@ def run_apart(item, limit, arguments):
     return result | ({"status": "skipped"} if "skipped" in result else {})
 
 
+def run_in_time(item, limit, time_left, arguments):
+    """An item has timed out only if it had all of its own limit. One that the whole run's limit cuts is skipped."""
+    result = run_apart(item, min(limit, time_left), arguments) if time_left > 0 else {"status": "timed out"}
+    if result["status"] == "timed out" and time_left < limit:
+        result |= {"status": "skipped", "skipped": OUT_OF_TIME}
+    return result
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"), help="cpu only checks that this runs")
@@ -82,9 +91,8 @@ def main():
     with tempfile.TemporaryDirectory() as work:
         for item, limit in ITEMS.items():
             if options.only in item or item == "common.machine":
-                limit = max(0, min(deadline - time.monotonic(), 120 if on_cpu else limit))
                 arguments = ["--work", work, "--device", options.device, "--photos", options.photos]
-                results[item] = run_apart(item, limit, arguments)
+                results[item] = run_in_time(item, 120 if on_cpu else limit, deadline - time.monotonic(), arguments)
                 Path(options.output).write_text(json.dumps(results, indent=1))
                 print(item, json.dumps(results[item], indent=1), flush=True)
                 if results["common.machine"]["status"] != "passed":

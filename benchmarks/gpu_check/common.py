@@ -18,7 +18,7 @@ from torchvision import transforms as t
 import lit_prefetch
 from lit_prefetch._core.cpus import usable_cpus
 from lit_prefetch.images import Normalize
-from lit_prefetch.images._kernel.choice import library
+from lit_prefetch.images._kernel.choice import library, path_in_use
 
 NEEDS_GPU = ("skipped", "needs a GPU")
 
@@ -100,7 +100,11 @@ def machine(setting):
     assert torch.cuda.is_available() or not setting.gpu, "torch sees no GPU"
     yield "device", torch.cuda.get_device_name() if setting.gpu else "CPU"
     yield "cpus", setting.cpus
-    yield "image kernel", library() is not None
+    yield "image path", path_in_use()
+    assert library() is not None or "LIT_PREFETCH_KERNEL" in path_in_use(), (
+        f"every image speed would be that of {path_in_use()}. `make gpu-check` builds the kernel in this clone, "
+        "which needs a C compiler. To measure without it, set LIT_PREFETCH_KERNEL=pillow."
+    )
     (folder := setting.photos / "all").mkdir(parents=True)
     if setting.source:
         found = sorted(p.resolve() for p in Path(setting.source).rglob("*") if p.suffix.lower() in (".jpg", ".jpeg"))
