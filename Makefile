@@ -2,12 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 # DALI has wheels for Linux only. Elsewhere its tests skip.
 DALI := $(if $(filter Linux,$(shell uname -s)),dali-cuda13,tfrecord)
-OLDEST := .venv-oldest
+
+# The Python of each environment in `make test-matrix`. Its versions are pinned in .ci/pins.
+PYTHON_oldest ?= python3.10
+PYTHON_torch-2.11 ?= python3.12
+PYTHON_newest ?= python3.14
+MATRIX := test-oldest test-torch-2.11 test-newest
 
 KERNEL := lit_prefetch/images/_kernel
 BUILT_FROM := pyproject.toml setup.py $(wildcard $(KERNEL)/*.[ch])
 
-.PHONY: run test lint bench gpu-check soak fuzz wheel test-oldest
+.PHONY: run test lint bench gpu-check soak fuzz wheel test-matrix $(MATRIX)
 
 run: $(VENV)/.installed
 	$(VENV)/bin/lit-prefetch $(ARGS)
@@ -43,11 +48,17 @@ wheel: $(VENV)/.installed-dev
 	$(VENV)/bin/pip wheel -q --no-deps -w build/wheel .
 	PATH="$(abspath $(VENV))/bin:$$PATH" auditwheel repair -w dist build/wheel/*.whl
 
-# make test-oldest PYTHON=python3.10
-test-oldest:
-	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip install -q -c .ci/oldest.txt -e ".[dev,tfrecord,$(DALI)]"
-	$(OLDEST)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
+test-matrix: $(MATRIX)
+
+$(MATRIX): test-%: .venv-%/.pinned
+	.venv-$*/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+# DALI has no wheel for every Python. Without it, its tests skip.
+.venv-%/.pinned: .ci/pins/%.txt $(BUILT_FROM)
+	$(PYTHON_$*) -m venv .venv-$*
+	.venv-$*/bin/pip install -q -c $< -e ".[dev,tfrecord]"
+	-.venv-$*/bin/pip install -q -c $< -e ".[$(DALI)]"
+	touch $@
 
 $(VENV)/.installed: $(BUILT_FROM)
 	$(PYTHON) -m venv $(VENV)

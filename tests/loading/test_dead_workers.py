@@ -1,6 +1,5 @@
 """A worker process that dies, at whatever moment, gives one error and leaves nothing behind."""
 
-import contextlib
 import fcntl
 import itertools
 import multiprocessing
@@ -45,8 +44,10 @@ class Large:
 def kill(workers):
     for worker in workers:
         worker.kill()
-        with contextlib.suppress(ChildProcessError):  # Another thread has reaped it.
-            os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
+        try:
+            os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)  # Leaves it for a SIGCHLD handler to find.
+        except ChildProcessError:  # Another thread has reaped it, or its parent is a fork server.
+            until(lambda worker=worker: worker.exitcode is not None)
 
 
 def has_half_a_batch(iterator):
