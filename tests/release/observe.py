@@ -1,6 +1,6 @@
 """What a release must keep, as plain values. `python -m tests.release.observe FILE` writes them.
 
-`golden.json` was written with the package of commit 699903e on the path. It is never written again.
+Each JSON file here was written with the package of the commit that names it, and is never written again.
 """
 
 import codecs
