@@ -9,10 +9,13 @@ PYTHON_torch-2.11 ?= python3.12
 PYTHON_newest ?= python3.14
 MATRIX := test-oldest test-torch-2.11 test-newest
 
+# The property tests also run on these, where this Python has a wheel of them.
+OLDER_PILLOWS := 10.3.0 11.3.0
+
 KERNEL := lit_prefetch/images/_kernel
 BUILT_FROM := pyproject.toml setup.py $(wildcard $(KERNEL)/*.[ch])
 
-.PHONY: run test lint bench gpu-check soak fuzz wheel test-matrix $(MATRIX)
+.PHONY: run test lint bench gpu-check soak fuzz wheel test-aarch64 test-matrix $(MATRIX)
 
 run: $(VENV)/.installed
 	$(VENV)/bin/lit-prefetch $(ARGS)
@@ -48,6 +51,9 @@ wheel: $(VENV)/.installed-dev
 	$(VENV)/bin/pip wheel -q --no-deps -w build/wheel .
 	PATH="$(abspath $(VENV))/bin:$$PATH" auditwheel repair -w dist build/wheel/*.whl
 
+test-aarch64:
+	.ci/aarch64 $(ARGS)
+
 test-matrix: $(MATRIX)
 
 $(MATRIX): test-%: .venv-%/.pinned
@@ -68,4 +74,7 @@ $(VENV)/.installed: $(BUILT_FROM)
 $(VENV)/.installed-dev: $(BUILT_FROM)
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q -e ".[dev,tfrecord,$(DALI)]"
+	-for version in $(OLDER_PILLOWS); do \
+		$(VENV)/bin/pip install -q -U --only-binary :all: --target $(VENV)/pillow-$$version pillow==$$version; \
+	done
 	touch $@ $(VENV)/.installed

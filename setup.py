@@ -1,20 +1,28 @@
-"""The image kernel, which is optional: where it cannot be built, Pillow gives the same pixels."""
+"""The image kernel, in two optional libraries. Where one cannot be built, Pillow gives the same pixels."""
 
 from setuptools import Extension, setup
 
 FOLDER = "lit_prefetch/images/_kernel"
+# A fused multiply-add would round differently. Ignoring traps changes no value, and lets more loops be vectorised.
+FLAGS = ["-O3", "-ffp-contract=off", "-fno-trapping-math", "-fno-strict-aliasing", "-fvisibility=hidden"]
+
+
+def library(name: str, sources: list[str], needs: str) -> Extension:
+    return Extension(
+        f"lit_prefetch.images._kernel.{name}",
+        [f"{FOLDER}/{source}.c" for source in sources],
+        depends=[f"{FOLDER}/kernel.h"],
+        libraries=[needs],
+        extra_compile_args=FLAGS,
+        py_limited_api=True,
+        optional=True,
+    )
+
 
 setup(
     ext_modules=[
-        Extension(
-            "lit_prefetch.images._kernel.libkernel",
-            [f"{FOLDER}/{name}.c" for name in ("kernel", "jpeg", "resize")],
-            depends=[f"{FOLDER}/kernel.h"],
-            libraries=["jpeg", "m"],
-            extra_compile_args=["-O3", "-ffp-contract=off", "-fno-strict-aliasing", "-fvisibility=hidden"],
-            py_limited_api=True,
-            optional=True,
-        )
+        library("libkernel", ["kernel", "resize", "affine", "colour", "filters", "floats"], needs="m"),
+        library("libdecoder", ["jpeg"], needs="jpeg"),
     ],
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

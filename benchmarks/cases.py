@@ -72,12 +72,15 @@ SUITES = {
     "fuse": [
         Comparison(title, f"ours:{name}", f"stock:{name}", target)
         for title, name, target in (
-            ("fit: ImageFolder; crop, flip, ToTensor, Normalize", "classic", 1.8),
-            ("fit: the same with bicubic and TrivialAugmentWide", "trivial_augment", 1.55),
-            ("fit: timm's create_transform, RandAugment and erasing", "timm", 1.4),
-            ("fit: Resize(256), CenterCrop(224)", "validation", 1.5),
-            ("fit: a dataset that opens the file with Pillow", "own_dataset", 1.25),
-            ("fit: nothing to fuse", "nothing_to_fuse", 0.97),
+            ("fit: own dataset that opens files with Pillow; crop and flip", "own_dataset", 1.6),
+            ("fit: the same with Resize(256) and CenterCrop(224)", "own_validation", 1.8),
+            ("fit: torchvision's reference recipe", "reference_recipe", 1.45),
+            ("fit: timm's create_loader, RandAugment and erasing", "timm", 1.8),
+            ("fit: lightly's SimCLRTransform", "simclr", 1.6),
+            ("fit: torchvision's ImageFolder; crop and flip", "classic", 1.8),
+            ("fit: our ImageFolder in its place", "our_dataset", 1.8),
+            ("fit: 32 x 32 arrays", "small_arrays", 0.97),
+            ("fit: OpenCV with albumentations", "albumentations", 0.97),
         )
     ],
     "storage": [

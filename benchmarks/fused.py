@@ -1,7 +1,9 @@
-"""Unchanged image scripts: a data-bound `Trainer.fit` on a stock `DataLoader`, with and without the callback."""
+"""Unchanged image scripts: a data-bound `Trainer.fit` on a stock loader, with and without the callback."""
 
+import os
 import zlib
 
+import numpy as np
 import torch
 from lightning.pytorch import seed_everything
 from PIL import Image
@@ -10,10 +12,15 @@ from torchvision import transforms as t
 from torchvision.datasets import ImageFolder
 
 from benchmarks.fit import Steps, timed_fit
-from lit_prefetch import PrefetchCallback
+from lit_prefetch import PrefetchCallback, datasets
+from lit_prefetch._core.nesting import leaves
 
-FLOATS = [t.ToTensor(), t.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))]
+STATISTICS = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+FLOATS = [t.ToTensor(), t.Normalize(*STATISTICS)]
 CLASSIC = t.Compose([t.RandomResizedCrop(224), t.RandomHorizontalFlip(), *FLOATS])
+VALIDATION = t.Compose([t.Resize(256), t.CenterCrop(224), *FLOATS])
+BATCH = 64
+WORKERS = {"num_workers": 2, "persistent_workers": True}
 
 
 class Photos:
@@ -27,26 +34,76 @@ class Photos:
         return self.transform(Image.open(self.paths[index]).convert("RGB")), 0
 
 
+class OpenCvPhotos(Photos):
+    def __getitem__(self, index):
+        import cv2
+
+        pixels = cv2.cvtColor(cv2.imread(str(self.paths[index])), cv2.COLOR_BGR2RGB)
+        return self.transform(image=pixels)["image"], 0
+
+
+class SmallArrays:
+    """As torchvision's CIFAR10 is."""
+
+    def __init__(self):
+        self.data = np.random.default_rng(0).integers(0, 256, (12_800, 32, 32, 3), np.uint8)
+        self.transform = t.Compose([t.RandomCrop(32, 4), t.RandomHorizontalFlip(), *FLOATS])
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        return self.transform(Image.fromarray(self.data[index])), 0
+
+
+def _loader(dataset):
+    return DataLoader(dataset, BATCH, True, **WORKERS)
+
+
+def _reference_recipe(root):
+    bilinear = t.InterpolationMode.BILINEAR
+    augment = [t.RandomResizedCrop(176), t.RandomHorizontalFlip(), t.TrivialAugmentWide(interpolation=bilinear)]
+    floats = [t.PILToTensor(), t.ConvertImageDtype(torch.float32), t.Normalize(*STATISTICS)]
+    return _loader(ImageFolder(root, t.Compose([*augment, *floats, t.RandomErasing(0.1)])))
+
+
 def _timm(root):
-    from timm.data import create_transform
+    from timm.data import ImageDataset, create_loader
 
-    options = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "interpolation": "bicubic"}
-    return ImageFolder(root, create_transform(224, is_training=True, **options))
-
-
-def _trivial_augment(root):
-    crop = t.RandomResizedCrop(224, interpolation=t.InterpolationMode.BICUBIC)
-    return ImageFolder(root, t.Compose([crop, t.RandomHorizontalFlip(), t.TrivialAugmentWide(), *FLOATS]))
+    augment = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "interpolation": "bicubic"}
+    return create_loader(ImageDataset(str(root)), 224, BATCH, True, device=torch.device("cpu"), **augment, **WORKERS)
 
 
+def _simclr(root):
+    from lightly.transforms import SimCLRTransform
+
+    return _loader(ImageFolder(root, SimCLRTransform()))
+
+
+def _albumentations(root):
+    os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+    import albumentations as a
+    import cv2
+
+    cv2.setNumThreads(0)
+    steps = [a.RandomResizedCrop((224, 224)), a.HorizontalFlip(), a.Normalize(), a.ToTensorV2()]
+    return _loader(OpenCvPhotos(root, a.Compose(steps, seed=0)))
+
+
+# Each makes its loader from the folder of photos.
 SCRIPTS = {
-    "classic": lambda root: ImageFolder(root, CLASSIC),
-    "trivial_augment": _trivial_augment,
+    "own_dataset": lambda root: _loader(Photos(root, CLASSIC)),
+    "own_validation": lambda root: _loader(Photos(root, VALIDATION)),
+    "reference_recipe": _reference_recipe,
     "timm": _timm,
-    "validation": lambda root: ImageFolder(root, t.Compose([t.Resize(256), t.CenterCrop(224), *FLOATS])),
-    "own_dataset": lambda root: Photos(root, CLASSIC),
-    "nothing_to_fuse": lambda root: Photos(root, lambda image: CLASSIC(image)),
+    "simclr": _simclr,
+    "classic": lambda root: _loader(ImageFolder(root, CLASSIC)),
+    "our_dataset": lambda root: _loader(datasets.ImageFolder(root, CLASSIC)),
+    "small_arrays": lambda root: _loader(SmallArrays()),
+    "albumentations": _albumentations,
 }
+# Our dataset is fused under any loader, so it is compared with torchvision's.
+STOCK_SCRIPTS = SCRIPTS | {"our_dataset": SCRIPTS["classic"]}
 
 
 class Model(Steps):
@@ -55,14 +112,15 @@ class Model(Steps):
         self.checks, self.sums = checks, []
 
     def training_step(self, batch):
+        tensors = leaves(batch)
         if self.checks:
-            self.sums.append([(x.dtype, x.stride(), zlib.crc32(x.numpy().tobytes())) for x in batch])
-        return self.layer(batch[0][:, 0, 0, :4]).sum()
+            self.sums.append([(x.dtype, x.stride(), zlib.crc32(x.numpy().tobytes())) for x in tensors])
+        return self.layer(tensors[0][:, 0, 0, :4]).sum()
 
 
 def _run(name, work, ours, checks=False, **options):
     seed_everything(0, workers=True, verbose=False)
-    loader = DataLoader(SCRIPTS[name](work / "photos"), 64, True, num_workers=2, persistent_workers=True)
+    loader = (SCRIPTS if ours else STOCK_SCRIPTS)[name](work / "photos")
     model = Model(checks)
     return timed_fit(model, loader, callbacks=[PrefetchCallback(report=False)] * ours, **options), model.sums
 

@@ -30,12 +30,14 @@ def _cores(data):
     loader, kernel = Loader(data, loaders.BATCH, True), library()
     list(loader)
     kernel._c = timed = _Timed(kernel._c)
+    kernel.decoder._c = headers = _Timed(kernel.decoder._c)
     began = time.thread_time()
     for _ in range(3):
         for _ in loader:
             pass
     total, kernel._c = time.thread_time() - began, timed.functions
-    return total / (total - timed.seconds)
+    kernel.decoder._c = headers.functions
+    return total / (total - timed.seconds - headers.seconds)
 
 
 def _slowdown(data):

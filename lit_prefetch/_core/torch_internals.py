@@ -1,10 +1,12 @@
 """Every use of a private part of torch, and a check at import that those parts are still there."""
 
+import math
 import operator
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from multiprocessing.process import BaseProcess
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -15,7 +17,8 @@ _NEEDED = (
     "_sample_dirichlet _standard_gamma Tensor._version random.default_generator "
     "utils.data._utils.collate.collate utils.data._utils.collate.collate_tensor_fn "
     "utils.data._utils.collate.default_collate_fn_map utils.data._utils.signal_handling._remove_worker_pids "
-    f"{_ITERATOR}._shutdown_workers"
+    "utils.data._utils.fetch._MapDatasetFetcher.fetch utils.data._utils.fetch._IterableDatasetFetcher.fetch "
+    f"UntypedStorage._new_shared {_ITERATOR}._shutdown_workers {_ITERATOR}._next_data"
 )
 _ITERATOR_FIELDS = "_data_queue _persistent_workers _worker_pids_set _workers _workers_done_event _workers_status"
 
@@ -42,12 +45,51 @@ check()
 _utils: Any = torch.utils.data._utils
 DISTRIBUTION_SAMPLERS = [torch._standard_gamma, torch._sample_dirichlet]
 stack_for_collate: Callable[[list[torch.Tensor]], torch.Tensor] = _utils.collate.collate_tensor_fn
+# Every DataLoader, and torchdata's, loads and collates a batch in the `fetch` of one of these.
+FETCHERS: tuple[Any, ...] = (_utils.fetch._MapDatasetFetcher, _utils.fetch._IterableDatasetFetcher)
+# The function that a worker process runs, and the modules that have one.
+_WORKER_LOOP = "_worker_loop"
+_WORKER_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker")
 
 
-def collate_with(samples: list[Any], stack: Callable[..., torch.Tensor], *also: type) -> Any:
+def collate_with(samples: list[Any], stack: Callable[..., object], *also: type) -> Any:
     """Default collation, with ``stack`` for tensors and for the types in ``also``."""
     functions = {**_utils.collate.default_collate_fn_map, **dict.fromkeys((torch.Tensor, *also), stack)}
     return _utils.collate.collate(samples, collate_fn_map=functions)
+
+
+def collates_as_stock() -> bool:
+    """Whether nobody has registered another way to collate tensors, or a subclass of them."""
+    functions = _utils.collate.default_collate_fn_map
+    kinds = [kind for kind in functions if isinstance(kind, type) and issubclass(kind, torch.Tensor)]
+    return kinds == [torch.Tensor] and functions[torch.Tensor] is stack_for_collate
+
+
+def bytes_for_collate(shape: tuple[int, ...]) -> torch.Tensor:
+    """An empty uint8 tensor. In a worker it is in shared memory, so that sending it copies nothing."""
+    if get_worker_info() is None:
+        return torch.empty(shape, dtype=torch.uint8, device="cpu")
+    storage = torch.UntypedStorage._new_shared(math.prod(shape))
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).view(shape)
+
+
+def fetcher_of(iterator: Any) -> object:
+    """Of a DataLoader without workers."""
+    return iterator._dataset_fetcher
+
+
+def wrap_worker_loop(process: Any, wrap: Callable[[Callable[..., None]], object]) -> None:
+    """If this process, which has not started, is a DataLoader's worker, make it run ``wrap`` of its loop."""
+    target = getattr(process, "_target", None)
+    if getattr(target, "__name__", None) == _WORKER_LOOP:
+        process._target = wrap(process._target)
+
+
+def is_called_by_worker_loop(frame: FrameType | None) -> bool:
+    caller = None if frame is None else frame.f_back
+    if caller is None or caller.f_code.co_name != _WORKER_LOOP:
+        return False
+    return caller.f_globals.get("__name__") in _WORKER_MODULES
 
 
 def edit_count(tensor: torch.Tensor) -> int:
@@ -109,6 +151,12 @@ class WorkerIterator:
 
     def replace_results(self, queue: object) -> None:
         self._inner._data_queue = queue
+
+    def map_batches(self, function: Callable[[Any], Any]) -> None:
+        """Pass every batch through ``function`` on its way to any reader. A second call replaces the first."""
+        next_data = type(self._inner)._next_data
+        iterator = weakref.ref(self._inner)  # It must still shut down as soon as it is dropped.
+        self._inner._next_data = lambda: function(next_data(iterator()))
 
     def silence_sigchld(self) -> None:
         """The handler raises once for each set of workers, so a second error could break off a clean-up."""

@@ -46,7 +46,7 @@ class CallbackBase:
             timeout: Seconds to wait for a batch before raising ``TimeoutError``.
             report: Whether to say at the end of ``fit`` if data was the bottleneck.
             trace: Where to write a Chrome trace of load, copy, wait and step.
-            fuse: Whether to run the known steps of a torchvision or timm pipeline in the kernel. No byte changes.
+            fuse: Whether to wrap Pillow's and torchvision's functions while batches load. No byte changes.
             log: Whether to send the ``prefetch/*`` values to the trainer's loggers.
         """
         super().__init__()

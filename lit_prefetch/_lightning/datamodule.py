@@ -264,6 +264,7 @@ class DataModuleBase:
             worker_type=self.worker_type,
             max_bad_samples=self.max_bad_samples if training else 0,
             shard_stream=self.shard_stream,
+            fuse=self.fuse,
         )
 
     def _ready(self, name: str, loader: Any) -> Any:

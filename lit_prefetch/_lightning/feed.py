@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lit_prefetch._core.errors import log
-from lit_prefetch._lightning import internals
+from lit_prefetch._lightning import internals, report
 from lit_prefetch._lightning.context import Context
 from lit_prefetch._lightning.internals import LoopSlot
 from lit_prefetch._lightning.lockstep import Lockstep
@@ -48,7 +48,7 @@ class Feed:
         count: int,
     ) -> None:
         self.source, self.slot, self._context, self._training = source, slot, context, slot.stage == "train"
-        self.placement = Placement(context, slot.stage, source)
+        self.placement = Placement(context, slot.stage)
         self.trained = TrainedState(source, context, number, count) if self._training else None
         self.indices = (
             internals.batch_index_record(context.trainer) if slot.stage == "predict" and source.exact else None
@@ -56,7 +56,7 @@ class Feed:
         # The steps of this round that only repeat another rank's batch.
         self.padded: set[int] = set()
         self._depths = context.depths_for(loader, source)
-        self._reader = Reader(source, self._depths.timeout, self.placement.converts)
+        self._reader = Reader(source, self._depths.timeout, self.placement.expands)
         self._standby = Standby(source, self.placement, self._training, self._pipeline)
         self._inline = self._depths.host == 0
         may_back_off = (
@@ -67,6 +67,7 @@ class Feed:
             and context.depths.timeout is None
         )
         self._backoff = Backoff() if may_back_off else None
+        self._has_workers = bool(getattr(report.innermost(loader), "num_workers", 0))
         self._turns = context.turns_at(loader)
         together = context.ranks.available and slot.alone and (self._training or source.exact or context.managed)
         self.lockstep = Lockstep(loader, source, context.ranks if together else None, self._training)
@@ -187,8 +188,9 @@ class Feed:
         if backoff.backed_off and self._context.first_time("back off"):
             log.warning(
                 "lit_prefetch: reading %s ahead gains nothing, as it competes with the step for the CPU, so it is "
-                "now loaded inline. Give it process workers (num_workers) to overlap them.",
+                "now loaded inline.%s",
                 self.source.name,
+                "" if self._has_workers else " Give it process workers (num_workers) to overlap them.",
             )
 
     def _prepare_next_epoch(self, current: Pass, run: _Run) -> None:

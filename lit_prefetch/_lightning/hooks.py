@@ -91,9 +91,9 @@ class Hooks:
             change, work = "", []
             if feeds and "train" in stats:
                 cpus = auto_workers(trainer.num_devices)
-                loader, fused = feeds[0].loader, feeds[0].source.fused()
-                change = report.advice(stats["train"], loader, cpus, context.overlaps, context.options.fuse)
-                work = report.work_done(stats["train"], loader, fused) if trainer.is_global_zero else []
+                loader, fusings = feeds[0].loader, feeds[0].source.fusings()
+                change = report.advice(stats["train"], loader, cpus, context.overlaps, fusings)
+                work = report.work_done(stats["train"], loader, fusings) if trainer.is_global_zero else []
             stats_by_rank, changes = zip(*context.ranks.gather((stats, change)), strict=True)
             self._report = report.lines(list(stats_by_rank), list(changes), work)
 

@@ -9,12 +9,12 @@ from lit_prefetch._core.traits import has_trait
 from lit_prefetch._core.transfer import Transfer, apply_transform
 from lit_prefetch._lightning import internals
 from lit_prefetch._lightning.context import Context
-from lit_prefetch._loading.source import BatchSource, Item
-from lit_prefetch.images._fusing.conversion import finish_pending
+from lit_prefetch._loading.source import Item
+from lit_prefetch.images._fusing.packing import expand
 
 
 class Placement:
-    def __init__(self, context: Context, stage: str, source: BatchSource) -> None:
+    def __init__(self, context: Context, stage: str) -> None:
         trainer, self.transform = context.trainer, context.transforms[stage]
         self._precision, device = trainer.precision_plugin, trainer.strategy.root_device
         # A step that moves its own batches leaves no later point for a transform.
@@ -22,15 +22,12 @@ class Placement:
         self._casts = moves_its_own and self.transform is not None
         wanted = context.options.transfer and device.type in ("cuda", "cpu")
         early = self._casts if moves_its_own else wanted and not internals.expects_host_batches(trainer)
-        # Whether images may travel as bytes, and become floats on the device.
-        fusable = any(summary.from_files and summary.plan.converted for summary in source.fused())
-        self.converts = early and wanted and fusable and not moves_its_own
-        has_work = self.transform is not None or device.type == "cuda" or self.converts
-        self.transfer = (
-            Transfer(device, self.transform, finish_pending if self.converts else None, stage)
-            if early and has_work
-            else None
-        )
+        # Whether images may travel to the device as bytes, and become floats there.
+        self.expands = context.options.fuse and device.type == "cuda" and early and not moves_its_own
+        has_work = self.transform is not None or device.type == "cuda"
+        self.transfer = None
+        if early and has_work:
+            self.transfer = Transfer(device, self.transform, expand if self.expands else None, stage)
         # Seeds of batches that were handed over with their transform still to run.
         self.late: deque[int] = deque()
         if self.transfer is None and isinstance(self.transform, torch.nn.Module):

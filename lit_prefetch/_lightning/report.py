@@ -1,17 +1,26 @@
 """The few lines at the end of ``fit`` that say whether data was the bottleneck."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from lit_prefetch._core.stats import StageStats
+from lit_prefetch._loading.user_fusing import data_loaders
 from lit_prefetch._workers import inspection
-from lit_prefetch._workers.fusion import Summary, summaries
+from lit_prefetch._workers.fusing import Fusing
 from lit_prefetch.datasets import ImageRecords
-from lit_prefetch.images._kernel.choice import library, path_in_use
-from lit_prefetch.images.fused import Fused
+from lit_prefetch.images._fusing.state import TENSOR_OPERATIONS, Operation, Work
+from lit_prefetch.images._fusing.wrappers import UNSUITED
+from lit_prefetch.images._kernel.choice import decoder, path_in_use, wanted_path
 
 # Below this share of waiting, nothing that a user could change is worth the trouble.
 DATA_BOUND = 0.1
+
+
+def innermost(loader: object) -> object:
+    """The loader that has the workers and their options. A wrapper, such as timm's, may not pass those on."""
+    if hasattr(loader, "num_workers"):
+        return loader
+    return next(iter(data_loaders(loader)), loader)
 
 
 def _datasets(loader: object) -> list[Any]:
@@ -23,10 +32,11 @@ def _own_images(loader: object) -> list[ImageRecords]:
     return [part for data in _datasets(loader) for part in inspection.parts(data) if isinstance(part, ImageRecords)]
 
 
-def advice(stats: StageStats, loader: object, cpus: int, overlaps: bool, fuse: bool = True) -> str:
+def advice(stats: StageStats, loader: object, cpus: int, overlaps: bool, fusings: Sequence[Fusing] = ()) -> str:
     """The one change most likely to shorten the wait, of those that are not yet made and that keep the batches."""
+    loader = innermost(loader)
     workers, images = getattr(loader, "num_workers", None), _own_images(loader)
-    fusable = [summary for dataset in _datasets(loader) for summary in summaries(dataset)]
+    work = _total(fusings)
     if stats.first_batch_seconds > stats.wait_seconds / 2 and stats.steps > stats.epochs:
         if stats.epochs == 1:
             return "none for a longer run, as most of the wait was for the very first batch"
@@ -39,17 +49,12 @@ def advice(stats: StageStats, loader: object, cpus: int, overlaps: bool, fuse: b
         return "load in parallel: give the dataset to PrefetchDataModule"
     if workers < cpus:
         return f"raise num_workers from {workers} to {cpus}"
-    if fusable and not fuse and not images:
-        return "leave fuse on, which gives the same batches sooner"
-    if (fusable or images) and library() is None:
-        return "build the image kernel; the message at the start of the run says how"
+    if not all(fusing.enabled for fusing in fusings):
+        return "leave fuse on, which gives the same batches sooner if the dataset uses Pillow"
+    if (images or work.done or work.declined) and wanted_path() != "pillow" and decoder() is None:
+        return f"build the whole image kernel, as images went through {path_in_use()}"
     if any(part.cache is None for part in images):
         return "keep decoded images in memory, with cache='8GB' or what fits"
-    foreign = [summary for summary in fusable if not isinstance(summary.dataset, ImageRecords)]
-    if any(s.plan.geometry and not s.from_files and type(vars(s.dataset)["transform"]) is not Fused for s in foreign):
-        return "have the dataset pass the file's path to lit_prefetch.images.fuse(transform), to decode only the crop"
-    if any(summary.from_files for summary in foreign):
-        return "keep decoded images in memory, with lit_prefetch.datasets.ImageFolder(root, transform, cache='8GB')"
     return "find the slow part with lit_prefetch.diagnose.profile; if it is I/O, use more workers than CPUs"
 
 
@@ -59,16 +64,54 @@ def _is_ours(loader: object) -> bool:
     return known and getattr(loader, "persistent_workers", None) == "auto"
 
 
-def work_done(stats: StageStats, loader: object, fused: list[Summary]) -> list[str]:
-    """What was fused, which path decoded the images, and about how much time that and reading ahead saved."""
+def _total(fusings: Sequence[Fusing]) -> Work:
+    total = Work()
+    for fusing in fusings:
+        total.add(fusing.work)
+    return total
+
+
+def _why_nothing_was_fused(loader: object, fusings: Sequence[Fusing], work: Work) -> str:
+    if not any(fusing.enabled for fusing in fusings):
+        return "fuse=False turns it off"
+    if getattr(loader, "num_workers", 0) and not work.fetches and data_loaders(loader):
+        if getattr(loader, "persistent_workers", False):
+            return "the loader's persistent workers were already running; do not iterate it before the trainer does"
+        return "the loader's workers do not run torch's own loop"
+    reasons = [reason for reason, _ in work.declined.most_common() if reason != UNSUITED]
+    if reasons:
+        return reasons[0]
+    if work.declined:
+        return UNSUITED
+    return "the dataset does not use Pillow to crop a JPEG, or to resize or filter an image"
+
+
+def _counts(work: Work, operations: Iterable[Operation]) -> str:
+    return ", ".join(f"{kind.value} ({work.done[kind]:,})" for kind in operations if work.done[kind])
+
+
+def _fusing_lines(loader: object, fusings: Sequence[Fusing]) -> list[str]:
+    work = _total(fusings)
     text = []
-    if fused:
-        names = ", ".join(["decoding"] * fused[0].from_files + [step.name for step in fused[0].plan.fused])
-        each = fused[0].seconds_saved() or 0.0
-        saved = f" That saved about {each * stats.samples:,.1f} s of CPU time ({each * 1000:.1f} ms a sample)."
-        text.append(f"  Fused: {names}.{saved if each > 0 else ''}")
-    if fused or _own_images(loader):
+    # A decode alone is fused with nothing, and is no faster than Pillow's.
+    if any(kind not in (Operation.DECODE, *TENSOR_OPERATIONS) for kind in work.done):
+        text.append(f"  Fused, with the number of calls: {_counts(work, Operation)}.")
+        text += [f"  Not fused: {reason}." for reason in work.declined if reason != UNSUITED]
         text.append(f"  Images went through {path_in_use()}.")
+    elif _own_images(loader) and all(fusing.enabled for fusing in fusings) and not work.declined:
+        text.append(f"  Images went through {path_in_use()}.")
+    elif fusings:
+        text.append(f"  No sample was fused: {_why_nothing_was_fused(loader, fusings, work)}.")
+        if counts := _counts(work, TENSOR_OPERATIONS):
+            text.append(f"  Tensor operations that took one pass: {counts}.")
+    if work.packed_images:
+        text.append(f"  {work.packed_images:,} float images travelled as bytes.")
+    return text
+
+
+def work_done(stats: StageStats, loader: object, fusings: Sequence[Fusing]) -> list[str]:
+    """What was fused or why nothing was, from counters; and about how much time reading ahead saved."""
+    text = _fusing_lines(innermost(loader), fusings)
     if (hidden := stats.load_seconds - stats.wait_seconds) >= 0.1:
         text.append(f"  Reading ahead hid about {hidden:,.1f} s of loading behind the steps.")
     return text

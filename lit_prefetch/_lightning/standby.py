@@ -23,7 +23,7 @@ class Standby:
         # An exact source stops at the limit by itself, and gives up its workers on being asked for more.
         budget = math.inf if self._source.exact and budget >= limit else budget
         return PassRequest(
-            cursor, None if math.isinf(limit) else int(limit), self._training, self._placement.converts
+            cursor, None if math.isinf(limit) else int(limit), self._training, self._placement.expands
         ), budget
 
     def _conditions(self, request: PassRequest) -> tuple[PassRequest, object]:

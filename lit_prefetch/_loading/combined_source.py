@@ -15,7 +15,7 @@ from lit_prefetch._loading.cursor_source import CursorSource
 from lit_prefetch._loading.epochs import source_of
 from lit_prefetch._loading.pipeline import Depths, Pipeline
 from lit_prefetch._loading.source import Binding, Cursor, Item, PassRequest
-from lit_prefetch._workers.fusion import Summary
+from lit_prefetch._workers.fusing import Fusing
 
 
 class MergedSource(CursorSource):
@@ -67,8 +67,8 @@ class MergedSource(CursorSource):
     def changes_by_epoch(self) -> bool:
         return any(part.changes_by_epoch() for part in self._seeded)
 
-    def fused(self) -> list[Summary]:
-        return [summary for part in self._parts.values() for summary in part.fused()]
+    def fusings(self) -> list[Fusing]:
+        return [fusing for part in self._parts.values() for fusing in part.fusings()]
 
     def needs_inline(self) -> bool:
         return any(part.needs_inline() for part in self._parts.values())

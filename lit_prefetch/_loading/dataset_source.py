@@ -23,7 +23,7 @@ from lit_prefetch._loading.stream_passes import StreamPasses
 from lit_prefetch._workers import inspection
 from lit_prefetch._workers.engine import Engine, WorkerOptions, set_epoch
 from lit_prefetch._workers.fetch import Fetcher
-from lit_prefetch._workers.fusion import Summary, summaries
+from lit_prefetch._workers.fusing import Fusing
 from lit_prefetch.datasets.base import BuiltIn
 from lit_prefetch.samplers.foreign import Foreign
 from lit_prefetch.samplers.order import inputs_mark
@@ -41,6 +41,7 @@ class DatasetSource(CursorSource):
     def _start_afresh(self) -> None:
         self._indexed = IndexedPasses(self.settings, self.coordinates)
         self._streamed = StreamPasses(self.settings, self.coordinates)
+        self._fusing = Fusing()
         self._engine: Engine | None = None
         self._engine_made_for: object = None
         self._finalizer: weakref.finalize[Any, Any] | None = None
@@ -124,9 +125,8 @@ class DatasetSource(CursorSource):
         engine = self._engine or self.engine()
         return not engine.fetcher.is_known_code() and (engine.kind == "thread" or not engine.count)
 
-    def fused(self) -> list[Summary]:
-        found = [summary for dataset in self.settings.datasets().values() for summary in summaries(dataset)]
-        return found if self.coordinates.binding.fuse and not self.is_stream() else []
+    def fusings(self) -> list[Fusing]:
+        return [self._fusing]
 
     def appearance(self, transform: object) -> object:
         settings = self.settings
@@ -156,6 +156,7 @@ class DatasetSource(CursorSource):
         workers = [getattr(settings, field.name) for field in fields(WorkerOptions)]
         keeps = settings.persistent_workers is not False and self.is_settled()
         objects = [id(thing) for thing in (*datasets.values(), settings.collate_fn)]
+        fuse = settings.fuse and binding.fuse is not False
         made_for = (
             os.getpid(),
             device,
@@ -164,14 +165,14 @@ class DatasetSource(CursorSource):
             traits,
             workers,
             keeps,
-            binding.fuse,
+            fuse,
             settings.batch_size is None,
         )
         if self._engine is None or made_for != self._engine_made_for:
             self._replace_engine()
-            self.fused()  # Makes the proofs, for workers to inherit.
-            batched, fuse = settings.batch_size is not None, bool(binding.fuse)
-            fetcher = Fetcher(datasets, settings.collate_fn, batched=batched, device=device, pin=pin, fuse=fuse)
+            self._fusing.enabled = fuse
+            batched = settings.batch_size is not None
+            fetcher = Fetcher(datasets, settings.collate_fn, self._fusing, batched=batched, device=device, pin=pin)
             self._engine, self._engine_made_for = (
                 Engine(fetcher, copy.copy(settings), keeps, binding.local_ranks),
                 made_for,
@@ -199,6 +200,7 @@ class DatasetSource(CursorSource):
         return engine
 
     def open(self, request: PassRequest) -> Iterator[Item]:
+        self._fusing.begin()
         items = self._items(self._fresh_engine(request.cursor.epoch), request)
         next(items)  # Plans the epoch and starts the workers now, on this thread.
         return items
@@ -223,3 +225,4 @@ class DatasetSource(CursorSource):
     def close(self) -> None:
         if self._engine is not None:
             self._engine.close()
+        self.release_wrappers()

@@ -54,6 +54,7 @@ class _Batches(Iterator[Any]):
             item.check()
         self._source.deliver(item)
         if item is None:
+            self._source.release_wrappers()
             raise StopIteration
         return item.data
 

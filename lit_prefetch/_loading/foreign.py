@@ -17,7 +17,6 @@ from lit_prefetch._core.keys import derive, digest, key_at
 from lit_prefetch._core.private_rng import PrivateRandom
 from lit_prefetch._core.producer import on_our_thread
 from lit_prefetch._core.torch_internals import WorkerIterator
-from lit_prefetch._loading.fused_iterator import advance, fused_iter
 from lit_prefetch._loading.source import (
     BatchSource,
     Binding,
@@ -29,8 +28,9 @@ from lit_prefetch._loading.source import (
     is_stateful,
     length_of,
 )
+from lit_prefetch._loading.user_fusing import UserLoaderFusing
 from lit_prefetch._workers import liveness
-from lit_prefetch._workers.fusion import Summary, summaries
+from lit_prefetch._workers.fusing import Fusing
 
 _SAMPLERS_THAT_DRAW_ONCE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
 
@@ -68,18 +68,23 @@ class ForeignSource(BatchSource):
         self.prefetches, self.one_shot = _prefetches(loader), _is_one_shot(loader)
         shared = hasattr(loader, "__next__") or self.stateful or bool(getattr(loader, "persistent_workers", False))
         self.shares_iterator = shared and not self.one_shot
-        self._opened, self._fuse = 0, False
+        self._opened = 0
+        self._fused = UserLoaderFusing(loader, self.prefetches)
         self._delivered: object = None
         self._resumed = False
 
     def bind(self, binding: Binding) -> None:
-        self._fuse = self._fuse if binding.fuse is None else binding.fuse
+        if binding.fuse is not None:
+            self._fused.fusing.enabled = binding.fuse
 
-    def iterator(self, converts: bool = False) -> LazyIterator:
-        return LazyIterator(self._loader, partial(fused_iter, may_defer=converts) if self._fuse else iter)
+    def iterator(self, expands: bool = False) -> LazyIterator:
+        return LazyIterator(self._loader, partial(self._fused.start, expands=expands))
 
-    def fused(self) -> list[Summary]:
-        return summaries(self._loader.dataset) if self._fuse and isinstance(self._loader, data.DataLoader) else []
+    def fusings(self) -> list[Fusing]:
+        return [] if self.prefetches else [self._fused.fusing]
+
+    def close(self) -> None:
+        self.release_wrappers()
 
     def steps(self, epoch: int) -> int | None:
         return length_of(self._loader)
@@ -135,7 +140,7 @@ class ForeignSource(BatchSource):
         snapshots = self.stateful and request.training and not seeded
         resumed, self._resumed, failed, read = self._resumed, False, False, 0
         liveness.watch(iterator)
-        take, inline = advance(iterator, request.converts), self.runs_user_code_in_process()
+        take, inline = self._fused.reader(iterator, request.expands), self.runs_user_code_in_process()
         try:
             for number in itertools.count():
                 began, began_cpu = time.perf_counter(), time.thread_time()
@@ -178,7 +183,7 @@ class ForeignSource(BatchSource):
         if state is None or not point.after_a_pass:
             return state
         self._loader.load_state_dict(state)
-        iter(self._loader)  # Takes the finished pass with it, so that the next is a full one.
+        self.iterator().get()  # Takes the finished pass with it, so that the next is a full one.
         return None
 
     def seek(self, mark: object, cursor: Cursor, iterator: LazyIterator) -> tuple[Cursor, object]:
@@ -194,4 +199,7 @@ class ForeignSource(BatchSource):
         return cursor, copy.deepcopy(self._loader.state_dict())
 
     def state_at(self, mark: object, epoch: int) -> Any:
-        return self._loader.state_dict() if mark is None else mark
+        if mark is not None:
+            return mark
+        with self._fused.starting_workers():  # torchdata starts them to learn their states.
+            return self._loader.state_dict()

@@ -111,7 +111,7 @@ class IndexedPasses:
         allowed = settings.max_bad_samples if request.training else 0
         advice = "fix it or set max_bad_samples" if request.training else "evaluation samples are never replaced"
         for_tasks, for_items = itertools.tee((span, span.share(spec.rank, spec.world_size)) for span in spans)
-        tasks = (BatchTask(own, key, cursor.epoch, allowed, advice, request.converts) for _, own in for_tasks)
+        tasks = (BatchTask(own, key, cursor.epoch, allowed, advice, request.expands) for _, own in for_tasks)
         results = engine.run(tasks, derive(key, "workers", rank))
         self._running.append(plan)
         try:

@@ -78,6 +78,7 @@ class Loader(EpochLoader):
         device: Where to stack samples that are already on some device.
         shard_stream: Whether ranks take turns at the batches of an iterable dataset. ``False`` says that the dataset
             shards itself. By default a trainer compares the ranks' first batches.
+        fuse: Whether to wrap Pillow's and torchvision's functions while batches load. No byte changes.
     """
 
     _source: DatasetSource
@@ -115,6 +116,7 @@ class Loader(EpochLoader):
         max_bad_samples: int = 0,
         device: torch.device | str | None = None,
         shard_stream: bool | None = None,
+        fuse: bool = True,
     ) -> None:
         coordinates = Coordinates(draw_seed(generator) if seed is None and generator else seed, rank, world_size)
         check_workers(num_workers, worker_type, persistent_workers)
@@ -149,6 +151,7 @@ class Loader(EpochLoader):
             max_bad_samples=check_int("max_bad_samples", max_bad_samples, 0),
             device=None if device is None else torch.device(device),
             shard_stream=shard_stream,
+            fuse=fuse,
         )
         super().__init__(DatasetSource(settings, coordinates))
         self.generator, self.pin_memory_device, self.in_order = generator, pin_memory_device, in_order

@@ -11,6 +11,7 @@ from lit_prefetch._loading.epochs import source_of
 from lit_prefetch._loading.pipeline import Depths, Pipeline
 from lit_prefetch._loading.reader import Pass, Reader
 from lit_prefetch._loading.source import Binding, Item, PassRequest
+from lit_prefetch.images._fusing.packing import expand
 
 STAGES = ("train", "val", "test", "predict")
 DeviceTransform = Transform | Mapping[str, Transform | None] | None
@@ -41,6 +42,7 @@ class Prefetcher:
             of which ``stage`` picks one.
         stage: One of train, val, test and predict.
         timeout: Seconds to wait for a batch before raising ``TimeoutError``.
+        fuse: Whether to wrap Pillow's and torchvision's functions while batches load. No byte changes.
     """
 
     reads_ahead = True
@@ -55,19 +57,22 @@ class Prefetcher:
         device_transform: DeviceTransform = None,
         stage: str = "train",
         timeout: float | None = None,
+        fuse: bool = True,
     ) -> None:
         if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
             raise TypeError(f"Prefetcher needs an iterable, not {type(iterable).__name__}")
         if stage not in STAGES:
             raise ValueError(f"stage must be one of {', '.join(STAGES)}, not {stage!r}")
         self._loader, self._source, self._depths = iterable, source_of(iterable), Depths(depth, device_depth, timeout)
-        self._reader = Reader(self._source, timeout)
         self.device = resolve_device(device)
+        self._fuse = fuse
+        self._expands = fuse and self.device.type == "cuda"
+        self._reader = Reader(self._source, timeout, self._expands)
         self._transform = transforms_by_stage(device_transform)[stage]
-        self._transfer = Transfer(self.device, self._transform, stage=stage)
+        self._transfer = Transfer(self.device, self._transform, expand if self._expands else None, stage)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, (self._loader, self.device, self._depths, self._transform)
+        return _rebuilt, (self._loader, self.device, self._depths, self._transform, self._fuse)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_loader":
@@ -88,6 +93,7 @@ class Prefetcher:
         return True
 
     def __iter__(self) -> Pass:
+        self._source.bind(Binding(fuse=self._fuse))
         with on_device(self.device):  # A DataLoader's pin thread takes the device that is current here.
             return self._reader.new_pass(self._serve)
 
@@ -110,13 +116,14 @@ class Prefetcher:
         if (pipeline := current.pipeline) is None:
             if self.device.type != "cpu":
                 self._source.bind(Binding(device=self.device))
-            pipeline = self._reader.start(
-                current, PassRequest(self._source.begin(), inline=self._depths.host == 0), self._pipeline
-            )
+            request = PassRequest(self._source.begin(), expands=self._expands, inline=self._depths.host == 0)
+            pipeline = self._reader.start(current, request, self._pipeline)
         return current.take(pipeline).data
 
 
-def _rebuilt(loader: Iterable[Any], device: torch.device, depths: Depths, transform: Transform | None) -> Prefetcher:
+def _rebuilt(
+    loader: Iterable[Any], device: torch.device, depths: Depths, transform: Transform | None, fuse: bool
+) -> Prefetcher:
     return Prefetcher(
         loader,
         device,
@@ -124,4 +131,5 @@ def _rebuilt(loader: Iterable[Any], device: torch.device, depths: Depths, transf
         device_depth=depths.device,
         device_transform=transform,
         timeout=depths.timeout,
+        fuse=fuse,
     )

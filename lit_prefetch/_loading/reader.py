@@ -36,6 +36,7 @@ class Pass(Iterator[Any]):
             item = pipeline.get()
         except StopIteration:
             self._source.deliver(None)
+            self._source.release_wrappers()
             raise
         if self._source.needs_inline():
             pipeline.set_inline(True)
@@ -86,8 +87,8 @@ class Pass(Iterator[Any]):
 class Reader:
     """Keeps the passes over a source from getting in each other's way."""
 
-    def __init__(self, source: BatchSource, timeout: float | None, converts: bool = False) -> None:
-        self._source, self._timeout, self._converts = source, timeout, converts
+    def __init__(self, source: BatchSource, timeout: float | None, expands: bool = False) -> None:
+        self._source, self._timeout, self._expands = source, timeout, expands
         self._passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         # A one-shot source has one pipeline for all passes, so that what was read ahead is not lost.
         self.shared: Pipeline | None = None
@@ -102,7 +103,7 @@ class Reader:
             host = None if self._latest is None else self._latest()
             if host is not None and not host.join(self._timeout):
                 raise TimeoutError(f"{self._source.name} is still stuck in a read from its last pass")
-        self._passes.add(current := Pass(serve, self._source, self._source.iterator(self._converts)))
+        self._passes.add(current := Pass(serve, self._source, self._source.iterator(self._expands)))
         if not deferred:
             self._source.on_iter(current.iterator)
         return current
@@ -125,3 +126,4 @@ class Reader:
         shared, self.shared = self.shared, None
         if shared is not None:
             shared.close()
+        self._source.release_wrappers()

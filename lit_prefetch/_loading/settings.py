@@ -22,6 +22,7 @@ class Settings(WorkerOptions):
     max_bad_samples: int
     device: torch.device | None
     shard_stream: bool | None
+    fuse: bool
 
     def datasets(self) -> dict[str | None, Any]:
         mixed = isinstance(self.order, Mixture) and isinstance(self.dataset, Mapping)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from lit_prefetch._core import gate
-from lit_prefetch._workers.fusion import Summary
+from lit_prefetch._workers.fusing import Fusing
 
 # A collective: each rank's value, in rank order.
 Gather = Callable[[Any], list[Any]]
@@ -107,8 +107,8 @@ class PassRequest(NamedTuple):
     cursor: Cursor
     limit: int | None = None
     training: bool = True
-    # Whether the pipeline converts images that are left as bytes.
-    converts: bool = False
+    # Whether the pipeline expands packed images, on the device.
+    expands: bool = False
     # Only a trainer's own loop has one.
     gather: Gather | None = None
     # Whether every batch is read on the consumer's thread.
@@ -184,12 +184,18 @@ class BatchSource(ABC):
     def is_stream(self) -> bool:
         """Whether ranks may run out at different steps."""
 
-    def iterator(self, converts: bool = False) -> LazyIterator:
-        """What a pass reads through, if the loader has an iterator of its own. See ``PassRequest.converts``."""
+    def iterator(self, expands: bool = False) -> LazyIterator:
+        """What a pass reads through, if the loader has an iterator of its own. See ``PassRequest.expands``."""
         return LazyIterator(())
 
-    def fused(self) -> list[Summary]:
+    def fusings(self) -> list[Fusing]:
+        """One for each loader in this source that can fuse."""
         return []
+
+    def release_wrappers(self) -> None:
+        """Give Pillow and torchvision their own functions back, unless another loader still fuses."""
+        for fusing in self.fusings():
+            fusing.release()
 
     def on_iter(self, iterator: LazyIterator) -> None:  # noqa: B027
         """Do what the loader does in ``iter()``, before its first batch is asked for."""

@@ -9,7 +9,7 @@ import torch
 from lit_prefetch._core.batch_buffer import Row, as_image, whole_block
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.torch_internals import collate_with, stack_for_collate
-from lit_prefetch.images._fusing.conversion import PendingImage, stack_pending
+from lit_prefetch.images._fusing.packing import packer_for
 
 
 class CollateError(DataError, RuntimeError):
@@ -28,7 +28,6 @@ def _outline(value: object) -> str:
 
 def _mismatch(values: Sequence[Any], names: Sequence[Any], field: str) -> str | None:
     values = [as_image(value) if isinstance(value, Row) else value for value in values]
-    values = [value.conversion(value.pixels) if isinstance(value, PendingImage) else value for value in values]
     first = values[0]
     for name, value in zip(names, values, strict=True):
         if _outline(value) != _outline(first):
@@ -58,16 +57,17 @@ def collate(
     samples: list[Any], names: Sequence[Any] | None = None, device: torch.device | None = None, pin: bool = False
 ) -> Any:
     """Collate ``samples``, known as ``names``. Tensors that are on some device are stacked on ``device``."""
+    packer = packer_for(samples)
 
     def stack(values: list[Any], **_: object) -> Any:
+        if packer is not None and (packed := packer.pack(values)) is not None:
+            return packed
         if (kinds := set(map(type, values))) == {torch.Tensor} and values[0].is_cpu:
             with suppress(RuntimeError):  # Another may be on some device.
                 if (stacked := _stack_pinned(values) if pin else stack_for_collate(values)).is_cpu:
                     return stacked
         if (images := whole_block(values)) is not None:
             return images
-        if PendingImage in kinds:
-            return stack_pending([as_image(value) for value in values])
         if Row in kinds:  # Some rows were loaded one by one.
             return torch.stack([as_image(value).permute(1, 2, 0) for value in values]).permute(0, 3, 1, 2)
         if (away := next((tensor for tensor in values if not tensor.is_cpu), None)) is not None:
@@ -75,7 +75,7 @@ def collate(
         return stack_for_collate(values)
 
     try:
-        return collate_with(samples, stack, Row, PendingImage)
+        return collate_with(samples, stack, Row)
     except (RuntimeError, KeyError, TypeError, ValueError) as error:
         if found := _mismatch(samples, names or range(len(samples)), "sample"):
             raise CollateError(f"cannot collate: {found}; make them equal, or pass a collate_fn") from error

@@ -9,9 +9,9 @@ from lit_prefetch._core.cpus import auto_workers, usable_cpus
 from lit_prefetch._core.errors import blame_thread
 from lit_prefetch._core.producer import on_our_thread
 from lit_prefetch._workers import inspection
-from lit_prefetch._workers.fetch import BatchTask, Failure, Fetcher, LoadedBatch
+from lit_prefetch._workers.fetch import BatchTask, Failure, Fetcher
 from lit_prefetch._workers.process_workers import ProcessWorkers
-from lit_prefetch._workers.stream import Piece, StreamReader, StreamTask
+from lit_prefetch._workers.stream import StreamReader, StreamTask
 from lit_prefetch._workers.thread_workers import ThreadWorkers
 
 # A cautious limit for samples that are loaded one at a time, where threads soon queue for the GIL.
@@ -55,11 +55,13 @@ class _Worker:
             self._reader.watch()
         self.start(number)
 
-    def handle(self, task: BatchTask | StreamTask) -> LoadedBatch | Piece | None:
+    def handle(self, task: BatchTask | StreamTask) -> object:
+        """In a process. What it returns is unpickled as a ``LoadedBatch``, a ``Piece`` or ``None``."""
         if task.epoch != self._epoch:
             self._epoch = task.epoch
             set_epoch(self._fetcher, task.epoch)
-        return self._fetcher.run(task) if isinstance(task, BatchTask) else self._reader.read(task, self._number)
+        result = self._fetcher.run(task) if isinstance(task, BatchTask) else self._reader.read(task, self._number)
+        return self._fetcher.fusing.with_report(result)
 
 
 class Engine:

@@ -1,7 +1,7 @@
 """Load the samples of one batch, the same way inline, on a thread or in a worker process."""
 
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -20,9 +20,10 @@ from lit_prefetch._core.traits import has_trait
 from lit_prefetch._storage.retrying import StorageError, retried
 from lit_prefetch._workers import inspection
 from lit_prefetch._workers.collate import collate
-from lit_prefetch._workers.fusion import Fusion
+from lit_prefetch._workers.fusing import Fusing
 from lit_prefetch.datasets.base import BuiltIn
 from lit_prefetch.datasets.image_records import ImageRecords
+from lit_prefetch.images._fusing.packing import Packer
 from lit_prefetch.samplers.order import RankBatch
 
 _MOST_REPLACEMENTS = 100
@@ -38,8 +39,8 @@ class BatchTask:
     epoch: int
     max_bad_samples: int = 0
     advice: str = ""
-    # Whether images may be left as bytes.
-    defer: bool = False
+    # Whether the reader of the batch expands packed images.
+    expands: bool = False
 
 
 @dataclass
@@ -59,6 +60,7 @@ class PartialBatch:
     samples: list[Any]
     indices: list[Any]
     buffer: BatchBuffer | None
+    packer: Packer | None
     bad: dict[int, list[tuple[str | None, Any, str]]] = field(default_factory=dict)
 
 
@@ -92,17 +94,17 @@ class Fetcher:
         self,
         sources: inspection.Sources,
         collate_fn: Callable[[Any], Any] | None,
+        fusing: Fusing,
         *,
         batched: bool,
         device: torch.device | None = None,
         pin: bool = False,
-        fuse: bool = False,
     ) -> None:
         self.sources, self.device, self.pin, self._batched = sources, device, pin, batched
         self.in_process = False
         self._reseeders: list[Callable[[int], object]] = []
         self._searched_for: int | None = None
-        self._fusions = {defer: Fusion(defer) for defer in (False, True)} if fuse else None
+        self.fusing = fusing
         self._collates = {
             name: collate_fn or next(iter(inspection.hooks(dataset, "collate_fn")), None)
             for name, dataset in sources.items()
@@ -126,6 +128,18 @@ class Fetcher:
 
     def move_into_process(self) -> None:
         self.in_process = True
+        self.fusing = self.fusing.for_worker()
+
+    def packer(self, source: str | None, expands: bool) -> Packer | None:
+        """Images are packed where our own collation makes the batch, and it then goes to another process or device."""
+        own_collate = self._batched and self._collates[source] is None
+        return Packer(stays_packed=expands) if own_collate and (expands or self.in_process) else None
+
+    def fetch(self, source: str | None, packer: Packer | None) -> AbstractContextManager[None]:
+        """For loading and collating. Built-in code and plain containers call nothing that is wrapped."""
+        if self._known[source] or (type(self.sources[source]) in _CONTAINERS and self._collates[source] is None):
+            return nullcontext()
+        return self.fusing.fetch(packer)
 
     def is_a_gather(self, source: str | None) -> bool:
         """Whether a batch is one indexing operation on tensors in memory."""
@@ -143,8 +157,9 @@ class Fetcher:
 
     def run(self, task: BatchTask) -> LoadedBatch:
         work = self.begin(task)
-        self.load(work, 0, len(work.samples))
-        return self.finish(work)
+        with self.fetch(task.batch.source, work.packer):
+            self.load(work, 0, len(work.samples))
+            return self.finish(work)
 
     def begin(self, task: BatchTask) -> PartialBatch:
         self.find_generators(task.key)
@@ -156,7 +171,8 @@ class Fetcher:
                         inner.read_ahead(list(run.values()))
         own_collate = self._batched and self._collates[task.batch.source] is None
         buffer = BatchBuffer(count, self.pin and not self.in_process) if own_collate else None
-        return PartialBatch(task, [None] * count, list(task.batch.indices), buffer)
+        packer = self.packer(task.batch.source, task.expands)
+        return PartialBatch(task, [None] * count, list(task.batch.indices), buffer, packer)
 
     def load(self, work: PartialBatch, start: int, stop: int) -> None:
         batch = work.task.batch
@@ -261,8 +277,6 @@ class Fetcher:
             self.seed_sample(task.key, task.batch.position + row, private, seed_all)
             try:
                 inner, place = inspection.locate(dataset, index)
-                if self._fusions is not None:
-                    inner = self._fusions[task.defer and work.buffer is not None].twin(inner)
                 work.samples[row], work.indices[row] = inner[place], index
                 mark_phase("transform")
                 return

@@ -69,6 +69,10 @@ class StreamReader:
         set_worker_info(__class__=Watched)
 
     def read(self, task: StreamTask, worker: int = 0) -> Piece | None:
+        with self._fetcher.fetch(None, self._fetcher.packer(None, expands=False)):
+            return self._read(task, worker)
+
+    def _read(self, task: StreamTask, worker: int) -> Piece | None:
         fetcher, dataset = self._fetcher, self._fetcher.sources[None]
         if task.fresh:
             self._samples, self._count, self._ended = None, 0, False

@@ -10,6 +10,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -41,10 +42,13 @@ class _Batch:
         # The time that threads spent on its rows, summed.
         self.seconds = 0.0
 
+    def _fetch(self) -> AbstractContextManager[None]:
+        return self._fetcher.fetch(self._work.task.batch.source, self._work.packer)
+
     def load(self, start: int, stop: int) -> None:
         began = time.perf_counter()
         try:
-            with self._ambient.applied():
+            with self._ambient.applied(), self._fetch():
                 if not self.cancelled:
                     self._fetcher.load(self._work, start, stop)
         except BaseException as error:
@@ -56,7 +60,7 @@ class _Batch:
         if last:
             try:
                 if not self._errors and not self.cancelled:
-                    with self._ambient.applied():
+                    with self._ambient.applied(), self._fetch():
                         self._result = self._fetcher.finish(self._work)
             except BaseException as error:
                 self._errors[0] = error

@@ -18,10 +18,11 @@ from lit_prefetch._storage.secrets import shown
 from lit_prefetch.datasets.base import BuiltIn, Transform, checked_index
 from lit_prefetch.datasets.reading import read_many
 from lit_prefetch.datasets.records import AnySequence, Records
-from lit_prefetch.images._kernel.choice import library
+from lit_prefetch.images._fusing.pictures import transformed
+from lit_prefetch.images._kernel.choice import decoder, library
 from lit_prefetch.images.cache import ImageCache
 from lit_prefetch.images.decode import Decoded, Encoded, read_headers
-from lit_prefetch.images.fused import Fuser
+from lit_prefetch.images.fused import unfused
 from lit_prefetch.images.multi_view import Views, plain_crops
 from lit_prefetch.images.picture import Cut, Picture, PictureTransform, as_tensor, cut, reduction_for
 from lit_prefetch.images.view import check_view
@@ -46,10 +47,7 @@ class ImageRecords(BuiltIn):
         self.records = records if isinstance(records, Records) else AnySequence(records)
         self.transform = transform
         self.cache = None if cache is None else ImageCache(parse_bytes("cache", cache), len(self.records))
-        self._fuser = Fuser()
-        library()  # These two checks are made now, so that workers inherit the results.
-        if transform is not None:
-            self._fuser.plan(transform)
+        library()  # Checked now, so that forked workers inherit the result.
 
     def __len__(self) -> int:
         return len(self.records)
@@ -58,7 +56,7 @@ class ImageRecords(BuiltIn):
         return self.load(index)
 
     def load(self, index: int, defer: bool = False) -> Any:
-        """For a loader: with ``defer``, the image may be left for collation to convert."""
+        """The sample at ``index``. ``defer`` is accepted and ignored."""
         index = checked_index(index, len(self))
         if self.transform is None and self._image_is_optional:
             return self.records.label(index)
@@ -70,7 +68,7 @@ class ImageRecords(BuiltIn):
             picture, label = Picture(image, image.shrink), self.records.label(index)
         if self.transform is None:
             return self._sample(as_tensor(picture.pixels()), label)
-        return self._sample(self._fuser.on_picture(self.transform, picture, defer), label)
+        return self._sample(transformed(unfused(self.transform), picture), label)
 
     def _sample(self, image: object, label: Any) -> Any:
         return image, label
@@ -89,7 +87,7 @@ class ImageRecords(BuiltIn):
 
     @property
     def loads_in_runs(self) -> bool:
-        return library() is not None and plain_crops(self.transform) is not None
+        return decoder() is not None and plain_crops(self.transform) is not None
 
     def load_run(self, run: dict[int, int], key: int, position: int, buffer: BatchBuffer) -> list[Any] | None:
         """For a loader: the samples of some rows of a batch, by index, with their images written into ``buffer``.

@@ -2,21 +2,23 @@
 
 import itertools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
 from lit_prefetch._core.cpus import usable_cpus
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.nesting import count_samples
 from lit_prefetch._core.sample import current
+from lit_prefetch._loading.epochs import source_of
 from lit_prefetch._loading.loader import Loader
 from lit_prefetch._workers import inspection
 from lit_prefetch.dali import DaliTFRecords
 from lit_prefetch.datasets import ImageRecords
-from lit_prefetch.diagnose.sources import loaders_of, with_workers
+from lit_prefetch.diagnose.sources import first_loader, is_datamodule, with_workers
 from lit_prefetch.images._kernel.choice import path_in_use
 
 if TYPE_CHECKING:
@@ -48,7 +50,8 @@ class Profile:
         trials: Each setting that was tried.
         phases: The seconds that a sample spends in each phase, on one thread.
         count_key: The argument that sets the number of workers.
-        image_path: What decoded the images, for a built-in dataset.
+        image_path: What decoded the images, for a built-in dataset or one that was fused.
+        of_data_loader: Whether the best setting is one for a ``DataLoader``, and not a config override.
     """
 
     trials: list[Trial]
@@ -57,6 +60,7 @@ class Profile:
     count_key: str = "num_workers"
     # What decoded the images, if they are ours.
     image_path: str | None = field(default=None, kw_only=True)
+    of_data_loader: bool = field(default=False, kw_only=True)
 
     @property
     def best(self) -> Trial:
@@ -74,6 +78,8 @@ class Profile:
         lines += ["", "Time for each sample, on one thread:"]
         lines += [f"  {name:<10}{value * 1000:>9.3f} ms{value / total:>6.0%}" for name, value in self.phases.items()]
         lines += [f"Images go through {self.image_path}."] * bool(self.image_path)
+        if self.of_data_loader and best.worker_type != "thread":
+            return "\n".join([*lines, "", f"Best: num_workers={best.num_workers}"])
         kind = f" data.worker_type={best.worker_type}" * (best.worker_type in ("thread", "process"))
         return "\n".join([*lines, "", f"Best: data.{self.count_key}={best.num_workers}{kind}"])
 
@@ -103,7 +109,7 @@ def _time(loader: Loader, seconds: float, skip: int) -> tuple[float, float]:
     return samples / elapsed, first
 
 
-def _phases(loader: Loader, seconds: float) -> dict[str, float]:
+def _phases(loader: Loader, seconds: float, built_in: bool) -> dict[str, float]:
     spent, last, samples = dict.fromkeys(("read", "decode", "transform", "collate"), 0.0), 0.0, 0
 
     def mark_phase(phase: str) -> None:
@@ -121,13 +127,13 @@ def _phases(loader: Loader, seconds: float) -> dict[str, float]:
             )
     finally:
         current.timer = None
-    if not spent["read"] and not spent["decode"]:  # A foreign dataset is one black box.
-        spent = {"dataset": spent["transform"], "collate": spent["collate"]}
+    if not built_in or not (spent["read"] or spent["decode"]):  # A user's dataset is one black box.
+        spent = {"dataset": spent["read"] + spent["decode"] + spent["transform"], "collate": spent["collate"]}
     return {name: value / samples for name, value in spent.items()}
 
 
 def profile(
-    datamodule: "LightningDataModule",
+    datamodule: "LightningDataModule | Iterable[Any]",
     *,
     split: str = "train",
     workers: Sequence[int] | None = None,
@@ -135,19 +141,21 @@ def profile(
     seconds: float = 2.0,
     progress: bool = True,
 ) -> Profile:
-    """Run the first loader of ``split`` for ``seconds`` in each setting. Print the result for a table.
+    """Run a loader for ``seconds`` in each setting. Print the result for a table.
 
     Args:
-        datamodule: Any LightningDataModule.
-        split: One of train, val, test and predict.
+        datamodule: Any LightningDataModule, a ``DataLoader``, a wrapper around one, or a ``Loader``.
+        split: Of a DataModule, whose first loader to run: train, val, test or predict.
         workers: The default is 0, and powers of two up to twice the CPUs.
-        worker_types: The default is both. Pass ``["process"]`` for a dataset that is not thread-safe.
+        worker_types: The default is both, and for a ``DataLoader`` processes alone. Pass ``["process"]`` for a
+            dataset that is not thread-safe.
         seconds: How long each setting runs.
         progress: Whether to show progress.
     """
-    loader, cpus = loaders_of(datamodule, split)[0], usable_cpus()
+    loader, cpus = first_loader(datamodule, split), usable_cpus()
+    of_data_loader = isinstance(loader, DataLoader) and not is_datamodule(datamodule)
     counts = sorted({0, cpus, *(2**n for n in range(cpus.bit_length() + 1))}) if workers is None else workers
-    kinds = worker_types or ("thread", "process")
+    kinds = worker_types or (("process",) if of_data_loader else ("thread", "process"))
     is_dali = isinstance(loader, DaliTFRecords)
     if is_dali:
         kinds = ("dali",)
@@ -163,4 +171,7 @@ def profile(
     with with_workers(loader, 0, "thread") as inline:
         ours = not is_dali and any(isinstance(part, ImageRecords) for part in inspection.parts(inline.dataset))
         key = "num_threads" if is_dali else "num_workers"
-        return Profile(trials, _phases(inline, seconds), key, image_path=path_in_use() if ours else None)
+        phases = _phases(inline, seconds, ours)
+        fused = any(fusing.work.done for fusing in source_of(inline).fusings())
+        image_path = path_in_use() if ours or fused else None
+        return Profile(trials, phases, key, image_path=image_path, of_data_loader=of_data_loader)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, default_collate, default_convert
 
 from lit_prefetch._loading.loader import Loader
+from lit_prefetch._loading.user_fusing import data_loaders
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule
@@ -30,7 +31,24 @@ def has_split(datamodule: "LightningDataModule", split: str) -> bool:
     return not hook.__module__.endswith(".core.hooks")
 
 
+def is_datamodule(value: object) -> bool:
+    return hasattr(value, "prepare_data")
+
+
+def first_loader(given: Any, split: str) -> Any:
+    """The first loader of a DataModule's ``split``; or else ``given`` itself, or the ``DataLoader`` that it wraps."""
+    loader = loaders_of(given, split)[0] if is_datamodule(given) else given
+    if isinstance(loader, Loader | DataLoader):
+        return loader
+    inner = data_loaders(loader)
+    if not inner:
+        raise TypeError(f"this needs a DataModule, a DataLoader or a Loader, not {type(loader).__name__}")
+    return inner[0]
+
+
 def loaders_of(datamodule: "LightningDataModule", split: str) -> list[Any]:
+    if not is_datamodule(datamodule):
+        raise TypeError(f"this needs a LightningDataModule, not {type(datamodule).__name__}")
     if split not in _STAGES:
         raise ValueError(f"split must be one of {', '.join(_STAGES)}, not {split!r}")
     datamodule.prepare_data()

@@ -16,7 +16,7 @@ from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import files
 from lit_prefetch._storage.secrets import shown
 from lit_prefetch._storage.store import DEFAULT_STORE
-from lit_prefetch.images._kernel.choice import library
+from lit_prefetch.images._kernel.choice import decoder, library
 from lit_prefetch.images._kernel.native import Header, KernelJob, Pixels
 from lit_prefetch.images.orientation import exif_orientation, turned, upright
 from lit_prefetch.images.view import MAX_PIXELS, View
@@ -59,7 +59,7 @@ def _open(data: bytes) -> Image.Image:
 
 def read_headers(files: Sequence[bytes]) -> Sequence[Header | None]:
     """``None`` for a file that is not for the kernel."""
-    return [None] * len(files) if (kernel := library()) is None else kernel.headers(files)
+    return [None] * len(files) if (jpeg := decoder()) is None else jpeg.headers(files)
 
 
 class Encoded:

@@ -17,7 +17,7 @@ def look_up(pixels: torch.Tensor, table: torch.Tensor, planar: bool) -> torch.Te
     shape = (count, 3, height, width) if planar else tuple(pixels.shape)
     if pixels.is_cpu and (kernel := library()) is not None:
         values = np.empty(shape, np.float32)
-        kernel.look_up(pixels.numpy(), table.numpy(), values, planar)
+        kernel.operations.look_up(pixels.numpy(), table.numpy(), values.ctypes.data, planar)
         out = torch.from_numpy(values)
     else:
         out = table.new_empty(shape)

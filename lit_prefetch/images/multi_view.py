@@ -7,8 +7,9 @@ from PIL import Image
 
 from lit_prefetch._core.sample import Size
 from lit_prefetch._core.traits import TraitOf, has_trait
+from lit_prefetch.images._fusing import steps
+from lit_prefetch.images._fusing.pictures import transformed, unless_turned_off
 from lit_prefetch.images.crops import Crop
-from lit_prefetch.images.fused import Fuser
 from lit_prefetch.images.picture import Picture, PictureTransform, as_tensor, reduction_for
 
 
@@ -34,10 +35,6 @@ class Views(PictureTransform):
         if not isinstance(transforms, Sequence) or not transforms or not all(map(callable, transforms)):
             raise TypeError(f"Views takes a list of transforms, not {transforms!r}")
         self.transforms = list(transforms)
-        self._fusers: dict[int, Fuser] = {}
-
-    def _fuser(self, number: int) -> Fuser:
-        return self._fusers.setdefault(number, Fuser())
 
     def reduction(self, size: Size) -> int:
         return min(reduction_for(transform, size) for transform in self.transforms)
@@ -47,10 +44,11 @@ class Views(PictureTransform):
             return [as_tensor(pixels) for pixels in picture.cut([crop.views(picture.size)[0] for crop in crops])]
         # A pipeline's box is known only once those before it have made all their draws.
         picture.decode_once()
-        return [self._fuser(n).on_picture(transform, picture) for n, transform in enumerate(self.transforms)]
+        return [transformed(transform, picture) for transform in self.transforms]
 
     def __call__(self, image: Image.Image) -> list[Any]:
-        return [self._fuser(n).on_anything(transform, image) for n, transform in enumerate(self.transforms)]
+        with unless_turned_off():
+            return [steps.apply(transform, image) for transform in self.transforms]
 
     def __repr__(self) -> str:
         return f"Views({self.transforms!r})"

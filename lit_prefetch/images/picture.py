@@ -11,10 +11,12 @@ import torch
 from PIL import Image
 
 from lit_prefetch._core.sample import Size, mark_phase
-from lit_prefetch.images._kernel.choice import library
+from lit_prefetch.images._fusing.state import stock_libraries
+from lit_prefetch.images._kernel.choice import decoder, library
 from lit_prefetch.images._kernel.native import KernelJob, Pixels
 from lit_prefetch.images._kernel.reference import pillow_view
 from lit_prefetch.images.decode import Decoded, Encoded
+from lit_prefetch.images.orientation import turned
 from lit_prefetch.images.view import View, check_view, on_grid
 
 # An image, by how much it is or is to be reduced, its views, and an array of H x W x 3 for each view.
@@ -37,8 +39,9 @@ def cut(cuts: Sequence[Cut]) -> None:
     for (image, shrink, _, _), job in ((c, job) for c, job, ok in zip(cuts, jobs, done, strict=True) if not ok):
         stored = image.pillow(shrink=shrink) if isinstance(image, Encoded) else Image.fromarray(image.pixels)
         if kernel is None or not kernel.cut([job._replace(source=np.asarray(stored))])[0]:
-            for view, out in zip(job.views, job.outs, strict=True):
-                out[...] = np.asarray(pillow_view(stored, job.size, job.orientation, shrink, view))
+            with stock_libraries():
+                for view, out in zip(job.views, job.outs, strict=True):
+                    out[...] = np.asarray(pillow_view(stored, job.size, job.orientation, shrink, view))
 
 
 def as_tensor(pixels: Pixels) -> torch.Tensor:
@@ -60,6 +63,17 @@ class Picture:
         mark_phase("decode")
         return outs
 
+    @property
+    def is_decoded(self) -> bool:
+        return isinstance(self._image, Decoded)
+
+    def cannot_fail(self) -> bool:
+        """Whether cutting a view is sure to raise no error about the file."""
+        if isinstance(self._image, Decoded):
+            return True
+        jpeg = decoder()
+        return jpeg is not None and jpeg.cannot_fail(self._image.data, turned(self.size, self._image.orientation))
+
     def decode_once(self) -> None:
         """Decode it whole, for any number of later uses."""
         if isinstance(self._image, Encoded):
@@ -72,10 +86,6 @@ class Picture:
 
     def pillow(self) -> Image.Image:
         return Image.fromarray(self.pixels())
-
-    def wrap(self, pixels: Pixels) -> Image.Image:
-        """A view as the Pillow image that cropping ``pillow()`` would have given."""
-        return Image.fromarray(pixels)
 
 
 class PictureTransform(ABC):

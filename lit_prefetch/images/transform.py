@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from lit_prefetch._core.sample import Size
+from lit_prefetch.images._fusing.deferred import undecoded_picture
 from lit_prefetch.images.decode import Decoded, convert
 from lit_prefetch.images.picture import Picture, PictureTransform, as_tensor
 from lit_prefetch.images.view import View
@@ -34,6 +35,9 @@ class ImageTransform(PictureTransform):
     def __call__(self, image: Image.Image | torch.Tensor | np.typing.ArrayLike) -> Any:
         """Transform a Pillow image, a uint8 array (H x W x C) or a uint8 tensor (C x H x W)."""
         if isinstance(image, Image.Image):
+            picture = undecoded_picture(image)
+            if picture is not None:
+                return self.from_picture(picture)
             image = np.asarray(convert(image, "RGB"))
         elif isinstance(image, torch.Tensor) and image.ndim == 3:
             image = image.permute(1, 2, 0).numpy()

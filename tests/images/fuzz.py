@@ -1,4 +1,4 @@
-"""Mutated JPEGs and wild boxes through the kernel, under AddressSanitizer and UBSan.
+"""Mutated JPEGs, wild boxes and wild numbers through the kernel, under AddressSanitizer and UBSan.
 
 Whatever the kernel accepts must also equal Pillow's result. Usage: python -m tests.images.fuzz [--rounds N] [--seed N]
 """
@@ -25,35 +25,99 @@ def mutated(rng, data):
     return bytes(data[: rng.randrange(1, len(data))] if rng.random() < 0.05 else data)
 
 
-def fuzz(library_path, rounds, seed):
+WILD_NUMBERS = [0.0, -0.0, 1.0, -1.0, 0.5, 1e-30, 1e30, -1e30, float("inf"), float("nan"), 2.0**31]
+
+
+def fuzz_operations(rng, operations):
+    """One random image through each operation. With tame numbers, the results must be Pillow's."""
+    import numpy as np
+    from PIL import Image, ImageFilter
+
+    def side():
+        return rng.choice([1, 2, 3, rng.randint(1, 40), rng.randint(1, 200)])
+
+    def numbers(count, low, high):
+        return [
+            rng.choice(WILD_NUMBERS) if wild and rng.random() < 0.3 else rng.uniform(low, high) for _ in range(count)
+        ]
+
+    wild, size, new = (
+        rng.random() < 0.3,
+        (side(), rng.randint(1, 9))[:: rng.choice([1, -1])],
+        (side(), rng.randint(1, 9)),
+    )
+    pixels = np.frombuffer(rng.randbytes(3 * size[0] * size[1]), np.uint8).reshape(*size, 3).copy()
+    image, hsv = (Image.frombytes(mode, size[::-1], pixels.tobytes()) for mode in ("RGB", "HSV"))
+    radii, weights, matrix = numbers(2, 0, 14), numbers(11, -3, 9), numbers(6, -1.5, 1.5)
+    resample = rng.choice([Image.Resampling.BILINEAR, Image.Resampling.BICUBIC])
+    results = [
+        (operations.blur(pixels, radii), lambda: image.filter(ImageFilter.GaussianBlur(tuple(radii)))),
+        (
+            operations.filter3(pixels, weights[:9], *weights[9:]),
+            lambda: image.filter(ImageFilter.Kernel((3, 3), weights[:9], *weights[9:])),
+        ),
+        (operations.to_hsv(pixels), lambda: image.convert("HSV")),
+        (operations.from_hsv(pixels), lambda: hsv.convert("RGB")),
+        (
+            operations.affine(pixels, new, matrix, resample == Image.Resampling.BICUBIC, b"abc"),
+            lambda: image.transform(new[::-1], Image.Transform.AFFINE, matrix, resample, fillcolor=tuple(b"abc")),
+        ),
+    ]
+    for number, (found, by_pillow) in enumerate(results):
+        assert wild or found is None or found.tobytes() == by_pillow().tobytes(), (number, size, radii, weights, matrix)
+
+    planar, table = rng.random() < 0.5, np.arange(768, dtype=np.float32)
+    floats, normalized = np.empty(pixels.size, np.float32), np.empty(pixels.size, np.float32)
+    operations.look_up(pixels, table, floats.ctypes.data, planar)
+    operations.normalize(floats.ctypes.data, pixels.size // 3, numbers(6, 0.1, 1), normalized.ctypes.data, planar)
+    assert operations.matches(pixels, table, floats.ctypes.data, planar)
+    floats[rng.randrange(floats.size)] += 1
+    assert not operations.matches(pixels, table, floats.ctypes.data, planar)
+
+
+def loads_if_it_opens(data):
+    from PIL import Image
+
+    try:
+        image = Image.open(io.BytesIO(data))
+    except OSError:
+        return False
+    image.load()
+    return True
+
+
+def fuzz(folder, rounds, seed):
     import numpy as np
     from PIL import Image, ImageFile
 
     from lit_prefetch.images._kernel import choice
-    from lit_prefetch.images._kernel.native import KernelJob, Library
+    from lit_prefetch.images._kernel.native import Decoder, KernelJob, Library
     from lit_prefetch.images._kernel.reference import pillow_view
     from lit_prefetch.images.orientation import turned
     from tests.images.views import noise, random_view
 
     warnings.simplefilter("ignore")
     ImageFile.MAXBLOCK = 1 << 20
-    order = next(order for order in choice.PASS_ORDERS if choice._agrees(Library(order, False, library_path)))
-    kernels, rng, seeds = (
-        [Library(order, portable, library_path) for portable in (False, True)],
-        random.Random(seed),
-        [],
-    )
+    order = next(order for order in choice.PASS_ORDERS if choice.resizes_agree(Library(order, folder=folder)))
+    decoder = Decoder(folder)
+    kernels = [Library(order, portable, decoder, folder) for portable in (False, True)]
+    rng, seeds = random.Random(seed), []
     for size in ((1, 1), (9, 70), (83, 61)):
         for options in ({}, {"progressive": True}, {"restart_marker_blocks": 2}, {"exif": b"Exif\0\0II*\0"}):
             for image, subsampling in [(noise(*size), n) for n in range(3)] + [(noise(*size).convert("L"), -1)]:
                 image.save(file := io.BytesIO(), "JPEG", subsampling=subsampling, **options)
                 seeds.append(file.getvalue())
-    accepted = compared = 0
+    accepted = compared = deferrable = 0
     for number in range(rounds):
         kernel, data = rng.choice(kernels), mutated(rng, rng.choice(seeds))
-        (header,) = kernel.headers([data])
+        if number % 4 == 0:
+            fuzz_operations(rng, kernel.operations)
+        (header,) = decoder.headers([data])
         if header is None or header.height * header.width > 1 << 20:
+            assert not decoder.cannot_fail(data, (83, 61)), (number, data)
             continue
+        if decoder.cannot_fail(data, header[:2]):
+            deferrable += loads_if_it_opens(data)
         orientation, shrink, wild = rng.randint(1, 8), rng.choice([1, 1, 1, 2, 4, 8]), rng.random() < 0.2
         size = turned(header[:2], orientation)
         views = [random_view(rng, size) for _ in range(rng.randint(1, 2))]
@@ -74,7 +138,7 @@ def fuzz(library_path, rounds, seed):
             compared += 1
             for view, out in zip(views, outs, strict=True):
                 assert out.tobytes() == pillow_view(stored, size, orientation, 1, view).tobytes(), (number, view, data)
-    print(f"{rounds} rounds: {accepted} accepted, {compared} compared with Pillow, no finding")
+    print(f"{rounds} rounds: {accepted} accepted, {compared} compared with Pillow, {deferrable} deferrable, no finding")
 
 
 def main():
@@ -87,14 +151,16 @@ def main():
         return fuzz(options.library, options.rounds, options.seed)
     with tempfile.TemporaryDirectory() as work:
         flags = "-O1 -g -ffp-contract=off -fsanitize=address,undefined -fno-sanitize-recover=all -Wall -Wextra -Werror"
-        built = [*flags.split(), "-shared", "-fPIC", *KERNEL.glob("*.c"), "-ljpeg", "-lm", "-o", f"{work}/kernel.so"]
-        subprocess.run(["gcc", *built], check=True)
+        flags += " -fsanitize=float-cast-overflow -shared -fPIC"
+        sources = [source for source in KERNEL.glob("*.c") if source.name != "jpeg.c"]
+        subprocess.run(["gcc", *flags.split(), *sources, "-lm", "-o", f"{work}/libkernel.so"], check=True)
+        subprocess.run(["gcc", *flags.split(), KERNEL / "jpeg.c", "-ljpeg", "-o", f"{work}/libdecoder.so"], check=True)
         # The C++ runtime too, or the sanitizer cannot pass on torch's exceptions.
         runtimes = [
             subprocess.check_output(["gcc", f"-print-file-name=lib{n}.so"], text=True) for n in ("asan", "stdc++")
         ]
         settings = {"LD_PRELOAD": " ".join(map(str.strip, runtimes)), "ASAN_OPTIONS": "detect_leaks=0"}
-        command = [sys.executable, "-m", "tests.images.fuzz", *sys.argv[1:], "--library", f"{work}/kernel.so"]
+        command = [sys.executable, "-m", "tests.images.fuzz", *sys.argv[1:], "--library", work]
         sys.exit(subprocess.run(command, env={**os.environ, **settings, "PYTHONMALLOC": "malloc"}).returncode)
 
 

@@ -18,7 +18,7 @@ from torchvision.transforms import v2
 from lit_prefetch import Loader, read_image
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import RandomResizedCrop, Views, fuse
-from lit_prefetch.images._fusing import plan
+from lit_prefetch.images._fusing.state import current
 from lit_prefetch.images._kernel.choice import library
 from tests.helpers import encode, picture
 from tests.images.test_read_image import tagged
@@ -36,38 +36,35 @@ def classic(t, size=24):
 def either(t):
     flips, tensor = [t.RandomHorizontalFlip(), t.RandomVerticalFlip()], t.PILToTensor()
     return {
-        "classic": (classic(t), 2),
-        "augment": ([t.RandomResizedCrop(24, interpolation=BICUBIC), t.TrivialAugmentWide(), t.ToTensor()], 1),
-        "validation": ([t.Resize(33), t.CenterCrop(28), t.ToTensor(), t.Normalize(*STATS, inplace=True)], 2),
-        "max_size": ([t.Resize(30, LANCZOS, 41), tensor, t.ConvertImageDtype(torch.float32)], 1),
-        "flips_first": ([*flips, t.Resize((40, 50)), t.RandomCrop((30, 20)), *flips, tensor], 4),
-        "crops_between": ([t.RandomCrop(30, pad_if_needed=True), *flips, t.CenterCrop((21, 29)), t.RandomCrop(9)], 5),
-        "nested": ([t.Compose([t.Resize(40), *flips]), t.RandomCrop(17), t.Resize(9), t.ToTensor()], 4),
-        "pads": ([t.Resize(20), t.CenterCrop(25), t.RandomCrop(20, 4), t.ToTensor(), t.RandomErasing(1)], 2),
-        "grey": ([t.Resize((9, 9)), t.Grayscale(), t.ToTensor(), t.Normalize([0.5], [0.2])], 1),
-        "lambda": ([t.Resize(20), t.Lambda(ImageOps.exif_transpose), t.Lambda(np.array), t.ToTensor()], 1),
-        "nearest": ([t.Resize(20, NEAREST), t.ToTensor()], 0),
-        "one_row": ([t.Resize((1, 7)), t.ToTensor()], 1),
+        "classic": classic(t),
+        "augment": [t.RandomResizedCrop(24, interpolation=BICUBIC), t.TrivialAugmentWide(), t.ToTensor()],
+        "validation": [t.Resize(33), t.CenterCrop(28), t.ToTensor(), t.Normalize(*STATS, inplace=True)],
+        "max_size": [t.Resize(30, LANCZOS, 41), tensor, t.ConvertImageDtype(torch.float32)],
+        "flips_first": [*flips, t.Resize((40, 50)), t.RandomCrop((30, 20)), *flips, tensor],
+        "crops_between": [t.RandomCrop(30, pad_if_needed=True), *flips, t.CenterCrop((21, 29)), t.RandomCrop(9)],
+        "nested": [t.Compose([t.Resize(40), *flips]), t.RandomCrop(17), t.Resize(9), t.ToTensor()],
+        "pads": [t.Resize(20), t.CenterCrop(25), t.RandomCrop(20, 4), t.ToTensor(), t.RandomErasing(1)],
+        "grey": [t.Resize((9, 9)), t.Grayscale(), t.ToTensor(), t.Normalize([0.5], [0.2])],
+        "lambda": [t.Resize(20), t.Lambda(ImageOps.exif_transpose), t.Lambda(np.array), t.ToTensor()],
+        "nearest": [t.Resize(20, NEAREST), t.ToTensor()],
+        "one_row": [t.Resize((1, 7)), t.ToTensor()],
     }
 
 
 PIPELINES = {
-    f"{name}-{label}": (t.Compose(steps) if isinstance(steps, list) else steps, count)
+    f"{name}-{label}": t.Compose(steps) if isinstance(steps, list) else steps
     for label, t in (("v1", v1), ("v2", v2))
-    for name, (steps, count) in either(t).items()
+    for name, steps in either(t).items()
 } | {
-    "timm-train": (
-        timm.data.create_transform(24, True, auto_augment="rand-m9", re_prob=0.5, interpolation="random"),
-        2,
-    ),
-    "timm-eval": (timm.data.create_transform(24, interpolation="bicubic"), 2),
-    "timm-border": (timm.data.create_transform((3, 24, 32), crop_mode="border"), 2),
-    "timm-bytes": (v1.Compose([timms.ResizeKeepRatio(30, 0.5, "random", 0.5), timms.MaybePILToTensor()]), 1),
-    "tensors_first": (v2.Compose([v2.ToImage(), v2.RandomResizedCrop(9), v2.ToDtype(torch.float32, True)]), 0),
-    "pure": (v2.Compose([*classic(v2).transforms, v2.ToPureTensor()]), 2),
-    "bare": (v1.RandomResizedCrop(9), 1),
-    "ours_first": (v1.Compose([RandomResizedCrop(16), v1.ColorJitter(0.4), v1.ConvertImageDtype(torch.float32)]), 0),
-    "views": (Views([classic(v1), classic(v2, 9), np.array]), 0),
+    "timm-train": timm.data.create_transform(24, True, auto_augment="rand-m9", re_prob=0.5, interpolation="random"),
+    "timm-eval": timm.data.create_transform(24, interpolation="bicubic"),
+    "timm-border": timm.data.create_transform((3, 24, 32), crop_mode="border"),
+    "timm-bytes": v1.Compose([timms.ResizeKeepRatio(30, 0.5, "random", 0.5), timms.MaybePILToTensor()]),
+    "tensors_first": v2.Compose([v2.ToImage(), v2.RandomResizedCrop(9), v2.ToDtype(torch.float32, True)]),
+    "pure": v2.Compose([*classic(v2).transforms, v2.ToPureTensor()]),
+    "bare": v1.RandomResizedCrop(9),
+    "ours_first": v1.Compose([RandomResizedCrop(16), v1.ColorJitter(0.4), v1.ConvertImageDtype(torch.float32)]),
+    "views": Views([classic(v1), classic(v2, 9), np.array]),
 }
 FILES = [
     encode(noise(61, 83)),
@@ -85,8 +82,10 @@ FILES = [
 def facts(value):
     if isinstance(value, list | tuple):
         return [type(value), *map(facts, value)]
+    if isinstance(value, dict):
+        return {key: facts(item) for key, item in value.items()}
     if isinstance(value, Image.Image):
-        return value.mode, value.size, value.info, value.tobytes()
+        return type(value), value.mode, value.size, value.info, value.tobytes()
     if isinstance(value, np.ndarray):
         return value.shape, value.tobytes()
     return (
@@ -111,16 +110,16 @@ def opened(data):
 
 @pytest.mark.parametrize("name", PIPELINES)
 def test_the_same_result_and_draws(name, caplog):
-    original, fused_steps = PIPELINES[name]
+    caplog.set_level("INFO")
+    original = PIPELINES[name]
     fused = fuse(original)
-    assert plan.Plan.of(original).geometry == fused_steps
     for seed in range(8 * len(FILES)):
         data = FILES[seed % len(FILES)]
         assert outcome(fused, data, seed) == outcome(lambda d: original(opened(d)), data, seed), seed
         if seed % len(FILES) < 5:
             images = [Image.open(io.BytesIO(data)) for _ in range(2)]
             assert outcome(fused, images[0], seed) == outcome(original, images[1], seed), seed
-    assert "trial" not in caplog.text
+    assert "self-check" not in caplog.text
 
 
 def test_every_real_image(real_data):
@@ -131,9 +130,10 @@ def test_every_real_image(real_data):
         assert outcome(fused, file, seed) == outcome(lambda f: original(Image.open(f).convert("RGB")), file, seed), file
 
 
-def test_only_the_crop_is_decoded_and_pillow_does_nothing(monkeypatch):
+def test_pillow_decodes_nothing(monkeypatch):
     fused = fuse(classic(v1))
-    monkeypatch.setattr(Image, "open", None)
+    fused(FILES[0])  # The self-checks do use Pillow's decoder.
+    monkeypatch.setattr(Image, "_getdecoder", None)
     assert fused(FILES[0]).shape == (3, 24, 24)
 
 
@@ -141,9 +141,6 @@ def test_explain_names_what_stopped_it():
     class Mine(v1.RandomHorizontalFlip):
         pass
 
-    hooked, optioned = v1.Resize(9), v1.Resize(9)
-    hooked.register_forward_hook(lambda *_: None)
-    optioned.gamma = 2
     text = fuse(v1.Compose([v1.Resize(9), Mine(), v1.ToTensor(), v1.Normalize(*STATS)])).explain()
     assert text.splitlines() == [
         "Fused with the decode: Resize.",
@@ -151,28 +148,19 @@ def test_explain_names_what_stopped_it():
         "Run as they are: Mine.",
         "Mine stopped the fused decode: its class is not one that we know.",
     ]
-    assert "hook" in fuse(hooked).explain()
-    assert "unknown option gamma" in fuse(optioned).explain()
-
-
-def test_the_proof_disturbs_no_generator_and_runs_none_of_the_users_steps(monkeypatch):
-    monkeypatch.setattr(plan, "_proven", {})
-    calls = []
-    pipeline = v1.Compose([timms.RandomResizedCropAndInterpolation(9), v1.RandomHorizontalFlip(), calls.append])
-    assert outcome(lambda t: fuse(t) and None, pipeline) == outcome(lambda t: None, pipeline)
-    assert (list(plan._proven.values()), calls) == ([True], [])
+    assert "its interpolation is nearest" in fuse(PIPELINES["nearest-v2"]).explain()
+    assert "Resize stopped the fused decode: it resizes a second time" in fuse(PIPELINES["nested-v1"]).explain()
+    assert "RandomCrop stopped the fused decode: it pads" in fuse(PIPELINES["pads-v1"]).explain()
+    assert "decode: RandomResizedCropAndInterpolation, RandomHorizontalFlip." in fuse(PIPELINES["timm-train"]).explain()
 
 
 @pytest.mark.parametrize("change", ["pixels", "draws"])
-def test_a_torchvision_that_behaves_otherwise_is_noticed_and_said_once(monkeypatch, caplog, change):
-    monkeypatch.setattr(plan, "_proven", {})
+def test_a_torchvision_whose_steps_behave_otherwise_is_followed(monkeypatch, change):
     real = v1.Resize.forward
     other = {"pixels": lambda s, x: ImageOps.mirror(real(s, x)), "draws": lambda s, x: (torch.rand(1), real(s, x))[1]}
     monkeypatch.setattr(v1.Resize, "forward", other[change])
     original = v1.Compose([v1.Resize(20), v1.ToTensor()])
-    for _ in range(2):
-        assert outcome(fuse(original), FILES[0]) == outcome(original, opened(FILES[0]))
-    assert caplog.text.count("another result in a trial") == 1
+    assert outcome(fuse(original), FILES[0]) == outcome(original, opened(FILES[0]))
 
 
 def test_it_pickles_answers_for_the_original_and_follows_edits():
@@ -207,7 +195,7 @@ def test_built_in_datasets_fuse_by_their_own_rules(tmp_path, name, monkeypatch):
     clear.putalpha(90)
     for number, data in enumerate((tagged(6), encode(clear, "PNG"), FILES[0])):
         (tmp_path / f"data/a/{number}.jpg").write_bytes(data)
-    original, kernel, decoded = PIPELINES[name][0], library(), []
+    original, kernel, decoded = PIPELINES[name], library(), []
     data, real = ImageFolder(tmp_path / "data", original), kernel.cut
     for index in range(3):
         image = Image.fromarray(read_image(data.sample_path(index)))
@@ -215,6 +203,7 @@ def test_built_in_datasets_fuse_by_their_own_rules(tmp_path, name, monkeypatch):
     monkeypatch.setattr(
         kernel, "cut", lambda js: decoded.extend(j.views for j in js if type(j.source) is bytes) or real(js)
     )
+    monkeypatch.setattr(current, "several_views", False)
     data[2]
     assert len(decoded) == 1 and (name == "views" or decoded[0][0].size != (61, 83))
 

@@ -1,6 +1,6 @@
 """An unchanged script under the callback: stock's batches and weights, bit for bit."""
 
-import pickle
+import os
 
 import pytest
 import timm.data
@@ -8,26 +8,29 @@ import torch
 from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from PIL import Image
-from torch.utils.data import ConcatDataset, DataLoader, Subset, get_worker_info
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, get_worker_info
+from torchdata.stateful_dataloader import StatefulDataLoader
 from torchvision import datasets
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from lit_prefetch import PrefetchCallback, PrefetchDataModule
-from lit_prefetch._core.stats import StageStats
-from lit_prefetch._lightning.report import advice
+from lit_prefetch._core.nesting import leaves
 from lit_prefetch.datasets import ImageFolder
-from lit_prefetch.images import lookup
-from lit_prefetch.images._fusing import conversion, plan
-from lit_prefetch.images._kernel import choice
 from tests.helpers import Recorder, nothing_left, trainer
-from tests.images.test_fuse import PIPELINES, classic, facts
+from tests.images.test_fuse import classic as of_any_size
+from tests.images.test_fuse import facts
+
+
+def classic(t):
+    """Large enough to travel as bytes."""
+    return of_any_size(t, 64)
 
 
 class Model(Recorder):
     def loss(self, batch, stage):
         self.seen[stage].append(facts(batch))
-        return self.layer(batch[0].mean((2, 3)).to(self.dtype)).square().mean()
+        return self.layer(leaves(batch)[0].mean((2, 3)).to(self.dtype)).square().mean()
 
 
 class SeesHostBatches(Model):
@@ -53,7 +56,7 @@ def folder_of(root, transform=None):
 
 
 def fixed():
-    return v1.Compose([v1.Resize(20), v1.CenterCrop(16), v1.ToTensor(), v1.Normalize([0.5] * 3, [0.2] * 3)])
+    return v1.Compose([v1.Resize(70), v1.CenterCrop(64), v1.ToTensor(), v1.Normalize([0.5] * 3, [0.2] * 3)])
 
 
 def mark_worker(_):
@@ -69,28 +72,62 @@ def shrink(data):
     data.transform.transforms[0].size = (9, 9)
 
 
+class Streamed(IterableDataset):
+    """It keeps its pipeline in no attribute, and has images in a buffer from one batch to the next."""
+
+    def __init__(self, root):
+        self.paths = sorted(root.glob("*/*"))
+
+    def __iter__(self):
+        info, pipeline, held = get_worker_info(), fixed(), []
+        for path in self.paths[info.id :: info.num_workers] if info else self.paths:
+            held.append(Image.open(path).convert("RGB"))
+            if len(held) > 2:
+                yield pipeline(held.pop(0)), 0
+        yield from ((pipeline(image), 0) for image in held)
+
+
+def timm_dataset(root, **options):
+    return timm.data.ImageDataset(str(root), transform=timm.data.create_transform(64, **options))
+
+
+def simclr(root):
+    from lightly.transforms import SimCLRTransform
+
+    return folder_of(root, SimCLRTransform(64))
+
+
 WORKERS, KEPT = {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}
-# The dataset, DataLoader's options, the trainer's, and what must have been fused.
+AUGMENTED = {"is_training": True, "auto_augment": "rand-m9", "re_prob": 1.0, "interpolation": "random"}
+# The dataset, DataLoader's options, the trainer's, and how the fused images must have travelled.
 SCRIPTS = {
     "v1": (folder_of, WORKERS, {}, "bytes"),
     "v2": (lambda root: folder_of(root, classic(v2)), KEPT, {}, "bytes"),
-    "no_workers": (lambda root: folder_of(root, fixed()), {}, {}, "bytes"),
+    "no_workers": (lambda root: folder_of(root, fixed()), {}, {}, "floats"),
     "channels_last": (
-        lambda root: folder_of(root, v2.Compose([v2.Resize((9, 9)), *classic(v2).transforms[2:]])),
+        lambda root: folder_of(root, v2.Compose([v2.Resize((64, 64)), *classic(v2).transforms[2:]])),
         {},
+        {},
+        "floats",
+    ),
+    "forkserver": (folder_of, {**KEPT, "num_workers": 1, "multiprocessing_context": "forkserver"}, {}, "bytes"),
+    "nested": (
+        lambda root: ConcatDataset([Subset(folder_of(root), [3, 1, 9]), folder_of(root, classic(v2))]),
+        {**KEPT, "shuffle": False},
         {},
         "bytes",
     ),
-    "spawn": (folder_of, {**KEPT, "num_workers": 1, "multiprocessing_context": "spawn"}, {}, "bytes"),
-    "nested": (lambda r: ConcatDataset([Subset(folder_of(r), [3, 1, 9]), folder_of(r, classic(v2))]), KEPT, {}, "any"),
-    "timm": (lambda root: timm.data.ImageDataset(str(root), transform=PIPELINES["timm-train"][0]), KEPT, {}, "any"),
-    "timm_eval": (lambda root: timm.data.ImageDataset(str(root), transform=PIPELINES["timm-eval"][0]), {}, {}, "bytes"),
-    "own": (lambda root: Own(root, classic(v1)), KEPT, {}, "any"),
-    "own_inline": (lambda root: Own(root, fixed()), {}, {}, "any"),
+    "timm": (lambda root: timm_dataset(root, **AUGMENTED), KEPT, {}, "floats"),
+    "timm_eval": (timm_dataset, WORKERS, {}, "bytes"),
+    "simclr": (simclr, KEPT, {}, "bytes"),
+    "own": (lambda root: Own(root, classic(v1)), KEPT, {}, "bytes"),
+    "own_inline": (lambda root: Own(root, fixed()), {}, {}, "floats"),
+    "stream": (Streamed, {**WORKERS, "shuffle": False}, {}, "bytes"),
+    "stream_inline": (Streamed, {"shuffle": False}, {}, "floats"),
     "built_in": (lambda root: ImageFolder(root, classic(v1)), WORKERS, {}, "bytes"),
     "collate_fn": (folder_of, {**WORKERS, "collate_fn": lambda b: [torch.stack([x + 1 for x, _ in b])]}, {}, "floats"),
     "init": (folder_of, {**WORKERS, "worker_init_fn": mark_worker}, {}, "bytes"),
-    "hook": (folder_of, WORKERS, {"model": SeesHostBatches}, "floats"),
+    "hook": (folder_of, WORKERS, {"model": SeesHostBatches}, "bytes"),
     "bf16": (lambda root: folder_of(root, fixed()), WORKERS, {"precision": "bf16-mixed"}, "bytes"),
     "edited": (folder_of, WORKERS, {"callbacks": edit(shrink)}, "bytes"),
     "edited_kept": (folder_of, KEPT, {"callbacks": edit(shrink)}, "bytes"),
@@ -108,44 +145,108 @@ def fit(data, ours, *, model=Model, callbacks=(), checkpoint=None, **options):
 
 
 @pytest.fixture
-def spy(monkeypatch, tmp_path):
-    """Notes, also from forked workers, that a plan has run; and the batches that came as bytes."""
-    run, look_up, sizes = plan.Plan.run, conversion.look_up, []
-    monkeypatch.setattr(plan.Plan, "_holds", lambda self: True)  # These two would run a plan on no batch.
-    monkeypatch.setattr(plan.Plan, "seconds_saved", lambda self, files: 0.0)
-    monkeypatch.setattr(plan.Plan, "run", lambda *args: (tmp_path / "ran").touch() or run(*args))
-    monkeypatch.setattr(
-        conversion, "look_up", lambda pixels, *more: sizes.append(len(pixels)) or look_up(pixels, *more)
-    )
-    return lambda: "bytes" if max(sizes, default=0) > 1 else "floats" if (tmp_path / "ran").exists() else "nothing"
+def fused(capsys):
+    """What the latest reports say: that images were fused and travelled as bytes, as floats, or were not fused."""
+
+    def read():
+        text = capsys.readouterr().out
+        if "Fused, with the number of calls: decode (" not in text:
+            return "nothing"
+        return "bytes" if "travelled as bytes" in text else "floats"
+
+    return read
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
 @pytest.mark.usefixtures("forked")
-def test_batches_and_weights_are_stocks(folder, name, spy):
+def test_batches_and_weights_are_stocks(folder, name, fused):
     make, loading, options, expected = SCRIPTS[name]
-    stock = fit(DataLoader(make(folder), 4, True, **loading), [], **options)
-    loader = DataLoader(data := make(folder), 4, True, **loading)
+    loading = {"shuffle": True, **loading}
+    stock = fit(DataLoader(make(folder), 4, **loading), [], **options)
+    loader = DataLoader(data := make(folder), 4, **loading)
     before = dict(vars(data))
     assert fit(loader, [PrefetchCallback()], **options) == stock
-    assert spy() == expected or (expected == "any" and spy() != "nothing")
+    assert fused() == expected
     changed = [key for key, value in vars(data).items() if value is not before[key]]
     assert loader.dataset is data and changed == {"swapped": ["transform"], "own_inline": ["calls"]}.get(name, [])
 
 
-def test_fuse_false_turns_it_off(folder, spy):
-    fit(DataLoader(folder_of(folder), 4), [PrefetchCallback(fuse=False)])
-    fit(PrefetchDataModule(folder_of(folder), num_workers=0, fuse=False), [])
-    assert spy() == "nothing"
+def timms_loader(root, **options):
+    dataset = timm.data.ImageDataset(str(root))
+    return timm.data.create_loader(dataset, (3, 64, 64), 4, True, num_workers=2, device=torch.device("cpu"), **options)
 
 
-@pytest.mark.parametrize("workers", [0, 2])
-def test_the_datamodule_fuses_too(folder, spy, workers):
+class Generated:
+    def __init__(self, root):
+        self.root = root
+
+    def __iter__(self):
+        return ([fixed()(Image.open(path))[None]] for path in sorted(self.root.glob("*/*")))
+
+
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (timms_loader, "floats"),
+        (lambda root: timms_loader(root, use_multi_epochs_loader=True, use_prefetcher=False), "bytes"),
+        (lambda root: StatefulDataLoader(folder_of(root), 4, True, **WORKERS), "bytes"),
+        (lambda root: StatefulDataLoader(Streamed(root), 4, **KEPT), "bytes"),
+        (lambda root: StatefulDataLoader(folder_of(root, fixed()), 4), "floats"),
+        (Generated, "floats"),
+    ],
+)
+@pytest.mark.usefixtures("forked")
+def test_wrapper_loaders(folder, fused, make, expected):
+    def run(ours):
+        seed_everything(1)
+        model = Model()
+        trainer(callbacks=ours).fit(model, make(folder))
+        return model.seen
+
+    assert run([PrefetchCallback()]) == run([])
+    assert fused() == expected
+
+
+def test_the_environment_variable(folder, fused):
+    stock = fit(DataLoader(Own(folder, classic(v1)), 4, **WORKERS), [])
+    os.environ["LIT_PREFETCH"] = "1"
+    assert fit(DataLoader(Own(folder, classic(v1)), 4, **WORKERS), []) == stock
+    assert fused() == "bytes"
+
+
+def wrapped_or_not(image):
+    return torch.full((3, 2, 2), float(hasattr(Image.Image.resize, "__wrapped__")))
+
+
+@pytest.mark.parametrize("kind", [datasets.ImageFolder, ImageFolder])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_fuse_false_wraps_nothing(folder, kind, workers, capsys):
+    def seen(fuse):
+        data = kind(folder, wrapped_or_not)
+        by_callback = fit(DataLoader(data, 12, num_workers=workers), [PrefetchCallback(fuse=fuse)], max_epochs=1)
+        by_module = fit(PrefetchDataModule(data, batch_size=12, num_workers=workers, fuse=fuse), [], max_epochs=1)
+        return [run[0]["train"][0][1] for run in (by_callback, by_module)]
+
+    assert seen(False) == [facts(torch.zeros(12, 3, 2, 2))] * 2
+    assert capsys.readouterr().out.count("No sample was fused: fuse=False turns it off.") == 2
+    assert seen(True) == [facts(torch.ones(12, 3, 2, 2))] * 2
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "expected"),
+    [
+        (lambda root: Subset(folder_of(root), range(9)), {"num_workers": 0}, "floats"),
+        (lambda root: Subset(folder_of(root), range(9)), {"num_workers": 2}, "bytes"),
+        (folder_of, {"num_workers": 2, "worker_type": "thread"}, "floats"),
+        (Streamed, {"num_workers": 2}, "bytes"),
+    ],
+)
+def test_the_datamodule_fuses_too(folder, fused, make, options, expected):
     def data(fuse):
-        return PrefetchDataModule(Subset(folder_of(folder), range(9)), batch_size=4, num_workers=workers, fuse=fuse)
+        return PrefetchDataModule(make(folder), batch_size=4, fuse=fuse, **options)
 
     assert fit(data(False), []) == fit(data(True), [])
-    assert spy() == "bytes"
+    assert fused() == expected
 
 
 def test_whoever_else_reads_the_persistent_workers_gets_floats(folder):
@@ -178,7 +279,7 @@ def test_a_damaged_file_gives_stocks_error_or_timms_way_round(folder):
     (folder / "cat/2.jpg").write_bytes((folder / "cat/2.jpg").read_bytes()[:-300])
     with pytest.raises(OSError, match="truncated"):
         fit(DataLoader(folder_of(folder), 4), [PrefetchCallback()])
-    data = timm.data.ImageDataset(str(folder), transform=PIPELINES["timm-train"][0])
+    data = timm.data.ImageDataset(str(folder), transform=timm.data.create_transform(24, **AUGMENTED))
     assert fit(DataLoader(data, 4, **WORKERS), [PrefetchCallback()]) == fit(DataLoader(data, 4, **WORKERS), [])
 
 
@@ -192,32 +293,3 @@ def test_every_real_image(real_data):
 
 
 EXTENSIONS = (*datasets.folder.IMG_EXTENSIONS, ".gif", ".mpo")
-
-
-@pytest.mark.parametrize("planar", [True, False])
-def test_the_table_in_torch_as_on_a_device_equals_the_kernels(monkeypatch, planar):
-    batch = conversion.PendingBatch(torch.randint(256, (2, 5, 7, 3), dtype=torch.uint8), torch.randn(3, 256), planar)
-    by_kernel = facts(conversion.finish_pending(pickle.loads(pickle.dumps(batch))))
-    monkeypatch.setattr(lookup, "library", lambda: None)
-    assert facts(conversion.finish_pending(batch)) == by_kernel
-
-
-def test_the_summary_says_what_was_fused_and_saved(folder, capsys, monkeypatch):
-    fit(DataLoader(folder_of(folder), 4), [PrefetchCallback()])
-    text = capsys.readouterr().out
-    assert "Fused: decoding, RandomResizedCrop, RandomHorizontalFlip, ToTensor, Normalize." in text
-    assert choice.path_in_use() in text
-    monkeypatch.setattr(plan.Plan, "seconds_saved", lambda self, files: 0.5 * (len(files) == 8))
-    fit(DataLoader(folder_of(folder), 4), [PrefetchCallback()])
-    assert "saved about 12.0 s" in capsys.readouterr().out
-
-
-def test_the_advice_fits_the_run(folder):
-    def says(data, fuse=True):
-        return advice(
-            StageStats(steps=20, epochs=2, seconds=2, wait_seconds=1), DataLoader(data, **WORKERS), 2, False, fuse
-        )
-
-    assert "leave fuse on" in says(folder_of(folder), fuse=False)
-    assert "cache=" in says(folder_of(folder))
-    assert "path to lit_prefetch.images.fuse" in says(Own(folder, fixed()))

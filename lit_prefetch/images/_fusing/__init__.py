@@ -1,1 +1,1 @@
-"""Read a torchvision or timm pipeline, and run the steps that we know in the kernel."""
+"""Wrappers around Pillow's and torchvision's functions, which do their work in the kernel while a batch loads."""

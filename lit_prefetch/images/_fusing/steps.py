@@ -1,138 +1,101 @@
-"""The steps that we know, by exact class and settings. None of their libraries is imported here."""
+"""The steps of a transform pipeline: how to call them, and which are expected to be fused."""
 
 import sys
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
 from lit_prefetch._core.torch_internals import has_hooks
+from lit_prefetch.images.picture import takes_pictures
 from lit_prefetch.images.view import FILTERS
 
-_V1, _V2, _TIMM = "torchvision.transforms", "torchvision.transforms.v2", "timm.data.transforms"
-_RANDOM_SIZE = "random_scale_prob random_scale_range random_scale_area random_aspect_prob random_aspect_range"
-# Each class's role, the modules that have it, and every setting that we know of.
-_CLASSES = {
-    "Compose": ("compose", (_V1, _V2), "transforms"),
-    "RandomResizedCrop": ("resized_crop", (_V1, _V2), "size scale ratio interpolation antialias"),
-    "RandomResizedCropAndInterpolation": ("resized_crop", (_TIMM,), "size scale ratio interpolation"),
-    "Resize": ("resize", (_V1, _V2), "size max_size interpolation antialias"),
-    "ResizeKeepRatio": ("resize_keep_ratio", (_TIMM,), f"size longest interpolation {_RANDOM_SIZE}"),
-    "CenterCrop": ("center_crop", (_V1, _V2), "size"),
-    "CenterCropOrPad": ("center_crop", (_TIMM,), "size fill padding_mode"),
-    "RandomCrop": ("random_crop", (_V1, _V2), "size padding pad_if_needed fill padding_mode"),
-    "RandomHorizontalFlip": ("mirror", (_V1, _V2), "p"),
-    "RandomVerticalFlip": ("upside_down", (_V1, _V2), "p"),
-    "ToTensor": ("to_floats", (_V1, _V2), ""),
-    "MaybeToTensor": ("to_floats", (_TIMM,), ""),
-    "PILToTensor": ("to_bytes", (_V1, _V2), ""),
-    "ToImage": ("to_bytes", (_V2,), ""),
-    "MaybePILToTensor": ("to_bytes", (_TIMM,), ""),
-    "ConvertImageDtype": ("pointwise", (_V1, _V2), "dtype"),
-    "ToDtype": ("pointwise", (_V2,), "dtype scale"),
-    "Normalize": ("pointwise", (_V1, _V2), "mean std inplace"),
-    "ToPureTensor": ("pointwise", (_V2,), ""),
-}
-_PILLOW_FILTERS = {int(number): name for name, number in FILTERS.items()}
+_LIBRARIES = ("torchvision.transforms", "timm.data")
+_RESIZES = ("RandomResizedCrop", "RandomResizedCropAndInterpolation", "Resize", "ResizeKeepRatio")
+_CROPS_AND_FLIPS = ("CenterCrop", "CenterCropOrPad", "RandomCrop", "RandomHorizontalFlip", "RandomVerticalFlip")
+_TO_TENSORS = ("ToTensor", "MaybeToTensor", "PILToTensor", "MaybePILToTensor", "ToImage")
+_POINTWISE = ("ConvertImageDtype", "ToDtype", "Normalize", "ToPureTensor")
 
 
-class _Class(NamedTuple):
-    role: str
-    is_v2: bool
-    settings: frozenset[str]
+def _library_name(step: object) -> str:
+    """The name of the step's class, if that is torchvision's or timm's own."""
+    return type(step).__name__ if type(step).__module__.startswith(_LIBRARIES) else ""
 
 
-class Step(NamedTuple):
-    transform: Any
-    # Empty for a step that just runs, and `obstacle` then says why.
-    role: str = ""
-    is_v2: bool = False
-    obstacle: str = ""
-
-    @property
-    def name(self) -> str:
-        return getattr(self.transform, "__name__", None) or type(self.transform).__name__
+def steps_of(transform: Any) -> list[Any]:
+    if _library_name(transform) != "Compose" or has_hooks(transform):
+        return [transform]
+    return [step for inner in transform.transforms for step in steps_of(inner)]
 
 
-@cache
-def _known(kind: type) -> _Class | None:
-    role, homes, settings = _CLASSES.get(kind.__name__, ("", (), ""))
-    home = next((home for home in homes if getattr(sys.modules.get(home), kind.__name__, None) is kind), None)
-    return None if home is None else _Class(role, home == _V2, frozenset({*settings.split(), "training"}))
+def apply(transform: Any, image: Image.Image) -> Any:
+    """``transform(image)``. A step of albumentations takes an array of H x W x C by keyword, and gives a dict."""
+    albumentations = sys.modules.get("albumentations")
+    if albumentations is None:
+        return transform(image)
+    kinds = (albumentations.BaseCompose, albumentations.BasicTransform)
+    steps = steps_of(transform)
+    if not any(isinstance(step, kinds) for step in steps):
+        return transform(image)
+    value: Any = image
+    for step in steps:
+        value = step(image=_as_array(value))["image"] if isinstance(step, kinds) else step(value)
+    return value
 
 
-def known_filter(interpolation: object) -> str | None:
-    name = (
-        _PILLOW_FILTERS.get(interpolation)
-        if isinstance(interpolation, int)
-        else getattr(interpolation, "value", interpolation)
-    )
-    return name if isinstance(name, str) and name in FILTERS else None
-
-
-def _obstacle(transform: Any, known: _Class) -> str:
-    settings = vars(transform)
-    if unknown := [name for name in settings if name[0] != "_" and name not in known.settings]:
-        return f"it has the unknown option {unknown[0]}"
-    if has_hooks(transform):
-        return "it has a hook"
-    if "interpolation" in settings:
-        chosen = transform.interpolation
-        draws_one = isinstance(chosen, tuple | list) and not isinstance(transform, torch.nn.Module)
-        if not all(map(known_filter, chosen if draws_one else [chosen])):
-            return f"its interpolation is {getattr(chosen, 'value', chosen)}"
-    if settings.get("padding") is not None:
-        return "it pads"
-    if "size" in settings:
-        sides = transform.size if isinstance(transform.size, tuple | list) else [transform.size]
-        counts = (
-            (1, 2) if known.role == "resize" and settings.get("max_size") is None else (1 + (known.role != "resize"),)
-        )
-        if len(sides) not in counts or not all(type(side) is int and side > 0 for side in sides):
-            return f"its size is {transform.size}"
-    return "" if settings.get("dtype", torch.float32) is torch.float32 else f"its dtype is {transform.dtype}"
-
-
-def read_steps(transform: object) -> list[Step]:
-    kind: type = type(transform)
-    if (known := _known(kind)) is None:
-        return [Step(transform, obstacle="its class is not one that we know")]
-    if obstacle := _obstacle(transform, known):
-        return [Step(transform, obstacle=obstacle)]
-    if known.role == "compose":
-        return [step for inner in vars(transform)["transforms"] for step in read_steps(inner)]
-    return [Step(transform, known.role, known.is_v2)]
-
-
-def snapshot(transform: object) -> object:
-    """Stays equal for as long as ``read_steps`` would give the same, with the same settings."""
-    kind: type = type(transform)
-    if (known := _known(kind)) is None:
-        return id(transform)
-    settings = vars(transform)
-    if known.role == "compose":
-        return id(transform), len(settings), has_hooks(transform), list(map(snapshot, settings["transforms"]))
-    values = [_frozen(settings.get(name)) for name in known.settings]
-    return id(transform), len(settings), has_hooks(transform), values
-
-
-def _frozen(value: object) -> object:
-    if isinstance(value, torch.Tensor | np.ndarray):
-        return value.dtype, value.tolist()
-    return list(map(_frozen, value)) if isinstance(value, list | tuple) else value
-
-
-def _is_albumentations(transform: object) -> bool:
-    library = sys.modules.get("albumentations")
-    return library is not None and isinstance(transform, library.BaseCompose | library.BasicTransform)
-
-
-def run_step(transform: Any, value: object) -> Any:
-    """albumentations takes an array of H x W x C by keyword, and gives a dict."""
-    if not _is_albumentations(transform):
-        return transform(value)
+def _as_array(value: object) -> object:
     if isinstance(value, torch.Tensor):
-        value = value.permute(1, 2, 0).contiguous().numpy()
-    return transform(image=np.array(value) if isinstance(value, Image.Image) else value)["image"]
+        return value.permute(1, 2, 0).contiguous().numpy()
+    return np.array(value) if isinstance(value, Image.Image) else value
+
+
+def _obstacle(step: object, resized: bool) -> str:
+    """Why the step is not expected to join the decode, or nothing if it is."""
+    name = _library_name(step)
+    if name not in _RESIZES + _CROPS_AND_FLIPS:
+        return "it is no crop, resize or flip" if name else "its class is not one that we know"
+    if getattr(step, "padding", None) is not None:
+        return "it pads"
+    if name not in _RESIZES:
+        return ""
+    chosen = getattr(step, "interpolation", None)
+    for interpolation in chosen if isinstance(chosen, tuple | list) else [chosen]:
+        value = getattr(interpolation, "value", interpolation)
+        if value not in FILTERS and value not in FILTERS.values():
+            return f"its interpolation is {value}"
+    return "it resizes a second time" if resized else ""
+
+
+def _names(steps: list[Any]) -> str:
+    return ", ".join(getattr(step, "__name__", None) or type(step).__name__ for step in steps)
+
+
+def explain(transform: object) -> str:
+    """Read from the steps' classes, without running any. It describes what happens, and decides nothing."""
+    steps = steps_of(transform)
+    names = [_library_name(step) for step in steps]
+    first_tensor = next((number for number, name in enumerate(names) if name in _TO_TENSORS), len(steps))
+    after_pointwise = min(len(steps), first_tensor + 1)
+    while after_pointwise < len(steps) and names[after_pointwise] in _POINTWISE:
+        after_pointwise += 1
+
+    leading, obstacle = 0, ""
+    if steps and takes_pictures(steps[0]):
+        leading = 1
+    else:
+        while leading < first_tensor and not obstacle:
+            obstacle = _obstacle(steps[leading], resized=any(name in _RESIZES for name in names[:leading]))
+            if not obstacle:
+                leading += 1
+
+    lines = [f"Fused with the decode: {_names(steps[:leading]) or 'nothing'}."]
+    rest = steps[leading:]
+    if {"ToTensor", "MaybeToTensor", "ConvertImageDtype", "ToDtype"} & set(names[first_tensor:after_pointwise]):
+        lines.append(f"Fused into one pass: {_names(steps[first_tensor:after_pointwise])}.")
+        rest = [*steps[leading:first_tensor], *steps[after_pointwise:]]
+    if rest:
+        lines.append(f"Run as they are: {_names(rest)}.")
+    if obstacle:
+        lines.append(f"{_names([steps[leading]])} stopped the fused decode: {obstacle}.")
+    return "\n".join(lines)

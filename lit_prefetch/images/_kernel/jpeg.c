@@ -8,9 +8,11 @@
 
 #include "kernel.h"
 
-#if !defined(LIBJPEG_TURBO_VERSION_NUMBER) || LIBJPEG_TURBO_VERSION_NUMBER < 2001000
-#error "libjpeg-turbo 2.1 or later is needed: earlier versions decode some regions wrongly"
+#if !defined(LIBJPEG_TURBO_VERSION_NUMBER) || LIBJPEG_TURBO_VERSION_NUMBER < 2000006
+#error "libjpeg-turbo 2.0.6 or later is needed: earlier versions decode some regions wrongly"
 #endif
+
+EXPORT int lp_version(void) { return VERSION; }
 
 typedef struct {
     struct jpeg_decompress_struct info;
@@ -91,6 +93,35 @@ EXPORT void lp_headers(int64_t count, const uint8_t **files, const int64_t *size
     }
 }
 
+/* Whether the scan holds no marker but restart markers, and is followed by the end marker. */
+static int scan_is_whole(const uint8_t *at, const uint8_t *end) {
+    while ((at = memchr(at, 0xFF, end - at)) && at + 1 < end) {
+        int marker = at[1];
+        if (marker && (marker < JPEG_RST0 || marker > JPEG_RST0 + 7)) return marker == JPEG_EOI;
+        at += 2;
+    }
+    return 0;
+}
+
+static int cannot_fail(Decoder *decoder, const uint8_t *data, size_t size, int64_t height, int64_t width) {
+    j_decompress_ptr info = &decoder->info;
+    if (setjmp(decoder->refused)) return 0;
+    begin(decoder, data, size);
+    if (!read_header(info) || info->image_height != height || info->image_width != width) return 0;
+    if (jpeg_has_multiple_scans(info) || !scan_is_whole(info->src->next_input_byte, data + size)) return 0;
+    info->out_color_space = JCS_RGB;
+    return jpeg_start_decompress(info); /* This checks the tables, and decodes nothing yet. */
+}
+
+/* Whether decoding is sure to end without an error. Past the tables, only a marker or the end of the file can cause
+ * one: libjpeg meets any other damage with a warning. */
+EXPORT int lp_cannot_fail(const uint8_t *data, int64_t size, int64_t height, int64_t width) {
+    Decoder decoder = {0};
+    int sure = cannot_fail(&decoder, data, size, height, width);
+    jpeg_destroy_decompress(&decoder.info);
+    return sure;
+}
+
 /* After stopping early, have libjpeg read the markers that are left as a stream of their own. A file that is cut
  * short, or that starts over, is then refused whichever rows were wanted. */
 static int ends_well(Decoder *decoder) {
@@ -125,6 +156,7 @@ static int has_usual_sampling(j_decompress_ptr info) {
 static int read_region(Decoder *decoder, int shrink, Region region, Scratch *scratch, Pixels *out) {
     j_decompress_ptr info = &decoder->info;
     info->out_color_space = JCS_RGB;
+    info->do_block_smoothing = FALSE; /* It is for unfinished files, and 2.0.90 misplaces it in a region. */
     info->scale_num = 1, info->scale_denom = shrink;
     jpeg_start_decompress(info);
     if (region.bottom > info->output_height || region.right > info->output_width || !has_all_scans(info)) return 0;
@@ -160,8 +192,8 @@ static int guarded(Decoder *decoder, const uint8_t *data, size_t size, int64_t h
 }
 
 /* `region` is among the pixels of the image at 1/shrink of its size, and `out` then starts at its corner. */
-int decode_region(const uint8_t *data, size_t size, int64_t height, int64_t width, int shrink, Region region,
-                  Scratch *scratch, Pixels *out) {
+EXPORT int lp_decode_region(const uint8_t *data, size_t size, int64_t height, int64_t width, int shrink, Region region,
+                            Scratch *scratch, Pixels *out) {
     Decoder decoder = {0};
     int done = guarded(&decoder, data, size, height, width, shrink, region, scratch, out);
     jpeg_destroy_decompress(&decoder.info);

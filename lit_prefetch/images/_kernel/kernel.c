@@ -1,4 +1,4 @@
-/* The entry points: read a run of files, cut views from a run of images, and map bytes through a table. */
+/* Read a run of files, and cut views from a run of images. */
 #include <fcntl.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -6,9 +6,9 @@
 
 #include "kernel.h"
 
-/* `native.py` packs these two as rows of int64. Its VERSION changes with them. */
-EXPORT int lp_version(void) { return 1; }
+EXPORT int lp_version(void) { return VERSION; }
 
+/* `native.py` packs these two as rows of int64. */
 typedef struct {
     int64_t size, height, width; /* The number of bytes, and the stored size. */
     int64_t shrink;              /* 1, 2, 4 or 8 for a JPEG; 0 for RGB pixels. */
@@ -56,7 +56,8 @@ static int turn(Pixels *pixels, const View *v, int64_t height, int64_t width, Sc
     return 1;
 }
 
-static int cut(const uint8_t *data, const Image *image, const View *views, Axis *axes, int portable, Scratch *scratch) {
+static int cut(const uint8_t *data, const Image *image, const View *views, Axis *axes, int portable,
+               DecodeRegion *decode, Scratch *scratch) {
     int64_t shrink = MAX(1, image->shrink);
     int64_t height = (image->height + shrink - 1) / shrink, width = (image->width + shrink - 1) / shrink;
     Region all = {height, 0, width, 0};
@@ -69,7 +70,7 @@ static int cut(const uint8_t *data, const Image *image, const View *views, Axis 
     if (!image->shrink) {
         if (image->size < 3 * height * width) return 0;
         pixels = (Pixels){data + 3 * (all.top * width + all.left), data + image->size, 3 * width};
-    } else if (!decode_region(data, image->size, image->height, image->width, shrink, all, scratch, &pixels)) {
+    } else if (!decode || !decode(data, image->size, image->height, image->width, shrink, all, scratch, &pixels)) {
         return 0;
     }
     for (int64_t i = 0; i < image->views; i++) {
@@ -85,26 +86,18 @@ static int cut(const uint8_t *data, const Image *image, const View *views, Axis 
     return 1;
 }
 
-/* `views` holds those of each image in turn. An image that is not `done` may have its outputs half written. */
+/* `views` holds those of each image in turn. An image that is not `done` may have its outputs half written.
+ * Without `decode`, no JPEG is done. */
 EXPORT void lp_cut(int64_t count, const uint8_t **data, const Image *images, const View *views, int64_t portable,
-                   int64_t *done) {
+                   DecodeRegion *decode, int64_t *done) {
     Scratch scratch[3] = {{0}};
     for (int64_t i = 0; i < count; views += images[i++].views) {
         Axis *axes = images[i].views > 0 ? calloc(2 * images[i].views, sizeof(Axis)) : NULL;
-        done[i] = axes && cut(data[i], images + i, views, axes, portable, scratch);
+        done[i] = axes && cut(data[i], images + i, views, axes, portable, decode, scratch);
         for (int64_t a = 0; axes && a < 2 * images[i].views; a++) free(axes[a].first);
         free(axes);
     }
     for (int i = 0; i < 3; i++) free(scratch[i].data);
-}
-
-/* From `count` images of `area` RGB pixels to planes of 32-bit values, through 256 values for each channel.
- * With an area of 1 the channels stay interleaved. */
-EXPORT void lp_look_up(int64_t count, int64_t area, const uint8_t *restrict in, const uint32_t *restrict table,
-                       uint32_t *restrict out) {
-    for (int64_t n = 0; n < count; n++, out += 3 * area)
-        for (int64_t i = 0; i < area; i++, in += 3)
-            out[i] = table[in[0]], out[area + i] = table[256 + in[1]], out[2 * area + i] = table[512 + in[2]];
 }
 
 /* The size of each regular file, or -1. */

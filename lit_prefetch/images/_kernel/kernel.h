@@ -6,6 +6,34 @@
 #define EXPORT __attribute__((visibility("default")))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define INLINE static inline __attribute__((always_inline))
+
+#if defined(__x86_64__)
+#define AVX2 __attribute__((target("avx2")))
+#define HAS_AVX2 __builtin_cpu_supports("avx2")
+#else
+#define AVX2
+#define HAS_AVX2 0
+#endif
+
+/* a * b + c. Where every CPU has a fused multiply-add, compilers use it for Pillow's filters, which then round once. */
+#if defined(__aarch64__)
+#define MULTIPLY_ADD(a, b, c) _Generic((a) * (b) + (c), float: __builtin_fmaf(a, b, c), default: __builtin_fma(a, b, c))
+#else
+#define MULTIPLY_ADD(a, b, c) ((a) * (b) + (c))
+#endif
+
+/* Export the inline function `name` as `lp_name`, compiled once for AVX2 and once for any CPU.
+ * The exported function takes `portable` first. Both give 0 if they run out of memory. */
+#define UNPACK(...) __VA_ARGS__
+#define EXPORT_BOTH_WAYS(name, parameters, arguments)                      \
+    AVX2 static int name##_avx2 parameters { return name arguments; }      \
+    EXPORT int lp_##name(int64_t portable, UNPACK parameters) {            \
+        return !portable && HAS_AVX2 ? name##_avx2 arguments : name arguments; \
+    }
+
+/* `native.py` has the same number. It changes with any exported function or the rows that one takes. */
+#define VERSION 2
 
 /* Rows of RGB bytes. Vector loads may run past a row, but never past `end`. */
 typedef struct {
@@ -45,5 +73,7 @@ typedef struct {
 int plan_axis(Axis *axis, int64_t size, int64_t scaled, int64_t start, int64_t count, int reverse, int filter);
 int resize(Pixels in, const Axis *rows, const Axis *columns, int vertical_first, int portable, Scratch *between,
            uint8_t *out);
-int decode_region(const uint8_t *data, size_t size, int64_t height, int64_t width, int shrink, Region region,
-                  Scratch *scratch, Pixels *out);
+
+/* The decoder is a library of its own, so that the rest builds and loads without libjpeg. */
+typedef int DecodeRegion(const uint8_t *data, size_t size, int64_t height, int64_t width, int shrink, Region region,
+                         Scratch *scratch, Pixels *out);

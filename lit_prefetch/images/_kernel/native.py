@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._core.sample import Size
+from lit_prefetch.images._kernel.operations import Operations
 from lit_prefetch.images.orientation import flips, turned
 from lit_prefetch.images.view import View, stored_box
 
@@ -18,7 +19,8 @@ Pixels = NDArray[np.uint8]
 # Whether Pillow resizes vertically first, from the height and width before and after.
 PassOrder = Callable[[int, int, int, int], bool]
 
-VERSION = 1
+VERSION = 2
+FOLDER = Path(__file__).parent
 _RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 _TURNS = {orientation: (orientation >= 5, *flips(orientation)) for orientation in range(1, 9)}
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
@@ -55,17 +57,23 @@ def _zeros(count: int) -> "array[int]":
     return array("q", bytes(8 * count))
 
 
-class Library:
-    """Raises ``OSError`` if the kernel was not built, or does not load."""
+def _load(folder: Path, name: str) -> ctypes.CDLL:
+    path = next(folder.glob(f"{name}*.so"), None)
+    if path is None:
+        raise OSError("it was not built")
+    functions = ctypes.CDLL(str(path))
+    if functions.lp_version() != VERSION:
+        raise OSError("it was built from another version")
+    return functions
 
-    def __init__(self, vertical_first: PassOrder, portable: bool = False, path: Path | None = None) -> None:
-        path = path or next(Path(__file__).parent.glob("libkernel*.so"), None)
-        if path is None:
-            raise OSError("it was not built")
-        self._c, self._vertical_first = ctypes.CDLL(str(path)), vertical_first
-        if self._c.lp_version() != VERSION:
-            raise OSError("it was built from another version")
-        self.portable = portable or not self._c.lp_has_avx2()
+
+class Decoder:
+    """The part of the kernel that needs libjpeg-turbo. Raises ``OSError`` if it was not built, or does not load."""
+
+    def __init__(self, folder: Path = FOLDER) -> None:
+        self._c = _load(folder, "libdecoder")
+        self._c.lp_cannot_fail.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+        self.decode_region = ctypes.cast(self._c.lp_decode_region, ctypes.c_void_p)
 
     def headers(self, files: Sequence[bytes]) -> list[Header | None]:
         """``None`` for all but ordinary 8-bit grey and colour JPEGs."""
@@ -73,6 +81,23 @@ class Library:
         self._c.lp_headers(ctypes.c_int64(len(files)), _pointers(files), _numbers(sizes), _numbers(facts))
         rows = zip(files, facts[::4], facts[1::4], facts[2::4], facts[3::4], strict=True)
         return [Header(height, width, data[start:end]) if height else None for data, height, width, start, end in rows]
+
+    def cannot_fail(self, data: bytes, size: Size) -> bool:
+        """Whether this is an ordinary JPEG of one scan and this stored size, which is sure to decode with no error."""
+        return bool(self._c.lp_cannot_fail(data, len(data), *size))
+
+
+class Library:
+    """Raises ``OSError`` if the kernel was not built, or does not load. Without a ``decoder`` it cuts only pixels."""
+
+    def __init__(
+        self, vertical_first: PassOrder, portable: bool = False, decoder: Decoder | None = None, folder: Path = FOLDER
+    ) -> None:
+        self._c = _load(folder, "libkernel")
+        self._vertical_first = vertical_first
+        self.decoder = decoder
+        self.portable = portable or not self._c.lp_has_avx2()
+        self.operations = Operations(self._c, self.portable)
 
     def cut(self, jobs: Sequence[KernelJob]) -> Sequence[int]:
         """Write each view into its ``out``. Gives, for each job, whether that was done."""
@@ -116,16 +141,9 @@ class Library:
                 )
         tables, done = (array("q", images), array("q", packed)), _zeros(len(jobs))
         count, portable = ctypes.c_int64(len(jobs)), ctypes.c_int64(self.portable)
-        self._c.lp_cut(count, _pointers(sources), *map(_numbers, tables), portable, _numbers(done))
+        decode = None if self.decoder is None else self.decoder.decode_region
+        self._c.lp_cut(count, _pointers(sources), *map(_numbers, tables), portable, decode, _numbers(done))
         return done
-
-    def look_up(self, pixels: Pixels, table: NDArray[np.float32], out: NDArray[np.float32], planar: bool) -> None:
-        """From N x H x W x 3, through a table of 3 x 256, to N x 3 x H x W if ``planar`` and else the same shape."""
-        arrays, area = (pixels, table, out), pixels.shape[-3] * pixels.shape[-2] if planar else 1
-        if not all(a.flags.c_contiguous for a in arrays) or table.nbytes != 3072 or out.nbytes != 4 * pixels.nbytes:
-            raise ValueError("the kernel takes contiguous arrays of matching sizes")
-        count = ctypes.c_int64(pixels.nbytes // (3 * area))
-        self._c.lp_look_up(count, ctypes.c_int64(area), *(ctypes.c_void_p(a.ctypes.data) for a in arrays))
 
     def read(self, paths: Sequence[str], spans: Sequence[tuple[int, int]] | None = None) -> list[bytes | None]:
         """Whole local files, or the bytes from a start to a stop in each. ``None`` for a read that fails."""

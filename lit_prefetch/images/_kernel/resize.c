@@ -85,8 +85,6 @@ static void down(const uint8_t *in, ptrdiff_t stride, const int32_t *weights, in
 
 #if defined(__x86_64__)
 #include <immintrin.h>
-#define AVX2 __attribute__((target("avx2")))
-#define HAS_AVX2 __builtin_cpu_supports("avx2")
 
 /* A weight has more than 16 bits, so each is multiplied in two parts, whose sums are joined exactly. */
 typedef struct {
@@ -159,7 +157,6 @@ AVX2 static void down_wide(const uint8_t *in, ptrdiff_t stride, const int16_t *h
     }
 }
 #else
-#define HAS_AVX2 0
 #define across_four(...) (void)0
 #define down_wide(...) (void)0
 #endif

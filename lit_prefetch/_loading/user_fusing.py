@@ -1,0 +1,106 @@
+"""Fusing for a user's loader: in its worker processes if it has any, and else on the thread that reads it."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch.utils.data import DataLoader, TensorDataset
+
+from lit_prefetch._core import torch_internals
+from lit_prefetch._core.reach import reachable
+from lit_prefetch._workers import inspection
+from lit_prefetch._workers.fusing import Fusing
+from lit_prefetch._workers.user_workers import pack_when_collating, starting_workers
+from lit_prefetch.datasets import ImageRecords
+from lit_prefetch.images._fusing.packing import Packer, expand
+
+
+class _Reading(threading.local):
+    # Whether this thread is taking a batch for a pipeline that expands packed images.
+    expands = False
+
+
+_reading = _Reading()
+
+
+def data_loaders(loader: object) -> list[DataLoader[Any]]:
+    """The loader itself, or the ``DataLoader``s that a wrapper holds. Nearest first."""
+    found = reachable([loader], closed=lambda value: isinstance(value, DataLoader))
+    return [value for value in found if isinstance(value, DataLoader)]
+
+
+def _expand_for_other_readers(batch: object) -> Any:
+    return batch if _reading.expands else expand(batch)
+
+
+class UserLoaderFusing:
+    """``prefetches`` is for a loader that reads on threads of its own, and decides on fusing by itself."""
+
+    def __init__(self, loader: Any, prefetches: bool) -> None:
+        self._loader = loader
+        self._is_idle = prefetches or type(loader) in (list, tuple, range)
+        # Persistent workers outlive a run, and report to the next one under the same key.
+        self.fusing = Fusing(key=id(loader))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UserLoaderFusing, (self._loader, self._is_idle)
+
+    @functools.cached_property
+    def _inner(self) -> list[DataLoader[Any]]:
+        return data_loaders(self._loader)
+
+    def _loads_here(self) -> bool:
+        if self._is_idle:
+            return False
+        if not self._inner:
+            return True
+        return any(not inner.num_workers and type(inner.dataset) is not TensorDataset for inner in self._inner)
+
+    def starting_workers(self, stays_packed: bool = False) -> AbstractContextManager[None]:
+        """For any call into the loader that may start its workers."""
+        if self._is_idle:
+            return nullcontext()
+        # Built-in datasets fuse by themselves, so their workers must be told not to.
+        parts = (part for inner in self._inner for part in inspection.parts(inner.dataset))
+        if not self.fusing.enabled and not any(isinstance(part, ImageRecords) for part in parts):
+            return nullcontext()
+        self.fusing.begin()
+        return starting_workers(self.fusing, stays_packed)
+
+    def start(self, loader: Iterable[Any], expands: bool) -> Iterator[Any]:
+        """``iter(loader)``. With ``expands``, its batches may stay packed for the reader."""
+        # In any other class, a user's code may stand between the workers and the reader.
+        stays_packed = expands and self.fusing.enabled and type(loader) is DataLoader
+        with self.starting_workers(stays_packed):
+            iterator = iter(loader)
+        if stays_packed and torch_internals.WorkerIterator.is_one(iterator):
+            # Persistent workers serve whoever iterates the loader, in this run and after it.
+            torch_internals.WorkerIterator(iterator).map_batches(_expand_for_other_readers)
+        return iterator
+
+    def reader(self, iterator: Iterator[Any], expands: bool) -> Callable[[], Any]:
+        """The function that takes the next batch."""
+        is_plain = type(self._loader) is DataLoader
+        loads_here = self._loads_here()
+        packs_here = is_plain and loads_here and expands and pack_when_collating(torch_internals.fetcher_of(iterator))
+
+        def load_here() -> Any:
+            with self.fusing.fetch(Packer(stays_packed=True) if packs_here else None):
+                return next(iterator)
+
+        def receive() -> Any:
+            outer, _reading.expands = _reading.expands, expands and is_plain
+            try:
+                return next(iterator)
+            finally:
+                _reading.expands = outer
+
+        take = load_here if loads_here else receive
+
+        def take_from_wrapper() -> Any:
+            with self.starting_workers():  # A wrapper may start its workers at any batch.
+                return take()
+
+        return take if is_plain or self._is_idle else take_from_wrapper

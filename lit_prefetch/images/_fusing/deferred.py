@@ -1,0 +1,145 @@
+"""Deferred images: real Pillow images that have a plan in place of their pixels.
+
+Such an image lacks the attribute in which Pillow keeps pixels. Whatever reads that attribute finds
+``PixelsOnDemand`` on the class, which runs the plan. From then on the image is like any other.
+"""
+
+import weakref
+
+import numpy as np
+from PIL import Image
+
+from lit_prefetch.images._fusing import geometry
+from lit_prefetch.images._fusing.pillow_internals import CORE, derived_without_pixels
+from lit_prefetch.images._fusing.state import Fetch, current
+from lit_prefetch.images._kernel.native import Pixels
+from lit_prefetch.images.decode import Decoded
+from lit_prefetch.images.picture import Picture
+from lit_prefetch.images.view import View
+
+_PLAN = "_lit_prefetch_plan"
+
+
+class Source:
+    """A picture that views are cut from. A file is decoded in part for one view, and whole for several."""
+
+    def __init__(self, picture: Picture) -> None:
+        self.picture = picture
+        self._is_file = not picture.is_decoded
+        self._was_used = False
+
+    def use(self) -> Picture:
+        """The picture, to cut one view from."""
+        if self._is_file:
+            # Whether a second view will follow the first is not known yet, so expect what the latest file had.
+            if self._was_used or current.several_views:
+                self.picture.decode_once()
+            current.several_views = self._was_used
+            self._was_used = True
+        return self.picture
+
+
+class Plan:
+    """How to make one image's pixels. Copies of the image share it, so nobody may change the pixels."""
+
+    def __init__(self, source: Source, view: View, pixels: Pixels | None = None) -> None:
+        # One attribute, so that another thread never sees a source together with the wrong view.
+        self._state = (source, view, pixels)
+        self._extended = False
+
+    @classmethod
+    def of_picture(cls, picture: Picture) -> "Plan":
+        return cls(Source(picture), geometry.whole(picture.size))
+
+    @classmethod
+    def of_pixels(cls, pixels: Pixels) -> "Plan":
+        size = (pixels.shape[0], pixels.shape[1])
+        return cls(Source(Picture(Decoded(pixels, 1, size))), geometry.whole(size), pixels)
+
+    def pixels(self) -> Pixels:
+        source, view, pixels = self._state
+        if pixels is None:
+            (pixels,) = source.use().cut([view])
+            self._state = Plan.of_pixels(pixels)._state
+        return pixels
+
+    def start_of_next_step(self) -> tuple[Source, View]:
+        """A resize that several images start from, as those of ``FiveCrop`` do, is run now and not for each."""
+        if self._extended and geometry.resizes(self._state[1]):
+            self.pixels()
+        self._extended = True
+        return self._state[:2]
+
+    def whole_picture(self) -> Picture | None:
+        source, view, _ = self._state
+        return source.use() if view == geometry.whole(source.picture.size) else None
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The width and the height, as Pillow orders them."""
+        height, width = self._state[1].size
+        return width, height
+
+
+def plan_of(image: Image.Image) -> Plan | None:
+    """``None`` unless the image is deferred. Closing an image, or giving it other pixels, ends that."""
+    attributes = vars(image)
+    return None if CORE in attributes else attributes.get(_PLAN)
+
+
+def undecoded_picture(image: Image.Image) -> Picture | None:
+    """The picture behind a deferred RGB image that is all of it, so that a built-in crop can decode only its part."""
+    plan = plan_of(image)
+    if plan is None or image.mode != "RGB" or "transparency" in image.info:
+        return None
+    return plan.whole_picture()
+
+
+def attach(fetch: Fetch, image: Image.Image, plan: Plan) -> Image.Image:
+    vars(image)[_PLAN] = plan
+    fetch.deferred.append(weakref.ref(image))
+    return image
+
+
+def derived(fetch: Fetch, source: Image.Image, plan: Plan, mode: str = "RGB") -> Image.Image:
+    """The result of an operation on ``source``."""
+    return attach(fetch, derived_without_pixels(source, mode, plan.size), plan)
+
+
+def pixels_of(image: Image.Image) -> Pixels:
+    """The H x W x 3 bytes of an image of three channels, deferred or not."""
+    plan = plan_of(image)
+    if plan is not None:
+        return plan.pixels()
+    return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, 3)
+
+
+def give_pixels(image: Image.Image) -> None:
+    """Make an ordinary image of a deferred one. Any other is left as it is."""
+    plan = plan_of(image)
+    if plan is not None:
+        pixels = plan.pixels()
+        if image.mode == "L":  # A grey file, which the kernel decodes into three equal channels.
+            pixels = np.ascontiguousarray(pixels[..., 0])
+        vars(image).setdefault(CORE, Image.frombytes(image.mode, plan.size, pixels.data).im)
+    vars(image).pop(_PLAN, None)
+
+
+def end_fetch(fetch: Fetch) -> None:
+    """Nothing deferred outlives its fetch."""
+    for reference in fetch.deferred:
+        image = reference()
+        if image is not None:
+            give_pixels(image)
+
+
+class PixelsOnDemand:
+    """It has no ``__set__``, so Python turns to it only for an image that lacks the attribute."""
+
+    def __get__(self, image: Image.Image | None, owner: type) -> object:
+        if image is None:
+            return self
+        give_pixels(image)
+        if CORE not in vars(image):
+            raise AttributeError(f"{owner.__name__!r} object has no attribute {CORE!r}")
+        return vars(image)[CORE]

@@ -1,0 +1,177 @@
+"""Floats travel as bytes: a batch of images is sent as its pixels and a table, which is a quarter of its size."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import default_collate, get_worker_info
+
+from lit_prefetch._core.nesting import map_leaves
+from lit_prefetch._core.torch_internals import bytes_for_collate, collate_with, collates_as_stock, stack_for_collate
+from lit_prefetch.images._fusing.state import current
+from lit_prefetch.images._fusing.torchvision_internals import plain_tensor
+from lit_prefetch.images._kernel.choice import library
+from lit_prefetch.images._kernel.native import Pixels
+from lit_prefetch.images.lookup import look_up
+
+# Smaller images cost more to check than to send.
+_FEWEST_PIXELS = 64 * 64
+
+
+@dataclass(frozen=True)
+class PackedImages:
+    """Stands for a contiguous float tensor of N x 3 x H x W. It never reaches a user's code."""
+
+    # N x H x W x 3 bytes, and the 3 x 256 floats that they stand for.
+    pixels: torch.Tensor
+    table: torch.Tensor
+
+    def expand(self) -> torch.Tensor:
+        return look_up(self.pixels, self.table, planar=True)
+
+    def pin_memory(self) -> "PackedImages":
+        return PackedImages(self.pixels.pin_memory(), self.table.pin_memory())
+
+
+def _is_packed(value: object) -> bool:
+    return type(value) is PackedImages
+
+
+def expand(batch: object) -> Any:
+    """``batch`` with floats in place of each ``PackedImages``, made on whichever device its bytes are."""
+    return map_leaves(lambda value: value.expand() if _is_packed(value) else value, batch, _is_packed)
+
+
+def _arrive(pixels: torch.Tensor, table: NDArray[np.float32], stays_packed: bool) -> PackedImages | torch.Tensor:
+    packed = PackedImages(pixels, torch.from_numpy(table.copy()))
+    return packed if stays_packed else packed.expand()
+
+
+class _InTransit:
+    """What a worker process puts in a batch. Unpickling it gives the floats, or else ``PackedImages``."""
+
+    def __init__(self, pixels: torch.Tensor, table: NDArray[np.float32], stays_packed: bool) -> None:
+        self._arguments = (pixels, table, stays_packed)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, self._arguments
+
+
+class _Origin(NamedTuple):
+    """How a float tensor was made. Other code may have changed it since."""
+
+    pixels: Pixels
+    table: NDArray[np.float32]
+    # The three means and three standard deviations of each normalization after the table.
+    normalizations: tuple[tuple[float, ...], ...] = ()
+
+    def final_table(self) -> NDArray[np.float32]:
+        table = self.table
+        with np.errstate(all="ignore"):
+            for constants in self.normalizations:
+                means, deviations = np.array(constants, np.float32).reshape(2, 3, 1)
+                table = (table - means) / deviations
+        return table
+
+
+def is_planar(image: torch.Tensor) -> bool | None:
+    """Of an ordinary CPU tensor of 3 x H x W: whether it is contiguous, or channels last. ``None`` for any other."""
+    if not image.is_cpu or image.layout != torch.strided or image.is_nested or image.requires_grad or image.is_neg():
+        return None
+    shape = image.shape
+    if len(shape) != 3 or shape[0] != 3 or min(shape) < 2:
+        return None
+    _, height, width = shape
+    strides = image.stride()
+    if strides == (height * width, width, 1):
+        return True
+    return False if strides == (1, 3 * width, 3) else None
+
+
+def _has_plain_containers(sample: object) -> bool:
+    """Collation builds a container of the same class around the batch, so a user's own class would see it packed."""
+    if isinstance(sample, Mapping):
+        return type(sample).__module__ in ("builtins", "collections") and _has_plain_containers([*sample.values()])
+    if isinstance(sample, Sequence) and not isinstance(sample, str | bytes):
+        is_named_tuple = type(sample).__bases__ == (tuple,) and "_fields" in vars(type(sample))
+        return (type(sample) in (list, tuple) or is_named_tuple) and all(map(_has_plain_containers, sample))
+    return True
+
+
+class Packer:
+    """Remembers the pixels behind the float tensors of one batch, for as long as each tensor lives.
+
+    With ``stays_packed`` the reader of the batch calls ``expand``. Without, the batch must be on its way out of
+    a worker process, and becomes floats as it is unpickled.
+    """
+
+    def __init__(self, stays_packed: bool) -> None:
+        self._stays_packed = stays_packed
+        self._origins: weakref.WeakKeyDictionary[torch.UntypedStorage, _Origin] = weakref.WeakKeyDictionary()
+
+    def note_conversion(self, result: torch.Tensor, pixels: Pixels, table: NDArray[np.float32]) -> None:
+        if pixels.size >= 3 * _FEWEST_PIXELS:
+            self._origins[result.untyped_storage()] = _Origin(pixels, table)
+
+    def note_normalization(self, result: torch.Tensor, source: torch.Tensor, constants: tuple[float, ...]) -> None:
+        origin = self._origins.get(source.untyped_storage()) if self._origins else None
+        if origin is not None:
+            longer = origin._replace(normalizations=(*origin.normalizations, constants))
+            self._origins[result.untyped_storage()] = longer
+
+    def may_pack(self, samples: object) -> bool:
+        if not self._origins or not isinstance(samples, list) or not samples:
+            return False
+        return _has_plain_containers(samples[0])
+
+    def _origin_if_unchanged(self, value: object, table: NDArray[np.float32] | None) -> _Origin | None:
+        """The tensor's origin, if each of its values is its pixel's entry in ``table``, or else in its own table."""
+        image, kernel = plain_tensor(value), library()
+        if image is None or kernel is None or image.dtype != torch.float32:
+            return None
+        planar = is_planar(image)
+        # Only in a worker does torch stack channels-last images into a contiguous batch.
+        if planar is None or (not planar and get_worker_info() is None):
+            return None
+        origin = self._origins.get(image.untyped_storage())
+        if origin is None or origin.pixels.shape[:2] != image.shape[1:]:
+            return None
+        table = origin.final_table() if table is None else table
+        return origin if kernel.operations.matches(origin.pixels, table, image.data_ptr(), planar) else None
+
+    def pack(self, values: Sequence[object]) -> object | None:
+        """What stands for the stack of ``values``, if each still equals its pixels' entries in one table."""
+        first = self._origin_if_unchanged(values[0], None)
+        if first is None:
+            return None
+        table, origins = first.final_table(), [first]
+        for value in values[1:]:
+            origin = self._origin_if_unchanged(value, table)
+            if origin is None or origin.pixels.shape != first.pixels.shape:
+                return None
+            origins.append(origin)
+        pixels = bytes_for_collate((len(origins), *first.pixels.shape))
+        np.stack([origin.pixels for origin in origins], out=pixels.numpy())
+        if current.fetch is not None:
+            current.fetch.work.packed_images += len(origins)
+        if get_worker_info() is None:
+            return _arrive(pixels, table, stays_packed=True)
+        return _InTransit(pixels, table, self._stays_packed)
+
+
+def packer_for(samples: object) -> Packer | None:
+    """The packer of this thread's fetch, if it has one and the samples may hold something to pack."""
+    packer = None if current.fetch is None else current.fetch.packer
+    return packer if packer is not None and packer.may_pack(samples) and collates_as_stock() else None
+
+
+def collate_packed(samples: list[Any]) -> Any:
+    """``default_collate``, with images packed where that is possible."""
+    packer = packer_for(samples)
+    if packer is None:
+        return default_collate(samples)
+    return collate_with(samples, lambda values, **_: packer.pack(values) or stack_for_collate(values))

@@ -1,0 +1,84 @@
+"""Every use of a private part of Pillow. The self-checks notice a version in which one has changed."""
+
+import io
+import os
+from typing import Any, NamedTuple
+
+from PIL import Image, ImageFile, ImageFilter
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+
+# The attribute in which an image keeps its pixels. Since Pillow 11, `im` is a property that reads it.
+CORE = "_im" if isinstance(vars(Image.Image).get("im"), property) else "im"
+_CoreImage = type(Image.new("RGB", (1, 1)).im)
+_FOLDER = os.path.dirname(Image.__file__)
+# A file of more bytes than this for each pixel holds much besides the image, and is not read whole.
+_MOST_BYTES_A_PIXEL = 8
+_MOST_METADATA_BYTES = 1 << 20
+
+# What Pillow calls on its way, and a wrapper does not.
+SKIPPED_FUNCTIONS: tuple[tuple[object, str], ...] = (
+    (Image.Image, "load"),
+    (Image.Image, "_crop"),
+    (ImageFile.ImageFile, "load"),
+    (JpegImageFile, "load"),
+    (JpegImageFile, "load_read"),
+    (JpegImageFile, "load_prepare"),
+    (JpegImageFile, "load_end"),
+    (ImageFilter.GaussianBlur, "filter"),
+    (ImageFilter.BuiltinFilter, "filter"),
+)
+
+
+class _NoPixels(NamedTuple):
+    mode: str
+    size: tuple[int, int]
+
+
+def is_pillows_own(function: object) -> bool:
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_filename.startswith(_FOLDER)
+
+
+def derived_without_pixels(source: Any, mode: str, size: tuple[int, int]) -> Image.Image:
+    """What an operation on ``source`` returns, with its ``info``, but with no ``CORE`` attribute."""
+    image: Image.Image = source._new(_NoPixels(mode, size))
+    del vars(image)[CORE]
+    return image
+
+
+def is_decoded(image: Image.Image) -> bool:
+    """Whether it has its pixels, and ``load`` would do nothing more."""
+    if type(image) in (JpegImageFile, PngImageFile):
+        if vars(image)["tile"]:
+            return False
+    elif type(image) is not Image.Image:
+        return False
+    core = vars(image).get(CORE)
+    return type(core) is _CoreImage and core.mode == image.mode and core.size == image.size
+
+
+def unread_jpeg(image: Any) -> bytes | None:
+    """The whole file of a grey or colour JPEG that is just as ``Image.open`` left it, with no ``draft`` made."""
+    if type(image) is not JpegImageFile or image.mode not in ("RGB", "L"):
+        return None
+    if image.tile != [("jpeg", (0, 0, *image.size), 0, (image.mode, ""))] or vars(image).get(CORE) is not None:
+        return None
+    file = image.fp
+    if image.decoderconfig or not isinstance(file, io.BufferedReader | io.BytesIO | io.FileIO):
+        return None
+    if file.seek(0, os.SEEK_END) > _MOST_BYTES_A_PIXEL * image.width * image.height + _MOST_METADATA_BYTES:
+        return None
+    file.seek(0)
+    return file.read()
+
+
+def mark_as_loaded(image: Any) -> None:
+    """Leave an opened file as ``load`` would, but with no ``CORE`` attribute."""
+    image.tile = []
+    image.map = None
+    image.readonly = 0
+    if image._exclusive_fp:
+        image.fp.close()
+    image.fp = None
+    vars(image).pop(CORE, None)

@@ -1,0 +1,242 @@
+"""What the wrapper of each ``Image`` method tries first. With ``None``, Pillow's own method runs.
+
+Each function has the parameters of its method. It takes only arguments that Pillow is sure to accept,
+so every error is still Pillow's own.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from PIL import Image, ImageFilter
+
+from lit_prefetch.images._fusing import geometry
+from lit_prefetch.images._fusing.deferred import Plan, attach, derived, pixels_of, plan_of
+from lit_prefetch.images._fusing.pillow_internals import is_decoded, mark_as_loaded, unread_jpeg
+from lit_prefetch.images._fusing.self_checks import kernel_for
+from lit_prefetch.images._fusing.state import Fetch, Operation
+from lit_prefetch.images._kernel.choice import decoder
+from lit_prefetch.images._kernel.native import Header, Pixels
+from lit_prefetch.images.decode import Encoded
+from lit_prefetch.images.picture import Picture
+from lit_prefetch.images.view import FILTERS, MAX_PIXELS, View
+
+# On fewer pixels than this, Pillow is done before a call into the kernel would be.
+FEWEST_PIXELS = 48 * 48
+# No number of a filter or a matrix may be larger, so that no sum overflows.
+_LARGEST_NUMBER = 1e9
+_INTERPOLATIONS = {number: name for name, number in FILTERS.items()}
+_AFFINE_OPERATIONS = {Image.Resampling.BILINEAR: Operation.BILINEAR, Image.Resampling.BICUBIC: Operation.BICUBIC}
+# Whether each mirrors left and right, and top and bottom.
+_FLIPS = {
+    Image.Transpose.FLIP_LEFT_RIGHT: (True, False),
+    Image.Transpose.FLIP_TOP_BOTTOM: (False, True),
+    Image.Transpose.ROTATE_180: (True, True),
+}
+
+
+def _is_sequence(value: object, length: int) -> bool:
+    return type(value) in (tuple, list) and isinstance(value, Sequence) and len(value) == length
+
+
+def _are_numbers(values: Any, length: int) -> bool:
+    return _is_sequence(values, length) and all(
+        isinstance(value, int | float) and abs(value) <= _LARGEST_NUMBER for value in values
+    )
+
+
+def _height_and_width(size: Any) -> tuple[int, int] | None:
+    if not _is_sequence(size, 2):
+        return None
+    width, height = map(operator.index, size)
+    return (height, width) if height > 0 and 0 < height * width <= MAX_PIXELS else None
+
+
+def _plan_of_file(fetch: Fetch, image: Image.Image) -> Plan | None:
+    """Defer an opened JPEG. Pillow would load it now, so it must be sure to decode without an error."""
+    data = unread_jpeg(image)
+    if data is None or image.height * image.width > MAX_PIXELS or kernel_for(fetch, Operation.DECODE) is None:
+        return None
+    jpeg = decoder()
+    if jpeg is None or not jpeg.cannot_fail(data, (image.height, image.width)):
+        return None
+    plan = Plan.of_picture(Picture(Encoded(data, "the image", Header(image.height, image.width, exif=b""))))
+    mark_as_loaded(image)
+    attach(fetch, image, plan)
+    fetch.work.done[Operation.DECODE] += 1
+    return plan
+
+
+def _deferred_plan(fetch: Fetch, image: Image.Image) -> Plan | None:
+    """The plan of an RGB image that is deferred, or is a file that can be."""
+    if image.mode != "RGB":
+        return None
+    return plan_of(image) or _plan_of_file(fetch, image)
+
+
+def has_pixels_for_kernel(fetch: Fetch, image: Image.Image, mode: str = "RGB") -> bool:
+    """Whether ``pixels_of`` gives what Pillow would work on, with no error."""
+    if image.mode != mode or not 0 < image.height * image.width <= MAX_PIXELS:
+        return False
+    return is_decoded(image) or plan_of(image) is not None or _plan_of_file(fetch, image) is not None
+
+
+def _extended(
+    fetch: Fetch, image: Image.Image, plan: Plan, operation: Operation, step: Callable[[View], View | None]
+) -> Image.Image | None:
+    """A deferred image with one more step than ``plan``. If its view cannot take the step, the plan runs first."""
+    source, view = plan.start_of_next_step()
+    longer = step(view)
+    if longer is None:
+        plan.pixels()
+        return _extended(fetch, image, plan, operation, step)
+    fetch.work.done[operation] += 1
+    return derived(fetch, image, Plan(source, longer))
+
+
+def _computed(
+    fetch: Fetch, image: Image.Image, operation: Operation, pixels: Pixels | None, mode: str = "RGB"
+) -> Image.Image | None:
+    """The pixels stay in their array until Pillow needs them, for the next step may be the kernel's too."""
+    if pixels is None:
+        return None
+    fetch.work.done[operation] += 1
+    return derived(fetch, image, Plan.of_pixels(pixels), mode)
+
+
+def _is_worth_it(fetch: Fetch, image: Image.Image, mode: str = "RGB") -> bool:
+    return image.height * image.width >= FEWEST_PIXELS and has_pixels_for_kernel(fetch, image, mode)
+
+
+def convert(fetch: Fetch, image: Image.Image, mode: str | None = None) -> Image.Image | None:
+    if "transparency" in image.info:
+        return None
+    if mode == "RGB" and image.mode in ("RGB", "L"):
+        plan = plan_of(image) or _plan_of_file(fetch, image)
+        return None if plan is None else derived(fetch, image, plan)
+    if mode == "HSV" and _is_worth_it(fetch, image) and (kernel := kernel_for(fetch, Operation.TO_HSV)):
+        return _computed(fetch, image, Operation.TO_HSV, kernel.to_hsv(pixels_of(image)), "HSV")
+    if mode == "RGB" and _is_worth_it(fetch, image, "HSV") and (kernel := kernel_for(fetch, Operation.FROM_HSV)):
+        return _computed(fetch, image, Operation.FROM_HSV, kernel.from_hsv(pixels_of(image)))
+    return None
+
+
+def copy(fetch: Fetch, image: Image.Image) -> Image.Image | None:
+    plan = _deferred_plan(fetch, image)
+    return None if plan is None else derived(fetch, image, plan)
+
+
+def tobytes(fetch: Fetch, image: Image.Image) -> bytes | None:
+    """This is also how numpy reads an image."""
+    plan = plan_of(image) if image.mode == "RGB" else None
+    return None if plan is None else plan.pixels().tobytes()
+
+
+def crop(fetch: Fetch, image: Image.Image, box: Any) -> Image.Image | None:
+    if not _is_sequence(box, 4):
+        return None
+    left, top, right, bottom = (int(round(edge)) for edge in box)  # noqa: RUF046 (numpy may round to a float.)
+    if not (0 <= left < right <= image.width and 0 <= top < bottom <= image.height):
+        return None
+    size = (bottom - top, right - left)
+    if Image.MAX_IMAGE_PIXELS is not None and size[0] * size[1] > Image.MAX_IMAGE_PIXELS:
+        return None
+    plan = _deferred_plan(fetch, image)
+    if plan is None or kernel_for(fetch, Operation.CROP) is None:
+        return None
+    return _extended(fetch, image, plan, Operation.CROP, lambda view: geometry.cropped(view, top, left, size))
+
+
+def transpose(fetch: Fetch, image: Image.Image, method: Image.Transpose) -> Image.Image | None:
+    flips = _FLIPS.get(method) if isinstance(method, int) else None
+    if flips is None:
+        return None
+    plan = _deferred_plan(fetch, image)
+    if plan is None or kernel_for(fetch, Operation.FLIP) is None:
+        return None
+    return _extended(fetch, image, plan, Operation.FLIP, lambda view: geometry.flipped(view, *flips))
+
+
+def resize(
+    fetch: Fetch,
+    image: Image.Image,
+    size: object,
+    resample: Image.Resampling | None = None,
+    box: object = None,
+    reducing_gap: float | None = None,
+) -> Image.Image | None:
+    resample = Image.Resampling.BICUBIC if resample is None else resample
+    new = _height_and_width(size)
+    if new is None or box is not None or reducing_gap is not None:
+        return None
+    if not isinstance(resample, int) or resample not in _INTERPOLATIONS or new == (image.height, image.width):
+        return None
+    plan = _deferred_plan(fetch, image)
+    if plan is None and max(new[0] * new[1], image.height * image.width) < FEWEST_PIXELS:
+        return None
+    if not has_pixels_for_kernel(fetch, image) or kernel_for(fetch, Operation.RESIZE) is None:
+        return None
+    plan = plan or Plan.of_pixels(pixels_of(image))
+    interpolation = _INTERPOLATIONS[resample]
+    return _extended(fetch, image, plan, Operation.RESIZE, lambda view: geometry.resized(view, new, interpolation))
+
+
+def filter(fetch: Fetch, image: Image.Image, filter: Any) -> Image.Image | None:
+    if isinstance(filter, type) and filter.__module__ == ImageFilter.__name__:
+        filter = filter()
+    if type(filter).__module__ != ImageFilter.__name__ or "filter" in vars(filter) or not _is_worth_it(fetch, image):
+        return None
+    if type(filter) is ImageFilter.GaussianBlur:
+        return _blur(fetch, image, filter.radius)
+    if isinstance(filter, ImageFilter.BuiltinFilter) and type(filter).filter is ImageFilter.BuiltinFilter.filter:
+        return _filter3(fetch, image, *filter.filterargs)
+    return None
+
+
+def _blur(fetch: Fetch, image: Image.Image, radius: Any) -> Image.Image | None:
+    deviations = (radius, radius) if isinstance(radius, int | float) else radius
+    if not _are_numbers(deviations, 2) or min(deviations) < 0:
+        return None
+    kernel = kernel_for(fetch, Operation.BLUR)
+    if kernel is None:
+        return None
+    return _computed(fetch, image, Operation.BLUR, kernel.blur(pixels_of(image), deviations))
+
+
+def _filter3(
+    fetch: Fetch, image: Image.Image, size: object, divisor: float, offset: float, weights: Sequence[float]
+) -> Image.Image | None:
+    if _height_and_width(size) != (3, 3) or not _are_numbers(weights, 9) or not _are_numbers((divisor, offset), 2):
+        return None
+    kernel = kernel_for(fetch, Operation.FILTER)
+    if kernel is None or abs(divisor) < 1 / _LARGEST_NUMBER:
+        return None
+    return _computed(fetch, image, Operation.FILTER, kernel.filter3(pixels_of(image), weights, divisor, offset))
+
+
+def transform(
+    fetch: Fetch,
+    image: Image.Image,
+    size: object,
+    method: object,
+    data: Any,
+    resample: Image.Resampling = Image.Resampling.NEAREST,
+    fill: int = 1,
+    fillcolor: float | tuple[float, ...] | str | None = None,
+) -> Image.Image | None:
+    """``rotate`` comes here too. Pillow itself ignores ``fill`` for an affine transform."""
+    new = _height_and_width(size)
+    if new is None or not isinstance(method, int) or method != Image.Transform.AFFINE or not _are_numbers(data, 6):
+        return None
+    operation = _AFFINE_OPERATIONS.get(resample) if isinstance(resample, int) else None
+    # The kernel copies the whole source first, which a small patch of it does not pay for.
+    if operation is None or 8 * new[0] * new[1] < image.height * image.width:
+        return None
+    colour = Image.new("RGB", (1, 1), 0 if fillcolor is None else fillcolor).tobytes()
+    if not _is_worth_it(fetch, image) or (kernel := kernel_for(fetch, operation)) is None:
+        return None
+    pixels = kernel.affine(pixels_of(image), new, data, operation is Operation.BICUBIC, colour)
+    return _computed(fetch, image, operation, pixels)
+
+
+METHODS: tuple[Callable[..., object], ...] = (convert, copy, tobytes, crop, transpose, resize, filter, transform)

@@ -1,0 +1,102 @@
+"""What the wrappers know about the thread that calls them: the fetch that it is in, if any."""
+
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TYPE_CHECKING
+
+from PIL import Image
+
+if TYPE_CHECKING:
+    from lit_prefetch.images._fusing.packing import Packer
+
+
+class Operation(Enum):
+    """What a wrapper can do. Each has a self-check and a counter. The values are their names in the report."""
+
+    DECODE = "decode"
+    CROP = "crop"
+    RESIZE = "resize"
+    FLIP = "flip"
+    BLUR = "Gaussian blur"
+    FILTER = "3 x 3 filter"
+    TO_HSV = "RGB to HSV"
+    FROM_HSV = "HSV to RGB"
+    BILINEAR = "bilinear affine"
+    BICUBIC = "bicubic affine"
+    TO_FLOATS = "conversion to floats"
+    NORMALIZE = "normalization"
+
+
+TENSOR_OPERATIONS = (Operation.TO_FLOATS, Operation.NORMALIZE)
+
+
+@dataclass
+class Work:
+    """Counters of what ran."""
+
+    done: Counter[Operation] = field(default_factory=Counter)
+    # How often a call was left to the library, by reason.
+    declined: Counter[str] = field(default_factory=Counter)
+    fetches: int = 0
+    packed_images: int = 0
+
+    def add(self, other: "Work") -> None:
+        self.done.update(other.done)
+        self.declined.update(other.declined)
+        self.fetches += other.fetches
+        self.packed_images += other.packed_images
+
+
+@dataclass
+class Fetch:
+    """One thread's loading of a batch, or of a part of one."""
+
+    # False if other code has replaced a function of Pillow's, whose effect a wrapper could skip.
+    pillow_is_intact: bool
+    packer: "Packer | None" = None
+    # In a self-check, the only operations that are on.
+    on_trial: tuple[Operation, ...] = ()
+    work: Work = field(default_factory=lambda: Work(fetches=1))
+    deferred: list[weakref.ref[Image.Image]] = field(default_factory=list)
+
+
+class _Current(threading.local):
+    fetch: Fetch | None = None
+    # Whether the loader that this thread works for has `fuse=False`.
+    turned_off = False
+    # Whether the latest file had several views cut from it.
+    several_views = False
+
+
+current = _Current()
+
+
+@contextmanager
+def entered(fetch: Fetch | None, turned_off: bool = False) -> Iterator[None]:
+    outer = (current.fetch, current.turned_off)
+    current.fetch = fetch
+    current.turned_off = turned_off
+    try:
+        yield
+    finally:
+        current.fetch, current.turned_off = outer
+
+
+def stock_libraries() -> AbstractContextManager[None]:
+    """Inside, the wrappers do nothing on this thread."""
+    return entered(None, turned_off=True)
+
+
+def _after_fork() -> None:
+    """A child that is forked during a fetch never reaches the end of it."""
+    current.fetch = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

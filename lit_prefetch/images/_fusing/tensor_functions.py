@@ -1,0 +1,129 @@
+"""What the wrappers of torchvision's conversion and normalization try first. With ``None``, its own function runs."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from lit_prefetch.images._fusing.deferred import pixels_of
+from lit_prefetch.images._fusing.packing import is_planar
+from lit_prefetch.images._fusing.pillow_methods import has_pixels_for_kernel
+from lit_prefetch.images._fusing.self_checks import kernel_for
+from lit_prefetch.images._fusing.state import Fetch, Operation
+from lit_prefetch.images._fusing.torchvision_internals import plain_tensor
+from lit_prefetch.images._kernel.native import Pixels
+
+_BYTES = np.tile(np.arange(256, dtype=np.float32), (3, 1))
+# v1 divides and v2 multiplies, which rounds differently.
+_V1_TABLE = _BYTES / np.float32(255)
+_V2_TABLE = _BYTES * np.float32(1 / 255)
+# A smaller standard deviation may be zero as a float32, which is for torchvision to refuse.
+_LEAST_DEVIATION = 1e-30
+
+
+def _new_floats(height: int, width: int, planar: bool) -> torch.Tensor:
+    strides = (height * width, width, 1) if planar else (1, 3 * width, 3)
+    return torch.empty_strided((3, height, width), strides, dtype=torch.float32, device="cpu")
+
+
+def _like(result: torch.Tensor, source: object) -> torch.Tensor:
+    kind = cast(type[torch.Tensor], type(source))
+    return result if kind is torch.Tensor else result.as_subclass(kind)
+
+
+def _to_floats(fetch: Fetch, pixels: Pixels, table: NDArray[np.float32], planar: bool) -> torch.Tensor | None:
+    kernel = kernel_for(fetch, Operation.TO_FLOATS)
+    if kernel is None:
+        return None
+    result = _new_floats(pixels.shape[0], pixels.shape[1], planar)
+    kernel.look_up(pixels, table, result.data_ptr(), planar)
+    fetch.work.done[Operation.TO_FLOATS] += 1
+    if fetch.packer is not None:
+        fetch.packer.note_conversion(result, pixels, table)
+    return result
+
+
+def to_tensor(fetch: Fetch, pic: Any) -> torch.Tensor | None:
+    if torch.get_default_dtype() != torch.float32:
+        return None
+    if isinstance(pic, Image.Image):
+        if not fetch.pillow_is_intact or min(pic.size) < 2 or not has_pixels_for_kernel(fetch, pic):
+            return None
+        return _to_floats(fetch, pixels_of(pic), _V1_TABLE, planar=True)
+    if type(pic) is not np.ndarray or pic.dtype != np.uint8 or pic.ndim != 3 or pic.shape[2] != 3:
+        return None
+    # torchvision warns of an array that is read-only.
+    if min(pic.shape) < 2 or not pic.flags.c_contiguous or not pic.flags.writeable:
+        return None
+    return _to_floats(fetch, pic, _V1_TABLE, planar=True)
+
+
+def _scaled(fetch: Fetch, image: object, dtype: object, table: NDArray[np.float32]) -> torch.Tensor | None:
+    """For bytes that are channels last, as those of a decoder or a Pillow image are."""
+    plain = plain_tensor(image)
+    if plain is None or plain.dtype != torch.uint8 or dtype is not torch.float32 or is_planar(plain) is not False:
+        return None
+    # `numpy()` would forbid resizing the tensor from then on.
+    pixels = cast(Pixels, np.from_dlpack(plain.permute(1, 2, 0)))
+    result = _to_floats(fetch, pixels, table, planar=False)
+    return None if result is None else _like(result, image)
+
+
+def convert_image_dtype(fetch: Fetch, image: object, dtype: object = torch.float32) -> torch.Tensor | None:
+    return _scaled(fetch, image, dtype, _V1_TABLE) if type(image) is torch.Tensor else None
+
+
+def to_dtype(fetch: Fetch, image: object, dtype: object = torch.float32, scale: bool = False) -> torch.Tensor | None:
+    return _scaled(fetch, image, dtype, _V2_TABLE) if scale is True else None
+
+
+def _three_numbers(values: Any) -> tuple[float, ...] | None:
+    if type(values) in (torch.Tensor, np.ndarray) and values.ndim == 1 and not getattr(values, "requires_grad", False):
+        values = values.tolist()
+    if type(values) not in (list, tuple) or len(values) not in (1, 3):
+        return None
+    if not all(isinstance(value, int | float) and abs(value) < 1 << 24 for value in values):
+        return None
+    return tuple(values) * (3 // len(values))
+
+
+def normalize_v2(fetch: Fetch, image: object, mean: object, std: object, inplace: bool = False) -> torch.Tensor | None:
+    plain = plain_tensor(image)
+    planar = None if plain is None or plain.dtype != torch.float32 else is_planar(plain)
+    if plain is None or planar is None:
+        return None
+    means, deviations = _three_numbers(mean), _three_numbers(std)
+    if means is None or deviations is None or min(map(abs, deviations)) < _LEAST_DEVIATION:
+        return None
+    constants = means + deviations
+    if inplace:  # torchvision does this itself, and keeps the tensor's version. The batch can still be packed.
+        if fetch.packer is not None:
+            fetch.packer.note_normalization(plain, plain, constants)
+        return None
+    kernel = kernel_for(fetch, Operation.NORMALIZE)
+    if kernel is None:
+        return None
+    _, height, width = plain.shape
+    result = _new_floats(height, width, planar)
+    kernel.normalize(plain.data_ptr(), height * width, constants, result.data_ptr(), planar)
+    fetch.work.done[Operation.NORMALIZE] += 1
+    if fetch.packer is not None:
+        fetch.packer.note_normalization(result, plain, constants)
+    return _like(result, image)
+
+
+def normalize(fetch: Fetch, tensor: object, mean: object, std: object, inplace: bool = False) -> torch.Tensor | None:
+    return normalize_v2(fetch, tensor, mean, std, inplace) if type(tensor) is torch.Tensor else None
+
+
+# By torchvision's version of the transforms, and its name for the function.
+FUNCTIONS: dict[tuple[str, str], Callable[..., object]] = {
+    ("v1", "to_tensor"): to_tensor,
+    ("v1", "convert_image_dtype"): convert_image_dtype,
+    ("v1", "normalize"): normalize,
+    ("v2", "to_dtype"): to_dtype,
+    ("v2", "normalize"): normalize_v2,
+}

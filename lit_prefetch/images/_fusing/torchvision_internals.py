@@ -1,0 +1,59 @@
+"""Where torchvision keeps the functions that we wrap. It is never imported here: a script that uses it has done so."""
+
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Place(NamedTuple):
+    """An attribute of a module, or an item of a dict."""
+
+    owner: object
+    key: object
+    function: Callable[..., Any]
+
+
+def functional(version: str) -> Any:
+    """The module of v1's or v2's functions, or ``None`` if it has not been imported."""
+    return sys.modules.get(
+        "torchvision.transforms.v2.functional" if version == "v2" else "torchvision.transforms.functional"
+    )
+
+
+def image_class() -> Any:
+    return getattr(sys.modules.get("torchvision.tv_tensors"), "Image", None)
+
+
+def plain_tensor(value: object) -> torch.Tensor | None:
+    """A plain tensor, or one on the memory of a ``tv_tensors.Image`` whose operations give plain tensors."""
+    if type(value) is torch.Tensor:
+        return value
+    settings = sys.modules.get("torchvision.tv_tensors._torch_function_helpers")
+    if settings is None or type(value) is not image_class() or settings._must_return_subclass():
+        return None
+    return value.as_subclass(torch.Tensor) if isinstance(value, torch.Tensor) else None
+
+
+def _is_torchvisions_own(function: object) -> bool:
+    package: ModuleType = sys.modules["torchvision"]
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_filename.startswith(os.path.dirname(str(package.__file__)))
+
+
+def places(version: str, name: str) -> list[Place]:
+    """v1's transforms look a function up in its module. v2's functions look a kernel up by the type of the input."""
+    module = functional(version)
+    function = getattr(module, name, None)
+    if function is None:
+        return []
+    if version == "v1":
+        found = [Place(module, name, function)]
+    else:
+        registry = getattr(getattr(module, "_utils", None), "_KERNEL_REGISTRY", {})
+        kernels = registry.get(function, {})
+        found = [Place(kernels, kind, kernels[kind]) for kind in (torch.Tensor, image_class()) if kind in kernels]
+    return [place for place in found if _is_torchvisions_own(place.function)]

@@ -1,0 +1,101 @@
+"""The kernel's operations on one whole image. Pixels are contiguous H x W x 3 bytes, and are never changed."""
+
+import ctypes
+from array import array
+from collections.abc import Sequence
+from ctypes import c_int64, c_void_p
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_prefetch._core.sample import Size
+
+_Pixels = NDArray[np.uint8]
+_Floats = NDArray[np.float32]
+
+_ARGUMENTS = {
+    "lp_blur": (c_int64, c_void_p, c_int64, c_int64, c_void_p, c_void_p),
+    "lp_filter3": (c_int64, c_void_p, c_int64, c_int64, c_void_p, c_void_p),
+    "lp_to_hsv": (c_int64, c_void_p, c_int64, c_void_p),
+    "lp_from_hsv": (c_int64, c_void_p, c_int64, c_void_p),
+    "lp_affine": (c_int64, c_void_p, c_int64, c_int64, c_void_p, c_int64, c_void_p, c_int64, c_int64, c_void_p),
+    "lp_look_up": (c_int64, c_int64, c_int64, c_void_p, c_void_p, c_void_p),
+    "lp_matches": (c_int64, c_int64, c_void_p, c_void_p, c_void_p),
+    "lp_normalize": (c_int64, c_int64, c_int64, c_void_p, c_void_p, c_void_p),
+}
+
+
+def _address(pixels: _Pixels) -> int:
+    if not pixels.flags.c_contiguous or pixels.dtype != np.uint8 or pixels.shape[-1] != 3:
+        raise ValueError(f"the kernel takes contiguous RGB bytes, not {pixels.dtype} of {pixels.shape}")
+    return pixels.ctypes.data
+
+
+def _table_address(table: _Floats) -> int:
+    if not table.flags.c_contiguous or table.dtype != np.float32 or table.size != 3 * 256:
+        raise ValueError(f"the kernel takes a contiguous table of 3 x 256 floats, not {table.dtype} of {table.shape}")
+    return table.ctypes.data
+
+
+def _packed(kind: str, numbers: Sequence[float], count: int) -> bytes:
+    if len(numbers) != count:
+        raise ValueError(f"the kernel takes {count} numbers here, not {len(numbers)}")
+    return array(kind, numbers).tobytes()
+
+
+class Operations:
+    """A method that makes an image gives ``None`` if the kernel declines. No image may be empty.
+
+    Floats are passed by address, and the caller vouches for 3 x H x W of them there for each image.
+    They are three planes if ``planar``, and else interleaved.
+    """
+
+    def __init__(self, functions: ctypes.CDLL, portable: bool) -> None:
+        self._c = functions
+        self._portable = portable
+        for name, arguments in _ARGUMENTS.items():
+            getattr(functions, name).argtypes = arguments
+
+    def blur(self, pixels: _Pixels, deviations: Sequence[float]) -> _Pixels | None:
+        """A Gaussian blur, with standard deviations across and down."""
+        out = np.empty_like(pixels)
+        numbers = _packed("f", deviations, 2)
+        done = self._c.lp_blur(self._portable, _address(pixels), *pixels.shape[:2], numbers, _address(out))
+        return out if done else None
+
+    def filter3(self, pixels: _Pixels, weights: Sequence[float], divisor: float, offset: float) -> _Pixels:
+        out = np.empty_like(pixels)
+        numbers = _packed("f", [*weights, divisor, offset], 11)
+        self._c.lp_filter3(self._portable, _address(pixels), *pixels.shape[:2], numbers, _address(out))
+        return out
+
+    def to_hsv(self, pixels: _Pixels) -> _Pixels:
+        out = np.empty_like(pixels)
+        self._c.lp_to_hsv(self._portable, _address(pixels), pixels.size // 3, _address(out))
+        return out
+
+    def from_hsv(self, pixels: _Pixels) -> _Pixels:
+        out = np.empty_like(pixels)
+        self._c.lp_from_hsv(self._portable, _address(pixels), pixels.size // 3, _address(out))
+        return out
+
+    def affine(self, pixels: _Pixels, size: Size, matrix: Sequence[float], cubic: bool, fill: bytes) -> _Pixels | None:
+        """``matrix`` takes a point of the result to one of the source. ``fill`` is the pixel for those outside it."""
+        out = np.empty((*size, 3), np.uint8)
+        source = (_address(pixels), *pixels.shape[:2])
+        sampling = (_packed("d", matrix, 6), cubic, _packed("B", fill, 3))
+        return out if self._c.lp_affine(self._portable, *source, *sampling, *size, _address(out)) else None
+
+    def look_up(self, pixels: _Pixels, table: _Floats, out: int, planar: bool) -> None:
+        """Write each channel's entry in a table of 3 x 256. ``pixels`` may also be a batch, N x H x W x 3."""
+        area = pixels.shape[-3] * pixels.shape[-2]
+        count = len(pixels) if pixels.ndim == 4 else 1
+        self._c.lp_look_up(count, area, planar, _address(pixels), _table_address(table), out)
+
+    def matches(self, pixels: _Pixels, table: _Floats, values: int, planar: bool) -> bool:
+        """Whether the floats have the very bits that ``look_up`` would write."""
+        return bool(self._c.lp_matches(pixels.size // 3, planar, _address(pixels), _table_address(table), values))
+
+    def normalize(self, values: int, area: int, constants: Sequence[float], out: int, planar: bool) -> None:
+        """``constants`` is the three means and then the three standard deviations."""
+        self._c.lp_normalize(self._portable, area, planar, values, _packed("f", constants, 6), out)

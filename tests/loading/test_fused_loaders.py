@@ -1,0 +1,116 @@
+"""Fusing under `Loader` and `Prefetcher`, and images that stay bytes until they are on the device."""
+
+import collections
+import gc
+
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from lit_prefetch import Loader, Prefetcher
+from lit_prefetch._loading.epochs import source_of
+from lit_prefetch._loading.source import PassRequest
+from lit_prefetch.images._fusing.packing import PackedImages, expand
+from lit_prefetch.images._fusing.state import Operation
+from tests.images.test_fuse import STATS, facts
+from tests.lightning.test_fusing import KEPT, Own, fixed, folder_of
+
+pytestmark = pytest.mark.usefixtures("forked")
+Sample = collections.namedtuple("Sample", "image label")
+
+
+def is_wrapped():
+    return hasattr(Image.Image.resize, "__wrapped__")
+
+
+def decodes(loader):
+    (fusing,) = loader._source.fusings()
+    return fusing.work.done[Operation.DECODE]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("fuse", [True, False])
+def test_loader_and_prefetcher(folder, workers, fuse):
+    data = folder_of(folder, fixed())
+    stock = facts(list(DataLoader(data, 5)))
+    for loader in (
+        Loader(data, 5, num_workers=workers, fuse=fuse),
+        Prefetcher(DataLoader(data, 5, num_workers=workers), "cpu", fuse=fuse),
+        Prefetcher(Loader(data, 5, num_workers=workers), "cpu", fuse=fuse),
+    ):
+        assert facts(list(loader)) == stock
+        assert decodes(loader) == (12 if fuse else 0)
+        assert not is_wrapped()
+
+
+def test_the_wrappers_go_with_the_last_loader_that_is_closed_or_dropped(folder):
+    data = folder_of(folder, fixed())
+    loaders = [Loader(data, 2), Prefetcher(DataLoader(data, 2), "cpu"), Loader(data, 2)]
+    for loader in loaders:
+        next(iter(loader))
+    del loader
+    loaders[0].close()
+    loaders[1].close()
+    assert is_wrapped()
+    loaders.clear()
+    gc.collect()
+    assert not is_wrapped()
+
+
+def test_a_wrong_kernel_setting_is_not_raised_inside_the_dataset(folder, monkeypatch):
+    monkeypatch.setenv("LIT_PREFETCH_KERNEL", "fast")
+    for loader in (Loader(folder_of(folder), 4), Prefetcher(DataLoader(folder_of(folder), 4), "cpu")):
+        with pytest.raises(ValueError, match=r"^LIT_PREFETCH_KERNEL must be"):
+            next(iter(loader))
+
+
+def for_a_device(loader):
+    """The batches as a pipeline to a GPU gets them."""
+    source = source_of(loader)
+    request = PassRequest(source.begin(), expands=True, iterator=source.iterator(expands=True))
+    batches = [item.batch() for item in source.open(request)]
+    source.release_wrappers()
+    return batches
+
+
+@pytest.mark.parametrize("kind", [DataLoader, Loader])
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("version", ["v1", "v1 in place", "v2"])
+def test_images_stay_bytes_for_the_device(folder, kind, workers, version):
+    floats = {
+        "v1": [v1.ToTensor(), v1.Normalize(*STATS), v1.Normalize([1], [3])],
+        "v1 in place": [v1.ToTensor(), v1.Normalize(*STATS, inplace=True)],
+        "v2": [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(*STATS)],
+    }
+    steps = v1.Compose([v1.Resize((64, 70)), *floats[version]])
+    data = folder_of(folder, lambda image: {"views": Sample(steps(image), 3)})
+    batches = for_a_device(kind(data, 11, num_workers=workers))
+    # Without workers, torch keeps v2's images channels last, which the table's lookup does not.
+    assert [type(batch[0]["views"].image) is PackedImages for batch in batches] == [version != "v2" or workers > 0] * 2
+    assert facts(expand(batches)) == facts(list(DataLoader(data, 11, num_workers=workers)))
+
+
+def test_any_other_reader_of_those_persistent_workers_gets_floats(folder):
+    loader = DataLoader(folder_of(folder, fixed()), 4, **KEPT)
+    packed = for_a_device(loader)
+    assert type(packed[0][0]) is PackedImages
+    assert facts(list(loader)) == facts(expand(packed))
+    assert facts(list(Prefetcher(loader, "cpu"))) == facts(expand(packed))
+
+
+def test_a_subclass_of_data_loader_sees_floats(folder):
+    class Doubling(DataLoader):
+        def __iter__(self):
+            return ([images * 2, labels] for images, labels in super().__iter__())
+
+    loader = Doubling(folder_of(folder, fixed()), 4, num_workers=2)
+    assert facts(for_a_device(loader)) == facts(list(loader))
+
+
+def test_images_of_two_sizes_give_torchs_error(folder):
+    data = Own(folder, v1.Compose([v1.Resize(64), v1.ToTensor()]))
+    with pytest.raises(RuntimeError, match=r"equal size|not resizable"):
+        list(Prefetcher(DataLoader(data, 4, num_workers=1), "cpu"))
