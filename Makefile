@@ -27,7 +27,7 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
-	$(CC) -O2 -Wall -Wextra -Werror -shared -fPIC -o /dev/null $(KERNEL)/*.c
+	for source in $(KERNEL)/*.c; do $(CC) -O2 -Wall -Wextra -Werror -c -o /dev/null $$source || exit 1; done
 
 bench: $(VENV)/.installed-dev
 	-$(VENV)/bin/pip install -q simplejpeg spdl turboloader
