@@ -93,6 +93,36 @@ def test_images_stay_bytes_for_the_device(folder, kind, workers, version):
     assert facts(expand(batches)) == facts(list(DataLoader(data, 11, num_workers=workers)))
 
 
+class Edited(Own):
+    """Some of its images are changed in place once they are floats, or are made anew."""
+
+    def __init__(self, root, erased, replaced):
+        super().__init__(root, fixed())
+        self.erased, self.replaced = erased, replaced
+
+    def __getitem__(self, index):
+        image, _ = super().__getitem__(index)
+        if index in self.erased:
+            image[:, 3:9, 60:] = float("nan")
+        return -image if index in self.replaced else image
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("erased", "replaced", "is_packed"),
+    [([4], [], True), ([0, 11], [1], True), ([], range(6), True), (range(6), [9], False), ([], range(12), False)],
+)
+def test_changed_images_travel_as_floats_beside_the_others(folder, workers, erased, replaced, is_packed):
+    data = Edited(folder, erased, replaced)
+    stock = facts(list(DataLoader(data, 12, num_workers=workers)))
+    (batch,) = for_a_device(DataLoader(data, 12, num_workers=workers))
+    assert (type(batch) is PackedImages) == is_packed
+    if is_packed:
+        assert batch.changed_rows.tolist() == sorted([*erased, *replaced])
+    assert facts([expand(batch)]) == stock
+    assert facts(list(Prefetcher(DataLoader(data, 12, num_workers=workers), "cpu"))) == stock
+
+
 def test_any_other_reader_of_those_persistent_workers_gets_floats(folder):
     loader = DataLoader(folder_of(folder, fixed()), 4, **KEPT)
     packed = for_a_device(loader)

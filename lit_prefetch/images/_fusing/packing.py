@@ -29,12 +29,19 @@ class PackedImages:
     # N x H x W x 3 bytes, and the 3 x 256 floats that they stand for.
     pixels: torch.Tensor
     table: torch.Tensor
+    # The positions of any images that the table does not give, and those images. Their rows of `pixels` mean nothing.
+    changed_rows: torch.Tensor | None = None
+    changed_images: torch.Tensor | None = None
 
     def expand(self) -> torch.Tensor:
-        return look_up(self.pixels, self.table, planar=True)
+        images = look_up(self.pixels, self.table, planar=True)
+        if self.changed_rows is not None and self.changed_images is not None:
+            images.index_copy_(0, self.changed_rows, self.changed_images)
+        return images
 
     def pin_memory(self) -> "PackedImages":
-        return PackedImages(self.pixels.pin_memory(), self.table.pin_memory())
+        pinned = {name: part.pin_memory() for name, part in vars(self).items() if part is not None}
+        return PackedImages(**pinned)
 
 
 def _is_packed(value: object) -> bool:
@@ -46,16 +53,26 @@ def expand(batch: object) -> Any:
     return map_leaves(lambda value: value.expand() if _is_packed(value) else value, batch, _is_packed)
 
 
-def _arrive(pixels: torch.Tensor, table: NDArray[np.float32], stays_packed: bool) -> PackedImages | torch.Tensor:
-    packed = PackedImages(pixels, torch.from_numpy(table.copy()))
+class _Parts(NamedTuple):
+    """``PackedImages`` before it is sent. Small parts are not tensors, for each tensor takes a file descriptor."""
+
+    pixels: torch.Tensor
+    table: NDArray[np.float32]
+    changed_rows: list[int]
+    changed_images: torch.Tensor | None
+
+
+def _arrive(parts: _Parts, stays_packed: bool) -> PackedImages | torch.Tensor:
+    rows = torch.tensor(parts.changed_rows, device="cpu") if parts.changed_rows else None
+    packed = PackedImages(parts.pixels, torch.from_numpy(parts.table.copy()), rows, parts.changed_images)
     return packed if stays_packed else packed.expand()
 
 
 class _InTransit:
     """What a worker process puts in a batch. Unpickling it gives the floats, or else ``PackedImages``."""
 
-    def __init__(self, pixels: torch.Tensor, table: NDArray[np.float32], stays_packed: bool) -> None:
-        self._arguments = (pixels, table, stays_packed)
+    def __init__(self, parts: _Parts, stays_packed: bool) -> None:
+        self._arguments = (parts, stays_packed)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, self._arguments
@@ -90,6 +107,21 @@ def is_planar(image: torch.Tensor) -> bool | None:
     if strides == (height * width, width, 1):
         return True
     return False if strides == (1, 3 * width, 3) else None
+
+
+def _stackable_images(values: Sequence[object]) -> list[torch.Tensor]:
+    """The values as plain tensors, if torch would stack them into a contiguous batch of float images. Else none."""
+    # Only in a worker does torch stack channels-last images into a contiguous batch.
+    layouts = (True,) if get_worker_info() is None else (True, False)
+    images: list[torch.Tensor] = []
+    for value in values:
+        image = plain_tensor(value)
+        if image is None or image.dtype != torch.float32 or is_planar(image) not in layouts:
+            return []
+        if images and image.shape != images[0].shape:
+            return []
+        images.append(image)
+    return images
 
 
 def _has_plain_containers(sample: object) -> bool:
@@ -128,39 +160,46 @@ class Packer:
             return False
         return _has_plain_containers(samples[0])
 
-    def _origin_if_unchanged(self, value: object, table: NDArray[np.float32] | None) -> _Origin | None:
-        """The tensor's origin, if each of its values is its pixel's entry in ``table``, or else in its own table."""
-        image, kernel = plain_tensor(value), library()
-        if image is None or kernel is None or image.dtype != torch.float32:
-            return None
-        planar = is_planar(image)
-        # Only in a worker does torch stack channels-last images into a contiguous batch.
-        if planar is None or (not planar and get_worker_info() is None):
-            return None
+    def _origin_of(self, image: torch.Tensor) -> _Origin | None:
         origin = self._origins.get(image.untyped_storage())
-        if origin is None or origin.pixels.shape[:2] != image.shape[1:]:
+        return origin if origin is not None and origin.pixels.shape[:2] == image.shape[1:] else None
+
+    def _unchanged_pixels(self, image: torch.Tensor, table: NDArray[np.float32]) -> Pixels | None:
+        """The pixels behind the image, if each of its values is its pixel's entry in ``table``."""
+        origin, kernel = self._origin_of(image), library()
+        if origin is None or kernel is None:
             return None
-        table = origin.final_table() if table is None else table
-        return origin if kernel.operations.matches(origin.pixels, table, image.data_ptr(), planar) else None
+        is_unchanged = kernel.operations.matches(origin.pixels, table, image.data_ptr(), image.is_contiguous())
+        return origin.pixels if is_unchanged else None
 
     def pack(self, values: Sequence[object]) -> object | None:
-        """What stands for the stack of ``values``, if each still equals its pixels' entries in one table."""
-        first = self._origin_if_unchanged(values[0], None)
+        """What stands for the stack of ``values``, if at least half still equal their pixels' entries in one table."""
+        images = _stackable_images(values)
+        first = next(filter(None, map(self._origin_of, images)), None)
         if first is None:
             return None
-        table, origins = first.final_table(), [first]
-        for value in values[1:]:
-            origin = self._origin_if_unchanged(value, table)
-            if origin is None or origin.pixels.shape != first.pixels.shape:
+        table = first.final_table()
+        unchanged: dict[int, Pixels] = {}
+        changed_rows: list[int] = []
+        for row, image in enumerate(images):
+            found = self._unchanged_pixels(image, table)
+            if found is None:
+                changed_rows.append(row)
+            else:
+                unchanged[row] = found
+            if 2 * len(changed_rows) > len(images):
                 return None
-            origins.append(origin)
-        pixels = bytes_for_collate((len(origins), *first.pixels.shape))
-        np.stack([origin.pixels for origin in origins], out=pixels.numpy())
+        pixels = bytes_for_collate((len(images), *first.pixels.shape))
+        rows = pixels.numpy()
+        for row, found in unchanged.items():
+            rows[row] = found
+        changed_images = stack_for_collate([images[row] for row in changed_rows]) if changed_rows else None
         if current.fetch is not None:
-            current.fetch.work.packed_images += len(origins)
+            current.fetch.work.packed_images += len(unchanged)
+        parts = _Parts(pixels, table, changed_rows, changed_images)
         if get_worker_info() is None:
-            return _arrive(pixels, table, stays_packed=True)
-        return _InTransit(pixels, table, self._stays_packed)
+            return _arrive(parts, stays_packed=True)
+        return _InTransit(parts, self._stays_packed)
 
 
 def packer_for(samples: object) -> Packer | None:
