@@ -130,6 +130,7 @@ static int ends_well(Decoder *decoder) {
     if (pending && (pending < JPEG_RST0 || pending > JPEG_RST0 + 7)) return pending == JPEG_EOI;
     decoder->rest = decoder->source.next_input_byte;
     decoder->rest_size = decoder->source.bytes_in_buffer;
+    if (scan_is_whole(decoder->rest, decoder->rest + decoder->rest_size)) return 1; /* The same answer, sooner. */
     decoder->source.next_input_byte = start_of_image;
     decoder->source.bytes_in_buffer = 2;
     decoder->skipping = 1;
