@@ -41,9 +41,9 @@ class Setting:
         if self.gpu:
             torch.cuda._sleep(cycles)
 
-    def stock_photos(self):
+    def stock_photos(self, *last_steps):
         floats = [t.ToTensor(), t.Normalize(Normalize().mean, Normalize().std)]
-        steps = t.Compose([t.RandomResizedCrop(self.size), t.RandomHorizontalFlip(), *floats])
+        steps = t.Compose([t.RandomResizedCrop(self.size), t.RandomHorizontalFlip(), *floats, *last_steps])
         return torchvision.datasets.ImageFolder(self.photos, steps)
 
     def fit(self, model, data, **options):

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import torch
 from lightning.pytorch import seed_everything
 from torch.utils.data import DataLoader, TensorDataset
+from torchvision.transforms import RandomErasing
 
 from benchmarks.gpu_check.common import Floats, Model
 from lit_prefetch import Loader, PrefetchCallback, PrefetchDataModule, Prefetcher
@@ -47,7 +48,8 @@ def races(setting):
 def fused_batches(setting):
     def batches(*callbacks):
         seed_everything(0, workers=True)
-        seen, loader = [], DataLoader(setting.stock_photos(), setting.batch, True, num_workers=2, pin_memory=True)
+        photos = setting.stock_photos(RandomErasing(0.1))  # Erased images travel as floats, beside the bytes.
+        seen, loader = [], DataLoader(photos, setting.batch, True, num_workers=2, pin_memory=True)
         model = Model(watch=lambda _, batch: seen.append(batch[0].clone()))
         setting.fit(model, loader, callbacks=list(callbacks), limit_train_batches=6)
         return seen

@@ -2,14 +2,19 @@
 
 import math
 import operator
+import os
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from multiprocessing.process import BaseProcess
 from types import FrameType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch.multiprocessing import get_sharing_strategy
 from torch.utils.data import DataLoader, get_worker_info
 
 _ITERATOR = "utils.data.dataloader._MultiProcessingDataLoaderIter"
@@ -18,7 +23,8 @@ _NEEDED = (
     "utils.data._utils.collate.collate utils.data._utils.collate.collate_tensor_fn "
     "utils.data._utils.collate.default_collate_fn_map utils.data._utils.signal_handling._remove_worker_pids "
     "utils.data._utils.fetch._MapDatasetFetcher.fetch utils.data._utils.fetch._IterableDatasetFetcher.fetch "
-    f"UntypedStorage._new_shared {_ITERATOR}._shutdown_workers {_ITERATOR}._next_data"
+    "UntypedStorage._new_shared UntypedStorage._get_shared_fd "
+    f"{_ITERATOR}._shutdown_workers {_ITERATOR}._next_data"
 )
 _ITERATOR_FIELDS = "_data_queue _persistent_workers _worker_pids_set _workers _workers_done_event _workers_status"
 
@@ -65,12 +71,18 @@ def collates_as_stock() -> bool:
     return kinds == [torch.Tensor] and functions[torch.Tensor] is stack_for_collate
 
 
-def bytes_for_collate(shape: tuple[int, ...]) -> torch.Tensor:
-    """An empty uint8 tensor. In a worker it is in shared memory, so that sending it copies nothing."""
-    if get_worker_info() is None:
-        return torch.empty(shape, dtype=torch.uint8, device="cpu")
-    storage = torch.UntypedStorage._new_shared(math.prod(shape))
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).view(shape)
+def bytes_for_collate(rows: Mapping[int, NDArray[np.uint8]], shape: tuple[int, ...]) -> torch.Tensor:
+    """A uint8 tensor with these rows. In a worker it is in shared memory, so that sending it copies nothing."""
+    in_worker = get_worker_info() is not None
+    size = math.prod(shape)
+    storage: Any = torch.UntypedStorage._new_shared(size) if in_worker else torch.UntypedStorage(size, device="cpu")
+    stacked = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).view(shape)
+    has_file = in_worker and sys.platform == "linux" and get_sharing_strategy() == "file_descriptor"
+    for number, row in rows.items():
+        # Writing to the file behind the memory saves a page fault, and the clearing of each page.
+        if not has_file or os.pwrite(storage._get_shared_fd(), row.data, number * row.nbytes) < row.nbytes:
+            stacked.numpy()[number] = row
+    return stacked
 
 
 def fetcher_of(iterator: Any) -> object:

@@ -2,6 +2,7 @@
 
 import collections
 import gc
+import os
 
 import pytest
 import torch
@@ -11,10 +12,12 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from lit_prefetch import Loader, Prefetcher
+from lit_prefetch._core.transfer import Transfer
 from lit_prefetch._loading.epochs import source_of
 from lit_prefetch._loading.source import PassRequest
 from lit_prefetch.images._fusing.packing import PackedImages, expand
 from lit_prefetch.images._fusing.state import Operation
+from tests.core.simulated_cuda import SimulatedCuda
 from tests.images.test_fuse import STATS, facts
 from tests.lightning.test_fusing import KEPT, Own, fixed, folder_of
 
@@ -121,6 +124,32 @@ def test_changed_images_travel_as_floats_beside_the_others(folder, workers, eras
         assert batch.changed_rows.tolist() == sorted([*erased, *replaced])
     assert facts([expand(batch)]) == stock
     assert facts(list(Prefetcher(DataLoader(data, 12, num_workers=workers), "cpu"))) == stock
+
+
+def test_each_part_of_a_packed_batch_is_copied_on_the_side_stream(folder, monkeypatch):
+    (batch,) = for_a_device(DataLoader(Edited(folder, [4], []), 12))
+    cuda = SimulatedCuda(monkeypatch)
+    arrived = []
+    Transfer(torch.device("cuda:0"), first=arrived.append).send(batch, seed=0)
+    (packed,) = arrived
+    assert [part.block.stream in cuda.side_streams for part in vars(packed).values()] == [True] * 4
+
+
+def _share_by_file_name(_):
+    torch.multiprocessing.set_sharing_strategy("file_system")
+
+
+def _write_half(_):
+    write = os.pwrite
+    os.pwrite = lambda file, data, offset: write(file, bytes(data)[: data.nbytes // 2], offset)
+
+
+@pytest.mark.parametrize("prepare_worker", [_share_by_file_name, _write_half])
+def test_packing_where_the_shared_memory_cannot_be_written_as_a_file(folder, prepare_worker):
+    data = folder_of(folder, fixed())
+    (batch,) = for_a_device(DataLoader(data, 12, num_workers=1, worker_init_fn=prepare_worker))
+    assert type(batch[0]) is PackedImages
+    assert facts([expand(batch)]) == facts(list(DataLoader(data, 12)))
 
 
 def test_any_other_reader_of_those_persistent_workers_gets_floats(folder):

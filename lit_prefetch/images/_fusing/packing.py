@@ -189,10 +189,7 @@ class Packer:
                 unchanged[row] = found
             if 2 * len(changed_rows) > len(images):
                 return None
-        pixels = bytes_for_collate((len(images), *first.pixels.shape))
-        rows = pixels.numpy()
-        for row, found in unchanged.items():
-            rows[row] = found
+        pixels = bytes_for_collate(unchanged, (len(images), *first.pixels.shape))
         changed_images = stack_for_collate([images[row] for row in changed_rows]) if changed_rows else None
         if current.fetch is not None:
             current.fetch.work.packed_images += len(unchanged)
