@@ -10,6 +10,7 @@ from lit_prefetch.images._fusing import wrappers
 from lit_prefetch.images._fusing.packing import Packer
 from lit_prefetch.images._fusing.state import Work, stock_libraries
 from lit_prefetch.images._kernel.choice import wanted_path
+from lit_prefetch.images.recycling import Spares, hold_spares
 
 # By key: who counts the work that worker processes report.
 _listeners: "weakref.WeakValueDictionary[int, Fusing]" = weakref.WeakValueDictionary()
@@ -44,6 +45,7 @@ class Fusing:
         self._key = id(self) if key is None else key
         self._lock = threading.Lock()
         self._release: weakref.finalize[[], Fusing] | None = None
+        self._spares: Spares | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fusing, (self.enabled, self._key)
@@ -55,6 +57,7 @@ class Fusing:
         """Call where a pass starts, in the process that reads the batches."""
         wanted_path()  # A wrong setting is raised here, and not inside a dataset's `try`.
         _listeners[self._key] = self
+        self._spares = hold_spares()
 
     @contextmanager
     def fetch(self, packer: Packer | None = None) -> Iterator[None]:
@@ -78,6 +81,7 @@ class Fusing:
                 self._release.atexit = False
 
     def release(self) -> None:
+        self._spares = None
         with self._lock:
             release, self._release = self._release, None
         if release is not None:

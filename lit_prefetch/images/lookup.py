@@ -2,10 +2,10 @@
 
 import math
 
-import numpy as np
 import torch
 
 from lit_prefetch.images._kernel.choice import library
+from lit_prefetch.images.recycling import empty_floats
 
 # Without the kernel, a batch is looked up in this many parts, which share one buffer of indices.
 _PARTS = 8
@@ -16,9 +16,8 @@ def look_up(pixels: torch.Tensor, table: torch.Tensor, planar: bool) -> torch.Te
     count, height, width, _ = pixels.shape
     shape = (count, 3, height, width) if planar else tuple(pixels.shape)
     if pixels.is_cpu and (kernel := library()) is not None:
-        values = np.empty(shape, np.float32)
-        kernel.operations.look_up(pixels.numpy(), table.numpy(), values.ctypes.data, planar)
-        out = torch.from_numpy(values)
+        out = empty_floats(shape)
+        kernel.operations.look_up(pixels.numpy(), table.numpy(), out.data_ptr(), planar)
     else:
         out = table.new_empty(shape)
         _look_up_in_torch(pixels, table, out, planar)
