@@ -52,11 +52,23 @@ class View(NamedTuple):
         return self.corner or (round((self.scaled[0] - self.size[0]) / 2), round((self.scaled[1] - self.size[1]) / 2))
 
 
+def _lies_within(start: int, length: int, end: int) -> bool:
+    return 0 <= operator.index(start) < start + operator.index(length) <= end
+
+
 def check_view(view: View, image: Size) -> None:
-    spans = zip((*view[:2], *view.window), (*view[2:4], *view.size), (*image, *view.scaled), strict=True)
-    if not all(0 <= operator.index(start) < start + operator.index(length) <= end for start, length, end in spans):
+    image_height, image_width = image
+    scaled_height, scaled_width = view.scaled
+    kept_height, kept_width = view.size
+    row, column = view.window
+    if not (
+        _lies_within(view.top, view.height, image_height)
+        and _lies_within(view.left, view.width, image_width)
+        and _lies_within(row, kept_height, scaled_height)
+        and _lies_within(column, kept_width, scaled_width)
+    ):
         raise ValueError(f"{view} does not lie within an image of {image}, or its size not within its scaled box")
-    if view.size[0] * view.size[1] > MAX_PIXELS:
+    if kept_height * kept_width > MAX_PIXELS:
         raise ValueError(f"an image of {image} would become {view.size}, past the limit of {MAX_PIXELS:,} pixels")
     filter_name(view.interpolation)
 

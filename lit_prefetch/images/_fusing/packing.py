@@ -152,7 +152,7 @@ class Packer:
     def note_normalization(self, result: torch.Tensor, source: torch.Tensor, constants: tuple[float, ...]) -> None:
         origin = self._origins.get(source.untyped_storage()) if self._origins else None
         if origin is not None:
-            longer = origin._replace(normalizations=(*origin.normalizations, constants))
+            longer = _Origin(origin.pixels, origin.table, (*origin.normalizations, constants))
             self._origins[result.untyped_storage()] = longer
 
     def may_pack(self, samples: object) -> bool:

@@ -35,8 +35,8 @@ _FLIPS = {
 }
 
 
-def _is_sequence(value: object, length: int) -> bool:
-    return type(value) in (tuple, list) and isinstance(value, Sequence) and len(value) == length
+def _is_sequence(value: Any, length: int) -> bool:
+    return type(value) in (tuple, list) and len(value) == length
 
 
 def _are_numbers(values: Any, length: int) -> bool:
@@ -55,12 +55,13 @@ def _height_and_width(size: Any) -> tuple[int, int] | None:
 def _plan_of_file(fetch: Fetch, image: Image.Image) -> Plan | None:
     """Defer an opened JPEG. Pillow would load it now, so it must be sure to decode without an error."""
     data = unread_jpeg(image)
-    if data is None or image.height * image.width > MAX_PIXELS or kernel_for(fetch, Operation.DECODE) is None:
+    width, height = image.size
+    if data is None or height * width > MAX_PIXELS or kernel_for(fetch, Operation.DECODE) is None:
         return None
     jpeg = decoder()
-    if jpeg is None or not jpeg.cannot_fail(data, (image.height, image.width)):
+    if jpeg is None or not jpeg.cannot_fail(data, (height, width)):
         return None
-    plan = Plan.of_picture(Picture(Encoded(data, "the image", Header(image.height, image.width, exif=b""))))
+    plan = Plan.of_picture(Picture(Encoded(data, "the image", Header(height, width, exif=b""))))
     mark_as_loaded(image)
     attach(fetch, image, plan)
     fetch.work.done[Operation.DECODE] += 1
@@ -76,9 +77,10 @@ def _deferred_plan(fetch: Fetch, image: Image.Image) -> Plan | None:
 
 def has_pixels_for_kernel(fetch: Fetch, image: Image.Image, mode: str = "RGB") -> bool:
     """Whether ``pixels_of`` gives what Pillow would work on, with no error."""
-    if image.mode != mode or not 0 < image.height * image.width <= MAX_PIXELS:
+    width, height = image.size
+    if image.mode != mode or not 0 < height * width <= MAX_PIXELS:
         return False
-    return is_decoded(image) or plan_of(image) is not None or _plan_of_file(fetch, image) is not None
+    return plan_of(image) is not None or is_decoded(image) or _plan_of_file(fetch, image) is not None
 
 
 def _extended(
@@ -135,8 +137,9 @@ def tobytes(fetch: Fetch, image: Image.Image) -> bytes | None:
 def crop(fetch: Fetch, image: Image.Image, box: Any) -> Image.Image | None:
     if not _is_sequence(box, 4):
         return None
-    left, top, right, bottom = (int(round(edge)) for edge in box)  # noqa: RUF046 (numpy may round to a float.)
-    if not (0 <= left < right <= image.width and 0 <= top < bottom <= image.height):
+    left, top, right, bottom = map(int, map(round, box))  # numpy may round to a float.
+    width, height = image.size
+    if not (0 <= left < right <= width and 0 <= top < bottom <= height):
         return None
     size = (bottom - top, right - left)
     if Image.MAX_IMAGE_PIXELS is not None and size[0] * size[1] > Image.MAX_IMAGE_PIXELS:

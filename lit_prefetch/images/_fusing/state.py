@@ -32,6 +32,9 @@ class Operation(Enum):
     TO_FLOATS = "conversion to floats"
     NORMALIZE = "normalization"
 
+    # Enum's own hash is a Python function, and each wrapped call looks its operation up several times.
+    __hash__ = object.__hash__
+
 
 TENSOR_OPERATIONS = (Operation.TO_FLOATS, Operation.NORMALIZE)
 

@@ -85,8 +85,9 @@ def _three_numbers(values: Any) -> tuple[float, ...] | None:
         values = values.tolist()
     if type(values) not in (list, tuple) or len(values) not in (1, 3):
         return None
-    if not all(isinstance(value, int | float) and abs(value) < 1 << 24 for value in values):
-        return None
+    for value in values:
+        if not isinstance(value, (int, float)) or not abs(value) < 1 << 24:
+            return None
     return tuple(values) * (3 // len(values))
 
 

@@ -31,10 +31,10 @@ def _address(pixels: _Pixels) -> int:
     return pixels.ctypes.data
 
 
-def _table_address(table: _Floats) -> int:
-    if not table.flags.c_contiguous or table.dtype != np.float32 or table.size != 3 * 256:
-        raise ValueError(f"the kernel takes a contiguous table of 3 x 256 floats, not {table.dtype} of {table.shape}")
-    return table.ctypes.data
+def _packed_table(table: _Floats) -> bytes:
+    if table.dtype != np.float32 or table.size != 3 * 256:
+        raise ValueError(f"the kernel takes a table of 3 x 256 floats, not {table.dtype} of {table.shape}")
+    return table.tobytes()
 
 
 def _packed(kind: str, numbers: Sequence[float], count: int) -> bytes:
@@ -90,11 +90,11 @@ class Operations:
         """Write each channel's entry in a table of 3 x 256. ``pixels`` may also be a batch, N x H x W x 3."""
         area = pixels.shape[-3] * pixels.shape[-2]
         count = len(pixels) if pixels.ndim == 4 else 1
-        self._c.lp_look_up(count, area, planar, _address(pixels), _table_address(table), out)
+        self._c.lp_look_up(count, area, planar, _address(pixels), _packed_table(table), out)
 
     def matches(self, pixels: _Pixels, table: _Floats, values: int, planar: bool) -> bool:
         """Whether the floats have the very bits that ``look_up`` would write."""
-        return bool(self._c.lp_matches(pixels.size // 3, planar, _address(pixels), _table_address(table), values))
+        return bool(self._c.lp_matches(pixels.size // 3, planar, _address(pixels), _packed_table(table), values))
 
     def normalize(self, values: int, area: int, constants: Sequence[float], out: int, planar: bool) -> None:
         """``constants`` is the three means and then the three standard deviations."""
