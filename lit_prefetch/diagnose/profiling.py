@@ -56,9 +56,7 @@ class Profile:
 
     trials: list[Trial]
     phases: dict[str, float]
-    # The config key that the worker count belongs to.
     count_key: str = "num_workers"
-    # What decoded the images, if they are ours.
     image_path: str | None = field(default=None, kw_only=True)
     of_data_loader: bool = field(default=False, kw_only=True)
 
@@ -77,10 +75,11 @@ class Profile:
         ]
         lines += ["", "Time for each sample, on one thread:"]
         lines += [f"  {name:<10}{value * 1000:>9.3f} ms{value / total:>6.0%}" for name, value in self.phases.items()]
-        lines += [f"Images go through {self.image_path}."] * bool(self.image_path)
+        if self.image_path:
+            lines.append(f"Images go through {self.image_path}.")
         if self.of_data_loader and best.worker_type != "thread":
             return "\n".join([*lines, "", f"Best: num_workers={best.num_workers}"])
-        kind = f" data.worker_type={best.worker_type}" * (best.worker_type in ("thread", "process"))
+        kind = f" data.worker_type={best.worker_type}" if best.worker_type in ("thread", "process") else ""
         return "\n".join([*lines, "", f"Best: data.{self.count_key}={best.num_workers}{kind}"])
 
 
