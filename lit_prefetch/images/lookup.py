@@ -5,19 +5,20 @@ import math
 import torch
 
 from lit_prefetch.images._kernel.choice import library
+from lit_prefetch.images._kernel.table import Table
 from lit_prefetch.images.recycling import empty_floats
 
 # Without the kernel, a batch is looked up in this many parts, which share one buffer of indices.
 _PARTS = 8
 
 
-def look_up(pixels: torch.Tensor, table: torch.Tensor, planar: bool) -> torch.Tensor:
+def look_up(pixels: torch.Tensor, table: torch.Tensor, planar: bool, formula: bytes | None = None) -> torch.Tensor:
     """From N x H x W x 3 to N x 3 x H x W, which is channels last in memory unless ``planar``."""
     count, height, width, _ = pixels.shape
     shape = (count, 3, height, width) if planar else tuple(pixels.shape)
     if pixels.is_cpu and (kernel := library()) is not None:
         out = empty_floats(shape)
-        kernel.operations.look_up(pixels.numpy(), table.numpy(), out.data_ptr(), planar)
+        kernel.operations.look_up(pixels.numpy(), Table(table.numpy(), formula), out.data_ptr(), planar)
     else:
         out = table.new_empty(shape)
         _look_up_in_torch(pixels, table, out, planar)

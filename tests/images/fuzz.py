@@ -33,6 +33,8 @@ def fuzz_operations(rng, operations):
     import numpy as np
     from PIL import Image, ImageFilter
 
+    from lit_prefetch.images._kernel.table import Table
+
     def side():
         return rng.choice([1, 2, 3, rng.randint(1, 40), rng.randint(1, 200)])
 
@@ -66,12 +68,16 @@ def fuzz_operations(rng, operations):
     for number, (found, by_pillow) in enumerate(results):
         assert wild or found is None or found.tobytes() == by_pillow().tobytes(), (number, size, radii, weights, matrix)
 
-    planar, table = rng.random() < 0.5, np.arange(768, dtype=np.float32)
+    planar, table = rng.random() < 0.5, Table.of_scaling(*numbers(2, 0.001, 255))
+    for _ in range(rng.randrange(3)):
+        table = table.normalized(numbers(6, 0.1, 1))
     floats, normalized = np.empty(pixels.size, np.float32), np.empty(pixels.size, np.float32)
     operations.look_up(pixels, table, floats.ctypes.data, planar)
+    entries = table.values()[range(3), pixels]
+    assert floats.tobytes() == (entries.transpose(2, 0, 1) if planar else entries).tobytes()
     operations.normalize(floats.ctypes.data, pixels.size // 3, numbers(6, 0.1, 1), normalized.ctypes.data, planar)
     assert operations.matches(pixels, table, floats.ctypes.data, planar)
-    floats[rng.randrange(floats.size)] += 1
+    floats.view(np.uint32)[rng.randrange(floats.size)] ^= 1
     assert not operations.matches(pixels, table, floats.ctypes.data, planar)
 
 

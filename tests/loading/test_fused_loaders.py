@@ -12,6 +12,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from lit_prefetch import Loader, Prefetcher
+from lit_prefetch._core.nesting import leaves
 from lit_prefetch._core.transfer import Transfer
 from lit_prefetch._loading.epochs import source_of
 from lit_prefetch._loading.source import PassRequest
@@ -132,7 +133,7 @@ def test_each_part_of_a_packed_batch_is_copied_on_the_side_stream(folder, monkey
     arrived = []
     Transfer(torch.device("cuda:0"), first=arrived.append).send(batch, seed=0)
     (packed,) = arrived
-    assert [part.block.stream in cuda.side_streams for part in vars(packed).values()] == [True] * 4
+    assert [part.block.stream in cuda.side_streams for part in leaves(packed)] == [True] * 4
 
 
 def _share_by_file_name(_):

@@ -1,13 +1,12 @@
 """Floats travel as bytes: a batch of images is sent as its pixels and a table, which is a quarter of its size."""
 
+import functools
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.utils.data import default_collate, get_worker_info
 
 from lit_prefetch._core.nesting import map_leaves
@@ -16,6 +15,7 @@ from lit_prefetch.images._fusing.state import current
 from lit_prefetch.images._fusing.torchvision_internals import plain_tensor
 from lit_prefetch.images._kernel.choice import library
 from lit_prefetch.images._kernel.native import Pixels
+from lit_prefetch.images._kernel.table import Table
 from lit_prefetch.images.lookup import look_up
 
 # Smaller images cost more to check than to send.
@@ -29,19 +29,21 @@ class PackedImages:
     # N x H x W x 3 bytes, and the 3 x 256 floats that they stand for.
     pixels: torch.Tensor
     table: torch.Tensor
+    # The CPU's faster way to the same floats: see `Table`.
+    formula: bytes | None = None
     # The positions of any images that the table does not give, and those images. Their rows of `pixels` mean nothing.
     changed_rows: torch.Tensor | None = None
     changed_images: torch.Tensor | None = None
 
     def expand(self) -> torch.Tensor:
-        images = look_up(self.pixels, self.table, planar=True)
+        images = look_up(self.pixels, self.table, planar=True, formula=self.formula)
         if self.changed_rows is not None and self.changed_images is not None:
             images.index_copy_(0, self.changed_rows, self.changed_images)
         return images
 
     def pin_memory(self) -> "PackedImages":
-        pinned = {name: part.pin_memory() for name, part in vars(self).items() if part is not None}
-        return PackedImages(**pinned)
+        pinned = {name: part.pin_memory() for name, part in vars(self).items() if torch.is_tensor(part)}
+        return PackedImages(formula=self.formula, **pinned)
 
 
 def _is_packed(value: object) -> bool:
@@ -57,14 +59,15 @@ class _Parts(NamedTuple):
     """``PackedImages`` before it is sent. Small parts are not tensors, for each tensor takes a file descriptor."""
 
     pixels: torch.Tensor
-    table: NDArray[np.float32]
+    table: Table
     changed_rows: list[int]
     changed_images: torch.Tensor | None
 
 
 def _arrive(parts: _Parts, stays_packed: bool) -> PackedImages | torch.Tensor:
     rows = torch.tensor(parts.changed_rows, device="cpu") if parts.changed_rows else None
-    packed = PackedImages(parts.pixels, torch.from_numpy(parts.table.copy()), rows, parts.changed_images)
+    table = torch.from_numpy(parts.table.values())
+    packed = PackedImages(parts.pixels, table, parts.table.formula, rows, parts.changed_images)
     return packed if stays_packed else packed.expand()
 
 
@@ -82,17 +85,12 @@ class _Origin(NamedTuple):
     """How a float tensor was made. Other code may have changed it since."""
 
     pixels: Pixels
-    table: NDArray[np.float32]
+    table: Table
     # The three means and three standard deviations of each normalization after the table.
     normalizations: tuple[tuple[float, ...], ...] = ()
 
-    def final_table(self) -> NDArray[np.float32]:
-        table = self.table
-        with np.errstate(all="ignore"):
-            for constants in self.normalizations:
-                means, deviations = np.array(constants, np.float32).reshape(2, 3, 1)
-                table = (table - means) / deviations
-        return table
+    def final_table(self) -> Table:
+        return functools.reduce(Table.normalized, self.normalizations, self.table)
 
 
 def is_planar(image: torch.Tensor) -> bool | None:
@@ -145,7 +143,7 @@ class Packer:
         self._stays_packed = stays_packed
         self._origins: weakref.WeakKeyDictionary[torch.UntypedStorage, _Origin] = weakref.WeakKeyDictionary()
 
-    def note_conversion(self, result: torch.Tensor, pixels: Pixels, table: NDArray[np.float32]) -> None:
+    def note_conversion(self, result: torch.Tensor, pixels: Pixels, table: Table) -> None:
         if pixels.size >= 3 * _FEWEST_PIXELS:
             self._origins[result.untyped_storage()] = _Origin(pixels, table)
 
@@ -164,7 +162,7 @@ class Packer:
         origin = self._origins.get(image.untyped_storage())
         return origin if origin is not None and origin.pixels.shape[:2] == image.shape[1:] else None
 
-    def _unchanged_pixels(self, image: torch.Tensor, table: NDArray[np.float32]) -> Pixels | None:
+    def _unchanged_pixels(self, image: torch.Tensor, table: Table) -> Pixels | None:
         """The pixels behind the image, if each of its values is its pixel's entry in ``table``."""
         origin, kernel = self._origin_of(image), library()
         if origin is None or kernel is None:

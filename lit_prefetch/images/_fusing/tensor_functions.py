@@ -5,7 +5,6 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from PIL import Image
 
 from lit_prefetch.images._fusing.deferred import pixels_of
@@ -15,11 +14,11 @@ from lit_prefetch.images._fusing.self_checks import kernel_for
 from lit_prefetch.images._fusing.state import Fetch, Operation
 from lit_prefetch.images._fusing.torchvision_internals import plain_tensor
 from lit_prefetch.images._kernel.native import Pixels
+from lit_prefetch.images._kernel.table import Table
 
-_BYTES = np.tile(np.arange(256, dtype=np.float32), (3, 1))
 # v1 divides and v2 multiplies, which rounds differently.
-_V1_TABLE = _BYTES / np.float32(255)
-_V2_TABLE = _BYTES * np.float32(1 / 255)
+_V1_TABLE = Table.of_scaling(factor=1, divisor=255)
+_V2_TABLE = Table.of_scaling(factor=1 / 255, divisor=1)
 # A smaller standard deviation may be zero as a float32, which is for torchvision to refuse.
 _LEAST_DEVIATION = 1e-30
 
@@ -34,7 +33,7 @@ def _like(result: torch.Tensor, source: object) -> torch.Tensor:
     return result if kind is torch.Tensor else result.as_subclass(kind)
 
 
-def _to_floats(fetch: Fetch, pixels: Pixels, table: NDArray[np.float32], planar: bool) -> torch.Tensor | None:
+def _to_floats(fetch: Fetch, pixels: Pixels, table: Table, planar: bool) -> torch.Tensor | None:
     kernel = kernel_for(fetch, Operation.TO_FLOATS)
     if kernel is None:
         return None
@@ -61,7 +60,7 @@ def to_tensor(fetch: Fetch, pic: Any) -> torch.Tensor | None:
     return _to_floats(fetch, pic, _V1_TABLE, planar=True)
 
 
-def _scaled(fetch: Fetch, image: object, dtype: object, table: NDArray[np.float32]) -> torch.Tensor | None:
+def _scaled(fetch: Fetch, image: object, dtype: object, table: Table) -> torch.Tensor | None:
     """For bytes that are channels last, as those of a decoder or a Pillow image are."""
     plain = plain_tensor(image)
     if plain is None or plain.dtype != torch.uint8 or dtype is not torch.float32 or is_planar(plain) is not False:

@@ -33,7 +33,7 @@
     }
 
 /* `native.py` has the same number. It changes with any exported function or the rows that one takes. */
-#define VERSION 2
+#define VERSION 3
 
 /* Rows of RGB bytes. Vector loads may run past a row, but never past `end`. */
 typedef struct {

@@ -19,7 +19,7 @@ Pixels = NDArray[np.uint8]
 # Whether Pillow resizes vertically first, from the height and width before and after.
 PassOrder = Callable[[int, int, int, int], bool]
 
-VERSION = 2
+VERSION = 3
 FOLDER = Path(__file__).parent
 _RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 _TURNS = {orientation: (orientation >= 5, *flips(orientation)) for orientation in range(1, 9)}

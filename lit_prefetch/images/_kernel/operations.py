@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._core.sample import Size
+from lit_prefetch.images._kernel.table import Table
 
 _Pixels = NDArray[np.uint8]
-_Floats = NDArray[np.float32]
 
 _ARGUMENTS = {
     "lp_blur": (c_int64, c_void_p, c_int64, c_int64, c_void_p, c_void_p),
@@ -19,8 +19,8 @@ _ARGUMENTS = {
     "lp_to_hsv": (c_int64, c_void_p, c_int64, c_void_p),
     "lp_from_hsv": (c_int64, c_void_p, c_int64, c_void_p),
     "lp_affine": (c_int64, c_void_p, c_int64, c_int64, c_void_p, c_int64, c_void_p, c_int64, c_int64, c_void_p),
-    "lp_look_up": (c_int64, c_int64, c_int64, c_void_p, c_void_p, c_void_p),
-    "lp_matches": (c_int64, c_int64, c_void_p, c_void_p, c_void_p),
+    "lp_look_up": (c_int64, c_int64, c_int64, c_int64, c_void_p, c_void_p, c_void_p, c_void_p),
+    "lp_matches": (c_int64, c_int64, c_int64, c_void_p, c_void_p, c_void_p, c_void_p),
     "lp_normalize": (c_int64, c_int64, c_int64, c_void_p, c_void_p, c_void_p),
 }
 
@@ -29,12 +29,6 @@ def _address(pixels: _Pixels) -> int:
     if not pixels.flags.c_contiguous or pixels.dtype != np.uint8 or pixels.shape[-1] != 3:
         raise ValueError(f"the kernel takes contiguous RGB bytes, not {pixels.dtype} of {pixels.shape}")
     return pixels.ctypes.data
-
-
-def _packed_table(table: _Floats) -> bytes:
-    if table.dtype != np.float32 or table.size != 3 * 256:
-        raise ValueError(f"the kernel takes a table of 3 x 256 floats, not {table.dtype} of {table.shape}")
-    return table.tobytes()
 
 
 def _packed(kind: str, numbers: Sequence[float], count: int) -> bytes:
@@ -86,15 +80,17 @@ class Operations:
         sampling = (_packed("d", matrix, 6), cubic, _packed("B", fill, 3))
         return out if self._c.lp_affine(self._portable, *source, *sampling, *size, _address(out)) else None
 
-    def look_up(self, pixels: _Pixels, table: _Floats, out: int, planar: bool) -> None:
-        """Write each channel's entry in a table of 3 x 256. ``pixels`` may also be a batch, N x H x W x 3."""
+    def look_up(self, pixels: _Pixels, table: Table, out: int, planar: bool) -> None:
+        """Write each byte's entry in the table. ``pixels`` may also be a batch, N x H x W x 3."""
         area = pixels.shape[-3] * pixels.shape[-2]
         count = len(pixels) if pixels.ndim == 4 else 1
-        self._c.lp_look_up(count, area, planar, _address(pixels), _packed_table(table), out)
+        self._c.lp_look_up(self._portable, count, area, planar, _address(pixels), table.entries, table.formula, out)
 
-    def matches(self, pixels: _Pixels, table: _Floats, values: int, planar: bool) -> bool:
+    def matches(self, pixels: _Pixels, table: Table, values: int, planar: bool) -> bool:
         """Whether the floats have the very bits that ``look_up`` would write."""
-        return bool(self._c.lp_matches(pixels.size // 3, planar, _address(pixels), _packed_table(table), values))
+        area = pixels.size // 3
+        source = (_address(pixels), table.entries, table.formula)
+        return bool(self._c.lp_matches(self._portable, area, planar, *source, values))
 
     def normalize(self, values: int, area: int, constants: Sequence[float], out: int, planar: bool) -> None:
         """``constants`` is the three means and then the three standard deviations."""
