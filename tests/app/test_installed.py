@@ -1,6 +1,7 @@
 """The product as users get it: installed elsewhere, from a wheel or from git."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -34,14 +35,21 @@ def source(tmp_path):
     return tmp_path / "source"
 
 
-@pytest.mark.parametrize("lacking", ["compiler", "headers"])
-def test_without_the_means_to_build_the_kernel_the_pixels_are_the_same(tmp_path, source, folder, lacking):
+@pytest.mark.parametrize(
+    ("lacking", "expected_path"),
+    [("compiler", "without the native kernel"), ("headers", r"^the native kernel \(.*\), without its JPEG decoder")],
+    ids=["compiler", "headers"],
+)
+def test_without_the_means_to_build_the_kernel_the_pixels_are_the_same(
+    tmp_path, source, folder, lacking, expected_path
+):
     (tmp_path / "jpeglib.h").write_text("#error no such file")
     environment = {"CC": "/no/compiler"} if lacking == "compiler" else {"CFLAGS": f"-I{tmp_path}"}
     run("-m", "pip", "install", "--no-deps", "--target", "site", source, env=environment)
     done = run("-c", PIXELS, env={"PYTHONPATH": str(tmp_path / "site")})
     pixels, home, path = done.stdout.splitlines()
-    assert home.startswith(str(tmp_path / "site")) and "without the native kernel" in path
+    assert home.startswith(str(tmp_path / "site"))
+    assert re.search(expected_path, path)
     assert done.stderr.count("libjpeg-dev") == 1
     batches = Loader(ImageFolder(folder, RandomResizedCrop(24)), 4, seed=0)
     assert pixels == str([zlib.crc32(images.numpy().tobytes()) for images, _ in batches])
