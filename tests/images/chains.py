@@ -67,6 +67,12 @@ def _radius(rng):
     return rng.choice([0, 1, 2, rng.uniform(0.1, 2), rng.uniform(0.1, 2), rng.uniform(0, 20)])
 
 
+def _blurred(image, radius):
+    if 0 in image.size:  # Pillow 10.3 reads out of bounds there, and may crash.
+        return image
+    return image.filter(ImageFilter.GaussianBlur(radius))
+
+
 def _kernel(rng):
     number = rng.choice([lambda: rng.randint(-3, 9), lambda: rng.uniform(-1, 2)])
     return ImageFilter.Kernel((3, 3), [number() for _ in range(9)], rng.choice([None, 1, 7, -2.5]), number())
@@ -100,8 +106,8 @@ GEOMETRY = [
     lambda rng, image: image.transpose(rng.choice([0, 1, 3, *Image.Transpose])),
 ]
 NATIVE = [
-    lambda rng, image: image.filter(ImageFilter.GaussianBlur(_radius(rng))),
-    lambda rng, image: image.filter(ImageFilter.GaussianBlur((_radius(rng), _radius(rng)))),
+    lambda rng, image: _blurred(image, _radius(rng)),
+    lambda rng, image: _blurred(image, (_radius(rng), _radius(rng))),
     lambda rng, image: image.filter(getattr(ImageFilter, rng.choice(BUILT_IN_FILTERS))),
     lambda rng, image: image.filter(_kernel(rng)),
     lambda rng, image: image.rotate(rng.uniform(-180, 180), _resample(rng), rng.random() < 0.3, fillcolor=_fill(rng)),

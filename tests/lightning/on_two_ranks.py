@@ -152,13 +152,19 @@ def node_cache():
     Path(f"cached.{rank}.json").write_text(json.dumps([data.cache.get(n) is not None for n in range(len(data))]))
 
 
-def model_parallel():
-    for name, sizes in (("tensor", (1, 2)), ("fsdp2", (2, 1))):
-        for data in (module(Numbers(8, True)), DataLoader(Numbers(8, True), 2, True)):
-            seed_everything(0)
-            strategy = ModelParallelStrategy(data_parallel_size=sizes[0], tensor_parallel_size=sizes[1])
-            runner = trainer(strategy=strategy, devices=2, callbacks=[PrefetchCallback()])
-            runner.fit(Sharded(f"{name}-{type(data).__name__}"), data)
+def _model_parallel(name, **sizes):
+    for data in (module(Numbers(8, True)), DataLoader(Numbers(8, True), 2, True)):
+        seed_everything(0)
+        runner = trainer(strategy=ModelParallelStrategy(**sizes), devices=2, callbacks=[PrefetchCallback()])
+        runner.fit(Sharded(f"{name}-{type(data).__name__}"), data)
+
+
+def tensor_parallel():
+    _model_parallel("tensor", data_parallel_size=1, tensor_parallel_size=2)
+
+
+def fsdp2():
+    _model_parallel("fsdp2", data_parallel_size=2, tensor_parallel_size=1)
 
 
 def agreement():

@@ -3,6 +3,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
 from lit_prefetch import PrefetchDataModule
 from tests.helpers import ROOT, Recorder, flat, free_port, ids, run, trainer, write_image_records
@@ -56,12 +57,18 @@ def test_ddp(folder):
     assert len(both("uneven_callback", "train")) == 20 and warned("uneven_callback", "5 samples on rank 1")
 
 
-def test_tensor_parallel_fsdp2_and_agreement(folder):
-    run(SCRIPT, "ddp", 1, "exact", "model_parallel", "agreement")
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 on the CPU")
+def test_fsdp2():
+    run(SCRIPT, "ddp", 1, "exact", "fsdp2")
+    for kind in ("PrefetchDataModule", "DataLoader"):
+        assert both(f"fsdp2-{kind}", "train") == sorted(list(range(8)) * 2)
+
+
+def test_tensor_parallel_and_agreement(folder):
+    run(SCRIPT, "ddp", 1, "exact", "tensor_parallel", "agreement")
     for kind in ("PrefetchDataModule", "DataLoader"):
         first, second = results(f"tensor-{kind}")
         assert first["train"] == second["train"] and sorted(flat(first["train"])) == sorted(list(range(8)) * 2)
-        assert both(f"fsdp2-{kind}", "train") == sorted(list(range(8)) * 2)
     for rank in results("agreement"):
         assert rank["votes"] == [[True, True], [True, False], [False, False]]
         assert "the ranks see different data" in rank["error"] and rank["requeued"] == [5]

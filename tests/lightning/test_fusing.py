@@ -7,6 +7,7 @@ import timm.data
 import torch
 from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
+from lightning_utilities.core.imports import RequirementCache
 from PIL import Image
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -260,9 +261,9 @@ def test_whoever_else_reads_the_persistent_workers_gets_floats(folder):
     assert run([PrefetchCallback()]) == run([])
 
 
-def test_a_resumed_run(folder):
+def test_a_resumed_run(folder, tmp_path_factory):
     def run(ours):
-        saver = ModelCheckpoint(".", f"{len(ours)}")
+        saver = ModelCheckpoint(tmp_path_factory.mktemp("checkpoints"))
         fit(
             DataLoader(folder_of(folder), 4, True, **KEPT),
             ours,
@@ -272,7 +273,10 @@ def test_a_resumed_run(folder):
         )
         return fit(DataLoader(folder_of(folder), 4, True, **KEPT), ours, checkpoint=saver.best_model_path, max_epochs=3)
 
-    assert run([PrefetchCallback()]) == run([])
+    # An older Lightning starts a resumed loader twice, and so draws another shuffle. Under the callback it does not.
+    starts_once = RequirementCache("lightning>=2.5.3")
+    unfused = [] if starts_once else [PrefetchCallback(fuse=False)]
+    assert run([PrefetchCallback()]) == run(unfused)
 
 
 def test_a_damaged_file_gives_stocks_error_or_timms_way_round(folder):

@@ -104,7 +104,8 @@ def draws():
         return int(sample_rng().bit_generator.random_raw()) >> 1
 
     def noise(batch):
-        return torch.randint(1 << 30, (1,)).item()
+        # Versions of torch differ on whether `randint(1 << 30)` takes 32 or 64 bits from the generator.
+        return torch.randint(1 << 62, (1,)).item() % (1 << 30)
 
     return {
         "sample_rng": plain(list(Loader(Calls(raw, 4), 2, seed=5))),
