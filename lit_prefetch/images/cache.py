@@ -1,5 +1,6 @@
 """Decoded images kept in shared memory, within a budget."""
 
+import ctypes
 import mmap
 import os
 import struct
@@ -20,12 +21,16 @@ from lit_prefetch.images.decode import Decoded
 _NAME, _USED, _OFFSETS = 0, 1, 2
 # Before each image: its stored height and width, its orientation, its full upright size, and its reduction.
 _ENTRY = struct.Struct("6i")
+_CLOSE_ON_EXEC = 1  # Linux's MFD_CLOEXEC.
 
 
 def _nameless_file() -> int:
     """Memory that no name keeps alive, so it is freed with its last process, however that ends."""
-    with suppress(AttributeError, OSError):  # Unlike /dev/shm, this is not capped at a container's 64 MB.
-        return os.memfd_create("lit_prefetch cache")
+    # Unlike /dev/shm, this is not capped at a container's 64 MB. conda's Python has no `os.memfd_create`.
+    with suppress(AttributeError):
+        descriptor: int = ctypes.CDLL(None).memfd_create(b"lit_prefetch cache", _CLOSE_ON_EXEC)
+        if descriptor >= 0:
+            return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
@@ -50,8 +55,10 @@ class ImageCache:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Any other copy is a dataset of its own, whose records may come to differ.
-        for_a_child = context.get_spawning_popen() is not None and self._words is not None
-        return ImageCache, (self.budget, self._count, reduction.DupFd(self._descriptor) if for_a_child else None)
+        if context.get_spawning_popen() is None or self._words is None:
+            return ImageCache, (self.budget, self._count)
+        # A worker maps as much as this process does, which is more than its budget if the ranks have pooled theirs.
+        return ImageCache, (len(self._memory) - self._start, self._count, reduction.DupFd(self._descriptor))
 
     def attach(self, descriptor: int, budget: int) -> None:
         """Map the file, grown to ``budget`` or as near to it as the system allows. Pages cost nothing until written."""
