@@ -126,6 +126,7 @@ def fit(seed, how):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("LIT_PREFETCH_TEST_ROUNDS", 20))))
+@pytest.mark.usefixtures("forked")
 def test_the_batches_are_stocks(seed):
     with nothing_left():
         assert plain_loop(Loader, seed) == plain_loop(data.DataLoader, seed)

@@ -44,6 +44,7 @@ def test_preview_shows_the_batch_and_its_labels(folder):
         diagnose.preview(Own())
 
 
+@pytest.mark.usefixtures("forked")
 def test_preview_takes_lists_of_images(folder):
     views = PrefetchDataModule(ImageFolder(folder, Views([CenterCrop(96), CenterCrop(48)])), batch_size=2)
     ragged = PrefetchDataModule(val=ImageFolder(folder), batch_size=4, collate_fn=lambda b: tuple(zip(*b, strict=True)))

@@ -1,7 +1,9 @@
 import json
+import sys
 from pathlib import Path
 
 import pytest
+from lightning_utilities.core.imports import RequirementCache
 
 from tests.helpers import ROOT, run, write_image_records
 
@@ -101,6 +103,8 @@ def test_every_example_runs(example):
     }
     if "dali" in example:
         pytest.importorskip("nvidia.dali")
+    if "hydra" in example and sys.version_info >= (3, 14) and not RequirementCache("hydra-core>=1.4"):
+        pytest.skip("on this Python, Hydra 1.3 cannot start any app that does not work around it")
     done = run(ROOT / "examples" / example, *arguments.get(example, []))
     assert ("epoch 2: loss" if example == "plain_loop.py" else "lit_prefetch: training was") in done.stdout
 

@@ -155,6 +155,7 @@ def test_without_dali_the_error_says_what_to_install(monkeypatch):
         ours()
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_forked_worker_does_not_collect_an_inherited_pipeline():
     """Its destructor would wait for threads that the child does not have."""
     gc.disable()

@@ -117,12 +117,14 @@ def test_neighbours_are_read_together(server):
     assert len(server.requests) == 3
 
 
+@pytest.mark.usefixtures("forked")
 def test_a_worker_process_has_all_the_reads_of_a_batch_under_way(server):
     data, together = ImageFolder(f"{server.url}/photos", lambda image: image.size), threading.Barrier(4, timeout=20)
     server.fault = lambda *_: (together.wait(), None)[1]
     assert len(epoch(data, num_workers=1, worker_type="process")) == 3 and not together.broken
 
 
+@pytest.mark.usefixtures("forked")
 def test_the_disk_cache_keeps_its_budget_and_ignores_what_is_damaged(server, tmp_path):
     expected, data = epoch(DATASETS["folder"](server.root)), DATASETS["folder"](server.url, disk_cache="20kB")
     assert epoch(data, worker_type="process") == expected
