@@ -21,12 +21,12 @@ multiprocessing.set_forkserver_preload(["torch", "lightning.pytorch"])
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Each test has its own working directory, cache, environment and seed."""
-    environment = dict(os.environ)
     monkeypatch.chdir(tmp_path)
     os.environ["LIT_PREFETCH_CACHE"] = str(tmp_path / "cache")
     os.environ["OMP_NUM_THREADS"] = "1"
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "LIT_PREFETCH"):
         os.environ.pop(name, None)
+    environment = dict(os.environ)
     for name in ("lightning.pytorch", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)
     # A job started in the background inherits an ignored SIGINT, and Lightning leaves one after a Ctrl-C.
@@ -44,7 +44,9 @@ def isolated(tmp_path, monkeypatch):
                 setattr(kind, name, members[name])
             elif name in vars(kind):
                 delattr(kind, name)
-    os.environ.clear()
+    # Not `clear()`: adding each variable again may move the environment under a thread of DALI's that is in `getenv`.
+    for name in os.environ.keys() - environment.keys():
+        del os.environ[name]
     os.environ.update(environment)
 
 
