@@ -28,7 +28,7 @@ from lit_prefetch._loading.source import (
     is_stateful,
     length_of,
 )
-from lit_prefetch._loading.user_fusing import UserLoaderFusing
+from lit_prefetch._loading.user_fusing import UserLoaderFusing, data_loaders
 from lit_prefetch._workers import liveness
 from lit_prefetch._workers.fusing import Fusing
 
@@ -44,6 +44,11 @@ def _is_one_shot(loader: object) -> bool:
 def _prefetches(loader: object) -> bool:
     is_dali = any(kind.__module__.startswith("nvidia.dali") for kind in type(loader).__mro__)
     return is_dali or getattr(type(loader), "reads_ahead", False) is True
+
+
+def _has_persistent_workers(loader: object) -> bool:
+    """A wrapper, such as timm's, may not pass on the attributes of the ``DataLoader`` inside it."""
+    return any(getattr(inner, "persistent_workers", False) for inner in (loader, *data_loaders(loader)))
 
 
 def _draws_nothing(loader: object) -> bool:
@@ -66,7 +71,7 @@ class ForeignSource(BatchSource):
         self._loader, self.name = loader, describe(loader)
         self.stateful = is_stateful(loader)
         self.prefetches, self.one_shot = _prefetches(loader), _is_one_shot(loader)
-        shared = hasattr(loader, "__next__") or self.stateful or bool(getattr(loader, "persistent_workers", False))
+        shared = hasattr(loader, "__next__") or self.stateful or _has_persistent_workers(loader)
         self.shares_iterator = shared and not self.one_shot
         self._opened = 0
         self._fused = UserLoaderFusing(loader, self.prefetches)

@@ -47,6 +47,23 @@ def test_an_iterator_that_resets_itself_starts_over():
     assert list(itertools.islice(prefetcher, 2)) == [0, 1] and list(prefetcher) == list(range(9))
 
 
+def test_a_second_pass_over_a_wrapper_around_persistent_workers_gets_every_batch():
+    class Wrapper:
+        """As timm's, which does not pass `persistent_workers` on."""
+
+        def __init__(self):
+            self.loader = DataLoader(Numbers(40), 2, num_workers=2, persistent_workers=True)
+
+        def __iter__(self):
+            yield from self.loader
+
+    with Prefetcher(Wrapper(), "cpu", depth=None) as prefetcher:
+        for _ in range(5):
+            earlier = iter(prefetcher)
+            next(earlier)
+            assert flat(prefetcher) == list(range(40))
+
+
 def test_a_break_leaves_nothing():
     prefetcher = Prefetcher(DataLoader(Numbers(99), num_workers=2), "cpu", device_transform=abs)
     with nothing_left():
