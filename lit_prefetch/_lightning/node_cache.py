@@ -3,14 +3,16 @@
 from lit_prefetch._core.traits import has_trait
 from lit_prefetch._lightning.collectives import Collectives
 from lit_prefetch._workers import inspection
-from lit_prefetch.datasets import ImageRecords
+from lit_prefetch.datasets.image_records import ImageRecords, image_reader
 
 
-def _identity(data: ImageRecords) -> object:
-    """Equal only for the same records. A fingerprint alone leaves out where they are."""
-    if not len(data) or not has_trait(data.records, "known_code"):
+def _identity(dataset: ImageRecords) -> object:
+    """Return a value that is equal only for the same records. A fingerprint alone leaves out where they are."""
+    records = image_reader(dataset).records
+    if not len(records) or not has_trait(records, "known_code"):
         return None
-    return type(data).__name__, len(data), data.fingerprint(), data.sample_path(0), data.sample_path(len(data) - 1)
+    ends = (dataset.sample_path(0), dataset.sample_path(len(records) - 1))
+    return type(dataset).__name__, len(records), records.fingerprint(), ends
 
 
 def share_caches(loader: object, ranks: Collectives) -> None:
@@ -18,7 +20,11 @@ def share_caches(loader: object, ranks: Collectives) -> None:
     dataset = getattr(loader, "dataset", None)
     roots = dataset.values() if type(dataset) is dict else [dataset]
     images = {id(part): part for root in roots for part in inspection.parts(root) if isinstance(part, ImageRecords)}
-    own = [(data.cache, key) for data in images.values() if data.cache is not None and (key := _identity(data))]
+    own = []
+    for part in images.values():
+        cache = image_reader(part).cache
+        if cache is not None and (key := _identity(part)):
+            own.append((cache, key))
     everyones = [entry for rank in ranks.gather([(key, *cache.offer()) for cache, key in own]) for entry in rank]
     if not everyones:
         return

@@ -7,7 +7,7 @@ from lit_prefetch._core.stats import StageStats
 from lit_prefetch._loading.user_fusing import data_loaders
 from lit_prefetch._workers import inspection
 from lit_prefetch._workers.fusing import Fusing
-from lit_prefetch.datasets import ImageRecords
+from lit_prefetch.datasets.image_records import ImageRecords, image_reader
 from lit_prefetch.images._fusing.state import TENSOR_OPERATIONS, Operation, Work
 from lit_prefetch.images._fusing.wrappers import UNSUITED
 from lit_prefetch.images._kernel.choice import decoder, path_in_use, wanted_path
@@ -53,7 +53,7 @@ def advice(stats: StageStats, loader: object, cpus: int, overlaps: bool, fusings
         return "leave fuse on, which gives the same batches sooner if the dataset uses Pillow"
     if (images or work.done or work.declined) and wanted_path() != "pillow" and decoder() is None:
         return f"build the whole image kernel, as images went through {path_in_use()}"
-    if any(part.cache is None for part in images):
+    if any(image_reader(part).cache is None for part in images):
         return "keep decoded images in memory, with cache='8GB' or what fits"
     return "find the slow part with lit_prefetch.diagnose.profile; if it is I/O, use more workers than CPUs"
 

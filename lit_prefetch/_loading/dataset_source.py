@@ -26,7 +26,7 @@ from lit_prefetch._workers.fetch import Fetcher
 from lit_prefetch._workers.fusing import Fusing
 from lit_prefetch.datasets.base import BuiltIn
 from lit_prefetch.samplers.foreign import Foreign
-from lit_prefetch.samplers.order import inputs_mark
+from lit_prefetch.samplers.planner import Planner
 
 
 class DatasetSource(CursorSource):
@@ -70,7 +70,7 @@ class DatasetSource(CursorSource):
 
     def needs_inline(self) -> bool:
         """Such a sampler is drawn with the process's numpy and ``random`` seeded, which only this thread may do."""
-        return self.settings.order.is_lazy()
+        return Planner(self.settings.order).is_lazy()
 
     def user_code(self) -> list[object]:
         return [self.settings.dataset, self.settings.collate_fn] if self.runs_user_code_in_process() else []
@@ -130,11 +130,11 @@ class DatasetSource(CursorSource):
 
     def appearance(self, transform: object) -> object:
         settings = self.settings
-        if self.prefetches or self.is_stream() or self.changes_by_epoch() or not settings.order.is_pure():
+        if self.prefetches or self.is_stream() or self.changes_by_epoch() or not Planner(settings.order).is_pure():
             return None
         if not self.is_settled() or not (settings.persistent_workers is True or has_trait(transform, "known_code")):
             return None
-        order = inputs_mark(settings.order, settings.dataset), inspection.appearance(settings.order)
+        order = Planner(settings.order).cache_key(settings.dataset), inspection.appearance(settings.order)
         return (
             self._look(),
             inspection.appearance(transform),

@@ -14,7 +14,8 @@ from lit_prefetch._workers.engine import Engine
 from lit_prefetch._workers.fetch import BatchTask, Failure
 from lit_prefetch.samplers import Mixture
 from lit_prefetch.samplers.foreign import Foreign
-from lit_prefetch.samplers.order import EpochSpec, GlobalBatch, Order, cutting_spec, inputs_mark, plan_epoch
+from lit_prefetch.samplers.order import EpochSpec, GlobalBatch, Order
+from lit_prefetch.samplers.planner import Planner
 
 
 def _mark(spans: Iterable[GlobalBatch]) -> int:
@@ -41,7 +42,7 @@ class IndexedPasses:
 
     def _spec(self, cursor: Cursor) -> tuple[EpochSpec, object]:
         settings, dataset = self._settings, self._settings.dataset
-        if settings.order.is_pure() and not isinstance(dataset, Sized):
+        if Planner(settings.order).is_pure() and not isinstance(dataset, Sized):
             raise TypeError(f"{type(dataset).__name__} has no __len__; add one, or pass a torch sampler")
         values = (self._coordinates.seed_of(cursor), cursor.epoch, settings.batch_size or 1, *self._coordinates.ranks)
         key = (id(dataset), isinstance(dataset, Sized) and len(dataset), values, settings.drop_last)
@@ -51,24 +52,24 @@ class IndexedPasses:
         (spec, key), sampler = self._spec(cursor), self._settings.order
         if (
             not opening
-            and not sampler.is_lazy()
+            and not Planner(sampler).is_lazy()
             and (running := next((plan for plan in self._running if plan.key == key), None)) is not None
         ):
             return running
-        sampler.prepare(spec)
-        inputs = inputs_mark(sampler, spec.dataset) if sampler.is_pure() else None
+        Planner(sampler).prepare(spec)
+        inputs = Planner(sampler).cache_key(spec.dataset) if Planner(sampler).is_pure() else None
         plan = next((plan for plan in reversed(self._plans) if plan[:2] == (key, inputs)), None)
-        if plan is None or sampler.is_lazy() or (opening and not has_trait(sampler, "known_code")):
-            plan = _Plan(key, inputs, *plan_epoch(sampler, spec))
+        if plan is None or Planner(sampler).is_lazy() or (opening and not has_trait(sampler, "known_code")):
+            plan = _Plan(key, inputs, *Planner(sampler).plan_epoch(spec))
             self._plans = [*(old for old in self._plans[-1:] if old.spec.dataset is spec.dataset), plan]
         return plan
 
     def steps(self, epoch: int) -> int | None:
         (spec, key), sampler = self._spec(Cursor(epoch)), self._settings.order
-        spec = cutting_spec(sampler, spec)
-        if isinstance(sampler, Foreign) and sampler.is_lazy():
+        spec = Planner(sampler).sharding_spec(spec)
+        if isinstance(sampler, Foreign) and Planner(sampler).is_lazy():
             return None
-        steps = None if any(plan.key == key for plan in self._running) else sampler.count_steps(spec)
+        steps = None if any(plan.key == key for plan in self._running) else Planner(sampler).count_steps(spec)
         return self._plan(Cursor(epoch)).order.steps if steps is None else steps
 
     def step_at(self, cursor: Cursor) -> int | None:
@@ -82,22 +83,24 @@ class IndexedPasses:
 
     def describe(self, cursor: Cursor) -> tuple[str, int]:
         sampler, world_size = self._settings.order, self._coordinates.world_size
-        ranks = cutting_spec(sampler, self._spec(cursor)[0]).world_size
+        ranks = Planner(sampler).sharding_spec(self._spec(cursor)[0]).world_size
         # Where it shards by itself, a position is one rank's.
-        return repr(sampler) + f" on {world_size} ranks" * (ranks < world_size and not sampler.is_pure()), ranks
+        return repr(sampler) + f" on {world_size} ranks" * (
+            ranks < world_size and not Planner(sampler).is_pure()
+        ), ranks
 
     def order_mark(self, cursor: Cursor) -> int | None:
         sampler = self._settings.order
-        if sampler.is_pure() or isinstance(sampler, Mixture) or not cursor.step:
+        if Planner(sampler).is_pure() or isinstance(sampler, Mixture) or not cursor.step:
             return None
         spec, key = self._spec(cursor)
-        if cutting_spec(sampler, spec).world_size < self._coordinates.world_size:
+        if Planner(sampler).sharding_spec(spec).world_size < self._coordinates.world_size:
             return None  # These orders may differ by rank.
         return self._marks[key] if key in self._marks else _mark(itertools.islice(self._plan(cursor).order.walk(), 16))
 
     def items(self, engine: Engine, request: PassRequest) -> Generator[Item | None, None, None]:
         cursor, settings, (rank, world_size) = request.cursor, self._settings, self._coordinates.ranks
-        plan, pure = self._plan(cursor, opening=True), settings.order.is_pure()
+        plan, pure = self._plan(cursor, opening=True), Planner(settings.order).is_pure()
         spec, walk = plan.spec, plan.order.walk(cursor.step, cursor.position)
         if not pure and not cursor.step:  # A sampler without a length cannot be walked a second time.
             first = list(itertools.islice(walk, 16))

@@ -13,6 +13,7 @@ from torch.utils.data import Dataset, TensorDataset, default_convert
 from lit_prefetch._core.batch_buffer import BatchBuffer
 from lit_prefetch._core.errors import explain
 from lit_prefetch._core.keys import derive, key_at
+from lit_prefetch._core.overrides import method_of
 from lit_prefetch._core.private_rng import PrivateRandom, seed_process
 from lit_prefetch._core.reach import reachable
 from lit_prefetch._core.sample import current, enter_sample, mark_phase, restored
@@ -22,7 +23,7 @@ from lit_prefetch._workers import inspection
 from lit_prefetch._workers.collate import collate
 from lit_prefetch._workers.fusing import Fusing
 from lit_prefetch.datasets.base import BuiltIn
-from lit_prefetch.datasets.image_records import ImageRecords
+from lit_prefetch.datasets.image_records import ImageRecords, image_reader
 from lit_prefetch.images._fusing.packing import Packer
 from lit_prefetch.samplers.order import RankBatch
 
@@ -150,7 +151,12 @@ class Fetcher:
     def loads_in_runs(self, source: str | None) -> bool:
         """Whether the kernel takes many rows at a call, which is what keeps them off the GIL."""
         images = [part for part in inspection.parts(self.sources[source]) if isinstance(part, ImageRecords)]
-        return self._known[source] and self._batched and bool(images) and all(part.loads_in_runs for part in images)
+        return (
+            self._known[source]
+            and self._batched
+            and bool(images)
+            and all(image_reader(part).reads_runs_natively() for part in images)
+        )
 
     def is_divisible(self, source: str | None) -> bool:
         return not self._in_batches[source] and not self.is_a_gather(source)
@@ -168,7 +174,7 @@ class Fetcher:
             for inner, run in inspection.runs(dataset, range(count), task.batch.indices, count):
                 if isinstance(inner, BuiltIn):
                     with suppress(Exception):  # Loading the sample raises it, with its name.
-                        inner.read_ahead(list(run.values()))
+                        method_of(inner, BuiltIn.read_ahead)(list(run.values()))
         own_collate = self._batched and self._collates[task.batch.source] is None
         buffer = BatchBuffer(count, self.pin and not self.in_process) if own_collate else None
         packer = self.packer(task.batch.source, task.expands)
@@ -243,7 +249,9 @@ class Fetcher:
         for inner, run in inspection.runs(dataset, rows, indices, LONGEST_RUN):
             try:
                 batched = isinstance(inner, ImageRecords)
-                samples = inner.load_run(run, task.key, task.batch.position, work.buffer) if batched else None
+                samples = (
+                    image_reader(inner).read_run(run, task.key, task.batch.position, work.buffer) if batched else None
+                )
             except StorageError:
                 raise
             except Exception:  # One by one the culprit can be named or replaced.

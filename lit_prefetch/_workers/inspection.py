@@ -13,10 +13,11 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, Te
 
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import digest
+from lit_prefetch._core.overrides import method_of
 from lit_prefetch._core.torch_internals import edit_count
 from lit_prefetch._core.traits import has_trait
 from lit_prefetch.datasets.base import BuiltIn
-from lit_prefetch.datasets.image_records import ImageRecords
+from lit_prefetch.datasets.image_records import ImageRecords, image_reader
 
 Sources = Mapping[str | None, Any]
 
@@ -105,7 +106,7 @@ def fingerprint(dataset: Any) -> str:
     """Tells a checkpoint's dataset from another: by length, and for the built-in ones by their samples."""
     if is_stream(dataset) or not isinstance(dataset, Sized):
         return type(dataset).__name__
-    marks = [part.fingerprint().encode() for part in parts(dataset) if isinstance(part, BuiltIn)]
+    marks = [method_of(part, BuiltIn.fingerprint)().encode() for part in parts(dataset) if isinstance(part, BuiltIn)]
     marks += [_index_bytes(part.indices) for part in parts(dataset) if isinstance(part, Subset)]
     return f"{type(dataset).__name__} of {len(dataset)}" + (f" ({digest(*marks)})" if marks else "")
 
@@ -150,11 +151,13 @@ def check_classes(datasets: Iterable[object]) -> None:
             )
 
 
-def contents(dataset: object) -> list[int]:
+def contents(dataset: object) -> list[object]:
     """Checksums of the arrays in known code that a user may fill in place, which ``appearance`` cannot see."""
     arrays = [_index_bytes(part.indices) for part in parts(dataset) if isinstance(part, Subset)]
-    targets = (vars(part.records).get("targets") for part in parts(dataset) if isinstance(part, ImageRecords))
-    return [zlib.crc32(data) for data in (*arrays, *(_index_bytes(t) for t in targets if t is not None))]
+    readers = [image_reader(part) for part in parts(dataset) if isinstance(part, ImageRecords)]
+    targets = (vars(reader.records).get("targets") for reader in readers)
+    sums = [zlib.crc32(data) for data in (*arrays, *(_index_bytes(t) for t in targets if t is not None))]
+    return [*sums, *((appearance(reader.records), id(reader.cache)) for reader in readers)]
 
 
 def _index_bytes(indices: Any) -> bytes:

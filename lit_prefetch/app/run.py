@@ -21,6 +21,7 @@ from lit_prefetch._workers import inspection
 from lit_prefetch.app.overrides import MODES, refuse_unread
 from lit_prefetch.app.predictions import PredictionSaver
 from lit_prefetch.datasets import IndexFile, TarImages
+from lit_prefetch.datasets.attributes import current_records
 
 _DEMO_MODEL = "lit_prefetch.app.model.ConvNet"
 _TRAINER_COUNTS = ("max_epochs", "max_steps", "num_nodes", "accumulate_grad_batches", "log_every_n_steps")
@@ -37,7 +38,8 @@ def _class_names(train: object) -> list[str]:
     texts = [
         part.targets
         for part in parts
-        if isinstance(part, IndexFile) or (isinstance(part, TarImages) and isinstance(part.records.label(0), str))
+        if isinstance(part, IndexFile)
+        or (isinstance(part, TarImages) and isinstance(current_records(part).label(0), str))
     ]
     names = sorted({str(name) for targets in texts if targets is not None for name in np.unique(targets)})
     return [] if all(name.strip().lstrip("-").isdigit() for name in names) else names

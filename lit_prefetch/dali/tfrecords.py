@@ -24,6 +24,8 @@ from lit_prefetch._loading.loader import Loader
 from lit_prefetch._loading.source import Item, PassRequest
 from lit_prefetch.dali.library import dali
 from lit_prefetch.dali.pipeline import DecodePipeline, Graph, Recipe
+from lit_prefetch.datasets.attributes import current_records
+from lit_prefetch.datasets.image_records import image_reader
 from lit_prefetch.datasets.patterns import Files
 from lit_prefetch.datasets.tfrecords import TFRecordImages
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
@@ -49,7 +51,7 @@ class _Records(TFRecordImages):
     """What the pipeline is fed for each record."""
 
     def __getitem__(self, index: int) -> Any:
-        data, label = cast(tuple[bytes, int], self.records[index])
+        data, label = cast(tuple[bytes, int], current_records(self)[index])
         encoded, crop = Encoded(data, self.sample_path(index)), self.transform
         size = encoded.size
         if isinstance(crop, Crop) and not encoded.is_plain_jpeg():
@@ -63,7 +65,7 @@ class _Records(TFRecordImages):
 
     def check(self, index: int) -> None:
         """Raises the error, with the record's name, that ``TFRecordImages`` would."""
-        self._read(index)[0].decode()
+        image_reader(self).encoded(index)[0].decode()
 
 
 def _columns(samples: list[Any]) -> list[list[Any]]:

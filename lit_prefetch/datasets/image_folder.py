@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.traits import KeptOn
 from lit_prefetch._storage import files
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store, in_parallel
+from lit_prefetch.datasets.attributes import RecordsSetting
 from lit_prefetch.datasets.base import Transform
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.datasets.path_records import PathRecords
@@ -74,8 +74,8 @@ class ImageFolder(ImageRecords):
         disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """
 
-    root = KeptOn[str]("records")
-    targets = KeptOn[NDArray[np.int64]]("records")
+    root = RecordsSetting[str]()
+    targets = RecordsSetting[NDArray[np.int64]]()
 
     def __init__(
         self,

@@ -8,10 +8,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.traits import KeptOn
 from lit_prefetch._storage import files
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store
 from lit_prefetch.datasets import tables
+from lit_prefetch.datasets.attributes import RecordsSetting
 from lit_prefetch.datasets.base import Transform
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.datasets.labels import numbered
@@ -51,8 +51,8 @@ class ImageTable(ImageRecords):
         disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """
 
-    root = KeptOn[str]("records")
-    targets = KeptOn[NDArray[Any]]("records")
+    root = RecordsSetting[str]()
+    targets = RecordsSetting[NDArray[Any]]()
 
     def __init__(
         self,

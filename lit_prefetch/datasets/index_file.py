@@ -3,16 +3,17 @@
 import codecs
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import digest
-from lit_prefetch._core.traits import KeptOn, TraitOf
+from lit_prefetch._core.traits import TraitOf
 from lit_prefetch._storage import files
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Span, Store
+from lit_prefetch.datasets.attributes import RECORDS, RecordsSetting, current_records
 from lit_prefetch.datasets.base import Parts, Transform
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.datasets.index_tree import record_files
@@ -98,12 +99,14 @@ class IndexFile(ImageRecords):
         disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """
 
-    thread_safe = TraitOf("records", "transform")
-    known_code = TraitOf("records", "transform")
-    _image_is_optional = True
-    path, path_prefix, prompt_prefix = KeptOn[str]("records"), KeptOn[str]("records"), KeptOn[str]("records")
-    fields = KeptOn[tuple[str, ...]]("records")
-    records_per_file = KeptOn[NDArray[np.int64]]("records")
+    thread_safe = TraitOf(RECORDS, "transform")
+    known_code = TraitOf(RECORDS, "transform")
+    path = RecordsSetting[str]()
+    path_prefix = RecordsSetting[str]()
+    prompt_prefix = RecordsSetting[str]()
+    fields = RecordsSetting[tuple[str, ...]]()
+    records_per_file = RecordsSetting[NDArray[np.int64]]()
+    _builtin_gives_dicts = True
 
     def __init__(
         self,
@@ -137,10 +140,7 @@ class IndexFile(ImageRecords):
         records = _IndexRecords(store, store.path(path), options, prefix, prompt_prefix)
         super().__init__(records, transform, cache=cache)
 
-    def _sample(self, image: object, label: dict[str, Any]) -> dict[str, Any]:
-        return {**label, "image": image}
-
     @cached_property
     def targets(self) -> NDArray[Any] | None:
         """The field ``label`` of every record, if there is one. Samplers read it."""
-        return np.array(cast(_IndexRecords, self.records).column("label")) if "label" in self.fields else None
+        return np.array(current_records(self).column("label")) if "label" in self.fields else None

@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import derive, digest
-from lit_prefetch._core.traits import KeptOn, TraitOf
+from lit_prefetch._core.traits import TraitOf
 from lit_prefetch._storage import disk_cache
 from lit_prefetch._storage import files as paths
 from lit_prefetch._storage.retrying import StorageError
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store, in_parallel
+from lit_prefetch.datasets.attributes import RecordsSetting
 from lit_prefetch.datasets.base import BuiltIn, Parts, Transform
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.datasets.labels import numbered
@@ -142,30 +143,31 @@ class ParquetRecords(BuiltIn):
         read_timeout: float | None = READ_TIMEOUT,
         disk_cache: int | str | None = None,
     ) -> None:
-        self._columns = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
-        self._files = found = _Files(
-            Store(storage_options, retries, read_timeout, disk_cache), files, {"columns": self._columns or []}
+        self._builtin_columns = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
+        found = _Files(
+            Store(storage_options, retries, read_timeout, disk_cache), files, {"columns": self._builtin_columns or []}
         )
+        self._builtin_files = found
         self.files, self.records_per_file, self.transform = found.files, found.records_per_file, transform
-        self._groups: dict[tuple[int, int], str] = {}
+        self._builtin_groups: dict[tuple[int, int], str] = {}
 
     def __len__(self) -> int:
-        return self._files.parts.total
+        return self._builtin_files.parts.total
 
     def __getitem__(self, index: int) -> Any:
-        ((part, group, row),) = self._files.locate([index])
-        if (part, group) not in self._groups:
-            self._groups[part, group] = self._files.unpacked(
-                part, group, self._columns, "parquet-rows-v1", _write_table
+        ((part, group, row),) = self._builtin_files.locate([index])
+        if (part, group) not in self._builtin_groups:
+            self._builtin_groups[part, group] = self._builtin_files.unpacked(
+                part, group, self._builtin_columns, "parquet-rows-v1", _write_table
             )
-        (record,) = _mapped_table(self._groups[part, group]).slice(row, 1).to_pylist()
+        (record,) = _mapped_table(self._builtin_groups[part, group]).slice(row, 1).to_pylist()
         return record if self.transform is None else self.transform(record)
 
     def sample_path(self, index: int) -> str:
-        return self._files.where(index)
+        return self._builtin_files.where(index)
 
     def fingerprint(self) -> str:
-        return self._files.fingerprint()
+        return self._builtin_files.fingerprint()
 
 
 def _write_images(table: Any, target: IO[bytes]) -> None:
@@ -237,7 +239,7 @@ class ParquetImages(ImageRecords):
         disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """
 
-    targets = KeptOn[NDArray[Any]]("records")
+    targets = RecordsSetting[NDArray[Any]]()
 
     def __init__(
         self,

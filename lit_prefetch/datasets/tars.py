@@ -14,6 +14,7 @@ from lit_prefetch._core.keys import digest
 from lit_prefetch._core.traits import TraitOf
 from lit_prefetch._storage.files import is_url
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Span, Store, in_parallel
+from lit_prefetch.datasets.attributes import current_records
 from lit_prefetch.datasets.base import BuiltIn, Parts, Transform
 from lit_prefetch.datasets.image_folder import EXTENSIONS
 from lit_prefetch.datasets.image_records import ImageRecords
@@ -108,28 +109,29 @@ class TarRecords(BuiltIn):
         read_timeout: float | None = READ_TIMEOUT,
         disk_cache: int | str | None = None,
     ) -> None:
-        self._shards = shards = _Shards(Store(storage_options, retries, read_timeout, disk_cache), files, max_inflated)
+        shards = _Shards(Store(storage_options, retries, read_timeout, disk_cache), files, max_inflated)
+        self._builtin_shards = shards
         self.files, self.records_per_file, self.transform = shards.files, shards.records_per_file, transform
 
     def __len__(self) -> int:
-        return self._shards.parts.total
+        return self._builtin_shards.parts.total
 
     def __getitem__(self, index: int) -> Any:
-        shard, number = self._shards.locate(index)
-        record = {"__key__": shard.key(number), "__url__": shard.path, **self._shards.read([index], _all)[0]}
+        shard, number = self._builtin_shards.locate(index)
+        record = {"__key__": shard.key(number), "__url__": shard.path, **self._builtin_shards.read([index], _all)[0]}
         return record if self.transform is None else self.transform(record)
 
     def read_ahead(self, indices: Sequence[int]) -> None:
-        self._shards.store.read_ahead(self._shards.spans(indices, _all))
+        self._builtin_shards.store.read_ahead(self._builtin_shards.spans(indices, _all))
 
     def write_indexes(self) -> list[str]:
-        return [shard.write_index() for shard in self._shards.all]
+        return [shard.write_index() for shard in self._builtin_shards.all]
 
     def sample_path(self, index: int) -> str:
-        return self._shards.where(index)
+        return self._builtin_shards.where(index)
 
     def fingerprint(self) -> str:
-        return self._shards.fingerprint()
+        return self._builtin_shards.fingerprint()
 
 
 class _Images(Records):
@@ -227,15 +229,16 @@ class TarImages(ImageRecords):
         read_timeout: float | None = READ_TIMEOUT,
         disk_cache: int | str | None = None,
     ) -> None:
-        self._shards = shards = _Shards(Store(storage_options, retries, read_timeout, disk_cache), files, max_inflated)
+        shards = _Shards(Store(storage_options, retries, read_timeout, disk_cache), files, max_inflated)
+        self._builtin_shards = shards
         super().__init__(_Images(shards, image, label), transform, cache=cache)
         self.files, self.records_per_file = shards.files, shards.records_per_file
 
     def write_indexes(self) -> list[str]:
-        return [shard.write_index() for shard in self._shards.all]
+        return [shard.write_index() for shard in self._builtin_shards.all]
 
     @cached_property
     def targets(self) -> NDArray[Any]:
         """Every label. The first use reads each sample's label member."""
         runs = (range(first, min(len(self), first + 1024)) for first in range(0, len(self), 1024))
-        return np.array([label for run in runs for label in self.records.labels(run)])
+        return np.array([label for run in runs for label in current_records(self).labels(run)])

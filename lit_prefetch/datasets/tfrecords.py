@@ -10,10 +10,12 @@ from numpy.typing import NDArray
 
 from lit_prefetch._core.errors import DataError, parse_bytes
 from lit_prefetch._core.keys import digest
+from lit_prefetch._core.overrides import method_of
 from lit_prefetch._core.sample import mark_phase
-from lit_prefetch._core.traits import KeptOn, TraitOf
+from lit_prefetch._core.traits import TraitOf
 from lit_prefetch._storage.files import is_url
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Span, Store, in_parallel
+from lit_prefetch.datasets.attributes import PublicName, RecordsSetting, current_records
 from lit_prefetch.datasets.base import BuiltIn, Parts, Transform
 from lit_prefetch.datasets.example_proto import parse, value_of
 from lit_prefetch.datasets.image_records import ImageRecords
@@ -21,6 +23,41 @@ from lit_prefetch.datasets.patterns import Files, shard_paths
 from lit_prefetch.datasets.reading import read_many
 from lit_prefetch.datasets.records import Record, Records
 from lit_prefetch.datasets.shard import Shard
+
+
+class _Shards:
+    """The files of a dataset, with their records numbered from file to file."""
+
+    def __init__(self, store: Store, files: Files, max_inflated: int | str) -> None:
+        for module in ("google.protobuf", "google_crc32c"):
+            try:
+                importlib.import_module(module)
+            except ImportError as error:
+                raise ImportError(
+                    "TFRecord files need the `tfrecord` extra: pip install protobuf google-crc32c"
+                ) from error
+        limit = parse_bytes("max_inflated", max_inflated)
+        self.store = store
+        self.files = shard_paths(store, files, "TFRecord")
+        self.all = in_parallel(lambda path: Shard(store, path, limit), self.files, "Indexing")
+        self.records_per_file = np.array([len(shard) for shard in self.all], np.int64)
+        self.parts = Parts(self.records_per_file)
+        self._is_remote = any(is_url(shard.plain) for shard in self.all)
+
+    def payloads(self, indices: Sequence[int]) -> list[memoryview]:
+        places = [(self.all[part], number) for part, number in self.parts.locate(indices)]
+        records = read_many(self.store, [shard.span(number) for shard, number in places])
+        return [shard.payload(number, record) for (shard, number), record in zip(places, records, strict=True)]
+
+    def spans(self, indices: Sequence[int]) -> list[Span]:
+        return [self.all[part].span(number) for part, number in self.parts.locate(indices)] if self._is_remote else []
+
+    def where(self, index: int) -> str:
+        ((part, number),) = self.parts.locate([index])
+        return self.all[part].where(number)
+
+    def fingerprint(self) -> str:
+        return digest(*(part for shard in self.all for part in (shard.edges, shard.content_mark())))
 
 
 class TFRecords(BuiltIn):
@@ -42,6 +79,7 @@ class TFRecords(BuiltIn):
 
     thread_safe = TraitOf("transform")
     known_code = TraitOf("transform")
+    store = PublicName[Store]()
 
     def __init__(
         self,
@@ -54,24 +92,15 @@ class TFRecords(BuiltIn):
         read_timeout: float | None = READ_TIMEOUT,
         disk_cache: int | str | None = None,
     ) -> None:
-        for module in ("google.protobuf", "google_crc32c"):
-            try:
-                importlib.import_module(module)
-            except ImportError as error:
-                raise ImportError(
-                    "TFRecord files need the `tfrecord` extra: pip install protobuf google-crc32c"
-                ) from error
-        self.store, limit = (
-            Store(storage_options, retries, read_timeout, disk_cache),
-            parse_bytes("max_inflated", max_inflated),
-        )
-        self.files, self.transform = shard_paths(self.store, files, "TFRecord"), transform
-        self._shards = in_parallel(lambda path: Shard(self.store, path, limit), self.files, "Indexing")
-        self.records_per_file = np.array([len(shard) for shard in self._shards], np.int64)
-        self._parts, self._remote = Parts(self.records_per_file), any(is_url(shard.plain) for shard in self._shards)
+        shards = _Shards(Store(storage_options, retries, read_timeout, disk_cache), files, max_inflated)
+        self._builtin_shards = shards
+        self._builtin_store = shards.store
+        self.files = shards.files
+        self.records_per_file = shards.records_per_file
+        self.transform = transform
 
     def __len__(self) -> int:
-        return self._parts.total
+        return self._builtin_shards.parts.total
 
     def __getitem__(self, index: int) -> Any:
         features, sequences = parse(self.payload(index), self.sample_path(index))
@@ -84,41 +113,43 @@ class TFRecords(BuiltIn):
 
     def payload(self, index: int) -> bytes:
         """The bytes of a record, checked against its CRC."""
-        return bytes(self.payloads([index])[0])
+        return bytes(method_of(self, TFRecords.payloads)([index])[0])
 
     def payloads(self, indices: Sequence[int]) -> list[memoryview]:
-        places = [(self._shards[part], number) for part, number in self._parts.locate(indices)]
-        records = read_many(self.store, [shard.span(number) for shard, number in places])
-        return [shard.payload(number, record) for (shard, number), record in zip(places, records, strict=True)]
+        return self._builtin_shards.payloads(indices)
 
     def spans(self, indices: Sequence[int]) -> list[Span]:
-        return [self._shards[part].span(number) for part, number in self._parts.locate(indices)] if self._remote else []
+        return self._builtin_shards.spans(indices)
 
     def read_ahead(self, indices: Sequence[int]) -> None:
-        self.store.read_ahead(self.spans(indices))
+        shards = self._builtin_shards
+        shards.store.read_ahead(shards.spans(indices))
 
     def write_indexes(self) -> list[str]:
-        return [shard.write_index() for shard in self._shards]
+        return [shard.write_index() for shard in self._builtin_shards.all]
 
     def sample_path(self, index: int) -> str:
-        ((part, number),) = self._parts.locate([index])
-        return self._shards[part].where(number)
+        return self._builtin_shards.where(index)
 
     def fingerprint(self) -> str:
-        return digest(*(part for shard in self._shards for part in (shard.edges, shard.content_mark())))
+        return self._builtin_shards.fingerprint()
 
 
 class ExampleImages(Records):
     thread_safe = known_code = True
 
-    def __init__(self, shards: TFRecords, image_key: str, label_key: str, label_offset: int) -> None:
+    def __init__(self, shards: _Shards, image_key: str, label_key: str, label_offset: int) -> None:
         self.shards, self.image_key, self.label_key, self.label_offset = shards, image_key, label_key, label_offset
         self.store = shards.store
-        # Those read so far, so that a cached image costs no read.
-        self._stored_labels = np.full(len(shards), -1, np.int64)
+        # The labels read so far, so that a cached image costs no read.
+        self._stored_labels = np.full(len(self), -1, np.int64)
+
+    def __copy__(self) -> "ExampleImages":
+        """The copy starts with no stored labels, as it may get another ``label_key``."""
+        return ExampleImages(self.shards, self.image_key, self.label_key, self.label_offset)
 
     def __len__(self) -> int:
-        return len(self.shards)
+        return self.shards.parts.total
 
     def __getitem__(self, index: int) -> tuple[bytes, int]:
         return self._parsed(index, self.shards.payloads([index])[0])
@@ -152,7 +183,7 @@ class ExampleImages(Records):
         return self.shards.spans(indices)
 
     def where(self, index: int) -> str:
-        return self.shards.sample_path(index)
+        return self.shards.where(index)
 
     def fingerprint(self) -> str:
         return self.shards.fingerprint()
@@ -175,7 +206,9 @@ class TFRecordImages(ImageRecords):
         disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """
 
-    image_key, label_key, label_offset = KeptOn[str]("records"), KeptOn[str]("records"), KeptOn[int]("records")
+    image_key = RecordsSetting[str]()
+    label_key = RecordsSetting[str]()
+    label_offset = RecordsSetting[int]()
 
     def __init__(
         self,
@@ -192,21 +225,16 @@ class TFRecordImages(ImageRecords):
         read_timeout: float | None = READ_TIMEOUT,
         disk_cache: int | str | None = None,
     ) -> None:
-        shards = self._shards = TFRecords(
-            files,
-            max_inflated=max_inflated,
-            storage_options=storage_options,
-            retries=retries,
-            read_timeout=read_timeout,
-            disk_cache=disk_cache,
-        )
+        shards = _Shards(Store(storage_options, retries, read_timeout, disk_cache), files, max_inflated)
+        self._builtin_shards = shards
         super().__init__(ExampleImages(shards, image_key, label_key, label_offset), transform, cache=cache)
         self.files, self.records_per_file = shards.files, shards.records_per_file
 
     def write_indexes(self) -> list[str]:
-        return self._shards.write_indexes()
+        return [shard.write_index() for shard in self._builtin_shards.all]
 
     @cached_property
     def targets(self) -> NDArray[np.int64]:
         """Every label. The first use reads every record."""
-        return np.array([self.records.label(index) for index in range(len(self))], np.int64)
+        records = current_records(self)
+        return np.array([records.label(index) for index in range(len(records))], np.int64)

@@ -18,6 +18,7 @@ from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.private_rng import seeded
 from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, Sampler, table
+from lit_prefetch.samplers.planner import Planner
 
 # How many entries of a sampler without a length are drawn at a time.
 _CHUNK = 1 << 14
@@ -187,7 +188,7 @@ class Foreign(Sampler):
 
     def plan(self, spec: EpochSpec) -> Order:
         if isinstance(self._sampler, Sampler):
-            return self._sampler.plan(spec)
+            return Planner(self._sampler).plan(spec)
         key = spec.key(spec.epoch)
         sized = isinstance(self._sampler, Sized)
         with seeded(key), self._at_epoch(spec.epoch):

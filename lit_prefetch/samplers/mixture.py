@@ -11,7 +11,8 @@ from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import Indices, derive, uniform
 from lit_prefetch.samplers.basic import Shuffle
 from lit_prefetch.samplers.foreign import as_sampler
-from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, Sampler, chain, plan_epoch
+from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, Sampler, chain
+from lit_prefetch.samplers.planner import Planner
 from lit_prefetch.samplers.weighted import checked_weights, pick
 
 _CHUNK = 1 << 16
@@ -50,18 +51,16 @@ class Mixture(Sampler):
         self.steps_per_epoch = None if steps_per_epoch is None else check_int("steps_per_epoch", steps_per_epoch)
 
     def inputs(self, dataset: Any) -> list[object]:
-        inner = (
-            value
-            for name, sampler in self.samplers.items()
-            for value in (len(dataset[name]), *sampler.inputs(dataset[name]))
-        )
-        return [*super().inputs(dataset), *inner]
+        values = super().inputs(dataset)
+        for name, sampler in self.samplers.items():
+            values += [len(dataset[name]), *Planner(sampler).inputs(dataset[name])]
+        return values
 
     def is_lazy(self) -> bool:
-        return not self.is_pure()  # A source's sampler is drawn whenever that source runs out.
+        return not Planner(self).is_pure()  # A source's sampler is drawn whenever that source runs out.
 
     def is_pure(self) -> bool:
-        return all(sampler.is_pure() for sampler in self.samplers.values())
+        return all(Planner(sampler).is_pure() for sampler in self.samplers.values())
 
     def prepare(self, spec: EpochSpec) -> None:
         if not isinstance(spec.dataset, Mapping) or set(spec.dataset) != set(self.weights):
@@ -72,7 +71,7 @@ class Mixture(Sampler):
                 raise TypeError(f"Mixture needs datasets with an index and a length; {name!r} is not one")
             if weight and not len(spec.dataset[name]):
                 raise ValueError(f"source {name!r} is empty; remove it or set its weight to 0")
-            self.samplers[name].prepare(self._spec_of(name, spec))
+            Planner(self.samplers[name]).prepare(self._spec_of(name, spec))
 
     def _spec_of(self, name: str, spec: EpochSpec) -> EpochSpec:
         return replace(spec, dataset=spec.dataset[name], seed=derive(spec.seed, "source", name), epoch=0)
@@ -89,7 +88,7 @@ class Mixture(Sampler):
 
         @lru_cache(maxsize=2)
         def order_of(number: int) -> Any:
-            order, cut_by = plan_epoch(self.samplers[name], replace(spec, epoch=number))
+            order, cut_by = Planner(self.samplers[name]).plan_epoch(replace(spec, epoch=number))
             if cut_by.world_size != spec.world_size:
                 raise ValueError(f"the sampler of source {name!r} must not shard or replicate by itself")
             return order

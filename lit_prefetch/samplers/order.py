@@ -1,10 +1,9 @@
 """The global order of an epoch, and the one place where it is cut into ranks' batches."""
 
 import itertools
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -159,19 +158,6 @@ def chain(size: int, one_pass: Callable[[int], Take], first: int = 0) -> Take:
     return take
 
 
-def inputs_mark(sampler: "Sampler", dataset: object) -> list[object]:
-    """Changes with a sampler's inputs, even where an array is filled in place."""
-    values = sampler.inputs(dataset)
-    return [
-        zlib.crc32(v.tobytes())
-        if isinstance(v, np.ndarray)
-        else id(v)
-        if hasattr(v, "__len__") and len(v) > 64
-        else repr(v)
-        for v in values
-    ]
-
-
 def table(indices: Indices) -> Take:
     return lambda start, stop: indices[start:stop]
 
@@ -223,14 +209,3 @@ class Sampler:
 
         options = (f"{name}={show(value)}" for name, value in vars(self).items() if not name.startswith("_"))
         return f"{type(self).__name__}({', '.join(options)})"
-
-
-def cutting_spec(sampler: Sampler, spec: EpochSpec) -> EpochSpec:
-    """The spec to cut the order by: that of a lone rank where the ranks do not divide it."""
-    sampler.prepare(spec)
-    return spec if sampler.is_sharded(spec.world_size) else replace(spec, rank=0, world_size=1)
-
-
-def plan_epoch(sampler: Sampler, spec: EpochSpec) -> tuple[Order, EpochSpec]:
-    spec = cutting_spec(sampler, spec)
-    return sampler.plan(spec), spec
