@@ -1,14 +1,15 @@
 import ast
+import re
 
 import pytest
 import torch
 
-from lit_prefetch._core import torch_internals
+from lit_prefetch._adapters import torch_internals
 from tests.helpers import ROOT, run
 
 LAYERS = (
-    "_core _storage tensors threads images samplers datasets _workers _loading dali _lightning pytorch_lightning "
-    "diagnose app"
+    "_adapters _core _storage tensors threads images samplers datasets _workers _loading dali _lightning "
+    "pytorch_lightning diagnose app"
 ).split()
 PACKAGE = ROOT / "lit_prefetch"
 TREES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
@@ -51,6 +52,22 @@ def test_modules_keep_out_of_each_others_private_names():
         own |= {n.attr for n in reaches if ast.unparse(n.value) in ("self", "super()")}
         found += [f"{name}: {ast.unparse(n)}" for n in reaches if n.attr not in own]
     assert len(found) <= 10, found
+
+
+def checks_of_names(tree):
+    """Uses of `sys.modules`, and tests of a class's or a function's name or module against a constant."""
+    found = []
+    for node in ast.walk(tree):
+        text = ast.unparse(node) if isinstance(node, ast.Compare | ast.Call | ast.Attribute) else ""
+        if text == "sys.modules" or re.match(r"[^ ]*\.__(name|module)__(\.\w+with\(| (==|!=|in|not in) )", text):
+            found.append(text)
+    return [text for text in found if "lit_prefetch" not in text and re.search(r"modules|['\"]", text)]
+
+
+def test_only_adapters_recognise_other_libraries_by_name():
+    found = {name: checks_of_names(tree) for name, tree in TREES.items()}
+    assert any(found[name] for name in found if name.startswith("_adapters/"))
+    assert {name: checks for name, checks in found.items() if checks and not name.startswith("_adapters/")} == {}
 
 
 def test_few_parameters_are_bare_any():

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from lit_prefetch._adapters import torch_geometric
+
 _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 
 
@@ -75,7 +77,8 @@ def leaves(value: object, leaf: Callable[[Any], bool] | None = None) -> list[Any
 
 def count_samples(batch: object) -> int:
     """The length of the first array in ``batch``, or 1 if it has none."""
-    if isinstance(graphs := getattr(batch, "num_graphs", None), int):
+    graphs = torch_geometric.graph_count(batch)
+    if graphs is not None:
         return graphs
     if isinstance(batch, dict | list | tuple) and batch:
         first = next(iter(batch.values() if isinstance(batch, dict) else batch))

@@ -17,7 +17,7 @@ import torch
 from torch.nn import functional, init
 from torch.overrides import TorchFunctionMode
 
-from lit_prefetch._core import torch_internals
+from lit_prefetch._adapters import torch_internals
 
 # `torch.initial_seed()` must fit an int64. The CPU generator uses only the low 32 bits, so no draw changes.
 _INT64 = (1 << 63) - 1

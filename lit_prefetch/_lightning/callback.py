@@ -10,7 +10,7 @@ from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.session import Session
 
 if TYPE_CHECKING:
-    from lit_prefetch._lightning.internals import Trainer
+    from lit_prefetch._adapters.lightning_internals import Trainer
 
 # Spelled out, and not an alias of aliases, so that LightningCLI can parse it.
 DeviceTransform = Callable[[Any], Any] | dict[str, Callable[[Any], Any] | None] | None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lit_prefetch._core.torch_internals import job_store
+from lit_prefetch._adapters.torch_internals import job_store
 
 _YES = 1 << 24
 

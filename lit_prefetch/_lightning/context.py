@@ -10,10 +10,10 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from lit_prefetch._adapters import lightning_internals, xla
+from lit_prefetch._adapters.lightning_internals import LoopSlot
 from lit_prefetch._core.errors import log
-from lit_prefetch._lightning import internals
 from lit_prefetch._lightning.collectives import Collectives
-from lit_prefetch._lightning.internals import LoopSlot
 from lit_prefetch._lightning.meter import Meter
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.resume import Resume
@@ -24,7 +24,7 @@ from lit_prefetch._loading.source import BatchSource
 from lit_prefetch._workers import inspection
 
 if TYPE_CHECKING:
-    from lit_prefetch._lightning.internals import Trainer
+    from lit_prefetch._adapters.lightning_internals import Trainer
 
 
 def _datasets(loader: object) -> Iterator[Any]:
@@ -71,7 +71,7 @@ class Context:
 
     def end_epoch_at_this_batch(self) -> None:
         """For a stream that is shorter than its length: let the batch being fetched count as the last."""
-        steps, trainer = internals.end_fetching_here(self.trainer), self.trainer
+        steps, trainer = lightning_internals.end_fetching_here(self.trainer), self.trainer
         if trainer.val_check_batch == trainer.num_training_batches and trainer.check_val_every_n_epoch is not None:
             self._val_check_batch, trainer.val_check_batch = trainer.val_check_batch, steps
 
@@ -85,8 +85,7 @@ class Context:
         self.meter.pause()
 
     def depths_for(self, loader: object, source: BatchSource) -> Depths:
-        if any(kind.__module__.startswith("torch_xla") for kind in type(loader).__mro__):
-            # It reads ahead itself, and its `next` ends the device's step, which only the loop's thread may do.
+        if xla.is_device_loader(loader):
             return replace(self.depths, host=0, timeout=None)
         shared = shared_with(self.trainer.lightning_module, source.user_code()) if self.depths.host != 0 else None
         if shared is not None and self.first_time("shared"):
@@ -124,7 +123,7 @@ class Context:
         # estimated_stepping_batches sets the loaders up before the loop's progress is restored.
         if self.resume is not None and self.resume.aligned and self.before_first_epoch:
             return self.resume.progress.epoch
-        return internals.epoch(self.trainer)
+        return lightning_internals.epoch(self.trainer)
 
     def batches_left(self) -> float:
         """How many train batches ``max_steps`` leaves."""
@@ -144,7 +143,7 @@ class Context:
         """How many of the batches that Lightning took it has not trained on."""
         if self._untrained_when_stopped is not None:
             return self._untrained_when_stopped
-        return internals.fetched_but_not_trained(self.trainer)
+        return lightning_internals.fetched_but_not_trained(self.trainer)
 
     def first_time(self, what: str) -> bool:
         new = what not in self._said

@@ -1,7 +1,6 @@
 """``PrefetchDataModule``, apart from its base class."""
 
 import os
-import sys
 import warnings
 from collections.abc import Callable, Sized
 from typing import TYPE_CHECKING, Any
@@ -9,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import DataLoader
 
+from lit_prefetch._adapters import hydra, lightning_internals
 from lit_prefetch._core.arguments import FROM_DATALOADER, with_hints
 from lit_prefetch._core.errors import DataError, check_int
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.stats import StageStats
-from lit_prefetch._lightning import internals, splits
+from lit_prefetch._lightning import splits
+from lit_prefetch._lightning.binding import binding_of
 from lit_prefetch._lightning.callback import DeviceTransform
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.session import Session
@@ -27,7 +28,7 @@ from lit_prefetch.samplers import Mixture, Sequential, Shuffle
 from lit_prefetch.samplers.foreign import as_sampler
 
 if TYPE_CHECKING:
-    from lit_prefetch._lightning.internals import Trainer
+    from lit_prefetch._adapters.lightning_internals import Trainer
 
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 _SAVED = ("batch_size", "eval_batch_size", "drop_last", "seed", "num_workers", "worker_type", "max_bad_samples")
@@ -35,15 +36,11 @@ _SAVED = ("batch_size", "eval_batch_size", "drop_last", "seed", "num_workers", "
 
 def refuse_multirun_with_subprocesses(trainer: "Trainer") -> None:
     """Each DDP subprocess reruns the command line, and with it the whole sweep."""
-    if "hydra" in sys.modules and internals.launches_subprocesses(trainer):
-        from hydra.core.hydra_config import HydraConfig
-        from hydra.types import RunMode
-
-        if HydraConfig.initialized() and HydraConfig.get().mode == RunMode.MULTIRUN:
-            raise ValueError(
-                "--multirun cannot be used with strategy=ddp, whose subprocesses would each rerun the whole "
-                "sweep. Use ddp_spawn (trainer=ddp_spawn), or start one command for each run."
-            )
+    if lightning_internals.launches_subprocesses(trainer) and hydra.is_multirun():
+        raise ValueError(
+            "--multirun cannot be used with strategy=ddp, whose subprocesses would each rerun the whole "
+            "sweep. Use ddp_spawn (trainer=ddp_spawn), or start one command for each run."
+        )
 
 
 class DataModuleBase:
@@ -229,7 +226,7 @@ class DataModuleBase:
                 self._loader(name, source, mixed) if mixed or splits.is_dataset(source) else self._ready(name, source)
             )
             own_seed = derive(seed, *path) if path else seed
-            source_of(loader).bind(Binding(seed=own_seed) if trainer is None else internals.binding(trainer, own_seed))
+            source_of(loader).bind(Binding(seed=own_seed) if trainer is None else binding_of(trainer, seed=own_seed))
             return loader
 
         if not mixed:
@@ -274,8 +271,8 @@ class DataModuleBase:
             raise ValueError("train is a ready loader with an order of its own; pass its dataset, or no sampler")
         trainer = self._running()
         if name != "train" and isinstance(loader, DataLoader) and trainer is not None and trainer.world_size > 1:
-            ranks = internals.binding(trainer).ranks or (0, 1)
-            uneven = isinstance(loader.dataset, Sized) and len(loader.dataset) % ranks[1]
+            _, world_size = lightning_internals.data_ranks(trainer)
+            uneven = isinstance(loader.dataset, Sized) and len(loader.dataset) % world_size
             if uneven and name != "predict":
                 warnings.warn(
                     f"{name} is a DataLoader, which Lightning pads with repeated samples; pass its dataset to "

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from lit_prefetch._adapters import lightning_internals
+from lit_prefetch._adapters.lightning_internals import LoopSlot
 from lit_prefetch._core.errors import log
-from lit_prefetch._lightning import internals, report
+from lit_prefetch._lightning import report
 from lit_prefetch._lightning.context import Context
-from lit_prefetch._lightning.internals import LoopSlot
 from lit_prefetch._lightning.lockstep import Lockstep
 from lit_prefetch._lightning.node_cache import share_caches
 from lit_prefetch._lightning.placement import Placement
@@ -51,7 +52,9 @@ class Feed:
         self.placement = Placement(context, slot.stage)
         self.trained = TrainedState(source, context, number, count) if self._training else None
         self.indices = (
-            internals.batch_index_record(context.trainer) if slot.stage == "predict" and source.exact else None
+            lightning_internals.batch_index_record(context.trainer)
+            if slot.stage == "predict" and source.exact
+            else None
         )
         # The steps of this round that only repeat another rank's batch.
         self.padded: set[int] = set()
@@ -155,7 +158,7 @@ class Feed:
         ranks = self._context.ranks
         request = request._replace(
             gather=ranks.gather if ranks.available else None,
-            rank=internals.data_rank(self._context.trainer),
+            rank=lightning_internals.data_ranks(self._context.trainer)[0],
             inline=self._inline,
         )
         pipeline = self._reader.start(current, request, self._pipeline, budget)

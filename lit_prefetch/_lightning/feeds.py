@@ -4,10 +4,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from lit_prefetch._lightning import internals
+from lit_prefetch._adapters import lightning_internals
+from lit_prefetch._adapters.lightning_internals import LoopSlot
+from lit_prefetch._lightning.binding import binding_of
 from lit_prefetch._lightning.context import Context
 from lit_prefetch._lightning.feed import Feed
-from lit_prefetch._lightning.internals import LoopSlot
 from lit_prefetch._lightning.proxy import Wrapped, behind, proxy_for, unwrap
 from lit_prefetch._loading.epochs import source_of
 from lit_prefetch._workers import inspection
@@ -27,13 +28,13 @@ class Feeds:
 
     def wrap(self, loader: Iterable[Any]) -> Iterable[Any]:
         self.wrapped.append(Wrapped(loader, source_of(loader), self._iterate))
-        self.wrapped[-1].source.bind(internals.binding(self._context.trainer)._replace(fuse=self._context.options.fuse))
+        self.wrapped[-1].source.bind(binding_of(self._context.trainer, fuse=self._context.options.fuse))
         ours = (part for w in self.wrapped for part in inspection.parts(getattr(w.loader, "dataset", None)))
         inspection.check_classes(part for part in ours if isinstance(part, ImageRecords) and len(self.wrapped) > 1)
         return proxy_for(self.wrapped[-1])
 
     def _held(self) -> dict[Wrapped, LoopSlot]:
-        pairs = ((behind(loader), slot) for loader, slot in internals.slots(self._context.trainer))
+        pairs = ((behind(loader), slot) for loader, slot in lightning_internals.slots(self._context.trainer))
         return {wrapped: slot for wrapped, slot in pairs if wrapped is not None and wrapped in self.wrapped}
 
     def of(self, stage: str) -> list[Wrapped]:
@@ -86,11 +87,11 @@ class Feeds:
         with ExitStack() as releases:  # All of them, even if a signal handler raises during one.
             for wrapped in reversed(self.wrapped):
                 releases.callback(self._release, wrapped)
-        for _, slot in internals.slots(self._context.trainer):
+        for _, slot in lightning_internals.slots(self._context.trainer):
             if not slot.number:
                 held = list(slot.combined.flattened)
                 # A later save_checkpoint must still find the state of the last batch that was trained on.
                 kept = [
                     p if slot.stage == "train" and (w := behind(p)) and w.source.stateful else unwrap(p) for p in held
                 ]
-                internals.give_back(slot, list(map(unwrap, held)), kept)
+                lightning_internals.give_back(slot, list(map(unwrap, held)), kept)

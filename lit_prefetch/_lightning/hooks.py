@@ -6,8 +6,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
+from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._core.cpus import auto_workers
-from lit_prefetch._lightning import internals, progress, report, resume
+from lit_prefetch._lightning import progress, report, resume
 from lit_prefetch._lightning.context import Context
 from lit_prefetch._lightning.feeds import Feeds
 from lit_prefetch._lightning.padding import Rollback
@@ -16,7 +17,7 @@ from lit_prefetch._lightning.requeue import Requeue
 from lit_prefetch._loading.source import Cursor
 
 if TYPE_CHECKING:
-    from lit_prefetch._lightning.internals import Trainer
+    from lit_prefetch._adapters.lightning_internals import Trainer
 
 
 class Hooks:
@@ -46,9 +47,9 @@ class Hooks:
     def on_save_checkpoint(self, trainer: Trainer, _: object, checkpoint: dict[str, Any]) -> None:
         marks = [feed.trained for feed in self._feeds.running("train") if feed.trained and feed.source.stateful]
         if marks and (state := resume.fit_state(checkpoint)):
-            due = self._validated_after != internals.batches_processed(trainer) and internals.validation_follows(
+            due = self._validated_after != lightning_internals.batches_processed(
                 trainer
-            )
+            ) and lightning_internals.validation_follows(trainer)
             if not (back := progress.rewind_to_optimizer_step(state, trainer.accumulate_grad_batches)) and due:
                 progress.mark_validation_due(state)
             resume.store(checkpoint, [mark.state_dict(back) for mark in marks], self._context.managed)
@@ -59,19 +60,19 @@ class Hooks:
             step = resumed.progress.step
             marks = [feed.trained.restored(resumed) for feed in self._feeds.running("train") if feed.trained]
             if not step:
-                internals.begin_epoch_afresh(trainer)
+                lightning_internals.begin_epoch_afresh(trainer)
             elif len(marks) == 1 and isinstance(marks[0], Cursor) and not resumed.progress.over:
                 # At another global batch size, the same sample has another step number.
                 step = int(min(marks[0].step, trainer.num_training_batches))
-                internals.shift_batch_index(trainer, step - resumed.progress.step)
+                lightning_internals.shift_batch_index(trainer, step - resumed.progress.step)
             if self._opened_early or step != resumed.progress.step:
                 self._context.resume_at(step)
-                internals.restart_train_iterator(trainer)
+                lightning_internals.restart_train_iterator(trainer)
         self._context.start_training()
 
     def on_train_batch_end(self, trainer: Trainer, *_: object) -> None:
         every = trainer.log_every_n_steps
-        if every and (internals.logger_step(trainer) + 1) % every == 0:
+        if every and (lightning_internals.logger_step(trainer) + 1) % every == 0:
             self._log("train")
         self._requeue.after_step()
 
@@ -106,7 +107,7 @@ class Hooks:
         self._roll_back()
         context = self._context
         if context.ranks.available and (context.managed or any(w.source.exact for w in self._feeds.wrapped)):
-            internals.count_in_floats(trainer)
+            lightning_internals.count_in_floats(trainer)
 
     def _before_step(self, trainer: Trainer, _: object, batch: object, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._roll_back()
@@ -138,7 +139,7 @@ class Hooks:
 
     def on_validation_end(self, trainer: Trainer, _: object) -> None:
         if not trainer.sanity_checking:
-            self._validated_after = internals.batches_processed(trainer)
+            self._validated_after = lightning_internals.batches_processed(trainer)
         self._end("val")
 
     def on_test_end(self, *_: object) -> None:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from lit_prefetch._adapters import lightning_internals
+from lit_prefetch._adapters.lightning_internals import LoopSlot
 from lit_prefetch._core.nesting import count_samples
 from lit_prefetch._core.stats import Clock, StageStats
 from lit_prefetch._core.trace import Trace
-from lit_prefetch._lightning import internals
-from lit_prefetch._lightning.internals import LoopSlot
 from lit_prefetch._loading.source import Item
 
 if TYPE_CHECKING:
-    from lit_prefetch._lightning.internals import Trainer
+    from lit_prefetch._adapters.lightning_internals import Trainer
 
 
 class Meter:
@@ -88,7 +88,7 @@ class Meter:
         if stage in self.stats and self._trainer.is_global_zero:
             values = {f"prefetch/{stage}/{name}": value for name, value in self.stats[stage].as_dict().items()}
             # At an epoch's end the last step is already counted, and loggers want steps that never fall.
-            step = max(0, internals.logger_step(self._trainer) - (stage == "train" and self._stage is None))
+            step = max(0, lightning_internals.logger_step(self._trainer) - (stage == "train" and self._stage is None))
             for logger in self._trainer.loggers:
                 logger.log_metrics(values, step=step)
 

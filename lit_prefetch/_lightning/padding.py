@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torchmetrics import Metric
 
-from lit_prefetch._lightning import internals
+from lit_prefetch._adapters import lightning_internals
 
 if TYPE_CHECKING:
-    from lit_prefetch._lightning.internals import Trainer
+    from lit_prefetch._adapters.lightning_internals import Trainer
 
 
 def _copy(value: Any) -> Any:
@@ -23,18 +23,18 @@ class Rollback:
     def __init__(self, trainer: Trainer, dataloader_idx: int) -> None:
         self._trainer, self._dataloader_idx = trainer, dataloader_idx
         self._states = {
-            id(metric): {name: _copy(getattr(metric, name)) for name in internals.metric_defaults(metric)}
+            id(metric): {name: _copy(getattr(metric, name)) for name in lightning_internals.metric_defaults(metric)}
             for metric in self._metrics()
         }
-        self._counts = internals.prediction_counts(trainer, dataloader_idx, 1) if trainer.predicting else None
+        self._counts = lightning_internals.prediction_counts(trainer, dataloader_idx, 1) if trainer.predicting else None
 
     def _metrics(self) -> list[Any]:
         owned = [module for module in self._trainer.lightning_module.modules() if isinstance(module, Metric)]
-        return owned + [entry for entry in internals.logged_values(self._trainer) if entry.meta.on_epoch]
+        return owned + [entry for entry in lightning_internals.logged_values(self._trainer) if entry.meta.on_epoch]
 
     def apply(self) -> None:
         for metric in self._metrics():
-            for name, before in (self._states.get(id(metric)) or internals.metric_defaults(metric)).items():
+            for name, before in (self._states.get(id(metric)) or lightning_internals.metric_defaults(metric)).items():
                 now = getattr(metric, name)
                 if isinstance(before, torch.Tensor):
                     setattr(metric, name, before.to(now.device, copy=True))
@@ -42,4 +42,4 @@ class Rollback:
                     empty = [part[:0] for part in now[:1] if isinstance(part, torch.Tensor) and part.ndim]
                     setattr(metric, name, list(before) or empty)
         if self._counts is not None:
-            internals.drop_last_prediction(self._trainer, self._dataloader_idx, self._counts)
+            lightning_internals.drop_last_prediction(self._trainer, self._dataloader_idx, self._counts)

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._core.traits import has_trait
 from lit_prefetch._core.transfer import Transfer, apply_transform
-from lit_prefetch._lightning import internals
 from lit_prefetch._lightning.context import Context
 from lit_prefetch._loading.source import Item
 from lit_prefetch.images._fusing.packing import expand
@@ -18,10 +18,10 @@ class Placement:
         trainer, self.transform = context.trainer, context.transforms[stage]
         self._precision, device = trainer.precision_plugin, trainer.strategy.root_device
         # A step that moves its own batches leaves no later point for a transform.
-        moves_its_own = internals.takes_dataloader_iter(trainer, stage)
+        moves_its_own = lightning_internals.takes_dataloader_iter(trainer, stage)
         self._casts = moves_its_own and self.transform is not None
         wanted = context.options.transfer and device.type in ("cuda", "cpu")
-        early = self._casts if moves_its_own else wanted and not internals.expects_host_batches(trainer)
+        early = self._casts if moves_its_own else wanted and not lightning_internals.expects_host_batches(trainer)
         # Whether images may travel to the device as bytes, and become floats there.
         self.expands = context.options.fuse and device.type == "cuda" and early and not moves_its_own
         has_work = self.transform is not None or device.type == "cuda"

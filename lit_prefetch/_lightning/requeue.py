@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from types import FrameType
 
-from lit_prefetch._lightning import internals
+from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._lightning.context import Context
 
 # Ranks notice the signal at different steps, and must all save after the same one.
@@ -24,7 +24,7 @@ class Requeue:
 
     def after_step(self) -> None:
         if self._held is not None:
-            ranks, step = self._context.ranks, internals.batches_processed(self._context.trainer)
+            ranks, step = self._context.ranks, lightning_internals.batches_processed(self._context.trainer)
             if not ranks.available or step >= ranks.first_proposal(f"requeue/{self._count}", step + _STEPS_TO_AGREE):
                 self.release()
 

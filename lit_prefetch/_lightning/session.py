@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._core.gate import paused
-from lit_prefetch._lightning import internals
 from lit_prefetch._lightning.context import Context
 from lit_prefetch._lightning.feeds import Feeds
 from lit_prefetch._lightning.hooks import hooks_class
@@ -19,7 +19,7 @@ from lit_prefetch._lightning.requeue import Requeue
 from lit_prefetch._storage import files
 
 if TYPE_CHECKING:
-    from lit_prefetch._lightning.internals import Trainer
+    from lit_prefetch._adapters.lightning_internals import Trainer
 
 
 class _Callbacks(list[Any]):
@@ -31,7 +31,8 @@ class _Callbacks(list[Any]):
 
     def __iter__(self) -> Iterator[Any]:
         own = self[:]
-        at = sum(".tuner." in type(callback).__module__ for callback in own[:1])  # The Tuner needs to be first.
+        # The Tuner's callback needs to stay first.
+        at = 1 if own and lightning_internals.is_tuner_callback(own[0]) else 0
         return iter([*own[:at], self._hooks, *own[at:]])
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -42,20 +43,26 @@ class Session:
     """There is one for each run, however many callbacks and DataModules ask for it."""
 
     def __init__(self, trainer: Trainer) -> None:
-        internals.check(trainer)
+        lightning_internals.check(trainer)
         self._trainer, self.context = trainer, Context(trainer)
         self._owners: set[int] = set()
         self._feeds = Feeds(self.context)
         self._undo, self._probed = ExitStack(), False
-        requeue = Requeue(self.context, getattr(*internals.requeue_handler(trainer)))
-        self._patch(*internals.requeue_handler(trainer), requeue.on_signal)
-        self._hooks = hooks_class(internals.package(trainer).Callback)(self.context, self._feeds, requeue, self.close)
+        requeue = Requeue(self.context, getattr(*lightning_internals.requeue_handler(trainer)))
+        self._patch(*lightning_internals.requeue_handler(trainer), requeue.on_signal)
+        self._hooks = hooks_class(lightning_internals.package(trainer).Callback)(
+            self.context, self._feeds, requeue, self.close
+        )
         # Every loader passes here, after Lightning has sharded it and before it seeds the workers.
         self._lightnings_process = self._patch(trainer.strategy, "process_dataloader", self._process_dataloader)
         self._lightnings_transfer = self._patch(trainer.strategy, "batch_to_device", self._batch_to_device)
-        self._lightnings_epoch_end = self._patch(*internals.before_epoch_results(trainer), self._before_results)
-        if hasattr(trainer.strategy, internals.BATCH_SIZE_PROBE):
-            self._lightnings_batch_size = self._patch(trainer.strategy, internals.BATCH_SIZE_PROBE, self._batch_size)
+        self._lightnings_epoch_end = self._patch(
+            *lightning_internals.before_epoch_results(trainer), self._before_results
+        )
+        if hasattr(trainer.strategy, lightning_internals.BATCH_SIZE_PROBE):
+            self._lightnings_batch_size = self._patch(
+                trainer.strategy, lightning_internals.BATCH_SIZE_PROBE, self._batch_size
+            )
 
     def _batch_size(self) -> int:
         """DeepSpeed only logs with it. Lightning reads it from a batch sampler, which not every loader has."""
@@ -130,10 +137,10 @@ class Session:
             return dict(zip(keys, done, strict=True)) if isinstance(feeds, Mapping) else type(part)(done)
 
         device = device or trainer.strategy.root_device
-        batch = internals.call_batch_hook(trainer, "transfer_batch_to_device", batch, device, dataloader_idx)
+        batch = lightning_internals.call_batch_hook(trainer, "transfer_batch_to_device", batch, device, dataloader_idx)
         feeds = slot.combined.flattened[dataloader_idx] if slot.sequential else slot.combined.iterables
         batch = trainer.precision_plugin.convert_input(finish(feeds, batch))
-        return internals.call_batch_hook(trainer, "on_after_batch_transfer", batch, dataloader_idx)
+        return lightning_internals.call_batch_hook(trainer, "on_after_batch_transfer", batch, dataloader_idx)
 
     def _before_results(self) -> None:
         self._hooks.settle_results(self._trainer)

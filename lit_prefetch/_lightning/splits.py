@@ -1,7 +1,6 @@
 """Tell apart the things that a DataModule's split may be."""
 
 import inspect
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from functools import partial
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from lit_prefetch._adapters import hydra, webdataset
 from lit_prefetch._loading.epochs import EpochLoader
 from lit_prefetch._loading.prefetcher import Prefetcher
 
@@ -22,14 +22,14 @@ def is_factory(value: object) -> bool:
 
 
 def is_dataset(value: object) -> bool:
-    """As opposed to a ready loader, which is any other iterable. A ``WebLoader`` is a loader by another base class."""
-    if isinstance(value, getattr(sys.modules.get("webdataset"), "WebLoader", ())):
+    """As opposed to a ready loader, which is any other iterable."""
+    if webdataset.is_loader(value):
         return False
     return isinstance(value, Dataset) or hasattr(type(value), "__getitem__")
 
 
 def _is_list(value: object) -> TypeGuard[Sequence[Any]]:
-    return isinstance(value, list | tuple) or (isinstance(value, Sequence) and type(value).__name__ == "ListConfig")
+    return isinstance(value, list | tuple) or hydra.is_config_list(value)
 
 
 def _is_surely_a_source(value: object) -> bool:

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from lit_prefetch._adapters import dali_internals
+from lit_prefetch._adapters.torch_internals import WorkerIterator
 from lit_prefetch._core.errors import blame_thread, describe
 from lit_prefetch._core.keys import derive, digest, key_at
 from lit_prefetch._core.private_rng import PrivateRandom
 from lit_prefetch._core.producer import on_our_thread
-from lit_prefetch._core.torch_internals import WorkerIterator
 from lit_prefetch._loading.source import (
     BatchSource,
     Binding,
@@ -42,8 +43,7 @@ def _is_one_shot(loader: object) -> bool:
 
 
 def _prefetches(loader: object) -> bool:
-    is_dali = any(kind.__module__.startswith("nvidia.dali") for kind in type(loader).__mro__)
-    return is_dali or getattr(type(loader), "reads_ahead", False) is True
+    return dali_internals.is_iterator(loader) or getattr(type(loader), "reads_ahead", False) is True
 
 
 def _has_persistent_workers(loader: object) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate, default_convert
 
+from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._core.errors import check_int, check_timeout
 from lit_prefetch._core.traits import KeptOn
 from lit_prefetch._loading.coordinates import Coordinates, draw_seed
@@ -192,7 +193,7 @@ class Loader(EpochLoader):
     @worker_init_fn.setter
     def worker_init_fn(self, function: Callable[[int], None] | None) -> None:
         # Lightning sets its own to seed the workers, and here every sample is seeded.
-        if getattr(getattr(function, "func", None), "__name__", None) != "pl_worker_init_function":
+        if not lightning_internals.is_seeding_worker_init(function):
             self._source.settings.worker_init_fn = function
 
     @property

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Generator, Iterator
 
+from lit_prefetch._adapters import hugging_face
 from lit_prefetch._core.closing import close
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.reach import reachable
@@ -39,7 +40,7 @@ class StreamPasses:
         dataset = self._settings.dataset
         if self._coordinates.world_size > 1 or not is_stateful(dataset):
             return False
-        return not any(type(part).__name__ == "BufferShuffledExamplesIterable" for part in reachable([dataset]))
+        return not any(hugging_face.is_shuffle_buffer(part) for part in reachable([dataset]))
 
     def items(self, engine: Engine, request: PassRequest) -> Generator[Item | None, None, None]:
         cursor, settings, rank = request.cursor, self._settings, self._coordinates.rank

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, TensorDataset
 
-from lit_prefetch._core import torch_internals
+from lit_prefetch._adapters import torch_internals
 from lit_prefetch._core.reach import reachable
 from lit_prefetch._workers import inspection
 from lit_prefetch._workers.fusing import Fusing

@@ -1,4 +1,4 @@
-"""Tell a store's passing faults from its lasting ones, and try again after the first kind."""
+"""Tell a store's transient errors from its permanent ones, and retry the transient ones."""
 
 import os
 import random
@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+from lit_prefetch._adapters.fsspec import http_status, is_about_credentials
 from lit_prefetch._storage.secrets import shown
 
 T = TypeVar("T")
@@ -55,16 +56,29 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _status(error: BaseException) -> int | None:
-    """The HTTP status, as aiohttp, botocore and gcsfs each give it."""
-    for link in _chain(error):
-        response = getattr(link, "response", None)
-        of_s3 = response.get("ResponseMetadata", {}).get("HTTPStatusCode") if isinstance(response, dict) else None
-        # Elsewhere `code` is no answer of the store's: aiohttp gives 400 to a body that is cut short.
-        of_gcs = getattr(link, "code", None) if type(link).__module__.startswith("gcsfs") else None
-        for status in (of_s3, of_gcs, getattr(link, "status", None), getattr(link, "status_code", None)):
-            if isinstance(status, int) and status >= 400:
-                return status
-    return None
+    """Return the HTTP status of the error, or of its nearest cause that has one."""
+    return next(filter(None, map(http_status, _chain(error))), None)
+
+
+def _is_transient(status: int | None, cause: BaseException) -> bool:
+    if status is not None:
+        return status in (408, 429) or status >= 500
+    return not isinstance(cause, _MISTAKES) and not is_about_credentials(cause)
+
+
+def _final_error(url: str, status: int | None, cause: BaseException, attempts: int) -> StorageError:
+    reason = shown(f"{type(cause).__name__}: {cause}").rstrip(": ")
+    if status:
+        reason = f"HTTP {status}, {reason}"
+    if _is_transient(status, cause):
+        what = f"{attempts} tries failed on"
+        advice = "check the store, or raise retries="
+    else:
+        what = "cannot read"
+        advice = "check the URL and storage_options"
+    if status in (401, 403) or isinstance(cause, PermissionError):
+        what = "access is denied to"
+    return StorageError(f"{what} {shown(url)} ({reason}); {advice}")
 
 
 def with_retries(request: Callable[[], T], url: str, retries: int) -> T:
@@ -73,21 +87,14 @@ def with_retries(request: Callable[[], T], url: str, retries: int) -> T:
             return request()
         except Exception as error:
             # fsspec reports some failures as a missing file, with the real one as the cause.
-            status, (*_, cause) = _status(error), _chain(error)
+            *_, cause = _chain(error)
+            status = _status(error)
             if status == 416:
                 raise PastTheEnd from None
             if status in (404, 410) or (status is None and isinstance(cause, FileNotFoundError | NotADirectoryError)):
                 raise FileNotFoundError(f"there is no {shown(url)}") from None
-            is_mistake = isinstance(cause, _MISTAKES) or "Credential" in type(cause).__name__
-            passing = not is_mistake if status is None else status in (408, 429) or status >= 500
-            if not passing or attempt == retries:
-                reason = f"HTTP {status}, " * bool(status) + shown(f"{type(cause).__name__}: {cause}").rstrip(": ")
-                denied = status in (401, 403) or isinstance(cause, PermissionError)
-                advice = "check the store, or raise retries=" if passing else "check the URL and storage_options"
-                what = (
-                    "access is denied to" if denied else f"{attempt + 1} tries failed on" if passing else "cannot read"
-                )
-                raise StorageError(f"{what} {shown(url)} ({reason}); {advice}") from None
+            if not _is_transient(status, cause) or attempt == retries:
+                raise _final_error(url, status, cause, attempt + 1) from None
         retried.add()
         time.sleep(min(_LONGEST_PAUSE, _FIRST_PAUSE * 2**attempt) * _jitter.uniform(0.5, 1))
     raise AssertionError("the last attempt raises")

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from lit_prefetch._adapters.torch_internals import collate_with, stack_for_collate
 from lit_prefetch._core.batch_buffer import Row, as_image, whole_block
 from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.torch_internals import collate_with, stack_for_collate
 from lit_prefetch.images._fusing.packing import packer_for
 
 

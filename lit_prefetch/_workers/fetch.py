@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, TensorDataset, default_convert
 
+from lit_prefetch._adapters import albumentations, lightning_internals, monai
 from lit_prefetch._core.batch_buffer import BatchBuffer
 from lit_prefetch._core.errors import explain
 from lit_prefetch._core.keys import derive, key_at
@@ -67,13 +67,13 @@ class PartialBatch:
 
 def _reseeder(value: object) -> Callable[[int], object] | None:
     """albumentations' and MONAI's transforms draw from generators of their own, which a fork copies."""
-    found = (getattr(type(value), name, None) for name in ("set_random_seed", "set_random_state"))
-    method = next(filter(callable, found), None) if callable(value) and not isinstance(value, Dataset) else None
-    return None if method is None else partial(method, value)
+    if not callable(value) or isinstance(value, Dataset):
+        return None
+    return albumentations.seed_function(value) or monai.seed_function(value)
 
 
 def _closed(value: object) -> bool:
-    return _reseeder(value) is not None or type(value).__name__ == "Trainer"
+    return _reseeder(value) is not None or lightning_internals.is_trainer(value)
 
 
 @dataclass

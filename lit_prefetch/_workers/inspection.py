@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
+from lit_prefetch._adapters.torch_internals import edit_count
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import digest
 from lit_prefetch._core.overrides import method_of
-from lit_prefetch._core.torch_internals import edit_count
 from lit_prefetch._core.traits import has_trait
 from lit_prefetch.datasets.base import BuiltIn
 from lit_prefetch.datasets.image_records import ImageRecords, image_reader

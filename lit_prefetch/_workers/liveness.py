@@ -14,7 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lit_prefetch._core.torch_internals import WorkerIterator
+from lit_prefetch._adapters.torch_internals import WorkerIterator
 
 _POLL = 0.1
 # A dying process closes its sockets a moment before it has an exit code.

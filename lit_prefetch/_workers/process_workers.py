@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
+from lit_prefetch._adapters.torch_internals import WorkerIterator, persistent_iterator, set_worker_info
 from lit_prefetch._core import gate
 from lit_prefetch._core.errors import explain, log
-from lit_prefetch._core.torch_internals import WorkerIterator, persistent_iterator, set_worker_info
 from lit_prefetch._workers import liveness
 from lit_prefetch._workers.fetch import Failure
 

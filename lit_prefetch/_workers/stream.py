@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from lit_prefetch._adapters.torch_internals import set_worker_info
 from lit_prefetch._core.errors import explain
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.private_rng import PrivateRandom
 from lit_prefetch._core.sample import restored
-from lit_prefetch._core.torch_internals import set_worker_info
 from lit_prefetch._workers.fetch import Fetcher
 
 # Where a worker is: how many samples it has read, and the dataset's own state.

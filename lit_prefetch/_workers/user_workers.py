@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import default_collate
 
-from lit_prefetch._core import torch_internals
+from lit_prefetch._adapters import torch_internals
 from lit_prefetch._core.patching import Patch, SharedPatches
 from lit_prefetch._workers.fusing import Fusing
 from lit_prefetch.images._fusing.packing import Packer, collate_packed

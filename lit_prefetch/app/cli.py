@@ -14,6 +14,8 @@ from hydra.errors import HydraException, InstantiationException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from lit_prefetch._adapters import lightning_internals
+from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.version import __version__
 from lit_prefetch.app.overrides import help_text, tidied, wrong_key
 
@@ -47,10 +49,13 @@ def _short_message(error: BaseException) -> str | None:
         return str(error) or repr(error)
     if isinstance(error, HydraException | OmegaConfBaseException | FileNotFoundError):
         return str(error)
-    if type(error).__name__ in ("DataError", "MisconfigurationException"):
+    if isinstance(error, DataError) or lightning_internals.is_misconfiguration(error):
         return str(error)
-    if type(error).__name__ == "ProcessRaisedException":  # From ddp_spawn, with the traceback as text.
-        kind, _, text = str(error).strip().splitlines()[-1].partition(": ")
+    from lit_prefetch._adapters import torch_internals  # Here, so that --help does not wait for torch.
+
+    from_ddp_spawn = torch_internals.error_of_spawned_process(error)
+    if from_ddp_spawn is not None:
+        kind, text = from_ddp_spawn
         return text if kind.endswith((".DataError", "FileNotFoundError")) else None
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     checked = frames[-1].f_globals.get("__name__", "").startswith(_CHECKERS)

@@ -2,12 +2,12 @@
 
 import itertools
 import warnings
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from lit_prefetch._adapters import dali_internals
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.traits import KeptOn
 from lit_prefetch._core.transfer import resolve_device
@@ -15,19 +15,6 @@ from lit_prefetch._loading.coordinates import Coordinates
 from lit_prefetch._loading.cursor_source import CursorSource
 from lit_prefetch._loading.epochs import EpochLoader
 from lit_prefetch._loading.source import Cursor, Item, PassRequest
-from lit_prefetch.dali.library import dali
-
-
-def _reader(iterator: Any) -> dict[str, Any]:
-    if len(getattr(iterator, "_pipes", ())) != 1 or not iterator._reader_name:
-        raise ValueError("DaliIterator needs a DALIGenericIterator over one pipeline, with reader_name set")
-    meta: dict[str, Any] = iterator._pipes[0].reader_meta(iterator._reader_name)
-    if not meta["pad_last_batch"] or iterator._last_batch_policy.name != "FILL":
-        raise ValueError(
-            "give the DALI reader pad_last_batch=True and its iterator LastBatchPolicy.FILL, as the other "
-            "settings lose or repeat records. DaliIterator trims the padding, and has drop_last."
-        )
-    return meta
 
 
 def _shard_size(meta: dict[str, Any], shard: int) -> int:
@@ -52,7 +39,7 @@ class _IteratorSource(CursorSource):
         self._meta: tuple[Any, dict[str, Any], int] | None = None
         self._used = False
         if not self._is_factory:
-            _reader(source)
+            dali_internals.reader_meta(source)
 
     def __getstate__(self) -> dict[str, Any]:
         if not self._is_factory:
@@ -82,7 +69,7 @@ class _IteratorSource(CursorSource):
     def _layout(self, epoch: int) -> tuple[dict[str, Any], int]:
         if self._meta is None or self._meta[0] != self.coordinates.ranks:
             iterator = self._build(Cursor(epoch))
-            self._meta = (self.coordinates.ranks, _reader(iterator), iterator.batch_size)
+            self._meta = (self.coordinates.ranks, dali_internals.reader_meta(iterator), iterator.batch_size)
         (rank, world_size), meta, batch_size = self._meta
         if world_size > 1 and (meta["shard_id"], meta["number_of_shards"]) != (rank, world_size):
             raise ValueError(
@@ -115,24 +102,18 @@ class _IteratorSource(CursorSource):
                     "give DaliIterator a function that builds it.",
                     stacklevel=2,
                 )
-            self._rewind(iterator)
-        size = _shard_size(meta, int(iterator._shards_id[0]))
+            if self._used:
+                dali_internals.rewind(iterator)
+            self._used = True
+        size = _shard_size(meta, dali_internals.current_shard(iterator))
         stop = steps if request.limit is None else min(steps, cursor.step + request.limit)
         # The reader cannot seek, so a resumed pass reads through the batches before it.
         for step, outputs in itertools.islice(
-            zip(range(stop), iter(iterator.__next__, None), strict=False), cursor.step, None
+            zip(range(stop), dali_internals.remaining_outputs(iterator), strict=False), cursor.step, None
         ):
             real = min(batch_size, size - step * batch_size)
             count, seed = max(1, real), derive(self.coordinates.seed, cursor.epoch, step, self.coordinates.rank)
             yield Item(_batch(outputs[0], count), seed, cursor._replace(step=step + 1), count, padding=int(real <= 0))
-
-    def _rewind(self, iterator: Any) -> None:
-        """DALI ignores a reset in mid-epoch, so what is left of the last pass is read first."""
-        if self._used:
-            deque(iter(iterator.__next__, None), maxlen=0)
-            if iterator._auto_reset == "no":
-                iterator.reset()
-        self._used = True
 
 
 class DaliIterator(EpochLoader):
@@ -149,5 +130,5 @@ class DaliIterator(EpochLoader):
     drop_last = KeptOn[bool]("_source")
 
     def __init__(self, source: object, *, drop_last: bool = False, seed: int | None = None) -> None:
-        dali()
+        dali_internals.dali()
         super().__init__(_IteratorSource(source, drop_last, seed))

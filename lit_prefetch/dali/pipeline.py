@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from lit_prefetch._adapters.dali_internals import dali
 from lit_prefetch._loading.source import Item
-from lit_prefetch.dali.library import dali
 from lit_prefetch.images import Normalize
 
 # Each fed batch has, for each sample: its bytes, its label, and the box, sizes and flip of its view.

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from lit_prefetch._adapters.dali_internals import dali
 from lit_prefetch._core.closing import close
 from lit_prefetch._core.cpus import auto_workers
 from lit_prefetch._core.errors import check_int
@@ -22,7 +23,6 @@ from lit_prefetch._core.transfer import resolve_device
 from lit_prefetch._loading.dataset_source import DatasetSource
 from lit_prefetch._loading.loader import Loader
 from lit_prefetch._loading.source import Item, PassRequest
-from lit_prefetch.dali.library import dali
 from lit_prefetch.dali.pipeline import DecodePipeline, Graph, Recipe
 from lit_prefetch.datasets.attributes import current_records
 from lit_prefetch.datasets.image_records import image_reader

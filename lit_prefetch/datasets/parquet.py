@@ -4,7 +4,6 @@ Parquet can only be read a row group at a time. So each group is unpacked into t
 needed, once for a node, and its rows are read from there by offset.
 """
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from importlib import import_module
@@ -13,6 +12,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from lit_prefetch._adapters import hugging_face
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import derive, digest
 from lit_prefetch._core.traits import TraitOf
@@ -67,7 +67,7 @@ class _Files:
         def describe(path: str) -> _File:
             footer, schema = read_parquet(store, path, lambda file: (file.metadata, file.schema_arrow))
             require_columns(path, schema.names, wanted)
-            features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+            features = hugging_face.parquet_features(schema.metadata)
             groups = Parts(footer.row_group(n).num_rows for n in range(footer.num_row_groups))
             return _File(path, store.stamp(path), footer, groups, features)
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, default_collate, default_convert
 
+from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._loading.loader import Loader
 from lit_prefetch._loading.user_fusing import data_loaders
 
@@ -28,7 +29,7 @@ def has_split(datamodule: "LightningDataModule", split: str) -> bool:
     if hook.__module__.startswith("lit_prefetch."):
         datamodule.setup(_STAGES[split])
         return getattr(datamodule, split) is not None
-    return not hook.__module__.endswith(".core.hooks")
+    return not lightning_internals.is_placeholder_hook(hook)
 
 
 def is_datamodule(value: object) -> bool:

@@ -9,8 +9,8 @@ import weakref
 import numpy as np
 from PIL import Image
 
+from lit_prefetch._adapters.pillow_internals import CORE, derived_without_pixels
 from lit_prefetch.images._fusing import geometry
-from lit_prefetch.images._fusing.pillow_internals import CORE, derived_without_pixels
 from lit_prefetch.images._fusing.state import Fetch, current
 from lit_prefetch.images._kernel.native import Pixels
 from lit_prefetch.images.decode import Decoded

@@ -2,6 +2,7 @@
 
 import functools
 import weakref
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
+from lit_prefetch._adapters.torch_internals import bytes_for_collate, collate_with, collates_as_stock, stack_for_collate
+from lit_prefetch._adapters.torchvision_internals import plain_tensor
 from lit_prefetch._core.nesting import map_leaves
-from lit_prefetch._core.torch_internals import bytes_for_collate, collate_with, collates_as_stock, stack_for_collate
 from lit_prefetch.images._fusing.state import current
-from lit_prefetch.images._fusing.torchvision_internals import plain_tensor
 from lit_prefetch.images._kernel.choice import library
 from lit_prefetch.images._kernel.native import Pixels
 from lit_prefetch.images._kernel.table import Table
@@ -125,7 +126,7 @@ def _stackable_images(values: Sequence[object]) -> list[torch.Tensor]:
 def _has_plain_containers(sample: object) -> bool:
     """Collation builds a container of the same class around the batch, so a user's own class would see it packed."""
     if isinstance(sample, Mapping):
-        return type(sample).__module__ in ("builtins", "collections") and _has_plain_containers([*sample.values()])
+        return type(sample) in (dict, OrderedDict, defaultdict) and _has_plain_containers([*sample.values()])
     if isinstance(sample, Sequence) and not isinstance(sample, str | bytes):
         is_named_tuple = type(sample).__bases__ == (tuple,) and "_fields" in vars(type(sample))
         return (type(sample) in (list, tuple) or is_named_tuple) and all(map(_has_plain_containers, sample))

@@ -10,9 +10,9 @@ from typing import Any
 
 from PIL import Image, ImageFilter
 
+from lit_prefetch._adapters.pillow_internals import is_decoded, is_own_filter_class, mark_as_loaded, unread_jpeg
 from lit_prefetch.images._fusing import geometry
 from lit_prefetch.images._fusing.deferred import Plan, attach, derived, pixels_of, plan_of
-from lit_prefetch.images._fusing.pillow_internals import is_decoded, mark_as_loaded, unread_jpeg
 from lit_prefetch.images._fusing.self_checks import kernel_for
 from lit_prefetch.images._fusing.state import Fetch, Operation
 from lit_prefetch.images._kernel.choice import decoder
@@ -185,9 +185,10 @@ def resize(
 
 
 def filter(fetch: Fetch, image: Image.Image, filter: Any) -> Image.Image | None:
-    if isinstance(filter, type) and filter.__module__ == ImageFilter.__name__:
+    if isinstance(filter, type) and is_own_filter_class(filter):
         filter = filter()
-    if type(filter).__module__ != ImageFilter.__name__ or "filter" in vars(filter) or not _is_worth_it(fetch, image):
+    is_pillows = is_own_filter_class(type(filter)) and "filter" not in vars(filter)
+    if not is_pillows or not _is_worth_it(fetch, image):
         return None
     if type(filter) is ImageFilter.GaussianBlur:
         return _blur(fetch, image, filter.radius)

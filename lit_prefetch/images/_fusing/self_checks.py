@@ -8,8 +8,8 @@ import PIL
 import torch
 from PIL import Image, ImageFilter
 
+from lit_prefetch._adapters import torchvision_internals
 from lit_prefetch._core.errors import log
-from lit_prefetch.images._fusing import torchvision_internals
 from lit_prefetch.images._fusing.deferred import end_fetch
 from lit_prefetch.images._fusing.state import TENSOR_OPERATIONS, Fetch, Operation, entered, stock_libraries
 from lit_prefetch.images._kernel.choice import library, path_in_use

@@ -1,26 +1,25 @@
 """The steps of a transform pipeline: how to call them, and which are expected to be fused."""
 
-import sys
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 
-from lit_prefetch._core.torch_internals import has_hooks
+from lit_prefetch._adapters import albumentations, timm, torchvision_internals
+from lit_prefetch._adapters.torch_internals import has_hooks
 from lit_prefetch.images.picture import takes_pictures
 from lit_prefetch.images.view import FILTERS
 
-_LIBRARIES = ("torchvision.transforms", "timm.data")
-_RESIZES = ("RandomResizedCrop", "RandomResizedCropAndInterpolation", "Resize", "ResizeKeepRatio")
-_CROPS_AND_FLIPS = ("CenterCrop", "CenterCropOrPad", "RandomCrop", "RandomHorizontalFlip", "RandomVerticalFlip")
-_TO_TENSORS = ("ToTensor", "MaybeToTensor", "PILToTensor", "MaybePILToTensor", "ToImage")
-_POINTWISE = ("ConvertImageDtype", "ToDtype", "Normalize", "ToPureTensor")
+_RESIZES = torchvision_internals.RESIZES + timm.RESIZES
+_CROPS_AND_FLIPS = torchvision_internals.CROPS_AND_FLIPS + timm.CROPS_AND_FLIPS
+_TO_FLOAT_TENSORS = torchvision_internals.TO_FLOAT_TENSORS + timm.TO_FLOAT_TENSORS
+_TO_TENSORS = _TO_FLOAT_TENSORS + torchvision_internals.TO_BYTE_TENSORS + timm.TO_BYTE_TENSORS
+_MAKE_FLOATS = {*_TO_FLOAT_TENSORS, *torchvision_internals.DTYPE_CONVERSIONS}
 
 
 def _library_name(step: object) -> str:
-    """The name of the step's class, if that is torchvision's or timm's own."""
-    return type(step).__name__ if type(step).__module__.startswith(_LIBRARIES) else ""
+    return torchvision_internals.transform_name(step) or timm.transform_name(step)
 
 
 def steps_of(transform: Any) -> list[Any]:
@@ -30,17 +29,13 @@ def steps_of(transform: Any) -> list[Any]:
 
 
 def apply(transform: Any, image: Image.Image) -> Any:
-    """``transform(image)``. A step of albumentations takes an array of H x W x C by keyword, and gives a dict."""
-    albumentations = sys.modules.get("albumentations")
-    if albumentations is None:
-        return transform(image)
-    kinds = (albumentations.BaseCompose, albumentations.BasicTransform)
+    """``transform(image)``, with each step of albumentations called in its own way."""
     steps = steps_of(transform)
-    if not any(isinstance(step, kinds) for step in steps):
+    if not any(map(albumentations.is_transform, steps)):
         return transform(image)
     value: Any = image
     for step in steps:
-        value = step(image=_as_array(value))["image"] if isinstance(step, kinds) else step(value)
+        value = albumentations.apply(step, _as_array(value)) if albumentations.is_transform(step) else step(value)
     return value
 
 
@@ -77,7 +72,7 @@ def explain(transform: object) -> str:
     names = [_library_name(step) for step in steps]
     first_tensor = next((number for number, name in enumerate(names) if name in _TO_TENSORS), len(steps))
     after_pointwise = min(len(steps), first_tensor + 1)
-    while after_pointwise < len(steps) and names[after_pointwise] in _POINTWISE:
+    while after_pointwise < len(steps) and names[after_pointwise] in torchvision_internals.POINTWISE:
         after_pointwise += 1
 
     leading, obstacle = 0, ""
@@ -91,7 +86,7 @@ def explain(transform: object) -> str:
 
     lines = [f"Fused with the decode: {_names(steps[:leading]) or 'nothing'}."]
     rest = steps[leading:]
-    if {"ToTensor", "MaybeToTensor", "ConvertImageDtype", "ToDtype"} & set(names[first_tensor:after_pointwise]):
+    if _MAKE_FLOATS & set(names[first_tensor:after_pointwise]):
         lines.append(f"Fused into one pass: {_names(steps[first_tensor:after_pointwise])}.")
         rest = [*steps[leading:first_tensor], *steps[after_pointwise:]]
     if rest:

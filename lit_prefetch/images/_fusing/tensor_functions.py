@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from PIL import Image
 
+from lit_prefetch._adapters.torchvision_internals import plain_tensor
 from lit_prefetch.images._fusing.deferred import pixels_of
 from lit_prefetch.images._fusing.packing import is_planar
 from lit_prefetch.images._fusing.pillow_methods import has_pixels_for_kernel
 from lit_prefetch.images._fusing.self_checks import kernel_for
 from lit_prefetch.images._fusing.state import Fetch, Operation
-from lit_prefetch.images._fusing.torchvision_internals import plain_tensor
 from lit_prefetch.images._kernel.native import Pixels
 from lit_prefetch.images._kernel.table import Table
 

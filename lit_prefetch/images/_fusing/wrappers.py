@@ -9,8 +9,9 @@ import torch
 from PIL import Image
 from torch.utils.data import get_worker_info
 
+from lit_prefetch._adapters import pillow_internals, torchvision_internals
 from lit_prefetch._core.patching import Patch, SharedPatches
-from lit_prefetch.images._fusing import pillow_internals, pillow_methods, tensor_functions, torchvision_internals
+from lit_prefetch.images._fusing import pillow_methods, tensor_functions
 from lit_prefetch.images._fusing.deferred import PixelsOnDemand, end_fetch
 from lit_prefetch.images._fusing.packing import Packer
 from lit_prefetch.images._fusing.state import Fetch, current, entered

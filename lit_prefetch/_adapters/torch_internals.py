@@ -15,7 +15,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.multiprocessing import get_sharing_strategy
+from torch.multiprocessing.spawn import ProcessRaisedException
 from torch.utils.data import DataLoader, get_worker_info
+
+from lit_prefetch._adapters import torchdata
 
 _ITERATOR = "utils.data.dataloader._MultiProcessingDataLoaderIter"
 _NEEDED = (
@@ -55,7 +58,7 @@ stack_for_collate: Callable[[list[torch.Tensor]], torch.Tensor] = _utils.collate
 FETCHERS: tuple[Any, ...] = (_utils.fetch._MapDatasetFetcher, _utils.fetch._IterableDatasetFetcher)
 # The function that a worker process runs, and the modules that have one.
 _WORKER_LOOP = "_worker_loop"
-_WORKER_MODULES = ("torch.utils.data._utils.worker", "torchdata.stateful_dataloader.worker")
+_WORKER_MODULES = ("torch.utils.data._utils.worker", torchdata.WORKER_MODULE)
 
 
 def collate_with(samples: list[Any], stack: Callable[..., object], *also: type) -> Any:
@@ -191,3 +194,11 @@ class WorkerIterator:
                 worker.kill()
             self._inner._workers_done_event = threading.Event()
         self._inner._shutdown_workers()
+
+
+def error_of_spawned_process(error: BaseException) -> tuple[str, str] | None:
+    """Return the class name and the message of an error that ``torch.multiprocessing.spawn`` passed on as text."""
+    if not isinstance(error, ProcessRaisedException):
+        return None
+    kind, _, message = str(error).strip().splitlines()[-1].partition(": ")
+    return kind, message

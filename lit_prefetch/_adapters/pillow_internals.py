@@ -82,3 +82,8 @@ def mark_as_loaded(image: Any) -> None:
         image.fp.close()
     image.fp = None
     vars(image).pop(CORE, None)
+
+
+def is_own_filter_class(kind: type) -> bool:
+    """Whether Pillow defines this filter, and not a user's subclass."""
+    return kind.__module__ == ImageFilter.__name__

@@ -8,9 +8,7 @@ import operator
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lightning_utilities.core.overrides import is_overridden
-
-from lit_prefetch._loading.source import Binding
+from lit_prefetch._adapters.classes import has_base_named
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -152,14 +150,13 @@ def epoch(trainer: Trainer) -> int:
     return int(trainer.fit_loop.epoch_progress.current.processed)
 
 
-def binding(trainer: Trainer, seed: int | None = None) -> Binding:
-    # Not global_rank, which differs between tensor-parallel ranks that must get the same data.
+def data_ranks(trainer: Trainer) -> tuple[int, int]:
+    """Return the rank and the world size by which data is sharded.
+
+    Not ``global_rank``, which differs between tensor-parallel ranks that must get the same data.
+    """
     ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
-    return Binding((ranks["rank"], ranks["num_replicas"]), seed, trainer.strategy.root_device, trainer.num_devices)
-
-
-def data_rank(trainer: Trainer) -> int:
-    return (binding(trainer).ranks or (0, 1))[0]
+    return ranks["rank"], ranks["num_replicas"]
 
 
 def end_fetching_here(trainer: Trainer) -> int:
@@ -213,6 +210,8 @@ def takes_dataloader_iter(trainer: Trainer, stage: str) -> bool:
 
 def expects_host_batches(trainer: Trainer) -> bool:
     """Whether some code wants to see a batch before it is moved, or to move it."""
+    from lightning_utilities.core.overrides import is_overridden
+
     home = package(trainer)
     owners = ((trainer.lightning_module, home.LightningModule), (trainer.datamodule, home.LightningDataModule))
     return is_overridden("batch_to_device", type(trainer.strategy), home.strategies.Strategy) or any(
@@ -276,3 +275,30 @@ def count_in_floats(trainer: Trainer) -> None:
 
 def metric_defaults(metric: Metric) -> dict[str, Any]:
     return dict(metric._defaults)
+
+
+def is_trainer(value: object) -> bool:
+    return has_base_named(value, "Trainer")
+
+
+def is_framework_class(kind: type) -> bool:
+    """Whether torch or Lightning defines this base class of a user's module."""
+    return kind.__module__.startswith(("torch", "lightning", "pytorch_lightning"))
+
+
+def is_tuner_callback(callback: object) -> bool:
+    return ".tuner." in type(callback).__module__
+
+
+def is_seeding_worker_init(function: object) -> bool:
+    """Whether this is the ``worker_init_fn`` that ``seed_everything(workers=True)`` gives to loaders."""
+    return getattr(getattr(function, "func", None), "__name__", None) == "pl_worker_init_function"
+
+
+def is_placeholder_hook(hook: object) -> bool:
+    """Whether this is Lightning's own ``train_dataloader`` or the like, which only raises."""
+    return hook.__module__.endswith(".core.hooks")
+
+
+def is_misconfiguration(error: BaseException) -> bool:
+    return has_base_named(error, "MisconfigurationException")

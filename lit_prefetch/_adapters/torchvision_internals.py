@@ -1,4 +1,4 @@
-"""Where torchvision keeps the functions that we wrap. It is never imported here: a script that uses it has done so."""
+"""torchvision's transforms, and where it keeps the functions that we wrap."""
 
 import os
 import sys
@@ -7,6 +7,19 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+
+# Transforms, by the names of their classes in both v1 and v2.
+RESIZES = ("RandomResizedCrop", "Resize")
+CROPS_AND_FLIPS = ("CenterCrop", "RandomCrop", "RandomHorizontalFlip", "RandomVerticalFlip")
+TO_BYTE_TENSORS = ("PILToTensor", "ToImage")
+TO_FLOAT_TENSORS = ("ToTensor",)
+DTYPE_CONVERSIONS = ("ConvertImageDtype", "ToDtype")
+POINTWISE = (*DTYPE_CONVERSIONS, "Normalize", "ToPureTensor")
+
+
+def transform_name(step: object) -> str:
+    """Return the name of the step's class if that is torchvision's own, and else an empty string."""
+    return type(step).__name__ if type(step).__module__.startswith("torchvision.transforms") else ""
 
 
 class Place(NamedTuple):

@@ -1,0 +1,21 @@
+"""What a trainer tells each loader."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from lit_prefetch._adapters import lightning_internals
+from lit_prefetch._loading.source import Binding
+
+if TYPE_CHECKING:
+    from lit_prefetch._adapters.lightning_internals import Trainer
+
+
+def binding_of(trainer: Trainer, *, seed: int | None = None, fuse: bool | None = None) -> Binding:
+    return Binding(
+        ranks=lightning_internals.data_ranks(trainer),
+        seed=seed,
+        device=trainer.strategy.root_device,
+        local_ranks=trainer.num_devices,
+        fuse=fuse,
+    )
