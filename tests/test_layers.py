@@ -8,7 +8,7 @@ from lit_prefetch._adapters import torch_internals
 from tests.helpers import ROOT, run
 
 LAYERS = (
-    "_adapters _core _storage tensors threads images samplers datasets _workers _loading dali _lightning "
+    "_adapters _core _storage tensors threads samplers _workers images datasets _loading dali _lightning "
     "pytorch_lightning diagnose app"
 ).split()
 PACKAGE = ROOT / "lit_prefetch"
@@ -32,6 +32,18 @@ def test_imports_go_down_only():
     assert set(layers.values()) - set(LAYERS) == {"__init__", "__main__", "_autoload"}
     found = {name: upward_imports(layer, TREES[name]) for name, layer in layers.items() if layer in LAYERS}
     assert {name: imports for name, imports in found.items() if imports} == {}
+
+
+def test_the_workers_know_nothing_of_images_and_datasets():
+    code = """
+import importlib, pkgutil, sys
+import lit_prefetch._workers as workers
+for module in pkgutil.iter_modules(workers.__path__):
+    importlib.import_module(f"{workers.__name__}.{module.name}")
+assert "lit_prefetch._workers.fetch" in sys.modules
+print([name for name in ("lit_prefetch.images", "lit_prefetch.datasets") if name in sys.modules])
+"""
+    assert run("-c", code).stdout.strip() == "[]"
 
 
 @pytest.mark.parametrize(

@@ -139,6 +139,22 @@ def set_worker_info(**fields: object) -> None:
         object.__setattr__(get_worker_info(), name, value)
 
 
+def on_worker_id_read(callback: Callable[[], None]) -> None:
+    """In a worker: call back whenever any code reads ``id`` or ``num_workers`` from ``get_worker_info()``."""
+    original = get_worker_info()
+
+    class WatchedInfo(type(original)):  # type: ignore[misc]
+        __slots__ = ()
+
+        def __getattribute__(self, name: str) -> Any:
+            if name in ("id", "num_workers"):
+                callback()
+            return super().__getattribute__(name)
+
+    # Change the object in place: a library may already hold it.
+    set_worker_info(__class__=WatchedInfo)
+
+
 def persistent_iterator(loader: DataLoader[Any], *, detach: bool = False) -> Iterator[Any] | None:
     iterator = loader._iterator
     if detach:

@@ -11,7 +11,10 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-TRAITS = ("thread_safe", "known_code")
+THREAD_SAFE = "thread_safe"
+# Released classes have an attribute of this name, so it stays.
+BUILT_IN = "known_code"
+TRAITS = (THREAD_SAFE, BUILT_IN)
 _NOT_RUN_BY_LOADERS = {"__init__", "__repr__", "__str__", "__getstate__", "__setstate__", "__reduce__", "write_indexes"}
 
 

@@ -16,7 +16,7 @@ import torch
 from lit_prefetch._core import cuda
 from lit_prefetch._core.nesting import leaves, map_leaves, movable
 from lit_prefetch._core.private_rng import PrivateRandom
-from lit_prefetch._core.traits import has_trait
+from lit_prefetch._core.traits import BUILT_IN, has_trait
 
 Transform = Callable[[Any], Any]
 
@@ -59,7 +59,7 @@ def move(batch: object, device: torch.device) -> Any:
 
 def apply_transform(transform: Transform, batch: object, seed: int) -> Any:
     """Run a device transform with draws of its own, so that they are the same on any thread."""
-    if has_trait(transform, "known_code"):
+    if has_trait(transform, BUILT_IN):
         return transform(batch)
     with PrivateRandom(seed):
         return transform(batch)

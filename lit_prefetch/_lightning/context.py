@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from lit_prefetch._adapters import lightning_internals, xla
 from lit_prefetch._adapters.lightning_internals import LoopSlot
+from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.errors import log
 from lit_prefetch._lightning.collectives import Collectives
 from lit_prefetch._lightning.meter import Meter
@@ -21,7 +22,6 @@ from lit_prefetch._lightning.sharing import shared_with
 from lit_prefetch._loading.pipeline import Depths
 from lit_prefetch._loading.prefetcher import transforms_by_stage
 from lit_prefetch._loading.source import BatchSource
-from lit_prefetch._workers import inspection
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
@@ -31,7 +31,7 @@ def _datasets(loader: object) -> Iterator[Any]:
     for _ in range(8):
         if (loader := getattr(loader, "dataset", None)) is None:
             return
-        yield from inspection.parts(loader)
+        yield from dataset_parts.parts(loader)
 
 
 class Context:

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from lit_prefetch._adapters import hydra, lightning_internals
 from lit_prefetch._core.arguments import FROM_DATALOADER, with_hints
+from lit_prefetch._core.dataset_parts import is_stream
 from lit_prefetch._core.errors import DataError, check_int
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.stats import StageStats
@@ -23,7 +24,7 @@ from lit_prefetch._loading.cursor_source import STATE_VERSION, check_version
 from lit_prefetch._loading.epochs import source_of
 from lit_prefetch._loading.loader import Loader, check_workers
 from lit_prefetch._loading.source import Binding
-from lit_prefetch._workers.inspection import check_classes, is_stream
+from lit_prefetch.datasets.identity import check_classes
 from lit_prefetch.samplers import Mixture, Sequential, Shuffle
 from lit_prefetch.samplers.foreign import as_sampler
 

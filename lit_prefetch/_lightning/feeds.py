@@ -6,13 +6,14 @@ from typing import Any
 
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._adapters.lightning_internals import LoopSlot
+from lit_prefetch._core import dataset_parts
 from lit_prefetch._lightning.binding import binding_of
 from lit_prefetch._lightning.context import Context
 from lit_prefetch._lightning.feed import Feed
 from lit_prefetch._lightning.proxy import Wrapped, behind, proxy_for, unwrap
 from lit_prefetch._loading.epochs import source_of
-from lit_prefetch._workers import inspection
 from lit_prefetch.datasets import ImageRecords
+from lit_prefetch.datasets.identity import check_classes
 
 
 def _failing(error: Exception) -> Iterator[Any]:
@@ -29,8 +30,8 @@ class Feeds:
     def wrap(self, loader: Iterable[Any]) -> Iterable[Any]:
         self.wrapped.append(Wrapped(loader, source_of(loader), self._iterate))
         self.wrapped[-1].source.bind(binding_of(self._context.trainer, fuse=self._context.options.fuse))
-        ours = (part for w in self.wrapped for part in inspection.parts(getattr(w.loader, "dataset", None)))
-        inspection.check_classes(part for part in ours if isinstance(part, ImageRecords) and len(self.wrapped) > 1)
+        ours = (part for w in self.wrapped for part in dataset_parts.parts(getattr(w.loader, "dataset", None)))
+        check_classes(part for part in ours if isinstance(part, ImageRecords) and len(self.wrapped) > 1)
         return proxy_for(self.wrapped[-1])
 
     def _held(self) -> dict[Wrapped, LoopSlot]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._core.traits import has_trait
+from lit_prefetch._core.traits import BUILT_IN, has_trait
 from lit_prefetch._core.transfer import Transfer, apply_transform
 from lit_prefetch._lightning.context import Context
 from lit_prefetch._loading.source import Item
@@ -35,7 +35,7 @@ class Placement:
 
     @property
     def runs_user_code_on_a_thread(self) -> bool:
-        return self.transfer is not None and not has_trait(self.transform, "known_code")
+        return self.transfer is not None and not has_trait(self.transform, BUILT_IN)
 
     def begin_round(self) -> None:
         self.late.clear()

@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.stats import StageStats
+from lit_prefetch._core.traits import BUILT_IN
 from lit_prefetch._loading.user_fusing import data_loaders
-from lit_prefetch._workers import inspection
-from lit_prefetch._workers.fusing import Fusing
 from lit_prefetch.datasets.image_records import ImageRecords, image_reader
+from lit_prefetch.images._fusing.loader_fusing import Fusing
 from lit_prefetch.images._fusing.state import TENSOR_OPERATIONS, Operation, Work
 from lit_prefetch.images._fusing.wrappers import UNSUITED
 from lit_prefetch.images._kernel.choice import decoder, path_in_use, wanted_path
@@ -29,7 +30,7 @@ def _datasets(loader: object) -> list[Any]:
 
 
 def _own_images(loader: object) -> list[ImageRecords]:
-    return [part for data in _datasets(loader) for part in inspection.parts(data) if isinstance(part, ImageRecords)]
+    return [part for data in _datasets(loader) for part in dataset_parts.parts(data) if isinstance(part, ImageRecords)]
 
 
 def advice(stats: StageStats, loader: object, cpus: int, overlaps: bool, fusings: Sequence[Fusing] = ()) -> str:
@@ -60,7 +61,7 @@ def advice(stats: StageStats, loader: object, cpus: int, overlaps: bool, fusings
 
 def _is_ours(loader: object) -> bool:
     """Whether it already keeps its workers, because all its code is known."""
-    known = all(inspection.all_parts_have(dataset, "known_code") for dataset in _datasets(loader))
+    known = all(dataset_parts.all_parts_have(dataset, BUILT_IN) for dataset in _datasets(loader))
     return known and getattr(loader, "persistent_workers", None) == "auto"
 
 

@@ -15,7 +15,7 @@ from lit_prefetch._loading.cursor_source import CursorSource
 from lit_prefetch._loading.epochs import source_of
 from lit_prefetch._loading.pipeline import Depths, Pipeline
 from lit_prefetch._loading.source import Binding, Cursor, Item, PassRequest
-from lit_prefetch._workers.fusing import Fusing
+from lit_prefetch.images._fusing.loader_fusing import Fusing
 
 
 class MergedSource(CursorSource):

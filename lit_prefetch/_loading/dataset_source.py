@@ -2,6 +2,7 @@
 
 import copy
 import os
+import warnings
 import weakref
 from collections.abc import Generator, Iterator, Sized
 from contextlib import closing
@@ -11,20 +12,23 @@ from typing import Any
 import torch
 from torch.utils.data import TensorDataset
 
+from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.errors import DataError, log
-from lit_prefetch._core.traits import TRAITS, has_trait
+from lit_prefetch._core.traits import BUILT_IN, TRAITS, has_trait
 from lit_prefetch._core.transfer import pin_batch
+from lit_prefetch._loading.batch_readers import entries_of
+from lit_prefetch._loading.cache_keys import attributes_key, dataset_key
 from lit_prefetch._loading.coordinates import Coordinates
 from lit_prefetch._loading.cursor_source import CursorSource
 from lit_prefetch._loading.indexed_passes import IndexedPasses
 from lit_prefetch._loading.settings import Passes, Settings
-from lit_prefetch._loading.source import Cursor, Item, PassRequest, length_of
+from lit_prefetch._loading.source import Cursor, Item, PassRequest
 from lit_prefetch._loading.stream_passes import StreamPasses
-from lit_prefetch._workers import inspection
-from lit_prefetch._workers.engine import Engine, WorkerOptions, set_epoch
 from lit_prefetch._workers.fetch import Fetcher
-from lit_prefetch._workers.fusing import Fusing
+from lit_prefetch._workers.pool import WorkerOptions, WorkerPool
 from lit_prefetch.datasets.base import BuiltIn
+from lit_prefetch.datasets.identity import fingerprint
+from lit_prefetch.images._fusing.loader_fusing import Fusing
 from lit_prefetch.samplers.foreign import Foreign
 from lit_prefetch.samplers.planner import Planner
 
@@ -36,13 +40,14 @@ class DatasetSource(CursorSource):
         self.name = f"Loader({type(settings.dataset).__name__})"
         self._epoch_watches = settings.order.watch_epochs() if isinstance(settings.order, Foreign) else []
         self._bad: set[tuple[str | None, str]] = set()
+        self._has_warned_of_draws = False
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._indexed = IndexedPasses(self.settings, self.coordinates)
         self._streamed = StreamPasses(self.settings, self.coordinates)
         self._fusing = Fusing()
-        self._engine: Engine | None = None
+        self._engine: WorkerPool | None = None
         self._engine_made_for: object = None
         self._finalizer: weakref.finalize[Any, Any] | None = None
         self._last_look: object = None
@@ -82,12 +87,12 @@ class DatasetSource(CursorSource):
             return True
         datasets = list(settings.datasets().values())
         # A tensor may share its memory with an array, through which it can change unseen.
-        tensors = any(isinstance(part, TensorDataset) for dataset in datasets for part in inspection.parts(dataset))
-        hooks = settings.collate_fn or any(inspection.hooks(dataset, "collate_fn") for dataset in datasets)
-        return not (tensors or hooks) and all(inspection.all_parts_have(dataset, "known_code") for dataset in datasets)
+        tensors = any(isinstance(part, TensorDataset) for dataset in datasets for part in dataset_parts.parts(dataset))
+        hooks = settings.collate_fn or any(dataset_parts.hooks(dataset, "collate_fn") for dataset in datasets)
+        return not (tensors or hooks) and all(dataset_parts.all_parts_have(dataset, BUILT_IN) for dataset in datasets)
 
     def is_stream(self) -> bool:
-        return inspection.is_stream(self.settings.dataset)
+        return dataset_parts.is_stream(self.settings.dataset)
 
     def steps(self, epoch: int) -> int | None:
         return self._passes.steps(epoch)
@@ -106,24 +111,24 @@ class DatasetSource(CursorSource):
         key = [(id(dataset), isinstance(dataset, Sized) and len(dataset)) for dataset in datasets.values()]
         if key != self._fingerprint[0]:
             names = sorted(datasets, key=str)
-            marks = (f"{f'{name}: ' if name else ''}{inspection.fingerprint(datasets[name])}" for name in names)
+            marks = (f"{f'{name}: ' if name else ''}{fingerprint(datasets[name])}" for name in names)
             self._fingerprint = (key, ", ".join(marks))
         sampler, ranks = self._passes.describe(self.cursor)
         batch = (self.settings.batch_size or 1) * ranks
         return {"dataset": self._fingerprint[1], "sampler": sampler, "global_batch_size": batch}
 
     def divided_data(self) -> str | None:
-        parts = (part for dataset in self.settings.datasets().values() for part in inspection.parts(dataset))
+        parts = (part for dataset in self.settings.datasets().values() for part in dataset_parts.parts(dataset))
         if any(isinstance(part, BuiltIn) for part in parts) and self._passes.describe(self.cursor)[1] > 1:
             return str(self.identity()["dataset"])
         return None
 
     def changes_by_epoch(self) -> bool:
-        return any(inspection.hooks(dataset, "set_epoch") for dataset in self.settings.datasets().values())
+        return any(dataset_parts.hooks(dataset, "set_epoch") for dataset in self.settings.datasets().values())
 
     def runs_user_code_in_process(self) -> bool:
         engine = self._engine or self.engine()
-        return not engine.fetcher.is_known_code() and (engine.kind == "thread" or not engine.count)
+        return bool(engine.fetcher.user_code()) and (engine.worker_type == "thread" or not engine.count)
 
     def fusings(self) -> list[Fusing]:
         return [self._fusing]
@@ -132,12 +137,12 @@ class DatasetSource(CursorSource):
         settings = self.settings
         if self.prefetches or self.is_stream() or self.changes_by_epoch() or not Planner(settings.order).is_pure():
             return None
-        if not self.is_settled() or not (settings.persistent_workers is True or has_trait(transform, "known_code")):
+        if not self.is_settled() or not (settings.persistent_workers is True or has_trait(transform, BUILT_IN)):
             return None
-        order = Planner(settings.order).cache_key(settings.dataset), inspection.appearance(settings.order)
+        order = Planner(settings.order).cache_key(settings.dataset), attributes_key(settings.order)
         return (
             self._look(),
-            inspection.appearance(transform),
+            attributes_key(transform),
             order,
             settings.batch_size,
             settings.drop_last,
@@ -146,13 +151,13 @@ class DatasetSource(CursorSource):
 
     def _look(self) -> object:
         parts = (*self.settings.datasets().values(), self.settings.collate_fn)
-        return [(inspection.appearance(part), inspection.contents(part), length_of(part)) for part in parts]
+        return [dataset_key(part) for part in parts]
 
-    def engine(self) -> Engine:
+    def engine(self) -> WorkerPool:
         settings, binding, datasets = self.settings, self.coordinates.binding, self.settings.datasets()
         device = settings.device or binding.device
         pin = (settings.pin_memory and torch.cuda.is_available()) or (device is not None and device.type == "cuda")
-        traits = [inspection.all_parts_have(d, trait) for d in datasets.values() for trait in TRAITS]
+        traits = [dataset_parts.all_parts_have(d, trait) for d in datasets.values() for trait in TRAITS]
         workers = [getattr(settings, field.name) for field in fields(WorkerOptions)]
         keeps = settings.persistent_workers is not False and self.is_settled()
         objects = [id(thing) for thing in (*datasets.values(), settings.collate_fn)]
@@ -172,9 +177,15 @@ class DatasetSource(CursorSource):
             self._replace_engine()
             self._fusing.enabled = fuse
             batched = settings.batch_size is not None
-            fetcher = Fetcher(datasets, settings.collate_fn, self._fusing, batched=batched, device=device, pin=pin)
+            fetcher = Fetcher(
+                entries_of(datasets, settings.collate_fn, batched, device),
+                self._fusing,
+                batched=batched,
+                device=device,
+                pin=pin,
+            )
             self._engine, self._engine_made_for = (
-                Engine(fetcher, copy.copy(settings), keeps, binding.local_ranks),
+                WorkerPool(fetcher, copy.copy(settings), keeps, binding.local_ranks),
                 made_for,
             )
             self._finalizer = weakref.finalize(self, self._engine.close)
@@ -188,14 +199,14 @@ class DatasetSource(CursorSource):
             self._engine.retire()
         self._engine, self._last_look = None, None
 
-    def _fresh_engine(self, epoch: int) -> Engine:
+    def _fresh_engine(self, epoch: int) -> WorkerPool:
         """The engine, less any processes whose copy of the dataset has gone stale."""
         engine = self.engine()
-        keeps_copies = engine.kind == "process" and engine.count and self.is_settled()
+        keeps_copies = engine.worker_type == "process" and engine.count and self.is_settled()
         if keeps_copies and self._last_look not in (None, self._look()):
             self._replace_engine()
             engine = self.engine()
-        set_epoch(engine.fetcher, epoch)
+        engine.fetcher.set_epoch(epoch)
         self._last_look = self._look() if keeps_copies else None
         return engine
 
@@ -205,7 +216,7 @@ class DatasetSource(CursorSource):
         next(items)  # Plans the epoch and starts the workers now, on this thread.
         return items
 
-    def _items(self, engine: Engine, request: PassRequest) -> Generator[Any, None, None]:
+    def _items(self, engine: WorkerPool, request: PassRequest) -> Generator[Any, None, None]:
         with closing(self._passes.items(engine, request)) as items:
             for item in items:
                 if item is not None and self.settings.pin_memory and torch.cuda.is_available():
@@ -220,7 +231,21 @@ class DatasetSource(CursorSource):
                 self._bad.add((source, str(index)))
                 log.warning("replaced a bad sample: %s", reason)
             self.replaced_samples += 1
+        if item is not None and item.used_copied_generator:
+            self._warn_of_repeated_draws()
         super().deliver(item)
+
+    def _warn_of_repeated_draws(self) -> None:
+        pool = self._engine
+        if self._has_warned_of_draws or pool is None or (pool.persistent and pool.count == 1):
+            return
+        self._has_warned_of_draws = True
+        warnings.warn(
+            f"{self.name} draws from a random generator of its own, and each worker process starts with a copy of "
+            "it. Unless it is seeded for each sample, workers and epochs repeat each other's numbers. Draw from "
+            "lit_prefetch.sample_rng(), which is new for each sample and epoch.",
+            stacklevel=2,
+        )
 
     def close(self) -> None:
         if self._engine is not None:

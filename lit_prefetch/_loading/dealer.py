@@ -9,8 +9,8 @@ from typing import Any
 
 from lit_prefetch._loading.ranks import content
 from lit_prefetch._loading.source import Item
-from lit_prefetch._workers.fetch import Failure
-from lit_prefetch._workers.stream import Piece, Point, StreamTask
+from lit_prefetch._workers.stream import Piece, StreamTask, WorkerState
+from lit_prefetch._workers.tasks import Failure
 
 
 class Dealer:
@@ -26,7 +26,7 @@ class Dealer:
         if self.seeks:
             self._check(self._stored["readers"] if self._stored["readers"] == 1 and not has_init else workers)
             self._readers = self._stored["readers"]
-        self._points: list[Point | None] = list(self._stored["points"]) if self.seeks else [None] * workers
+        self._points: list[WorkerState | None] = list(self._stored["points"]) if self.seeks else [None] * workers
         self._queues = [deque[Piece | Failure]() for _ in range(workers)]
         self._arrived, self._on_trial = 0, False
 
@@ -39,7 +39,7 @@ class Dealer:
             active = trial or worker < (self._readers or 1)
             fresh, start = number < self._workers, starts.pop(worker, None)
             alone = self._readers == 1 or not self._has_init
-            yield replace(self._first, fresh=fresh, active=active, trial=trial, may_go_alone=alone, start=start)
+            yield replace(self._first, is_first=fresh, active=active, is_probe=trial, may_read_alone=alone, start=start)
 
     def _check(self, readers: int) -> None:
         if self._stored.get("readers", readers) != readers:
@@ -56,8 +56,8 @@ class Dealer:
         return self._queues[worker][0]
 
     def _count_readers(self, pieces: Iterator[Piece | Failure | None], first: Piece) -> int:
-        if first.asked_which_worker or not self._has_init:
-            return self._workers if first.asked_which_worker else 1
+        if first.shards_by_worker or not self._has_init:
+            return self._workers if first.shards_by_worker else 1
         self._on_trial = True
         firsts = [self._peek(pieces, worker) for worker in range(self._workers)]
         self._on_trial = False
@@ -96,10 +96,10 @@ class Dealer:
                 self._queues[worker].popleft()
                 if isinstance(piece, Failure):
                     yield Item(None, error=piece.error)
-                elif piece.rest is not None:
-                    rests[worker] = piece.rest
+                elif piece.leftovers is not None:
+                    rests[worker] = piece.leftovers
                 else:
-                    self._points[worker], rounds[worker] = piece.point, rounds[worker] + 1
+                    self._points[worker], rounds[worker] = piece.state, rounds[worker] + 1
                     yield Item(piece.batch, after=self._mark(turn), samples=size)
                 del piece
         rest = [sample for worker in sorted(rests, key=lambda n: (rounds[n], n)) for sample in rests[worker]]

@@ -31,7 +31,7 @@ from lit_prefetch._loading.source import (
 )
 from lit_prefetch._loading.user_fusing import UserLoaderFusing, data_loaders
 from lit_prefetch._workers import liveness
-from lit_prefetch._workers.fusing import Fusing
+from lit_prefetch.images._fusing.loader_fusing import Fusing
 
 _SAMPLERS_THAT_DRAW_ONCE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
 

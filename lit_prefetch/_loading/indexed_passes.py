@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from lit_prefetch._core.closing import close
 from lit_prefetch._core.keys import derive
-from lit_prefetch._core.traits import has_trait
+from lit_prefetch._core.traits import BUILT_IN, has_trait
 from lit_prefetch._loading.coordinates import Coordinates
 from lit_prefetch._loading.settings import Settings
 from lit_prefetch._loading.source import Cursor, Gather, Item, PassRequest
-from lit_prefetch._workers.engine import Engine
-from lit_prefetch._workers.fetch import BatchTask, Failure
+from lit_prefetch._workers.pool import WorkerPool
+from lit_prefetch._workers.tasks import BatchTask, Failure
 from lit_prefetch.samplers import Mixture
 from lit_prefetch.samplers.foreign import Foreign
 from lit_prefetch.samplers.order import EpochSpec, GlobalBatch, Order
@@ -59,7 +59,7 @@ class IndexedPasses:
         Planner(sampler).prepare(spec)
         inputs = Planner(sampler).cache_key(spec.dataset) if Planner(sampler).is_pure() else None
         plan = next((plan for plan in reversed(self._plans) if plan[:2] == (key, inputs)), None)
-        if plan is None or Planner(sampler).is_lazy() or (opening and not has_trait(sampler, "known_code")):
+        if plan is None or Planner(sampler).is_lazy() or (opening and not has_trait(sampler, BUILT_IN)):
             plan = _Plan(key, inputs, *Planner(sampler).plan_epoch(spec))
             self._plans = [*(old for old in self._plans[-1:] if old.spec.dataset is spec.dataset), plan]
         return plan
@@ -98,7 +98,7 @@ class IndexedPasses:
             return None  # These orders may differ by rank.
         return self._marks[key] if key in self._marks else _mark(itertools.islice(self._plan(cursor).order.walk(), 16))
 
-    def items(self, engine: Engine, request: PassRequest) -> Generator[Item | None, None, None]:
+    def items(self, engine: WorkerPool, request: PassRequest) -> Generator[Item | None, None, None]:
         cursor, settings, (rank, world_size) = request.cursor, self._settings, self._coordinates.ranks
         plan, pure = self._plan(cursor, opening=True), Planner(settings.order).is_pure()
         spec, walk = plan.spec, plan.order.walk(cursor.step, cursor.position)
@@ -114,7 +114,7 @@ class IndexedPasses:
         allowed = settings.max_bad_samples if request.training else 0
         advice = "fix it or set max_bad_samples" if request.training else "evaluation samples are never replaced"
         for_tasks, for_items = itertools.tee((span, span.share(spec.rank, spec.world_size)) for span in spans)
-        tasks = (BatchTask(own, key, cursor.epoch, allowed, advice, request.expands) for _, own in for_tasks)
+        tasks = (BatchTask(own, key, cursor.epoch, bool(allowed), advice, request.expands) for _, own in for_tasks)
         results = engine.run(tasks, derive(key, "workers", rank))
         self._running.append(plan)
         try:
@@ -131,8 +131,9 @@ class IndexedPasses:
                     len(own.indices),
                     loaded.indices,
                     own.padding,
-                    loaded.bad,
+                    loaded.replaced,
                     retried_reads=loaded.retried_reads,
+                    used_copied_generator=loaded.used_copied_generator,
                 )
         finally:
             self._running = [other for other in self._running if other is not plan]

@@ -8,13 +8,13 @@ import torch
 from torch.utils.data import default_collate, default_convert
 
 from lit_prefetch._adapters import lightning_internals
+from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.errors import check_int, check_timeout
 from lit_prefetch._core.traits import KeptOn
 from lit_prefetch._loading.coordinates import Coordinates, draw_seed
 from lit_prefetch._loading.dataset_source import DatasetSource
 from lit_prefetch._loading.epochs import EpochLoader
 from lit_prefetch._loading.settings import Settings
-from lit_prefetch._workers import inspection
 from lit_prefetch.samplers import Sequential, Shuffle
 from lit_prefetch.samplers.foreign import EpochWatch, as_sampler
 
@@ -127,7 +127,7 @@ class Loader(EpochLoader):
             raise ValueError("pass only one of shuffle, sampler and batch_sampler")
         if batch_sampler is not None and batch_size != 1:
             raise ValueError("a batch_sampler sets the batch size, so pass no batch_size beside it")
-        if inspection.is_stream(dataset) and (shuffle or sampler is not None or batch_sampler is not None):
+        if dataset_parts.is_stream(dataset) and (shuffle or sampler is not None or batch_sampler is not None):
             raise ValueError(f"{type(dataset).__name__} is iterable and sets its own order: pass no sampler or shuffle")
         if batch_sampler is not None:
             order = as_sampler(batch_sampler, batches=True)
@@ -209,7 +209,7 @@ class Loader(EpochLoader):
     @property
     def worker_type(self) -> str:
         """``"thread"`` or ``"process"``, with ``"auto"`` settled."""
-        return self._source.engine().kind
+        return self._source.engine().worker_type
 
     @worker_type.setter
     def worker_type(self, kind: str) -> None:

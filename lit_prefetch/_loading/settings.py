@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from lit_prefetch._loading.source import Cursor, Item, PassRequest
-from lit_prefetch._workers.engine import Engine, WorkerOptions
+from lit_prefetch._workers.pool import WorkerOptions, WorkerPool
 from lit_prefetch.samplers import Mixture, Sampler
 
 
@@ -41,5 +41,5 @@ class Passes(Protocol):
     def describe(self, cursor: Cursor) -> tuple[str, int]:
         """The order's name in a checkpoint, and how many ranks divide it."""
 
-    def items(self, engine: Engine, request: PassRequest) -> Generator[Item | None, None, None]:
+    def items(self, engine: WorkerPool, request: PassRequest) -> Generator[Item | None, None, None]:
         """First ``None``, once the workers have started, and then the batches."""

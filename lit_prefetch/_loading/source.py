@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, cast
 import torch
 
 from lit_prefetch._core import gate
-from lit_prefetch._workers.fusing import Fusing
+from lit_prefetch._workers.tasks import ReplacedSample
+from lit_prefetch.images._fusing.loader_fusing import Fusing
 
 # A collective: each rank's value, in rank order.
 Gather = Callable[[Any], list[Any]]
@@ -40,13 +41,14 @@ class Item:
     samples: int | None = None
     indices: list[Any] | None = None
     padding: int = 0
-    bad: list[tuple[str | None, Any, str]] = field(default_factory=list)
+    bad: list[ReplacedSample] = field(default_factory=list)
     # The items that this one was merged from, by source.
     parts: "dict[Any, Item]" = field(default_factory=dict)
     # What reading it took, where a loader without workers would have made the step wait for that.
     cpu_seconds: float = 0.0
     seconds: float = 0.0
     retried_reads: int = 0
+    used_copied_generator: bool = False
     # In place of a batch. The pass can go on after it.
     error: Exception | None = None
     # Whether the pass ends here, if that is earlier than its length says.

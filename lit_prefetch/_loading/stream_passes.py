@@ -13,7 +13,7 @@ from lit_prefetch._loading.coordinates import Coordinates
 from lit_prefetch._loading.dealer import Dealer
 from lit_prefetch._loading.settings import Settings
 from lit_prefetch._loading.source import Cursor, Item, PassRequest, is_stateful, length_of
-from lit_prefetch._workers.engine import Engine
+from lit_prefetch._workers.pool import WorkerPool
 from lit_prefetch._workers.stream import StreamTask
 
 
@@ -42,18 +42,22 @@ class StreamPasses:
             return False
         return not any(hugging_face.is_shuffle_buffer(part) for part in reachable([dataset]))
 
-    def items(self, engine: Engine, request: PassRequest) -> Generator[Item | None, None, None]:
+    def items(self, engine: WorkerPool, request: PassRequest) -> Generator[Item | None, None, None]:
         cursor, settings, rank = request.cursor, self._settings, self._coordinates.rank
         # The same on every rank: a stream that shuffles before it is sharded must shuffle alike.
         key = derive(self._coordinates.seed_of(cursor), "stream", cursor.epoch, request.training)
         first = StreamTask(
-            key, cursor.epoch, settings.batch_size or 1, True, stateful=request.training and self._keeps_state()
+            key, cursor.epoch, settings.batch_size or 1, stateful=request.training and self._keeps_state()
         )
         dealer = Dealer(first, max(1, engine.count), engine.has_init, cursor.stream if cursor.step else None)
         pieces = engine.run(dealer.tasks(), key, stream=True)
         try:
             yield None
-            dealt = dealer.items(pieces, settings.drop_last, lambda rest, n: engine.fetcher.collate(None, rest, key, n))
+            dealt = dealer.items(
+                pieces,
+                settings.drop_last,
+                lambda rest, n: engine.fetcher.collate(engine.fetcher.entries[None], rest, key, n),
+            )
             items, step = self._own_share(dealt, request), cursor.step if dealer.seeks else 0
             stop = math.inf if request.limit is None else cursor.step + request.limit
             # Lightning goes by the length, so it must be told of an end that comes earlier.

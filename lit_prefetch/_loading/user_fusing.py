@@ -9,11 +9,11 @@ from typing import Any
 from torch.utils.data import DataLoader, TensorDataset
 
 from lit_prefetch._adapters import torch_internals
+from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.reach import reachable
-from lit_prefetch._workers import inspection
-from lit_prefetch._workers.fusing import Fusing
-from lit_prefetch._workers.user_workers import pack_when_collating, starting_workers
+from lit_prefetch._loading.user_workers import pack_when_collating, starting_workers
 from lit_prefetch.datasets import ImageRecords
+from lit_prefetch.images._fusing.loader_fusing import Fusing
 from lit_prefetch.images._fusing.packing import Packer, expand
 
 
@@ -63,7 +63,7 @@ class UserLoaderFusing:
         if self._is_idle:
             return nullcontext()
         # Built-in datasets fuse by themselves, so their workers must be told not to.
-        parts = (part for inner in self._inner for part in inspection.parts(inner.dataset))
+        parts = (part for inner in self._inner for part in dataset_parts.parts(inner.dataset))
         if not self.fusing.enabled and not any(isinstance(part, ImageRecords) for part in parts):
             return nullcontext()
         self.fusing.begin()

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from lit_prefetch._adapters.torch_internals import collate_with, stack_for_collate
 from lit_prefetch._core.batch_buffer import Row, as_image, whole_block
 from lit_prefetch._core.errors import DataError
-from lit_prefetch.images._fusing.packing import packer_for
+from lit_prefetch._workers.hooks import Packer
 
 
 class CollateError(DataError, RuntimeError):
@@ -53,30 +54,42 @@ def _stack_pinned(values: list[torch.Tensor]) -> torch.Tensor:
     return torch.stack(values, out=torch.empty(shape, dtype=first.dtype, device="cpu", pin_memory=True))
 
 
+def _stack(values: list[Any], device: torch.device | None, pin: bool, packer: Packer | None, **_: object) -> Any:
+    """Make one field of the batch from its tensors or rows."""
+    packed = None if packer is None else packer.pack(values)
+    if packed is not None:
+        return packed
+    kinds = set(map(type, values))
+    if kinds == {torch.Tensor} and values[0].is_cpu:
+        with suppress(RuntimeError):  # Another value may be on some device.
+            stacked = _stack_pinned(values) if pin else stack_for_collate(values)
+            if stacked.is_cpu:
+                return stacked
+    images = whole_block(values)
+    if images is not None:
+        return images
+    if Row in kinds:  # Some rows were loaded one by one.
+        return torch.stack([as_image(value).permute(1, 2, 0) for value in values]).permute(0, 3, 1, 2)
+    devices = [tensor.device for tensor in values if not tensor.is_cpu]
+    if devices:
+        return torch.stack([tensor.to(device or devices[0]) for tensor in values])
+    return stack_for_collate(values)
+
+
 def collate(
-    samples: list[Any], names: Sequence[Any] | None = None, device: torch.device | None = None, pin: bool = False
+    samples: list[Any],
+    names: Sequence[Any] | None = None,
+    device: torch.device | None = None,
+    pin: bool = False,
+    packer: Packer | None = None,
 ) -> Any:
-    """Collate ``samples``, known as ``names``. Tensors that are on some device are stacked on ``device``."""
-    packer = packer_for(samples)
-
-    def stack(values: list[Any], **_: object) -> Any:
-        if packer is not None and (packed := packer.pack(values)) is not None:
-            return packed
-        if (kinds := set(map(type, values))) == {torch.Tensor} and values[0].is_cpu:
-            with suppress(RuntimeError):  # Another may be on some device.
-                if (stacked := _stack_pinned(values) if pin else stack_for_collate(values)).is_cpu:
-                    return stacked
-        if (images := whole_block(values)) is not None:
-            return images
-        if Row in kinds:  # Some rows were loaded one by one.
-            return torch.stack([as_image(value).permute(1, 2, 0) for value in values]).permute(0, 3, 1, 2)
-        if (away := next((tensor for tensor in values if not tensor.is_cpu), None)) is not None:
-            return torch.stack([tensor.to(device or away.device) for tensor in values])
-        return stack_for_collate(values)
-
+    """Collate ``samples``, which errors call ``names``. Tensors that are on some device are stacked on ``device``."""
+    if packer is not None and not packer.may_pack(samples):
+        packer = None
     try:
-        return collate_with(samples, stack, Row)
+        return collate_with(samples, partial(_stack, device=device, pin=pin, packer=packer), Row)
     except (RuntimeError, KeyError, TypeError, ValueError) as error:
-        if found := _mismatch(samples, names or range(len(samples)), "sample"):
-            raise CollateError(f"cannot collate: {found}; make them equal, or pass a collate_fn") from error
+        mismatch = _mismatch(samples, names or range(len(samples)), "sample")
+        if mismatch:
+            raise CollateError(f"cannot collate: {mismatch}; make them equal, or pass a collate_fn") from error
         raise

@@ -1,308 +1,209 @@
 """Load the samples of one batch, the same way inline, on a thread or in a worker process."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils.data import Dataset, TensorDataset, default_convert
+from torch.utils.data import Dataset, default_convert
 
-from lit_prefetch._adapters import albumentations, lightning_internals, monai
+from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.batch_buffer import BatchBuffer
+from lit_prefetch._core.batch_reader import PartialBatch
 from lit_prefetch._core.errors import explain
-from lit_prefetch._core.keys import derive, key_at
-from lit_prefetch._core.overrides import method_of
-from lit_prefetch._core.private_rng import PrivateRandom, seed_process
-from lit_prefetch._core.reach import reachable
-from lit_prefetch._core.sample import current, enter_sample, mark_phase, restored
-from lit_prefetch._core.traits import has_trait
+from lit_prefetch._core.keys import derive
+from lit_prefetch._core.sample import current, mark_phase, restored
 from lit_prefetch._storage.retrying import StorageError, retried
-from lit_prefetch._workers import inspection
 from lit_prefetch._workers.collate import collate
-from lit_prefetch._workers.fusing import Fusing
-from lit_prefetch.datasets.base import BuiltIn
-from lit_prefetch.datasets.image_records import ImageRecords, image_reader
-from lit_prefetch.images._fusing.packing import Packer
-from lit_prefetch.samplers.order import RankBatch
+from lit_prefetch._workers.entry import DatasetEntry
+from lit_prefetch._workers.hooks import FetchHooks, Packer
+from lit_prefetch._workers.readers import CONTAINERS
+from lit_prefetch._workers.seeding import Seeder, SeedSample
+from lit_prefetch._workers.tasks import BatchTask, LoadedBatch, ReplacedSample
 
 _MOST_REPLACEMENTS = 100
-# The files of one run are in memory together.
-LONGEST_RUN = 32
-_CONTAINERS = (list, tuple, range, np.ndarray, torch.Tensor)
-
-
-@dataclass(frozen=True)
-class BatchTask:
-    batch: RankBatch
-    key: int
-    epoch: int
-    max_bad_samples: int = 0
-    advice: str = ""
-    # Whether the reader of the batch expands packed images.
-    expands: bool = False
 
 
 @dataclass
-class LoadedBatch:
-    data: Any = None
-    indices: list[Any] = field(default_factory=list)
-    # The samples that were replaced, each as its source, its index and the reason.
-    bad: list[tuple[str | None, Any, str]] = field(default_factory=list)
-    retried_reads: int = 0
-
-
-@dataclass
-class PartialBatch:
-    """A batch being loaded. Threads fill disjoint rows."""
+class Job:
+    """A task that has begun."""
 
     task: BatchTask
-    samples: list[Any]
-    indices: list[Any]
-    buffer: BatchBuffer | None
+    entry: DatasetEntry
+    batch: PartialBatch
     packer: Packer | None
-    bad: dict[int, list[tuple[str | None, Any, str]]] = field(default_factory=dict)
-
-
-def _reseeder(value: object) -> Callable[[int], object] | None:
-    """albumentations' and MONAI's transforms draw from generators of their own, which a fork copies."""
-    if not callable(value) or isinstance(value, Dataset):
-        return None
-    return albumentations.seed_function(value) or monai.seed_function(value)
-
-
-def _closed(value: object) -> bool:
-    return _reseeder(value) is not None or lightning_internals.is_trainer(value)
-
-
-@dataclass
-class Failure:
-    """In place of one task's result. The tasks after it are not affected."""
-
-    error: Exception
-
-
-def _beside(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """Indexing a GPU tensor with pageable memory would make the host wait for the GPU."""
-    return rows.pin_memory().to(tensor.device, non_blocking=True) if tensor.is_cuda else rows
+    # By row.
+    replaced: dict[int, list[ReplacedSample]] = field(default_factory=dict)
 
 
 class Fetcher:
-    """Holds the datasets, and is what a worker process receives."""
+    """Loads batches from a loader's datasets. Each worker process gets a copy.
+
+    ``run`` loads a whole batch. To share one among threads, call ``begin``, then ``load`` for each range of rows,
+    and then ``finish``. The last two go inside ``fetching``.
+    """
 
     def __init__(
         self,
-        sources: inspection.Sources,
-        collate_fn: Callable[[Any], Any] | None,
-        fusing: Fusing,
+        entries: Mapping[str | None, DatasetEntry],
+        hooks: FetchHooks,
         *,
         batched: bool,
         device: torch.device | None = None,
         pin: bool = False,
     ) -> None:
-        self.sources, self.device, self.pin, self._batched = sources, device, pin, batched
-        self.in_process = False
-        self._reseeders: list[Callable[[int], object]] = []
-        self._searched_for: int | None = None
-        self.fusing = fusing
-        self._collates = {
-            name: collate_fn or next(iter(inspection.hooks(dataset, "collate_fn")), None)
-            for name, dataset in sources.items()
-        }
-        self._known = {
-            name: inspection.all_parts_have(dataset, "known_code") and self._collates[name] is None
-            for name, dataset in sources.items()
-        }
-        self._has_built_ins = {
-            name: any(isinstance(part, BuiltIn) for part in inspection.parts(dataset))
-            for name, dataset in sources.items()
-        }
-        self._in_batches = {name: batched and inspection.loads_in_batches(dataset) for name, dataset in sources.items()}
+        # By name in a `Mixture`. Any other loader has one, under `None`.
+        self.entries = entries
+        self.hooks = hooks
+        self.device = device
+        self.seeder = Seeder()
+        self._batched = batched
+        self._pin = pin
 
-    def is_known_code(self) -> bool:
-        return all(self._known.values())
-
-    def is_thread_safe(self) -> bool:
-        safe = (inspection.all_parts_have(dataset, "thread_safe") for dataset in self.sources.values())
-        return all(safe) and all(has_trait(function, "thread_safe") for function in self._collates.values())
+    def user_code(self) -> list[object]:
+        entries = self.entries.values()
+        if all(entry.is_built_in for entry in entries):
+            return []
+        return [*(entry.dataset for entry in entries), *(entry.collate_fn for entry in entries)]
 
     def move_into_process(self) -> None:
-        self.in_process = True
-        self.fusing = self.fusing.for_worker()
+        self.seeder.in_worker_process = True
+        self.hooks = self.hooks.for_worker()
+        self._pin = False
 
-    def packer(self, source: str | None, expands: bool) -> Packer | None:
-        """Images are packed where our own collation makes the batch, and it then goes to another process or device."""
-        own_collate = self._batched and self._collates[source] is None
-        return Packer(stays_packed=expands) if own_collate and (expands or self.in_process) else None
+    def set_epoch(self, epoch: int) -> None:
+        for entry in self.entries.values():
+            for hook in dataset_parts.hooks(entry.dataset, "set_epoch"):
+                hook(epoch)
 
-    def fetch(self, source: str | None, packer: Packer | None) -> AbstractContextManager[None]:
-        """For loading and collating. Built-in code and plain containers call nothing that is wrapped."""
-        if self._known[source] or (type(self.sources[source]) in _CONTAINERS and self._collates[source] is None):
+    def new_packer(self, entry: DatasetEntry, stays_packed: bool) -> Packer | None:
+        """Packing pays if our own collation makes the batch, and it then goes to another process or device."""
+        if self._has_default_collation(entry) and (stays_packed or self.seeder.in_worker_process):
+            return self.hooks.new_packer(stays_packed)
+        return None
+
+    def fetching(self, entry: DatasetEntry, packer: Packer | None) -> AbstractContextManager[None]:
+        """Return the context for loading and collating. The hooks matter only if a user's code runs."""
+        if entry.is_built_in or (type(entry.dataset) in CONTAINERS and entry.collate_fn is None):
             return nullcontext()
-        return self.fusing.fetch(packer)
-
-    def is_a_gather(self, source: str | None) -> bool:
-        """Whether a batch is one indexing operation on tensors in memory."""
-        dataset = self.sources[source]
-        plain = type(dataset) is TensorDataset and all(x.layout == torch.strided for x in dataset.tensors)
-        return plain and self._known[source] and self._batched
-
-    def loads_in_runs(self, source: str | None) -> bool:
-        """Whether the kernel takes many rows at a call, which is what keeps them off the GIL."""
-        images = [part for part in inspection.parts(self.sources[source]) if isinstance(part, ImageRecords)]
-        return (
-            self._known[source]
-            and self._batched
-            and bool(images)
-            and all(image_reader(part).reads_runs_natively() for part in images)
-        )
-
-    def is_divisible(self, source: str | None) -> bool:
-        return not self._in_batches[source] and not self.is_a_gather(source)
+        return self.hooks.fetch(packer)
 
     def run(self, task: BatchTask) -> LoadedBatch:
-        work = self.begin(task)
-        with self.fetch(task.batch.source, work.packer):
-            self.load(work, 0, len(work.samples))
-            return self.finish(work)
+        job = self.begin(task)
+        with self.fetching(job.entry, job.packer):
+            self.load(job, range(len(task.batch.indices)))
+            return self.finish(job)
 
-    def begin(self, task: BatchTask) -> PartialBatch:
-        self.find_generators(task.key)
-        count, dataset = len(task.batch.indices), self.sources[task.batch.source]
-        if self._has_built_ins[task.batch.source]:
-            for inner, run in inspection.runs(dataset, range(count), task.batch.indices, count):
-                if isinstance(inner, BuiltIn):
-                    with suppress(Exception):  # Loading the sample raises it, with its name.
-                        method_of(inner, BuiltIn.read_ahead)(list(run.values()))
-        own_collate = self._batched and self._collates[task.batch.source] is None
-        buffer = BatchBuffer(count, self.pin and not self.in_process) if own_collate else None
-        packer = self.packer(task.batch.source, task.expands)
-        return PartialBatch(task, [None] * count, list(task.batch.indices), buffer, packer)
+    def begin(self, task: BatchTask) -> Job:
+        entry = self.entries[task.batch.source]
+        count = len(task.batch.indices)
+        self.seeder.find_generators(self.user_code(), task.key)
+        entry.reader.prefetch(task.batch.indices)
+        batch = PartialBatch(
+            indices=list(task.batch.indices),
+            key=task.key,
+            position=task.batch.position,
+            samples=[None] * count,
+            buffer=BatchBuffer(count, self._pin) if self._has_default_collation(entry) else None,
+        )
+        return Job(task, entry, batch, self.new_packer(entry, task.stays_packed))
 
-    def load(self, work: PartialBatch, start: int, stop: int) -> None:
-        batch = work.task.batch
-        if self.is_a_gather(batch.source):
-            return
-        if type(dataset := self.sources[batch.source]) in _CONTAINERS:  # No code runs, so there is nothing to seed.
-            with suppress(Exception):
-                work.samples[start:stop] = [dataset[index] for index in work.indices[start:stop]]
+    def load(self, job: Job, rows: range) -> None:
+        with restored():
+            current.size = job.task.batch.size
+            left = rows if job.entry.uses_getitems else job.entry.reader.read(job.batch, rows)
+            if not left:
                 return
-        private = self._private(batch.source)
-        with restored(), private or nullcontext():
-            current.size = batch.size
-            if self._in_batches[batch.source]:
-                self._load_together(work, private)
-            else:
-                for row in self._load_runs(work, start, stop):
-                    self._load_row(work, row, private)
+            with self.seeder.seeding(for_user_code=not job.entry.is_built_in) as seed_sample:
+                if job.entry.uses_getitems:
+                    _load_with_getitems(job, seed_sample)
+                else:
+                    for row in left:
+                        _load_row(job, row, seed_sample)
 
-    def finish(self, work: PartialBatch) -> LoadedBatch:
-        batch = work.task.batch
-        bad = [entry for row in sorted(work.bad) for entry in work.bad[row]]
-        if self.is_a_gather(batch.source):
-            rows = torch.tensor(batch.indices, device="cpu")
-            gathered = [x[_beside(x, rows)] for x in self.sources[batch.source].tensors]
-            return LoadedBatch([x if x.is_cpu else x.to(self.device or x.device) for x in gathered], work.indices)
-        data = self.collate(batch.source, work.samples, work.task.key, batch.position, work)
+    def finish(self, job: Job) -> LoadedBatch:
+        batch = job.batch
+        if batch.collated is not None:
+            return LoadedBatch(batch.collated, batch.indices)
+        key = batch.key if job.entry.collate_fn is None else derive(batch.key, "collate")
+        data = self.collate(job.entry, batch.samples, key, batch.position, batch.indices, job.packer)
         mark_phase("collate")
-        return LoadedBatch(data, work.indices, bad, retried.take())
+        replaced = [sample for row in sorted(job.replaced) for sample in job.replaced[row]]
+        return LoadedBatch(data, batch.indices, replaced, retried.take())
 
     def collate(
-        self, source: str | None, samples: list[Any], key: int, position: int, work: PartialBatch | None = None
+        self,
+        entry: DatasetEntry,
+        samples: list[Any],
+        key: int,
+        position: int,
+        indices: list[Any] | None = None,
+        packer: Packer | None = None,
     ) -> Any:
-        function = self._collates[source]
-        if function is None:
-            if not self._batched:
-                return default_convert(samples[0])
-            return collate(samples, work.indices if work else None, self.device, self.pin and not self.in_process)
-        private = self._private(source)
-        with restored(), private or nullcontext():
-            self.seed_sample(key if work is None else derive(key, "collate"), position, private, self.in_process)
-            return function(samples if self._batched else samples[0])
+        """``key`` and ``position`` seed a user's ``collate_fn``. ``indices`` name the samples in an error."""
+        if entry.collate_fn is not None:
+            with self.seeder.seeding(for_user_code=True) as seed_sample:
+                seed_sample(key, position)
+                return entry.collate_fn(samples if self._batched else samples[0])
+        if not self._batched:
+            return default_convert(samples[0])
+        return collate(samples, indices, self.device, self._pin, packer)
 
-    def seed_sample(self, key: int, position: int, private: PrivateRandom | None, whole_process: bool) -> None:
-        enter_sample(key, position)
-        if not whole_process and private is None:
-            return
-        seed = key_at(key, position)
-        (seed_process if whole_process or private is None else private.reseed)(seed)
-        for number, reseed in enumerate(self._reseeders):
-            reseed(key_at(seed, number) >> 32)
+    def _has_default_collation(self, entry: DatasetEntry) -> bool:
+        return self._batched and entry.collate_fn is None
 
-    def find_generators(self, key: int) -> None:
-        """Look again, once a pass, for transforms with generators of their own."""
-        if key != self._searched_for and not self.is_known_code():
-            found = reachable([*self.sources.values(), *self._collates.values()], _closed)
-            self._reseeders, self._searched_for = list(filter(None, map(_reseeder, found))), key
 
-    def _private(self, source: str | None) -> PrivateRandom | None:
-        return None if self.in_process or self._known[source] else PrivateRandom()
+def _load_with_getitems(job: Job, seed_sample: SeedSample) -> None:
+    batch = job.batch
+    dataset = job.entry.dataset
+    seed_sample(batch.key, batch.position)
+    try:
+        batch.samples = dataset.__getitems__(batch.indices)
+    except Exception as error:
+        # Loading one by one names or replaces the bad sample. If none is bad, this error stands.
+        if _has_getitem(dataset):
+            for row in range(len(batch.indices)):
+                _load_row(job, row, seed_sample)
+        if not job.replaced:
+            explained = explain(error, f"samples {batch.indices}")
+            raise explained from explained.__cause__
 
-    def _load_runs(self, work: PartialBatch, start: int, stop: int) -> Iterable[int]:
-        """Load what can be loaded without Python for each sample, and give the rows that are left."""
-        task, rows = work.task, range(start, stop)
-        dataset, indices = self.sources[task.batch.source], work.indices[start:stop]
-        if work.buffer is None or not self._known[task.batch.source]:
-            return rows
-        left: list[int] = []
-        for inner, run in inspection.runs(dataset, rows, indices, LONGEST_RUN):
-            try:
-                batched = isinstance(inner, ImageRecords)
-                samples = (
-                    image_reader(inner).read_run(run, task.key, task.batch.position, work.buffer) if batched else None
-                )
-            except StorageError:
-                raise
-            except Exception:  # One by one the culprit can be named or replaced.
-                samples = None
-            if samples is None:
-                left += run
-            else:
-                for row, sample in zip(run, samples, strict=True):
-                    work.samples[row] = sample
-        return sorted(left)
 
-    def _load_together(self, work: PartialBatch, private: PrivateRandom | None) -> None:
-        task = work.task
-        dataset = self.sources[task.batch.source]
-        self.seed_sample(task.key, task.batch.position, private, self.in_process)
+def _has_getitem(dataset: object) -> bool:
+    innermost, _ = dataset_parts.locate(dataset, 0)
+    return getattr(type(innermost), "__getitem__", None) not in (None, Dataset.__getitem__)
+
+
+def _load_row(job: Job, row: int, seed_sample: SeedSample) -> None:
+    """Load one sample. If it fails and the task allows it, load another in its place."""
+    batch = job.batch
+    dataset = job.entry.dataset
+    index = batch.indices[row]
+    for attempt in range(_MOST_REPLACEMENTS + 1):
+        seed_sample(batch.key, batch.position + row)
         try:
-            work.samples = dataset.__getitems__(work.indices)
+            part, inner_index = dataset_parts.locate(dataset, index)
+            batch.samples[row] = part[inner_index]
         except Exception as error:
-            # One by one the culprit can be named or replaced. If there is none, this error stands.
-            for row in range(len(work.indices) if _gives_single_samples(dataset) else 0):
-                self._load_row(work, row, private)
-            if not work.bad:
-                explained = explain(error, f"samples {work.indices}")
+            name = _name_of_sample(job, index, error)
+            may_replace = job.task.replaces_bad_samples and attempt < _MOST_REPLACEMENTS
+            if not may_replace or isinstance(error, MemoryError | StorageError):
+                explained = explain(error, name if isinstance(error, StorageError) else f"{name}; {job.task.advice}")
                 raise explained from explained.__cause__
-
-    def _load_row(self, work: PartialBatch, row: int, private: PrivateRandom | None) -> None:
-        task = work.task
-        dataset, index = self.sources[task.batch.source], work.indices[row]
-        seed_all = self.in_process and not self._known[task.batch.source]
-        for attempt in range(_MOST_REPLACEMENTS + 1):
-            self.seed_sample(task.key, task.batch.position + row, private, seed_all)
-            try:
-                inner, place = inspection.locate(dataset, index)
-                work.samples[row], work.indices[row] = inner[place], index
-                mark_phase("transform")
-                return
-            except Exception as error:
-                path = inspection.sample_path(dataset, index)
-                note = f"sample {index}" + (f", {path}" if path and path not in str(error) else "")
-                note += f" of source {task.batch.source!r}" if task.batch.source else ""
-                if (
-                    not task.max_bad_samples
-                    or attempt == _MOST_REPLACEMENTS
-                    or isinstance(error, MemoryError | StorageError)
-                ):
-                    explained = explain(error, note if isinstance(error, StorageError) else f"{note}; {task.advice}")
-                    raise explained from explained.__cause__
-                work.bad.setdefault(row, []).append((task.batch.source, index, f"{error} ({note})"))
-            index = derive(task.key, "replace", task.batch.position + row, attempt) % len(dataset)
+            job.replaced.setdefault(row, []).append(ReplacedSample(job.task.batch.source, index, f"{error} ({name})"))
+        else:
+            batch.indices[row] = index
+            mark_phase("transform")
+            return
+        index = derive(batch.key, "replace", batch.position + row, attempt) % len(dataset)
 
 
-def _gives_single_samples(dataset: object) -> bool:
-    inner = inspection.locate(dataset, 0)[0]
-    return getattr(type(inner), "__getitem__", None) not in (None, torch.utils.data.Dataset.__getitem__)
+def _name_of_sample(job: Job, index: object, error: Exception) -> str:
+    name = f"sample {index}"
+    path = dataset_parts.sample_path(job.entry.dataset, index)
+    if path and path not in str(error):
+        name += f", {path}"
+    if job.task.batch.source:
+        name += f" of source {job.task.batch.source!r}"
+    return name

@@ -18,7 +18,7 @@ from lit_prefetch._adapters.torch_internals import WorkerIterator, persistent_it
 from lit_prefetch._core import gate
 from lit_prefetch._core.errors import explain, log
 from lit_prefetch._workers import liveness
-from lit_prefetch._workers.fetch import Failure
+from lit_prefetch._workers.tasks import Failure
 
 _END = object()
 _OPEN_FILES = "/proc/self/fd"

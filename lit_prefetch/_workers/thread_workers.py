@@ -1,7 +1,6 @@
 """Load batches on threads. The rows of a batch are shared out, so even the first one uses them all."""
 
 import atexit
-import functools
 import math
 import os
 import queue
@@ -10,68 +9,74 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from lit_prefetch._core import gate
 from lit_prefetch._core.ambient import Ambient
+from lit_prefetch._core.batch_reader import LONGEST_RUN, ReadCost
 from lit_prefetch._core.errors import blame_thread
 from lit_prefetch._core.producer import GRACE
-from lit_prefetch._workers.fetch import LONGEST_RUN, BatchTask, Failure, Fetcher, LoadedBatch
+from lit_prefetch._workers.fetch import Fetcher
+from lit_prefetch._workers.tasks import BatchTask, Failure, LoadedBatch
 
 _MOST_THREADS = 64
 _starting = threading.Lock()
 
 
 class _Batch:
-    """One batch in the pool. The thread that loads its last rows collates it."""
+    """One batch in the pool, cut into pieces. The thread that loads its last piece collates it."""
 
-    def __init__(self, fetcher: Fetcher, task: BatchTask, threads: int, ambient: Ambient, shortest: int) -> None:
-        self._fetcher, self._work, self._ambient = fetcher, fetcher.begin(task), ambient
-        rows = len(task.batch.indices)
-        each = max(shortest, math.ceil(rows / (2 * threads))) if fetcher.is_divisible(task.batch.source) else rows
-        self.pieces = [(start, min(rows, start + each)) for start in range(0, rows, each)]
-        self._left, self._lock = len(self.pieces), threading.Lock()
+    def __init__(self, fetcher: Fetcher, task: BatchTask, threads: int, ambient: Ambient, fewest_rows: int) -> None:
+        self._fetcher = fetcher
+        self._job = fetcher.begin(task)
+        self._ambient = ambient
+        self.rows = len(task.batch.indices)
+        self.threads = threads
+        each = max(fewest_rows, math.ceil(self.rows / (2 * threads)))
+        self.pieces = [range(start, min(self.rows, start + each)) for start in range(0, self.rows, each)]
+        self._pieces_left = len(self.pieces)
+        self._lock = threading.Lock()
+        # By the first row of the piece.
         self._errors: dict[int, BaseException] = {}
         self._result: LoadedBatch | None = None
         self.done = threading.Event()
         self.cancelled = False
-        self.rows, self.threads = rows, threads
         # The time that threads spent on its rows, summed.
         self.seconds = 0.0
 
-    def _fetch(self) -> AbstractContextManager[None]:
-        return self._fetcher.fetch(self._work.task.batch.source, self._work.packer)
-
-    def load(self, start: int, stop: int) -> None:
+    def load(self, rows: range) -> None:
         began = time.perf_counter()
         try:
-            with self._ambient.applied(), self._fetch():
+            with self._ambient.applied(), self._fetcher.fetching(self._job.entry, self._job.packer):
                 if not self.cancelled:
-                    self._fetcher.load(self._work, start, stop)
+                    self._fetcher.load(self._job, rows)
         except BaseException as error:
-            self._errors[start] = error
+            self._errors[rows.start] = error
         with self._lock:
-            self._left -= 1
+            self._pieces_left -= 1
             self.seconds += time.perf_counter() - began
-            last = not self._left
-        if last:
-            try:
-                if not self._errors and not self.cancelled:
-                    with self._ambient.applied(), self._fetch():
-                        self._result = self._fetcher.finish(self._work)
-            except BaseException as error:
-                self._errors[0] = error
-            self.done.set()
+            is_last = not self._pieces_left
+        if is_last:
+            self._collate()
+
+    def _collate(self) -> None:
+        try:
+            if not self._errors and not self.cancelled:
+                with self._ambient.applied(), self._fetcher.fetching(self._job.entry, self._job.packer):
+                    self._result = self._fetcher.finish(self._job)
+        except BaseException as error:
+            self._errors[0] = error
+        self.done.set()
 
     def result(self) -> LoadedBatch | Failure:
         if self._result is not None:
             return self._result
         if not self._errors:
             raise RuntimeError("the loader was closed")
-        if not isinstance(error := self._errors.pop(min(self._errors)), Exception):
+        error = self._errors.pop(min(self._errors))
+        if not isinstance(error, Exception):
             raise error
         return Failure(blame_thread(error, "worker_type='process' or num_workers=0"))
 
@@ -117,7 +122,7 @@ class ThreadWorkers:
     ) -> None:
         self._fetcher, self._init, self._ahead = fetcher, init, ahead
         self._growth = None if cpus is None else _Growth(cpus)
-        self._queue: queue.SimpleQueue[tuple[_Batch, int, int] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[tuple[_Batch, range] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._closed, self._pid = False, os.getpid()
         self._passes, self._retired = 0, False
@@ -130,18 +135,18 @@ class ThreadWorkers:
 
     def run(self, tasks: Iterator[BatchTask], timeout: float | None) -> Iterator[LoadedBatch | Failure]:
         pending: deque[_Batch] = deque()
-        ambient, in_runs = Ambient(self._fetcher.device), functools.cache(self._fetcher.loads_in_runs)
+        ambient = Ambient(self._fetcher.device)
+        costs = {name: entry.reader.cost() for name, entry in self._fetcher.entries.items()}
         if self._growth:
             self._growth.restart()
         self._passes += 1
         try:
             while True:
                 while self._has_room(pending) and (task := next(tasks, None)) is not None:
-                    # Only a batch that is waited for at once is worth cutting into short runs.
-                    shortest = LONGEST_RUN if pending and in_runs(task.batch.source) else 1
-                    pending.append(_Batch(self._fetcher, task, self.count, ambient, shortest))
-                    for start, stop in pending[-1].pieces:
-                        self._queue.put((pending[-1], start, stop))
+                    fewest_rows = self._fewest_rows(task, costs[task.batch.source], is_awaited=not pending)
+                    pending.append(_Batch(self._fetcher, task, self.count, ambient, fewest_rows))
+                    for rows in pending[-1].pieces:
+                        self._queue.put((pending[-1], rows))
                 if not pending:
                     return
                 waited = self._wait(pending[0], timeout)
@@ -170,6 +175,13 @@ class ThreadWorkers:
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
+
+    def _fewest_rows(self, task: BatchTask, cost: ReadCost, is_awaited: bool) -> int:
+        """Return the size of the smallest piece that the batch may be cut into."""
+        if cost is ReadCost.GATHER or self._fetcher.entries[task.batch.source].uses_getitems:
+            return len(task.batch.indices)
+        # Short runs cost more in all, so only a batch that the consumer is waiting for gets them.
+        return LONGEST_RUN if cost is ReadCost.NATIVE and not is_awaited else 1
 
     def _has_room(self, pending: "deque[_Batch]") -> bool:
         return len(pending) <= self._ahead or sum(len(b.pieces) for b in pending) < self._ahead * self.count
@@ -211,10 +223,11 @@ class ThreadWorkers:
             return
         started.put(None)
         while (piece := self._queue.get()) is not None:
+            batch, rows = piece
             if not self._closed:
                 with gate.working:
-                    piece[0].load(*piece[1:])
-            del piece  # Else an idle thread keeps its last batch alive.
+                    batch.load(rows)
+            del piece, batch  # Else an idle thread keeps its last batch alive.
 
 
 _pools: "weakref.WeakSet[ThreadWorkers]" = weakref.WeakSet()

@@ -9,8 +9,8 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 
+from lit_prefetch._core import dataset_parts
 from lit_prefetch._storage import files
-from lit_prefetch._workers import inspection
 from lit_prefetch.app.model import ConvNet
 
 
@@ -20,7 +20,7 @@ def _as_text(cell: object) -> object:
 
 
 def _path_of(dataset: object, index: int) -> str:
-    part, number = inspection.locate(dataset, index)
+    part, number = dataset_parts.locate(dataset, index)
     return str(part.sample_path(number)) if hasattr(part, "sample_path") else ""
 
 

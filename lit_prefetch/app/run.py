@@ -15,9 +15,9 @@ from lightning.pytorch import LightningDataModule, seed_everything
 from omegaconf import DictConfig, OmegaConf
 
 from lit_prefetch import diagnose
+from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.errors import check_int
 from lit_prefetch._lightning.datamodule import refuse_multirun_with_subprocesses
-from lit_prefetch._workers import inspection
 from lit_prefetch.app.overrides import MODES, refuse_unread
 from lit_prefetch.app.predictions import PredictionSaver
 from lit_prefetch.datasets import IndexFile, TarImages
@@ -31,7 +31,9 @@ _DEMO_KEYS = ("num_classes", "width", "lr")
 def _class_names(train: object) -> list[str]:
     """None where the labels are plain numbers."""
     parts = [
-        part for split in (train.values() if isinstance(train, dict) else [train]) for part in inspection.parts(split)
+        part
+        for split in (train.values() if isinstance(train, dict) else [train])
+        for part in dataset_parts.parts(split)
     ]
     if stated := next((part.classes for part in parts if hasattr(part, "classes")), None):
         return list(map(str, stated))
@@ -70,7 +72,9 @@ def _write_indexes(datamodule: LightningDataModule) -> int:
     splits = [getattr(datamodule, name, None) for name in ("train", "val", "test", "predict")]
     datasets = [part for split in splits for part in (split.values() if isinstance(split, dict) else [split])]
     hooks = [
-        hook for dataset in {id(d): d for d in datasets}.values() for hook in inspection.hooks(dataset, "write_indexes")
+        hook
+        for dataset in {id(d): d for d in datasets}.values()
+        for hook in dataset_parts.hooks(dataset, "write_indexes")
     ]
     if not (written := [path for hook in hooks for path in hook()]):
         raise ValueError("mode=index is for the shards of data=tar and data=tfrecord; this data needs no index")

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from lit_prefetch._core.sample import Indexed
-from lit_prefetch._core.traits import has_trait
+from lit_prefetch._core.traits import THREAD_SAFE, has_trait
 from lit_prefetch._storage.files import PathLike
 from lit_prefetch._storage.store import Span, Store
 
@@ -65,7 +65,7 @@ class AnySequence(Records):
 
     @property
     def thread_safe(self) -> bool:
-        return type(self.sequence) in (list, tuple) or has_trait(self.sequence, "thread_safe")
+        return type(self.sequence) in (list, tuple) or has_trait(self.sequence, THREAD_SAFE)
 
     def __len__(self) -> int:
         return len(self.sequence)

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tqdm.auto import tqdm
 
+from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.cpus import auto_workers
 from lit_prefetch._core.sample import Indexed
+from lit_prefetch._core.traits import THREAD_SAFE
 from lit_prefetch._loading.combined import CombinedSources
 from lit_prefetch._loading.loader import Loader
-from lit_prefetch._workers import inspection
 from lit_prefetch.diagnose.sources import has_split, loaders_of
 
 if TYPE_CHECKING:
@@ -64,15 +65,15 @@ def _datasets(loader: object) -> Iterator[Any]:
 
 
 def _errors(dataset: Any) -> Iterator[str | None]:
-    if inspection.is_stream(dataset):
+    if dataset_parts.is_stream(dataset):
         try:
             yield from (None for _ in dataset)
         except Exception as error:
             yield f"{type(error).__name__}: {error} (a stream cannot be read past an error)"
         return
-    kind = "thread" if inspection.all_parts_have(dataset, "thread_safe") else "process"
+    kind = "thread" if dataset_parts.all_parts_have(dataset, THREAD_SAFE) else "process"
     options: dict[str, Any] = {"num_workers": auto_workers(), "worker_type": kind, "rank": 0, "world_size": 1}
-    init = next(iter(inspection.hooks(dataset, "worker_init_fn")), None)
+    init = next(iter(dataset_parts.hooks(dataset, "worker_init_fn")), None)
     with Loader(_Errors(dataset), 32, collate_fn=list, worker_init_fn=init, seed=0, **options) as loader:
         for batch in loader:
             yield from batch
@@ -97,9 +98,9 @@ def check(
         for dataset in (dataset for loader in loaders_of(datamodule, split) for dataset in _datasets(loader)):
             if not any(dataset is other for other in seen):
                 seen.append(dataset)
-                total = None if inspection.is_stream(dataset) else len(dataset)
+                total = None if dataset_parts.is_stream(dataset) else len(dataset)
                 errors = tqdm(_errors(dataset), f"Checking {split}", total, disable=not progress, leave=False)
                 for index, error in enumerate(errors):
                     if error is not None:
-                        bad.append(BadSample(split, index, inspection.sample_path(dataset, index), error))
+                        bad.append(BadSample(split, index, dataset_parts.sample_path(dataset, index), error))
     return bad

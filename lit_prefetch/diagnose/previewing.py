@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, TypeGuard, cast
 import torch
 from PIL import Image, ImageDraw
 
+from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.closing import close
 from lit_prefetch._core.errors import DataError, check_int
 from lit_prefetch._core.nesting import leaves
 from lit_prefetch._loading.prefetcher import transforms_by_stage
 from lit_prefetch._storage.files import PathLike
-from lit_prefetch._workers import inspection
 from lit_prefetch.diagnose.sources import loaders_of
 
 if TYPE_CHECKING:
@@ -57,7 +57,7 @@ def _captions(batch: object, count: int, dataset: object) -> list[str]:
         fields = [*named, *batch.values()]
     else:
         fields = list(batch) if isinstance(batch, list | tuple) else []
-    classes: list[str] = next((part.classes for part in inspection.parts(dataset) if hasattr(part, "classes")), [])
+    classes: list[str] = next((part.classes for part in dataset_parts.parts(dataset) if hasattr(part, "classes")), [])
     for field in fields:
         values = field.tolist() if isinstance(field, torch.Tensor) and field.ndim == 1 else field
         if isinstance(values, list | tuple) and len(values) == count:

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
+from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.cpus import usable_cpus
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.nesting import count_samples
 from lit_prefetch._core.sample import current
 from lit_prefetch._loading.epochs import source_of
 from lit_prefetch._loading.loader import Loader
-from lit_prefetch._workers import inspection
 from lit_prefetch.dali import DaliTFRecords
 from lit_prefetch.datasets import ImageRecords
 from lit_prefetch.diagnose.sources import first_loader, is_datamodule, with_workers
@@ -122,7 +122,9 @@ def _phases(loader: Loader, seconds: float, built_in: bool) -> dict[str, float]:
             last = time.perf_counter()
             samples += count_samples(next(batches))
             mark_phase(
-                "transform" if isinstance(loader, DaliTFRecords) or inspection.is_stream(loader.dataset) else "collate"
+                "transform"
+                if isinstance(loader, DaliTFRecords) or dataset_parts.is_stream(loader.dataset)
+                else "collate"
             )
     finally:
         current.timer = None
@@ -158,7 +160,7 @@ def profile(
     is_dali = isinstance(loader, DaliTFRecords)
     if is_dali:
         kinds = ("dali",)
-    elif inspection.is_stream(getattr(loader, "dataset", ())):
+    elif dataset_parts.is_stream(getattr(loader, "dataset", ())):
         kinds = [kind for kind in kinds if kind != "thread"]
     settings = [("inline", 0)] * (0 in counts and not is_dali) + [(k, n) for k in kinds for n in counts if n]
     trials = []
@@ -168,7 +170,7 @@ def profile(
             trial.num_threads = count
         trials.append(Trial(kind, count, *_time(trial, seconds, count if kind == "process" else 0)))
     with with_workers(loader, 0, "thread") as inline:
-        ours = not is_dali and any(isinstance(part, ImageRecords) for part in inspection.parts(inline.dataset))
+        ours = not is_dali and any(isinstance(part, ImageRecords) for part in dataset_parts.parts(inline.dataset))
         key = "num_threads" if is_dali else "num_workers"
         phases = _phases(inline, seconds, ours)
         fused = any(fusing.work.done for fusing in source_of(inline).fusings())

@@ -6,7 +6,7 @@ from typing import Any
 from PIL import Image
 
 from lit_prefetch._core.sample import Size
-from lit_prefetch._core.traits import TraitOf, has_trait
+from lit_prefetch._core.traits import BUILT_IN, TraitOf, has_trait
 from lit_prefetch.images._fusing import steps
 from lit_prefetch.images._fusing.pictures import transformed, unless_turned_off
 from lit_prefetch.images.crops import Crop
@@ -17,7 +17,7 @@ def plain_crops(transform: object) -> list[Crop] | None:
     """The built-in crops that are all there is to ``transform``. Their views can be planned a batch at a time."""
     parts = transform.transforms if isinstance(transform, Views) else [transform]
     crops = [part for part in parts if isinstance(part, Crop)]
-    return crops if len(crops) == len(parts) and has_trait(transform, "known_code") else None
+    return crops if len(crops) == len(parts) and has_trait(transform, BUILT_IN) else None
 
 
 class Views(PictureTransform):

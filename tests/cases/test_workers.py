@@ -2,9 +2,12 @@ import gc
 import itertools
 import logging
 import multiprocessing
+import operator
 import pickle
+import random
 import signal
 import threading
+import warnings
 import weakref
 
 import numpy as np
@@ -171,3 +174,56 @@ def test_the_users_callbacks_keep_their_indices():
     look = LambdaCallback(on_train_start=lambda t, _: seen.extend([t.callbacks[0], t.callbacks[-1], len(t.callbacks)]))
     trainer(callbacks=[look]).fit(Recorder(), PrefetchDataModule(Numbers(2), num_workers=0))
     assert seen == [look, look, 1]
+
+
+class OwnGenerator:
+    def __init__(self, generator, draw):
+        self.rng, self.draw = generator, draw
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return self.draw(self.rng)
+
+
+def draw_from_torch(generator):
+    return torch.rand((), generator=generator)
+
+
+def three_epochs(dataset, **options):
+    with Loader(dataset, 2, **options) as loader, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        values = {value for _ in range(3) for batch in loader for value in batch.tolist()}
+    return len(values), sum("sample_rng()" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.parametrize(
+    ("make", "draw"),
+    [
+        (np.random.default_rng, operator.methodcaller("random")),
+        (np.random.RandomState, operator.methodcaller("random")),
+        (random.Random, operator.methodcaller("random")),
+        (torch.Generator().manual_seed, draw_from_torch),
+    ],
+)
+def test_a_generator_that_workers_copy_gets_one_warning(make, draw):
+    assert three_epochs(OwnGenerator(make(0), draw), num_workers=2) == (4, 1)
+
+
+def seed_by_worker(worker_id):
+    info = torch.utils.data.get_worker_info()
+    info.dataset.rng.seed(info.seed)
+
+
+def draw_from_globals(_):
+    return random.randint(0, 1 << 40) + np.random.random_sample()
+
+
+def test_a_generator_that_repeats_nothing_gets_no_warning():
+    own = OwnGenerator(random.Random(0), operator.methodcaller("random"))
+    assert three_epochs(own, num_workers=0) == (24, 0)
+    assert three_epochs(own, num_workers=1, persistent_workers=True) == (24, 0)
+    assert three_epochs(own, num_workers=2, worker_init_fn=seed_by_worker) == (24, 0)
+    unused = (random.Random(0), random.randint, np.random.mtrand._rand)
+    assert three_epochs(OwnGenerator(unused, draw_from_globals), num_workers=2) == (24, 0)

@@ -157,7 +157,7 @@ class Packer:
     def may_pack(self, samples: object) -> bool:
         if not self._origins or not isinstance(samples, list) or not samples:
             return False
-        return _has_plain_containers(samples[0])
+        return _has_plain_containers(samples[0]) and collates_as_stock()
 
     def _origin_of(self, image: torch.Tensor) -> _Origin | None:
         origin = self._origins.get(image.untyped_storage())
@@ -198,15 +198,9 @@ class Packer:
         return _InTransit(parts, self._stays_packed)
 
 
-def packer_for(samples: object) -> Packer | None:
-    """The packer of this thread's fetch, if it has one and the samples may hold something to pack."""
-    packer = None if current.fetch is None else current.fetch.packer
-    return packer if packer is not None and packer.may_pack(samples) and collates_as_stock() else None
-
-
 def collate_packed(samples: list[Any]) -> Any:
     """``default_collate``, with images packed where that is possible."""
-    packer = packer_for(samples)
-    if packer is None:
+    packer = None if current.fetch is None else current.fetch.packer
+    if packer is None or not packer.may_pack(samples):
         return default_collate(samples)
     return collate_with(samples, lambda values, **_: packer.pack(values) or stack_for_collate(values))

@@ -12,7 +12,7 @@ from torch.utils.data import default_collate
 
 from lit_prefetch._adapters import torch_internals
 from lit_prefetch._core.patching import Patch, SharedPatches
-from lit_prefetch._workers.fusing import Fusing
+from lit_prefetch.images._fusing.loader_fusing import Fusing
 from lit_prefetch.images._fusing.packing import Packer, collate_packed
 
 

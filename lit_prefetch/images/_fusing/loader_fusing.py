@@ -53,6 +53,9 @@ class Fusing:
     def for_worker(self) -> "Fusing":
         return Fusing(self.enabled, self._key)
 
+    def new_packer(self, stays_packed: bool) -> Packer:
+        return Packer(stays_packed)
+
     def begin(self) -> None:
         """Call where a pass starts, in the process that reads the batches."""
         wanted_path()  # A wrong setting is raised here, and not inside a dataset's `try`.

@@ -1,0 +1,113 @@
+"""Look inside a dataset without loading from it: through ``Subset`` and ``ConcatDataset``, down to its parts."""
+
+import bisect
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+
+from lit_prefetch._core.traits import has_trait
+
+# Where datasets usually keep their file names.
+_PATH_LISTS = ("samples", "imgs", "paths", "files", "filenames")
+
+
+def is_stream(dataset: object) -> bool:
+    """Whether the dataset is iterable-style, and not map-style."""
+    has_index = hasattr(dataset, "__getitem__") or hasattr(dataset, "__getitems__")
+    return isinstance(dataset, IterableDataset) or not has_index
+
+
+def parts(dataset: object) -> Iterator[Any]:
+    """Yield the dataset, and all those inside it if it is a ``Subset`` or a ``ConcatDataset``."""
+    yield dataset
+    if isinstance(dataset, ConcatDataset):
+        for inner in dataset.datasets:
+            yield from parts(inner)
+    elif isinstance(dataset, Subset):
+        yield from parts(dataset.dataset)
+
+
+def hooks(dataset: object, name: str) -> list[Any]:
+    """Return the methods of that name on the dataset and on its parts."""
+    found = [getattr(part, name, None) for part in parts(dataset)]
+    return [hook for hook in found if callable(hook)]
+
+
+def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
+    """Return the innermost dataset that holds a sample, and its index there."""
+    # Only the dataset can make sense of any other kind of index.
+    while isinstance(index, int | np.integer) and index >= 0:
+        if type(dataset) is Subset:
+            index = dataset.indices[index]  # type: ignore[index]
+            if isinstance(index, torch.Tensor) and not index.ndim:
+                index = int(index)
+            dataset = dataset.dataset
+        elif type(dataset) is ConcatDataset:
+            part = bisect.bisect_right(dataset.cumulative_sizes, index)
+            if part:
+                index = index - dataset.cumulative_sizes[part - 1]
+            dataset = dataset.datasets[part]
+        else:
+            break
+    return dataset, index
+
+
+def group_by_part(dataset: object, rows: range, indices: Sequence[Any]) -> list[tuple[Any, dict[int, Any]]]:
+    """Return each innermost dataset with its rows and their indices there. Wrong indices are grouped under ``None``."""
+    if type(dataset) not in (Subset, ConcatDataset):
+        return [(dataset, dict(zip(rows, indices, strict=True)))]
+    groups: dict[int, tuple[Any, dict[int, Any]]] = {}
+    for row, index in zip(rows, indices, strict=True):
+        try:
+            part, inner_index = locate(dataset, index)
+        except (IndexError, KeyError, TypeError):
+            part = None
+            inner_index = index
+        _, inner_indices = groups.setdefault(id(part), (part, {}))
+        inner_indices[row] = inner_index
+    return list(groups.values())
+
+
+def has_getitems(dataset: object) -> bool:
+    """Whether the dataset loads a whole batch in its own ``__getitems__``."""
+    # Subset has one too, which loads one by one unless the dataset inside has one.
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    if isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
+        return False
+    return callable(getattr(dataset, "__getitems__", None))
+
+
+def all_parts_have(dataset: object, trait: str) -> bool:
+    """Whether all of a dataset's code has the trait. Torch's own containers have every trait."""
+    containers = (Subset, ConcatDataset, TensorDataset)
+    return all(type(part) in containers or has_trait(part, trait) for part in parts(dataset))
+
+
+def sample_path(dataset: Any, index: object) -> str | None:
+    """Return the file of a sample, if the dataset keeps it in one of the usual places."""
+    with suppress(Exception):  # This serves an error message, and must not raise another in its place.
+        dataset, index = locate(dataset, index)
+        if hasattr(dataset, "sample_path"):
+            return str(dataset.sample_path(index))
+        for name in _PATH_LISTS:
+            if hasattr(dataset, name):
+                entry = getattr(dataset, name)[index]
+                path = entry[0] if isinstance(entry, tuple) else entry
+                if isinstance(path, str | os.PathLike):
+                    return str(path)
+    return None
+
+
+def index_bytes(indices: Any) -> bytes:
+    """Return a ``Subset``'s indices, or labels, as bytes to hash. Checkpoints hold the hash."""
+    try:
+        array = np.asarray(indices.cpu() if isinstance(indices, torch.Tensor) else indices)
+    except ValueError:  # Keys of different shapes.
+        return repr(list(indices)).encode()
+    return array.tobytes() if array.dtype.kind in "biuf" else repr(list(indices)).encode()

@@ -1,0 +1,44 @@
+"""Choose a dataset's ``BatchReader``. To read a new kind of dataset in whole batches, add its reader here."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from lit_prefetch._core.batch_reader import BatchReader
+from lit_prefetch._core.dataset_parts import all_parts_have, has_getitems, hooks
+from lit_prefetch._core.traits import BUILT_IN, THREAD_SAFE, has_trait
+from lit_prefetch._workers.entry import DatasetEntry
+from lit_prefetch._workers.readers import CONTAINERS, ContainerReader, OneByOne, TensorGather
+from lit_prefetch.datasets.batch_reader import BuiltInReader, has_built_in_part
+
+
+def choose_reader(dataset: object, default_collation: bool, device: torch.device | None) -> BatchReader:
+    if default_collation and type(dataset) is torch.utils.data.TensorDataset:
+        return TensorGather(dataset, device)
+    if type(dataset) in CONTAINERS:
+        return ContainerReader(dataset)
+    if has_built_in_part(dataset):
+        return BuiltInReader(dataset, default_collation)
+    return OneByOne()
+
+
+def entries_of(
+    datasets: Mapping[str | None, object],
+    collate_fn: Callable[[Any], Any] | None,
+    batched: bool,
+    device: torch.device | None,
+) -> dict[str | None, DatasetEntry]:
+    """Work out, for each dataset, what its workers need to know."""
+    entries = {}
+    for name, dataset in datasets.items():
+        collate = collate_fn or next(iter(hooks(dataset, "collate_fn")), None)
+        entries[name] = DatasetEntry(
+            dataset=dataset,
+            collate_fn=collate,
+            reader=choose_reader(dataset, batched and collate is None, device),
+            is_built_in=collate is None and all_parts_have(dataset, BUILT_IN),
+            is_thread_safe=has_trait(collate, THREAD_SAFE) and all_parts_have(dataset, THREAD_SAFE),
+            uses_getitems=batched and has_getitems(dataset),
+        )
+    return entries

@@ -1,0 +1,20 @@
+"""A dataset together with what a loader has worked out about it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from lit_prefetch._core.batch_reader import BatchReader
+
+
+@dataclass(frozen=True)
+class DatasetEntry:
+    dataset: Any
+    # The user's or the dataset's own. `None` stands for default collation.
+    collate_fn: Callable[[Any], Any] | None
+    reader: BatchReader
+    # Whether the dataset and its collation run built-in code alone.
+    is_built_in: bool
+    is_thread_safe: bool
+    # Whether the dataset loads each batch in its own `__getitems__`.
+    uses_getitems: bool

@@ -1,0 +1,175 @@
+"""A loader's workers, of whichever type, behind one interface."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from multiprocessing.context import BaseContext
+from typing import Any
+
+from lit_prefetch._core import dataset_parts
+from lit_prefetch._core.batch_reader import ReadCost
+from lit_prefetch._core.cpus import auto_workers, usable_cpus
+from lit_prefetch._core.errors import blame_thread
+from lit_prefetch._core.producer import on_our_thread
+from lit_prefetch._workers.fetch import Fetcher
+from lit_prefetch._workers.process_workers import ProcessWorkers
+from lit_prefetch._workers.seeding import CopiedGenerators
+from lit_prefetch._workers.stream import StreamReader, StreamTask
+from lit_prefetch._workers.tasks import BatchTask, Failure
+from lit_prefetch._workers.thread_workers import ThreadWorkers
+
+# A cautious limit for samples that are loaded one at a time, where threads soon queue for the GIL.
+_MOST_THREADS_IN_PYTHON = 8
+
+WorkerInit = Callable[[int], None]
+
+
+@dataclass
+class WorkerOptions:
+    num_workers: int | str
+    worker_type: str
+    worker_init_fn: WorkerInit | None
+    prefetch_factor: int
+    persistent_workers: bool | str
+    multiprocessing_context: BaseContext | str | None
+    timeout: float | None
+
+
+def _init_functions(fetcher: Fetcher, options: WorkerOptions) -> list[WorkerInit]:
+    """Return the loader's ``worker_init_fn``, or else those of its datasets."""
+    if options.worker_init_fn:
+        return [options.worker_init_fn]
+    found = []
+    for entry in fetcher.entries.values():
+        found += dataset_parts.hooks(entry.dataset, "worker_init_fn")
+    return list(dict.fromkeys(found))
+
+
+def choose_worker_type(fetcher: Fetcher, options: WorkerOptions) -> str:
+    if options.worker_type != "auto":
+        return options.worker_type
+    is_thread_safe = all(entry.is_thread_safe for entry in fetcher.entries.values())
+    return "thread" if is_thread_safe and not _init_functions(fetcher, options) else "process"
+
+
+def _choose_count(fetcher: Fetcher, options: WorkerOptions, worker_type: str, local_ranks: int | None) -> int:
+    entries = list(fetcher.entries.values())
+    if worker_type == "thread" and dataset_parts.is_stream(entries[0].dataset):
+        return 0  # One iterator cannot be shared.
+    if options.num_workers != "auto":
+        return int(options.num_workers)
+    costs = {entry.reader.cost() for entry in entries}
+    if costs == {ReadCost.GATHER} and options.worker_type == "auto" and not _init_functions(fetcher, options):
+        return 0
+    count = auto_workers(local_ranks)
+    if worker_type == "thread" and not fetcher.user_code() and costs != {ReadCost.NATIVE}:
+        return min(count, _MOST_THREADS_IN_PYTHON)
+    return count
+
+
+def _run_all(functions: list[WorkerInit], worker_id: int) -> None:
+    for function in functions:
+        function(worker_id)
+
+
+class _WorkerProcess:
+    """What runs in a worker process, and that worker's state."""
+
+    def __init__(self, fetcher: Fetcher, inits: list[WorkerInit]) -> None:
+        self._fetcher = fetcher
+        self._inits = inits
+        self._stream_reader = StreamReader(fetcher)
+        self._copied_generators = CopiedGenerators(())
+        self._epoch: int | None = None
+        self._id = 0
+
+    def start(self, worker_id: int) -> None:
+        self._id = worker_id
+        self._fetcher.move_into_process()
+        if any(dataset_parts.is_stream(entry.dataset) for entry in self._fetcher.entries.values()):
+            self._stream_reader.watch_worker_info()
+        self._copied_generators = CopiedGenerators(self._fetcher.user_code())
+        _run_all(self._inits, worker_id)
+
+    def handle(self, task: BatchTask | StreamTask) -> object:
+        """Return what unpickles as a ``LoadedBatch``, a ``Piece`` or ``None``."""
+        if task.epoch != self._epoch:
+            self._epoch = task.epoch
+            self._fetcher.set_epoch(task.epoch)
+            self._copied_generators.forget_changed()
+        if isinstance(task, StreamTask):
+            return self._fetcher.hooks.with_report(self._stream_reader.read(task, self._id))
+        loaded = self._fetcher.run(task)
+        loaded.used_copied_generator = self._copied_generators.were_used()
+        return self._fetcher.hooks.with_report(loaded)
+
+
+class WorkerPool:
+    """Resolves ``"auto"``, and starts the workers when they are first needed."""
+
+    def __init__(self, fetcher: Fetcher, options: WorkerOptions, persistent: bool, local_ranks: int | None) -> None:
+        self.fetcher = fetcher
+        self.worker_type = choose_worker_type(fetcher, options)
+        self.persistent = persistent
+        self._options = options
+        self._inits = _init_functions(fetcher, options)
+        self._first_count = _choose_count(fetcher, options, self.worker_type, local_ranks)
+        # With "auto", threads are added while these CPUs are idle.
+        self._cpus = usable_cpus(local_ranks) if options.num_workers == "auto" else None
+        self._workers: ThreadWorkers | ProcessWorkers | None = None
+
+    @property
+    def has_init(self) -> bool:
+        return bool(self._inits)
+
+    @property
+    def count(self) -> int:
+        return self._first_count if self._workers is None else self._workers.count
+
+    def run(self, tasks: Iterator[Any], seed: int, stream: bool = False) -> Iterator[Any]:
+        """Return the result or ``Failure`` of each task, in order. ``seed`` is that of new processes."""
+        if not self._first_count:
+            return _run_inline(tasks, StreamReader(self.fetcher).read if stream else self.fetcher.run)
+        if self._workers is None:
+            self._workers = self._start_threads() if self.worker_type == "thread" else self._start_processes()
+        if isinstance(self._workers, ProcessWorkers):
+            return self._workers.run(tasks, self._options.timeout, seed)
+        return self._workers.run(tasks, self._options.timeout)
+
+    def close(self) -> None:
+        workers = self._workers
+        self._workers = None
+        if workers is not None:
+            workers.close()
+
+    def retire(self) -> None:
+        """End the idle workers now, and the others when their pass ends."""
+        if self._workers is not None:
+            self._workers.retire()
+
+    def _start_threads(self) -> ThreadWorkers:
+        init = partial(_run_all, self._inits)
+        return ThreadWorkers(self.fetcher, self._first_count, init, self._options.prefetch_factor, self._cpus)
+
+    def _start_processes(self) -> ProcessWorkers:
+        worker = _WorkerProcess(self.fetcher, self._inits)
+        datasets = {name: entry.dataset for name, entry in self.fetcher.entries.items()}
+        return ProcessWorkers(
+            worker.handle,
+            datasets.get(None, datasets),
+            self._first_count,
+            worker.start,
+            persistent=self.persistent,
+            prefetch_factor=self._options.prefetch_factor,
+            multiprocessing_context=self._options.multiprocessing_context,
+        )
+
+
+def _run_inline(tasks: Iterator[Any], handle: Callable[[Any], Any]) -> Iterator[Any]:
+    for task in tasks:
+        try:
+            result = handle(task)
+        except Exception as error:
+            result = Failure(blame_thread(error, "depth=0") if on_our_thread() else error)
+        yield result
+        del result

@@ -1,0 +1,43 @@
+"""What a worker is asked to load from a map-style dataset, and what it answers."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from lit_prefetch.samplers.order import RankBatch
+
+
+@dataclass(frozen=True)
+class BatchTask:
+    batch: RankBatch
+    # Seeds the samples, together with their positions.
+    key: int
+    epoch: int
+    replaces_bad_samples: bool = False
+    # What the error of a bad sample tells the user to do.
+    advice: str = ""
+    # Whether the reader of the batch unpacks it: see `Packer`.
+    stays_packed: bool = False
+
+
+class ReplacedSample(NamedTuple):
+    # The name of its dataset in a `Mixture`, and else `None`.
+    source: str | None
+    sample_index: Any
+    reason: str
+
+
+@dataclass
+class LoadedBatch:
+    data: Any
+    indices: list[Any]
+    replaced: list[ReplacedSample] = field(default_factory=list)
+    retried_reads: int = 0
+    # Whether the worker drew from its copy of a generator that the dataset holds.
+    used_copied_generator: bool = False
+
+
+@dataclass
+class Failure:
+    """In place of one task's result. The tasks after it are not affected."""
+
+    error: Exception
