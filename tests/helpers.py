@@ -130,7 +130,7 @@ def is_waiting_in(thread, function):
     frame = sys._current_frames().get(thread.ident)
     while frame is not None and frame.f_code.co_filename == threading.__file__:
         frame = frame.f_back
-    return frame is not None and frame.f_code.co_name == function
+    return frame is not None and frame.f_code is function.__code__
 
 
 def producers_are_idle():

@@ -8,8 +8,8 @@ from lit_prefetch._adapters import torch_internals
 from tests.helpers import ROOT, run
 
 LAYERS = (
-    "_adapters _core _storage tensors threads samplers _workers images datasets _loading dali _lightning "
-    "pytorch_lightning diagnose app"
+    "_adapters _core _storage tensors threads samplers _workers images datasets _sources _loading dali "
+    "_lightning pytorch_lightning diagnose app"
 ).split()
 PACKAGE = ROOT / "lit_prefetch"
 TREES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}

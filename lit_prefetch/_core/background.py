@@ -34,7 +34,7 @@ class BackgroundGenerator(Iterator[T]):
 
     def __next__(self) -> T:
         try:
-            return self._producer.get()
+            return next(self._producer)
         except KeyboardInterrupt:
             self._producer.stop()
             raise

@@ -11,7 +11,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -28,7 +28,7 @@ def on_our_thread() -> bool:
     return threading.current_thread().name.startswith("lit_prefetch")
 
 
-class Producer(Generic[T]):
+class Producer(Iterator[T]):
     """Reads ``source`` in order, on a thread or on the consumer's own, never on both at once.
 
     The thread holds at most ``depth`` items, counting the one in flight, and stops after ``budget``
@@ -88,8 +88,8 @@ class Producer(Generic[T]):
             self._budget = self.produced - len(self._ready) + count
             self._changed.notify_all()
 
-    def get(self) -> T:
-        """The next item. The source's error is raised in its place, and ``StopIteration`` ever after."""
+    def __next__(self) -> T:
+        """Return the next item. The source's error is raised in its place, and ``StopIteration`` ever after."""
         while True:
             with self._changed:
                 if self._ready:

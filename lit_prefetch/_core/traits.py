@@ -54,7 +54,7 @@ class TraitOf:
         return all(has_trait(part, self._trait) for v in values for part in (v if type(v) is list else [v]))
 
 
-class KeptOn(Generic[T]):
+class Forwarded(Generic[T]):
     """An attribute that is read from, and written to, the object at ``path``."""
 
     def __init__(self, path: str) -> None:

@@ -61,8 +61,11 @@ def apply_transform(transform: Transform, batch: object, seed: int) -> Any:
     """Run a device transform with draws of its own, so that they are the same on any thread."""
     if has_trait(transform, BUILT_IN):
         return transform(batch)
-    with PrivateRandom(seed):
-        return transform(batch)
+    try:
+        with PrivateRandom(seed):
+            return transform(batch)
+    except StopIteration as error:  # An iterator would pass it on as the end of the epoch.
+        raise RuntimeError("device_transform raised StopIteration") from error
 
 
 def _plain(value: object) -> TypeGuard[torch.Tensor]:
@@ -164,8 +167,7 @@ class Transfer:
                 self._keep_alive(_tensors_inside(sent.batch), consumer)
         return sent.batch if sent.complete else self._finish(sent.batch, seed)
 
-    def rest(self) -> None:
-        """A pass has ended."""
+    def end_pass(self) -> None:
         self._steps = deque()
 
     def _keep_pace(self) -> None:

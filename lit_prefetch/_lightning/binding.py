@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._loading.source import Binding
+from lit_prefetch._sources.base import Binding
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer

@@ -19,14 +19,14 @@ from lit_prefetch._lightning.binding import binding_of
 from lit_prefetch._lightning.callback import DeviceTransform
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.session import Session
-from lit_prefetch._loading.coordinates import global_seed
-from lit_prefetch._loading.cursor_source import STATE_VERSION, check_version
 from lit_prefetch._loading.epochs import source_of
 from lit_prefetch._loading.loader import Loader, check_workers
-from lit_prefetch._loading.source import Binding
+from lit_prefetch._sources.base import Binding
+from lit_prefetch._sources.coordinates import global_seed
+from lit_prefetch._sources.cursor_resume import STATE_VERSION, check_version
 from lit_prefetch.datasets.identity import check_classes
 from lit_prefetch.samplers import Mixture, Sequential, Shuffle
-from lit_prefetch.samplers.foreign import as_sampler
+from lit_prefetch.samplers.user_sampler import as_sampler
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
@@ -196,7 +196,7 @@ class DataModuleBase:
         # From every hook that needs it, because a subclass's setup may not call ours.
         if (trainer := self._running()) is not None:
             refuse_multirun_with_subprocesses(trainer)
-            Session.join(trainer, self).context.manage(self.overlap_epochs)
+            Session.join(trainer, self).use_datamodule(self.overlap_epochs)
 
     def _seed(self) -> int:
         if self._settled_seed is None or self._settled_from != self.seed:

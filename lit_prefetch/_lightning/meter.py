@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from lit_prefetch._adapters import lightning_internals
@@ -9,7 +10,7 @@ from lit_prefetch._adapters.lightning_internals import LoopSlot
 from lit_prefetch._core.nesting import count_samples
 from lit_prefetch._core.stats import Clock, StageStats
 from lit_prefetch._core.trace import Trace
-from lit_prefetch._loading.source import Item
+from lit_prefetch._sources.item import Item
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
@@ -24,7 +25,8 @@ class Meter:
         self.slot: LoopSlot | None = None
         self.trace: Trace | None = None
         self._clock = Clock(trainer.strategy.root_device)
-        self._fresh: set[str] = set()
+        # The stages that have had a batch in their current epoch.
+        self._in_epoch: set[str] = set()
         self._stage: str | None = None
         self._current = StageStats()
         self._began = self._step_began = 0.0
@@ -48,22 +50,22 @@ class Meter:
         self._began = self._clock.begin_wait(self._current)
         self._trace_step(self._began)
 
-    def end_wait(self, slot: LoopSlot, item: Item | None, fill: float) -> None:
+    def end_wait(self, slot: LoopSlot, item: Item | None) -> None:
         """``item`` is ``None`` after a wait that gave no batch."""
-        stats, first = self._current, self._stage not in self._fresh
-        self._step_began = self._clock.end_wait(stats, first)
+        stats, is_first = self._current, self._stage not in self._in_epoch
+        self._step_began = self._clock.end_wait(stats, is_first)
         if self.trace is not None:
             self.trace.add("wait", "loop", self._began, self._step_began)
         if item is None:
             return
         stats.samples += (item.samples or count_samples(item.data)) - item.padding
         stats.retried_reads += item.retried_reads
-        stats.load_seconds += item.seconds
-        stats.replaced_samples += len(item.bad)
+        stats.load_seconds += item.load_seconds
+        stats.replaced_samples += len(item.replaced)
         if slot.sequential or not slot.number:
-            stats.count_step(fill)
-        if first and self._stage is not None:
-            self._fresh.add(self._stage)
+            stats.count_step(item.queue_fill)
+        if is_first and self._stage is not None:
+            self._in_epoch.add(self._stage)
             stats.epochs += 1
 
     def pause(self) -> None:
@@ -82,13 +84,15 @@ class Meter:
     def end_epoch(self, stage: str) -> None:
         self.pause()
         sanity = self._trainer.sanity_checking
-        self._fresh.discard("sanity_check" if sanity else stage)
+        self._in_epoch.discard("sanity_check" if sanity else stage)
 
     def log(self, stage: str) -> None:
         if stage in self.stats and self._trainer.is_global_zero:
             values = {f"prefetch/{stage}/{name}": value for name, value in self.stats[stage].as_dict().items()}
             # At an epoch's end the last step is already counted, and loggers want steps that never fall.
-            step = max(0, lightning_internals.logger_step(self._trainer) - (stage == "train" and self._stage is None))
+            step = lightning_internals.logger_step(self._trainer)
+            if stage == "train" and self._stage is None:
+                step = max(0, step - 1)
             for logger in self._trainer.loggers:
                 logger.log_metrics(values, step=step)
 
@@ -96,3 +100,23 @@ class Meter:
         if self.trace is not None and self._stage is not None and self._step_began:
             self.trace.add("step", "loop", self._step_began, now)
         self._step_began = 0.0
+
+
+class Timed(Iterator[Item]):
+    """The stage that counts the time spent in the stages before it as waiting."""
+
+    def __init__(self, items: Iterator[Item], meter: Meter, slot: LoopSlot) -> None:
+        self._items = items
+        self._meter = meter
+        self._slot = slot
+
+    def __next__(self) -> Item:
+        self._meter.begin_wait(self._slot)
+        batch = None
+        try:
+            item = next(self._items)
+            if item.error is None:
+                batch = item
+            return item
+        finally:
+            self._meter.end_wait(self._slot, batch)

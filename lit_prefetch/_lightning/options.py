@@ -5,8 +5,12 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Protocol
 
 from lit_prefetch._core.stats import StageStats
+from lit_prefetch._core.transfer import Transform
+from lit_prefetch._loading.device_transforms import transforms_by_stage
 from lit_prefetch._loading.pipeline import Depths
-from lit_prefetch._loading.prefetcher import transforms_by_stage
+
+# These options are set by `for_datamodule`, and are no attributes of an owner.
+_DERIVED = ("has_datamodule", "overlaps_epochs")
 
 
 class Owner(Protocol):
@@ -26,19 +30,38 @@ class Options:
     fuse: bool = True
     logs_waits: bool = True
     trace: str | os.PathLike[str] | None = None
+    # Whether a PrefetchDataModule serves the data.
+    has_datamodule: bool = False
+    # Whether validation and the next epoch are prefetched.
+    overlaps_epochs: bool = False
 
     def __post_init__(self) -> None:
-        Depths(self.depth, self.device_depth, self.timeout)
-        transforms_by_stage(self.device_transform)
+        """Both calls raise on a wrong value."""
+        self.depths()
+        self.transform_for("train")
 
     @classmethod
     def of(cls, owner: object) -> "Options":
-        return cls(**{field.name: getattr(owner, field.name) for field in fields(cls) if hasattr(owner, field.name)})
+        names = [field.name for field in fields(cls) if field.name not in _DERIVED]
+        return cls(**{name: getattr(owner, name) for name in names if hasattr(owner, name)})
 
     def merged(self, other: "Options") -> "Options":
-        """These options, with those that ``other`` moved from their defaults."""
-        both = self.device_transform is not None and other.device_transform is not None
-        if both and self.device_transform != other.device_transform:
+        """Return these options, with those that ``other`` changed from their defaults."""
+        both_transform = self.device_transform is not None and other.device_transform is not None
+        if both_transform and self.device_transform != other.device_transform:
             raise ValueError("two different device_transform were given; pass one, to the DataModule or the callback")
-        values = ((field.name, getattr(other, field.name), field.default) for field in fields(self))
-        return replace(self, **{name: value for name, value, default in values if value != default})
+        changed = {}
+        for field in fields(self):
+            value = getattr(other, field.name)
+            if value != field.default:
+                changed[field.name] = value
+        return replace(self, **changed)
+
+    def for_datamodule(self, overlaps_epochs: bool) -> "Options":
+        return replace(self, has_datamodule=True, overlaps_epochs=overlaps_epochs)
+
+    def depths(self) -> Depths:
+        return Depths(self.depth, self.device_depth, self.timeout)
+
+    def transform_for(self, stage: str) -> Transform | None:
+        return transforms_by_stage(self.device_transform)[stage]

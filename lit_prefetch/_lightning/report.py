@@ -6,7 +6,7 @@ from typing import Any
 from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._core.traits import BUILT_IN
-from lit_prefetch._loading.user_fusing import data_loaders
+from lit_prefetch._sources.user_fusing import data_loaders
 from lit_prefetch.datasets.image_records import ImageRecords, image_reader
 from lit_prefetch.images._fusing.loader_fusing import Fusing
 from lit_prefetch.images._fusing.state import TENSOR_OPERATIONS, Operation, Work

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from lit_prefetch._core.nesting import count_samples
-from lit_prefetch._core.traits import KeptOn
-from lit_prefetch._loading.combined_source import MergedSource
+from lit_prefetch._core.traits import Forwarded
+from lit_prefetch._loading.combined_source import CombinedSource
 from lit_prefetch._loading.epochs import EpochLoader
 from lit_prefetch._loading.pipeline import Depths
 
@@ -31,8 +31,8 @@ class CombinedSources(EpochLoader):
         timeout: Seconds to wait for a batch before raising ``TimeoutError``.
     """
 
-    _source: MergedSource
-    sources = KeptOn[dict[Any, Iterable[Any]]]("_source")
+    _source: CombinedSource
+    sources = Forwarded[dict[Any, Iterable[Any]]]("_source")
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class CombinedSources(EpochLoader):
             raise ValueError("CombinedSources needs at least one source")
         if unknown := [name for name in renames if name not in loaders]:
             raise ValueError(f"rename has the sources {unknown}, but they are {list(loaders)}")
-        super().__init__(MergedSource(loaders, renames, Depths(depth, 1, timeout), seed))
+        super().__init__(CombinedSource(loaders, renames, Depths(depth, 1, timeout), seed))
         self._resets = 0
 
     @property

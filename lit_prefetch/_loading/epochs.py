@@ -2,15 +2,16 @@
 
 import copy
 from collections.abc import Iterable, Iterator
-from typing import Any, cast
+from typing import Any
 
 from torch.utils.data import SequentialSampler
 
 from lit_prefetch._core.closing import close
-from lit_prefetch._core.traits import KeptOn
-from lit_prefetch._loading.cursor_source import CursorSource
-from lit_prefetch._loading.foreign import ForeignSource
-from lit_prefetch._loading.source import BatchSource, Item, PassRequest
+from lit_prefetch._core.traits import Forwarded
+from lit_prefetch._sources.base import BatchSource, PassRequest, release_wrappers
+from lit_prefetch._sources.cursor_source import CursorSource
+from lit_prefetch._sources.item import Item
+from lit_prefetch._sources.user_source import UserSource
 
 
 class SamplerView(SequentialSampler):
@@ -23,7 +24,7 @@ class SamplerView(SequentialSampler):
         self.data_source, self._source = dataset, source
 
     def set_epoch(self, epoch: int) -> None:
-        self._source.pin_epoch(epoch)
+        self._source.progress.set_sampler_epoch(epoch)
 
     def __len__(self) -> int:
         return sum(map(len, self._source.batches_of_indices()))
@@ -46,16 +47,19 @@ class _Batches(Iterator[Any]):
     def __next__(self) -> Any:
         if self._failed:
             raise RuntimeError("this pass of the loader has failed and cannot go on; start a new one")
-        self._failed = True
-        if self._items is None:
-            self._items = self._source.open(PassRequest(self._source.begin()))
-        item, self._failed = next(self._items, None), False
-        if item is not None:
-            item.check()
-        self._source.deliver(item)
+        try:
+            if self._items is None:
+                self._items = self._source.open(PassRequest(self._source.resumable().begin_pass()))
+            item = next(self._items, None)
+        except BaseException:
+            self._failed = True
+            raise
         if item is None:
-            self._source.release_wrappers()
+            self._source.deliver(None)
+            release_wrappers(self._source)
             raise StopIteration
+        item.raise_error()
+        self._source.deliver(item)
         return item.data
 
     def close(self) -> None:
@@ -67,10 +71,10 @@ class EpochLoader:
     """A loader whose every batch is a function of a seed and a cursor."""
 
     dataset: Any = None
-    batch_indices = KeptOn[list[Any] | None]("_source")
-    batch_padding = KeptOn[int]("_source")
-    rank, world_size = KeptOn[int]("_source.coordinates"), KeptOn[int]("_source.coordinates")
-    seed = KeptOn[int]("_source.coordinates")
+    batch_indices = Forwarded[list[Any] | None]("_source")
+    batch_padding = Forwarded[int]("_source")
+    rank, world_size = Forwarded[int]("_source.coordinates"), Forwarded[int]("_source.coordinates")
+    seed = Forwarded[int]("_source.coordinates")
 
     def __init__(self, source: CursorSource) -> None:
         self._source = source
@@ -88,10 +92,12 @@ class EpochLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Later passes count on from it."""
-        self._source.set_epoch(epoch)
+        self._source.resumable().set_epoch(epoch)
 
     def __len__(self) -> int:
-        if (steps := self._source.length()) is None:
+        source = self._source
+        steps = source.length(source.progress.current_epoch(source.length))
+        if steps is None:
             raise TypeError(f"this {type(self).__name__} has no length")
         return steps
 
@@ -106,11 +112,11 @@ class EpochLoader:
 
     def state_dict(self) -> dict[str, Any]:
         """The point after the last batch handed over. It is the same on every rank."""
-        return self._source.state_dict()
+        return self._source.resumable().state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Make the next pass go on from ``state``. What cannot be kept exact is named in a warning."""
-        self._source.load_state_dict(state)
+        self._source.resumable().load_state_dict(state)
 
     def close(self) -> None:
         """End the workers. The next pass starts new ones."""
@@ -118,6 +124,8 @@ class EpochLoader:
 
 
 def source_of(loader: Iterable[Any]) -> BatchSource:
-    """A subclass with an ``__iter__`` of its own wants that to run."""
-    ours = isinstance(loader, EpochLoader) and type(loader).__iter__ is EpochLoader.__iter__
-    return cast(EpochLoader, loader)._source if ours else ForeignSource(loader)
+    """Return the source of one of our loaders, or a new one for any other iterable."""
+    # A subclass with an `__iter__` of its own needs that to run, so it counts as a user's loader.
+    if isinstance(loader, EpochLoader) and type(loader).__iter__ is EpochLoader.__iter__:
+        return loader._source
+    return UserSource(loader)

@@ -10,13 +10,13 @@ from torch.utils.data import default_collate, default_convert
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.errors import check_int, check_timeout
-from lit_prefetch._core.traits import KeptOn
-from lit_prefetch._loading.coordinates import Coordinates, draw_seed
-from lit_prefetch._loading.dataset_source import DatasetSource
+from lit_prefetch._core.traits import Forwarded
 from lit_prefetch._loading.epochs import EpochLoader
-from lit_prefetch._loading.settings import Settings
+from lit_prefetch._sources.coordinates import Coordinates, draw_seed
+from lit_prefetch._sources.dataset_source import DatasetSource
+from lit_prefetch._sources.settings import Settings
 from lit_prefetch.samplers import Sequential, Shuffle
-from lit_prefetch.samplers.foreign import EpochWatch, as_sampler
+from lit_prefetch.samplers.user_sampler import EpochWatch, as_sampler
 
 _PROTOCOLS = ("getitem", "getitems", "iter")
 _SETTINGS = "_source.settings"
@@ -83,12 +83,12 @@ class Loader(EpochLoader):
     """
 
     _source: DatasetSource
-    dataset = KeptOn[Any](_SETTINGS)
-    batch_size = KeptOn[int | None](_SETTINGS)
-    prefetch_factor, persistent_workers = KeptOn[int](_SETTINGS), KeptOn[bool | str](_SETTINGS)
-    multiprocessing_context = KeptOn[BaseContext | str | None](_SETTINGS)
-    drop_last, pin_memory = KeptOn[bool](_SETTINGS), KeptOn[bool](_SETTINGS)
-    max_bad_samples, replaced_samples = KeptOn[int](_SETTINGS), KeptOn[int]("_source")
+    dataset = Forwarded[Any](_SETTINGS)
+    batch_size = Forwarded[int | None](_SETTINGS)
+    prefetch_factor, persistent_workers = Forwarded[int](_SETTINGS), Forwarded[bool | str](_SETTINGS)
+    multiprocessing_context = Forwarded[BaseContext | str | None](_SETTINGS)
+    drop_last, pin_memory = Forwarded[bool](_SETTINGS), Forwarded[bool](_SETTINGS)
+    max_bad_samples, replaced_samples = Forwarded[int](_SETTINGS), Forwarded[int]("_source")
 
     def __init__(
         self,
@@ -145,7 +145,7 @@ class Loader(EpochLoader):
             timeout=check_timeout("timeout", timeout or None),
             dataset=dataset,
             batch_size=None if batch_size is None else check_int("batch_size", batch_size),
-            order=order,
+            sampler=order,
             drop_last=drop_last,
             collate_fn=collate_fn,
             pin_memory=pin_memory,
@@ -199,7 +199,7 @@ class Loader(EpochLoader):
     @property
     def num_workers(self) -> int:
         """The number of workers, with ``"auto"`` settled."""
-        return self._source.engine().count
+        return self._source.pool().count
 
     @num_workers.setter
     def num_workers(self, count: int | str) -> None:
@@ -209,7 +209,7 @@ class Loader(EpochLoader):
     @property
     def worker_type(self) -> str:
         """``"thread"`` or ``"process"``, with ``"auto"`` settled."""
-        return self._source.engine().worker_type
+        return self._source.pool().worker_type
 
     @worker_type.setter
     def worker_type(self, kind: str) -> None:

@@ -1,30 +1,48 @@
 """``Prefetcher``: any loader, read ahead and delivered on the device."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any, cast
 
 import torch
 
 from lit_prefetch._core.cuda import on_device
 from lit_prefetch._core.transfer import Transfer, Transform, resolve_device
+from lit_prefetch._loading.device_transforms import STAGES, DeviceTransform, transforms_by_stage
 from lit_prefetch._loading.epochs import source_of
-from lit_prefetch._loading.pipeline import Depths, Pipeline
-from lit_prefetch._loading.reader import Pass, Reader
-from lit_prefetch._loading.source import Binding, Item, PassRequest
+from lit_prefetch._loading.passes import Chain, Pass
+from lit_prefetch._loading.pipeline import Depths, PipelineOptions
+from lit_prefetch._loading.read_ahead import ReadAhead
+from lit_prefetch._loading.reader import Reader
+from lit_prefetch._sources.base import Binding, PassRequest
+from lit_prefetch._sources.own_iterator import OwnIterator
 from lit_prefetch.images._fusing.packing import expand
 
-STAGES = ("train", "val", "test", "predict")
-DeviceTransform = Transform | Mapping[str, Transform | None] | None
 
+class _PrefetcherPass(Pass):
+    """It runs with the device current, because a DataLoader's pin thread takes the device that is current."""
 
-def transforms_by_stage(transform: DeviceTransform) -> dict[str, Transform | None]:
-    chosen = dict(transform) if isinstance(transform, Mapping) else dict.fromkeys(STAGES, transform)
-    if unknown := set(chosen) - set(STAGES):
-        raise ValueError(f"device_transform has the stages {sorted(unknown)}; they are {', '.join(STAGES)}")
-    for value in chosen.values():
-        if value is not None and not callable(value):
-            raise TypeError(f"device_transform must be callable, not {value!r}")
-    return {stage: chosen.get(stage) for stage in STAGES}
+    def __init__(self, reader: Reader, device: torch.device) -> None:
+        self._reader = reader
+        self._device = device
+        with on_device(device):
+            super().__init__(reader)
+
+    def __next__(self) -> Any:
+        with on_device(self._device):
+            return super().__next__()
+
+    def _build_chain(self, own_iterator: OwnIterator | None) -> Chain:
+        reader = self._reader
+        if self._device.type != "cpu":
+            reader.source.bind(Binding(device=self._device))
+        request = PassRequest(
+            reader.source.resumable().begin_pass(),
+            stays_packed=reader.stays_packed,
+            inline=reader.options.depths.host == 0,
+            iterator=own_iterator,
+        )
+        read_ahead = ReadAhead(reader, request)
+        return Chain(read_ahead, read_ahead)
 
 
 class Prefetcher:
@@ -63,13 +81,15 @@ class Prefetcher:
             raise TypeError(f"Prefetcher needs an iterable, not {type(iterable).__name__}")
         if stage not in STAGES:
             raise ValueError(f"stage must be one of {', '.join(STAGES)}, not {stage!r}")
-        self._loader, self._source, self._depths = iterable, source_of(iterable), Depths(depth, device_depth, timeout)
+        self._loader = iterable
+        self._source = source_of(iterable)
+        self._depths = Depths(depth, device_depth, timeout)
         self.device = resolve_device(device)
         self._fuse = fuse
-        self._expands = fuse and self.device.type == "cuda"
-        self._reader = Reader(self._source, timeout, self._expands)
         self._transform = transforms_by_stage(device_transform)[stage]
-        self._transfer = Transfer(self.device, self._transform, expand if self._expands else None, stage)
+        stays_packed = fuse and self.device.type == "cuda"
+        transfer = Transfer(self.device, self._transform, expand if stays_packed else None, stage)
+        self._reader = Reader(self._source, PipelineOptions(self._source.name, self._depths, transfer), stays_packed)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuilt, (self._loader, self.device, self._depths, self._transform, self._fuse)
@@ -78,7 +98,12 @@ class Prefetcher:
         if name == "_loader":
             raise AttributeError(name)
         found = getattr(self._loader, name)
-        return {"state_dict": self._source.state_dict, "load_state_dict": self._load_state_dict}.get(name, found)
+        # These two are not methods, so that we have them only if the loader does.
+        if name == "state_dict":
+            return self._source.resumable().state_dict
+        if name == "load_state_dict":
+            return self._load_state_dict
+        return found
 
     def __enter__(self) -> "Prefetcher":
         return self
@@ -92,10 +117,9 @@ class Prefetcher:
     def __bool__(self) -> bool:
         return True
 
-    def __iter__(self) -> Pass:
+    def __iter__(self) -> Iterator[Any]:
         self._source.bind(Binding(fuse=self._fuse))
-        with on_device(self.device):  # A DataLoader's pin thread takes the device that is current here.
-            return self._reader.new_pass(self._serve)
+        return _PrefetcherPass(self._reader, self.device)
 
     def close(self) -> None:
         """End every pass and its threads. The loader can be iterated again."""
@@ -103,22 +127,7 @@ class Prefetcher:
 
     def _load_state_dict(self, state: object) -> None:
         self.close()
-        self._source.load_state_dict(state)
-
-    def _pipeline(self, items: Iterator[Item], budget: float) -> Pipeline:
-        return Pipeline(items, self._source.name, self._depths, self._transfer, budget=budget)
-
-    def _serve(self, current: Pass) -> Any:
-        with on_device(self.device):
-            return self._take(current)
-
-    def _take(self, current: Pass) -> Any:
-        if (pipeline := current.pipeline) is None:
-            if self.device.type != "cpu":
-                self._source.bind(Binding(device=self.device))
-            request = PassRequest(self._source.begin(), expands=self._expands, inline=self._depths.host == 0)
-            pipeline = self._reader.start(current, request, self._pipeline)
-        return current.take(pipeline).data
+        self._source.resumable().load_state_dict(state)
 
 
 def _rebuilt(

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from lit_prefetch._adapters.torch_internals import WorkerIterator, persistent_iterator, set_worker_info
 from lit_prefetch._core import gate
+from lit_prefetch._core.closing import started
 from lit_prefetch._core.errors import explain, log
 from lit_prefetch._workers import liveness
 from lit_prefetch._workers.tasks import Failure
@@ -100,7 +101,7 @@ def _start(number: int) -> None:
     info.dataset.start(number)
 
 
-def _started(loader: DataLoader[Any]) -> Iterator[Any]:
+def _start_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
     try:
         return iter(loader)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
@@ -145,9 +146,7 @@ class ProcessWorkers:
 
     def run(self, tasks: Iterator[Any], timeout: float | None, seed: int) -> Iterator[Any]:
         """Starts processes, if need be, at once and on this thread. The results come later."""
-        results = self._run(tasks, timeout, seed)
-        next(results)
-        return results
+        return started(self._run(tasks, timeout, seed))
 
     def close(self) -> None:
         for loader in list(self._all) if self._pid == os.getpid() else []:
@@ -165,7 +164,7 @@ class ProcessWorkers:
             issued = itertools.count()
             supply.tasks = (task for task, _ in zip(tasks, issued, strict=False))
             with gate.paused() if persistent_iterator(loader) is None else gate.waiting():
-                results = _started(loader)
+                results = _start_iterator(loader)
                 WorkerIterator(results).silence_sigchld()
                 liveness.watch(results, _Died)
             reusable = True

@@ -9,12 +9,15 @@ import torch
 
 from lit_prefetch._adapters import dali_internals
 from lit_prefetch._core.keys import derive
-from lit_prefetch._core.traits import KeptOn
+from lit_prefetch._core.traits import Forwarded
 from lit_prefetch._core.transfer import resolve_device
-from lit_prefetch._loading.coordinates import Coordinates
-from lit_prefetch._loading.cursor_source import CursorSource
 from lit_prefetch._loading.epochs import EpochLoader
-from lit_prefetch._loading.source import Cursor, Item, PassRequest
+from lit_prefetch._sources.base import Capabilities, PassRequest
+from lit_prefetch._sources.coordinates import Coordinates
+from lit_prefetch._sources.cursor_resume import Identity
+from lit_prefetch._sources.cursor_source import CursorSource
+from lit_prefetch._sources.item import Cursor, Item
+from lit_prefetch.samplers.order import count_batches
 
 
 def _shard_size(meta: dict[str, Any], shard: int) -> int:
@@ -29,7 +32,7 @@ def _batch(outputs: dict[str, torch.Tensor], count: int) -> list[torch.Tensor]:
 
 
 class _IteratorSource(CursorSource):
-    name, prefetches = "DaliIterator", True
+    name = "DaliIterator"
 
     def __init__(self, source: Any, drop_last: bool, seed: int | None) -> None:
         super().__init__(Coordinates(seed))
@@ -46,8 +49,8 @@ class _IteratorSource(CursorSource):
             raise TypeError("a DALI iterator does not pickle; give DaliIterator a function that builds it")
         return {**super().__getstate__(), "_spare": None}
 
-    def is_stream(self) -> bool:
-        return False
+    def capabilities(self) -> Capabilities:
+        return Capabilities(reads_ahead=True)
 
     def close(self) -> None:
         self._spare = None
@@ -78,21 +81,20 @@ class _IteratorSource(CursorSource):
             )
         return meta, batch_size
 
-    def steps(self, epoch: int) -> int:
+    def length(self, epoch: int) -> int:
         meta, batch_size = self._layout(epoch)
-        records, step = meta["epoch_size"], meta["number_of_shards"] * batch_size
-        return int(records // step if self.drop_last else -(-records // step))
+        return count_batches(int(meta["epoch_size"]), int(meta["number_of_shards"] * batch_size), self.drop_last)
 
-    def identity(self) -> dict[str, Any]:
-        meta, batch_size = self._layout(self.cursor.epoch)
-        return {
-            "dataset": f"a DALI reader of {meta['epoch_size']}",
-            "sampler": f"a DALI reader in {meta['number_of_shards']} shards",
-            "global_batch_size": batch_size * meta["number_of_shards"],
-        }
+    def identity(self) -> Identity:
+        meta, batch_size = self._layout(self.progress.cursor.epoch)
+        return Identity(
+            dataset=f"a DALI reader of {meta['epoch_size']}",
+            sampler=f"a DALI reader in {meta['number_of_shards']} shards",
+            global_batch_size=batch_size * meta["number_of_shards"],
+        )
 
     def open(self, request: PassRequest) -> Iterator[Item]:
-        cursor, steps = request.cursor, self.steps(request.cursor.epoch)
+        cursor, steps = request.cursor, self.length(request.cursor.epoch)
         meta, batch_size = self._layout(cursor.epoch)
         iterator, self._spare = self._build(cursor), None
         if not self._is_factory:
@@ -108,12 +110,18 @@ class _IteratorSource(CursorSource):
         size = _shard_size(meta, dali_internals.current_shard(iterator))
         stop = steps if request.limit is None else min(steps, cursor.step + request.limit)
         # The reader cannot seek, so a resumed pass reads through the batches before it.
-        for step, outputs in itertools.islice(
-            zip(range(stop), dali_internals.remaining_outputs(iterator), strict=False), cursor.step, None
-        ):
-            real = min(batch_size, size - step * batch_size)
-            count, seed = max(1, real), derive(self.coordinates.seed, cursor.epoch, step, self.coordinates.rank)
-            yield Item(_batch(outputs[0], count), seed, cursor._replace(step=step + 1), count, padding=int(real <= 0))
+        numbered = zip(range(stop), dali_internals.remaining_outputs(iterator), strict=False)
+        for step, outputs in itertools.islice(numbered, cursor.step, None):
+            real_samples = min(batch_size, size - step * batch_size)
+            # A shard that has run out still serves one sample, as padding.
+            samples = max(1, real_samples)
+            yield Item(
+                _batch(outputs[0], samples),
+                seed=derive(self.coordinates.seed, cursor.epoch, step, self.coordinates.rank),
+                state=cursor._replace(step=step + 1),
+                samples=samples,
+                padding=0 if real_samples > 0 else 1,
+            )
 
 
 class DaliIterator(EpochLoader):
@@ -127,7 +135,7 @@ class DaliIterator(EpochLoader):
         seed: What the function's seeds are derived from. The default is the trainer's.
     """
 
-    drop_last = KeptOn[bool]("_source")
+    drop_last = Forwarded[bool]("_source")
 
     def __init__(self, source: object, *, drop_last: bool = False, seed: int | None = None) -> None:
         dali_internals.dali()

@@ -9,7 +9,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from lit_prefetch._adapters.dali_internals import dali
-from lit_prefetch._loading.source import Item
+from lit_prefetch._sources.item import Item
 from lit_prefetch.images import Normalize
 
 # Each fed batch has, for each sample: its bytes, its label, and the box, sizes and flip of its view.
@@ -38,7 +38,8 @@ class _Supply:
 
     def __call__(self) -> Any:
         try:
-            (item := next(self.items)).check()
+            item = next(self.items)
+            item.raise_error()
         except StopIteration:
             raise
         except Exception as error:  # Raised once the batches before it have come out.

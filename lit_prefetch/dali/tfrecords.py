@@ -6,6 +6,7 @@ crops come from a ``Loader``, and sharding, length and resume are exactly its ow
 
 import io
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
@@ -18,11 +19,12 @@ from lit_prefetch._core.cpus import auto_workers
 from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import Indices, derive
 from lit_prefetch._core.sample import Indexed
-from lit_prefetch._core.traits import KeptOn
+from lit_prefetch._core.traits import Forwarded
 from lit_prefetch._core.transfer import resolve_device
-from lit_prefetch._loading.dataset_source import DatasetSource
 from lit_prefetch._loading.loader import Loader
-from lit_prefetch._loading.source import Item, PassRequest
+from lit_prefetch._sources.base import Capabilities, PassRequest
+from lit_prefetch._sources.dataset_source import DatasetSource
+from lit_prefetch._sources.item import Item
 from lit_prefetch.dali.pipeline import DecodePipeline, Graph, Recipe
 from lit_prefetch.datasets.attributes import current_records
 from lit_prefetch.datasets.image_records import image_reader
@@ -60,7 +62,7 @@ class _Records(TFRecordImages):
             data = file.getvalue()
         view = crop.views(size)[0] if isinstance(crop, Crop) else View(0, 0, *size, size, size)
         sizes = np.array([view.scaled, view.window, view.size], np.float32)
-        box = np.array([view[:2], view[2:4]], np.int32)
+        box = np.array([(view.top, view.left), (view.height, view.width)], np.int32)
         return (np.frombuffer(data, np.uint8), np.array(label, np.int64), *box, *sizes, np.array(view.flip, np.int32))
 
     def check(self, index: int) -> None:
@@ -73,7 +75,6 @@ def _columns(samples: list[Any]) -> list[list[Any]]:
 
 
 class _DecodingSource(DatasetSource):
-    prefetches = True
     num_threads: int | None = None
     _idle: DecodePipeline | None = None
 
@@ -83,6 +84,12 @@ class _DecodingSource(DatasetSource):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_idle": None}
+
+    def capabilities(self) -> Capabilities:
+        return replace(super().capabilities(), reads_ahead=True)
+
+    def cache_key(self, transform: object) -> None:
+        return None  # DALI reads ahead by itself, and is not given an early pass.
 
     def close(self) -> None:
         super().close()
@@ -99,9 +106,11 @@ class _DecodingSource(DatasetSource):
         records, recipe = super().open(request), self._recipe()
         pipeline, self._idle = self._idle, None
         if pipeline is None or pipeline.recipe != recipe:
-            pipeline = DecodePipeline(
-                recipe, derive(self.coordinates.seed, *map(str, request.cursor[:3]), self.coordinates.rank)
+            cursor = request.cursor
+            seed = derive(
+                self.coordinates.seed, str(cursor.epoch), str(cursor.lap), str(cursor.step), self.coordinates.rank
             )
+            pipeline = DecodePipeline(recipe, seed)
         try:
             yield from pipeline.run(records)
         except GeneratorExit:
@@ -141,7 +150,7 @@ class DaliTFRecords(Loader):
         device: The default is the trainer's, or else the current GPU or the CPU.
     """
 
-    num_threads = KeptOn[int | None]("_source")
+    num_threads = Forwarded[int | None]("_source")
 
     def __init__(
         self,

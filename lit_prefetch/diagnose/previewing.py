@@ -12,7 +12,7 @@ from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.closing import close
 from lit_prefetch._core.errors import DataError, check_int
 from lit_prefetch._core.nesting import leaves
-from lit_prefetch._loading.prefetcher import transforms_by_stage
+from lit_prefetch._loading.device_transforms import transforms_by_stage
 from lit_prefetch._storage.files import PathLike
 from lit_prefetch.diagnose.sources import loaders_of
 

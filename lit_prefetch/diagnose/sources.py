@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, defau
 
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._loading.loader import Loader
-from lit_prefetch._loading.user_fusing import data_loaders
+from lit_prefetch._sources.user_fusing import data_loaders
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule

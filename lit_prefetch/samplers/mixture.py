@@ -10,9 +10,9 @@ import numpy as np
 from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import Indices, derive, uniform
 from lit_prefetch.samplers.basic import Shuffle
-from lit_prefetch.samplers.foreign import as_sampler
 from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, Sampler, chain
 from lit_prefetch.samplers.planner import Planner
+from lit_prefetch.samplers.user_sampler import as_sampler
 from lit_prefetch.samplers.weighted import checked_weights, pick
 
 _CHUNK = 1 << 16

@@ -78,6 +78,11 @@ class GlobalBatch:
         return RankBatch(self.take(low, high).tolist(), low + self.offset, padding, self.source, self.size)
 
 
+def count_batches(samples: int, batch_size: int, drop_last: bool) -> int:
+    full, rest = divmod(samples, batch_size)
+    return full + 1 if rest and not drop_last else full
+
+
 class Order(ABC):
     """The steps of one epoch. ``steps`` is ``None`` where the end is unknown or there is none."""
 
@@ -115,8 +120,7 @@ class Flat(Order):
     def _steps_from(self, position: int) -> int | None:
         if self.size is None:
             return None
-        full, rest = divmod(max(0, self.size - position), self._spec.global_batch)
-        return full + bool(rest and not self._spec.drop_last)
+        return count_batches(max(0, self.size - position), self._spec.global_batch, self._spec.drop_last)
 
     def step_at(self, position: int) -> int:
         if self.steps is None:

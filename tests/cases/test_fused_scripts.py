@@ -19,7 +19,7 @@ from torchvision.transforms import v2
 
 from lit_prefetch import PrefetchCallback, diagnose
 from lit_prefetch._core.stats import StageStats
-from lit_prefetch._lightning import feed
+from lit_prefetch._lightning.feeding.backoff import Backoff
 from lit_prefetch._lightning.report import advice
 from tests.cases.spawned import set_label
 from tests.helpers import encode, picture, trainer
@@ -452,7 +452,7 @@ def test_the_advice_for_a_wrapper_fits_the_loader_inside(folder):
     ],
 )
 def test_only_a_loader_without_workers_is_told_to_get_some(folder, caplog, monkeypatch, make, advised):
-    monkeypatch.setattr(feed.Backoff, "step", lambda backoff, _: setattr(backoff, "backed_off", True))
+    monkeypatch.setattr(Backoff, "step", lambda backoff, _: setattr(backoff, "backed_off", True))
     trainer(callbacks=[PrefetchCallback()], max_epochs=1).fit(Model(), make(folder))
     assert "loaded inline" in caplog.text
     assert ("Give it process workers" in caplog.text) == advised

@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_worker_info
 
 from lit_prefetch import Loader, PrefetchCallback, PrefetchDataModule
-from lit_prefetch._loading.ranks import looks_unsharded
-from lit_prefetch._loading.source import Item
+from lit_prefetch._sources.item import Item
+from lit_prefetch._sources.stream_sharding import looks_unsharded
 from tests.cases.test_splits import write_shard
 from tests.helpers import Numbers, Recorder, Stream, flat, plain, trainer
 from tests.loading.test_loader import ShardedByWorker

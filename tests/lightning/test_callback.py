@@ -13,7 +13,9 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 from lit_prefetch import Loader, PrefetchCallback, Prefetcher
-from lit_prefetch._loading.backoff import Backoff
+from lit_prefetch._core import gate
+from lit_prefetch._lightning.feeding.backoff import Backoff
+from lit_prefetch._loading.pipeline import _Loading
 from tests.helpers import (
     Numbers,
     Recorder,
@@ -236,7 +238,7 @@ def test_loaders_that_share_a_dataset_never_enter_it_together():
             assert inside.acquire(blocking=False)
             if index == 3 and not validating.is_set():  # Stay inside until validation has asked for a batch.
                 assert validating.wait(20)
-                until(lambda: is_waiting_in(threading.main_thread(), "_load"))
+                until(lambda: is_waiting_in(threading.main_thread(), _Loading.__next__))
             inside.release()
             return super().__getitem__(index)
 
@@ -318,13 +320,13 @@ def test_a_true_precision_does_not_leak_into_the_dataset(precision):
     class Watching(Numbers):
         def __getitem__(self, index):
             if index == 1:  # Go on once the step has either begun, or is waiting for this thread.
-                until(lambda: torch.get_default_dtype() != torch.float32 or is_waiting_in(main, "pause"))
+                until(lambda: torch.get_default_dtype() != torch.float32 or is_waiting_in(main, gate.working.pause))
             dtypes.add(torch.zeros(1).dtype)
             return super().__getitem__(index)
 
     class SlowStep(Recorder):
         def on_train_batch_start(self, *_):
-            until(lambda: any(is_waiting_in(thread, "until") for thread in our_threads()) or len(data._loaded) > 1)
+            until(lambda: any(is_waiting_in(thread, until) for thread in our_threads()) or len(data._loaded) > 1)
 
         def training_step(self, batch):
             until(lambda: len(data._loaded) > 1)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from lit_prefetch import PrefetchCallback, PrefetchDataModule, Prefetcher
 from lit_prefetch._core import cpus
-from lit_prefetch._lightning.feed import Feed
+from lit_prefetch._lightning.feeding.feed import Feed
 from tests.helpers import Numbers, Recorder, Stream, flat, trainer
 
 
@@ -88,13 +88,13 @@ def test_slurms_requeue_signal_trains_each_batch_once(monkeypatch, tmp_path, mom
             send_at("after the optimizer")
 
     torch.manual_seed(0)
-    whole, sent, note = fit(Recorder()), [], Feed._note
+    whole, sent, note = fit(Recorder()), [], Feed._hand_over
     torch.manual_seed(0)
     first, before = Signalled(), signal.getsignal(signal.SIGUSR1)
     with monkeypatch.context() as slurm:
         slurm.setenv("SLURM_JOB_ID", "1")
         slurm.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", lambda *_, **__: 0)
-        slurm.setattr(Feed, "_note", lambda feed, item: (note(feed, item), send_at("hand-over")))
+        slurm.setattr(Feed, "_hand_over", lambda feed, item: (note(feed, item), send_at("hand-over"))[0])
         in_validation = LambdaCallback(on_validation_batch_start=lambda *_: send_at("validation"))
         fit(first, plugins=[SLURMEnvironment()], callbacks=[in_validation])
     signal.signal(signal.SIGUSR1, before)

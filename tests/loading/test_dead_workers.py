@@ -113,7 +113,7 @@ def test_a_death_in_the_middle_of_sending_a_batch(children):
         batches = iter(loader)
         next(batches)
         open("go", "w").close()
-        until(lambda: has_half_a_batch(loader._source.engine()._workers._all[0]._iterator))
+        until(lambda: has_half_a_batch(loader._source.pool()._workers._all[0]._iterator))
         kill(children()[1:])
         with pytest.raises(RuntimeError, match="worker"):
             next(batches)

@@ -15,7 +15,7 @@ from lit_prefetch import Loader, Prefetcher
 from lit_prefetch._core.nesting import leaves
 from lit_prefetch._core.transfer import Transfer
 from lit_prefetch._loading.epochs import source_of
-from lit_prefetch._loading.source import PassRequest
+from lit_prefetch._sources.base import PassRequest, release_wrappers
 from lit_prefetch.images._fusing.packing import PackedImages, expand
 from lit_prefetch.images._fusing.state import Operation
 from tests.core.simulated_cuda import SimulatedCuda
@@ -31,7 +31,7 @@ def is_wrapped():
 
 
 def decodes(loader):
-    (fusing,) = loader._source.fusings()
+    (fusing,) = loader._source.fusings
     return fusing.work.done[Operation.DECODE]
 
 
@@ -74,9 +74,9 @@ def test_a_wrong_kernel_setting_is_not_raised_inside_the_dataset(folder, monkeyp
 def for_a_device(loader):
     """The batches as a pipeline to a GPU gets them."""
     source = source_of(loader)
-    request = PassRequest(source.begin(), expands=True, iterator=source.iterator(expands=True))
+    request = PassRequest(source.resumable().begin_pass(), stays_packed=True, iterator=source.own_iterator(True))
     batches = [item.batch() for item in source.open(request)]
-    source.release_wrappers()
+    release_wrappers(source)
     return batches
 
 

@@ -1,5 +1,6 @@
 import itertools
 import pickle
+import threading
 import time
 
 import pytest
@@ -8,7 +9,7 @@ from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lit_prefetch import Loader, Prefetcher
-from lit_prefetch._loading.backoff import Backoff
+from lit_prefetch._lightning.feeding.backoff import Backoff
 from tests.helpers import Numbers, flat, ids, nothing_left, plain, until
 
 
@@ -64,6 +65,33 @@ def test_a_second_pass_over_a_wrapper_around_persistent_workers_gets_every_batch
             assert flat(prefetcher) == list(range(40))
 
 
+@pytest.mark.parametrize("transform", [None, abs])
+def test_after_a_timeout_the_pass_goes_on(transform):
+    released = threading.Event()
+
+    def slow():
+        yield 1
+        released.wait(30)
+        yield from (2, 3)
+
+    with Prefetcher(slow(), "cpu", device_transform=transform, timeout=0.2) as prefetcher:
+        batches, seen = iter(prefetcher), []
+        while True:
+            try:
+                seen.append(next(batches))
+            except TimeoutError:
+                released.set()
+            except StopIteration:
+                break
+    assert released.is_set()
+    assert seen == [1, 2, 3]
+
+
+def test_a_transform_that_raises_stop_iteration_does_not_end_the_pass_in_silence():
+    with pytest.raises(RuntimeError, match="device_transform raised StopIteration"):
+        list(Prefetcher([1, 2], "cpu", device_transform=lambda _: next(iter(()))))
+
+
 def test_a_break_leaves_nothing():
     prefetcher = Prefetcher(DataLoader(Numbers(99), num_workers=2), "cpu", device_transform=abs)
     with nothing_left():
@@ -115,7 +143,7 @@ def test_backing_off(monkeypatch, load_cpu, step_cpu, threaded, inline, backs_of
     clock, backoff, inline_steps = {"wall": 0, "cpu": 0}, Backoff(), 0
     monkeypatch.setattr(time, "perf_counter", lambda: clock["wall"])
     monkeypatch.setattr(time, "thread_time", lambda: clock["cpu"])
-    backoff.load_cpu = load_cpu
+    backoff.note_load(load_cpu)
     for _ in range(300):
         backoff.step(queued=0)
         inline_steps += backoff.inline
@@ -130,7 +158,7 @@ def test_backing_off_on_a_machine_that_slows_down_during_the_trial(monkeypatch, 
     clock, backoff = {"wall": 0, "cpu": 0}, Backoff()
     monkeypatch.setattr(time, "perf_counter", lambda: clock["wall"])
     monkeypatch.setattr(time, "thread_time", lambda: clock["cpu"])
-    backoff.load_cpu = 10
+    backoff.note_load(10)
     for _ in range(40):
         backoff.step(queued=0)
         clock["wall"] += 1.5 * (step_cpu + 10) if backoff.inline else threaded

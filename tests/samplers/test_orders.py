@@ -117,7 +117,7 @@ def test_a_users_batches_stay_whole_and_are_sharded_once():
         batches = [ids(batch) for loader in ranks for batch in loader]
         assert all(list(Counter(i // 4 for i in batch).values()) == [4, 4] for batch in batches)
         assert sorted(itertools.chain(*batches)) == list(range(32))
-    assert ranks[0]._source.settings.order._sampler.epochs == [0, 1]
+    assert ranks[0]._source.settings.sampler._sampler.epochs == [0, 1]
 
 
 @pytest.mark.parametrize("factory", [RandomSampler, DistributedSampler, partial(DistributedSampler, shuffle=False)])

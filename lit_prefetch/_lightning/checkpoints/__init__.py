@@ -1,0 +1,1 @@
+"""Save the train loaders' states with a checkpoint, and resume from them."""

@@ -1,0 +1,69 @@
+"""Put the train loaders' states into a checkpoint, and take them out again."""
+
+import warnings
+from typing import Any
+
+from lit_prefetch._lightning.checkpoints import progress
+from lit_prefetch._sources.cursor_resume import STATE_VERSION, check_version
+from lit_prefetch._sources.item import Cursor
+from lit_prefetch._sources.resume import ResumePoint
+
+KEY = "lit_prefetch"
+
+
+def fit_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
+    state: dict[str, Any] | None = (checkpoint.get("loops") or {}).get("fit_loop")
+    return state
+
+
+def store(checkpoint: dict[str, Any], state_dicts: list[Any], has_datamodule: bool) -> None:
+    """A DataModule's states get a key of their own, so that plain loaders can resume the checkpoint too."""
+    lightnings_slot = checkpoint["loops"]["fit_loop"]["state_dict"]
+    if has_datamodule:
+        lightnings_slot.pop("combined_loader", None)
+        checkpoint[KEY] = {"version": STATE_VERSION, "train": state_dicts}
+    else:
+        lightnings_slot["combined_loader"] = state_dicts
+
+
+class Resume:
+    """What a checkpoint says of the train loaders.
+
+    Lightning would load their states too early or not at all, so making this takes them out of ``fit_loop``.
+    """
+
+    def __init__(self, checkpoint: dict[str, Any], fit_loop: dict[str, Any], has_datamodule: bool) -> None:
+        self._state_dicts: list[Any] = fit_loop["state_dict"].pop("combined_loader", [])
+        if KEY in checkpoint:
+            check_version(checkpoint[KEY])
+            self._state_dicts = checkpoint[KEY]["train"]
+        self.progress = progress.read(fit_loop)
+        # The step that the first epoch goes on from. The hooks correct it if the global batch size has changed.
+        self.step = self.progress.step
+        # Whether `on_train_start` has run. Before that, Lightning's counters may not be restored.
+        self.has_started = False
+        # Whether Lightning's progress is rewritten to fit the loaders. If none has a state, it stays as in stock.
+        self.is_aligned = bool(self._state_dicts) or has_datamodule
+        self.point = ResumePoint(
+            Cursor(self.progress.epoch, step=self.step if self.is_aligned else 0),
+            mid_epoch=self.step > 0 and not self.progress.is_over,
+            after_a_pass=self.step == 0 and progress.batches_done(fit_loop) > 0,
+        )
+        if self.is_aligned:
+            progress.align(fit_loop, self.progress)
+
+    def state_dict_of(self, number: int, total: int) -> Any:
+        """Return the state dict of one of ``total`` stateful loaders, or ``None`` if the checkpoint has none."""
+        if len(self._state_dicts) == total:
+            return self._state_dicts[number]
+        if self._state_dicts:
+            raise ValueError(
+                f"the checkpoint has the states of {len(self._state_dicts)} train loaders, but there are now {total} "
+                "with a state; resume with the same loaders, or load the weights alone"
+            )
+        if self.point.mid_epoch:
+            warnings.warn(
+                "The checkpoint holds no loader state, so the interrupted epoch may repeat or miss samples.",
+                stacklevel=2,
+            )
+        return None

@@ -1,0 +1,70 @@
+"""A train loader's state as of the last batch that was trained on, however far it has been read ahead."""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+from lit_prefetch._lightning.checkpoints.resume import Resume
+from lit_prefetch._lightning.trainer_view import TrainerView
+from lit_prefetch._sources.base import BatchSource
+from lit_prefetch._sources.item import Cursor
+from lit_prefetch._sources.own_iterator import OwnIterator
+
+# Besides the batches that are accumulated: the state before them, the step under way, and Lightning's reserve batch.
+_EXTRA_STATES = 3
+
+
+class StateSlot(NamedTuple):
+    """A loader's place among the train loaders that have a state. ``number`` is ``None`` if it has none."""
+
+    number: int | None
+    total: int
+
+
+class TrainedState:
+    def __init__(self, source: BatchSource, view: TrainerView, slot: StateSlot) -> None:
+        self._resumable = source.resumable()
+        self._has_cursor = source.capabilities().has_cursor
+        self._view = view
+        self._slot = slot
+        # The source's states before the epoch, and after each of its latest batches.
+        self._history: deque[object] = deque(maxlen=0)
+        self._restored_from: Resume | None = None
+        self._restored: object = None
+
+    @property
+    def is_saved(self) -> bool:
+        return self._slot.number is not None
+
+    def restored(self) -> object:
+        """Return the state to go on from, or ``None`` if the run is not resuming."""
+        resume = self._view.resume
+        if resume is None:
+            return None
+        if resume is not self._restored_from:
+            number, total = self._slot
+            state_dict = None if number is None else resume.state_dict_of(number, total)
+            self._restored = self._resumable.restore(state_dict, resume.point)
+            self._restored_from = resume
+        return self._restored
+
+    def begin_epoch(self, iterator: OwnIterator | None, cursor: Cursor) -> Cursor:
+        """Bring the loader to where the epoch starts, or on resume goes on. Return that point."""
+        view = self._view
+        state = self.restored()
+        if view.resume is not None and not view.resume.has_started and not self._has_cursor:
+            self._resumable.set_epoch(view.epoch())  # Lightning reads an unsized loader before it calls set_epoch.
+        cursor, state = self._resumable.seek(state, cursor, iterator)
+        self._history = deque([state], view.trainer.accumulate_grad_batches + _EXTRA_STATES)
+        return cursor
+
+    def note(self, state: object) -> None:
+        self._history.append(state)
+
+    def state_dict(self, batches_back: int = 0) -> Any:
+        """Return the state dict as of the last batch that was trained on, or so many batches before it."""
+        if self._history:
+            latest = len(self._history) - 1
+            state = self._history[max(0, latest - batches_back - self._view.untrained_batches())]
+        else:
+            state = self.restored()
+        return self._resumable.state_dict_at(state, self._view.epoch())

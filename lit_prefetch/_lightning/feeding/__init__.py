@@ -1,0 +1,1 @@
+"""Serve each loader to the trainer's loops, through a chain of stages."""

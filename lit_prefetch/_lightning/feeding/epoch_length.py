@@ -1,0 +1,61 @@
+"""The stage for a train loader that ends before its length says."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from lit_prefetch._adapters import lightning_internals
+from lit_prefetch._lightning.feeding.notices import Notices
+from lit_prefetch._loading.read_ahead import ReadAhead
+from lit_prefetch._sources.item import Item
+
+if TYPE_CHECKING:
+    from lit_prefetch._adapters.lightning_internals import Trainer
+
+
+class EpochLength:
+    """Lightning validates after the batch that the length calls the last. So it must learn of an earlier end."""
+
+    def __init__(self, trainer: Trainer, notices: Notices, name: str) -> None:
+        self._trainer = trainer
+        self._notices = notices
+        self._name = name
+        self._usual_val_check_batch: float | None = None
+
+    def end_at_this_batch(self) -> None:
+        """Make the batch that is being fetched count as the epoch's last."""
+        trainer = self._trainer
+        steps = lightning_internals.end_fetching_here(trainer)
+        if trainer.val_check_batch == trainer.num_training_batches and trainer.check_val_every_n_epoch is not None:
+            self._usual_val_check_batch = trainer.val_check_batch
+            trainer.val_check_batch = steps
+
+    def note_late_end(self, batches: int) -> None:
+        """The loader has ended without warning, so Lightning could not be told in time."""
+        self._notices.short_epoch(self._name, batches)
+
+    def restore(self) -> None:
+        """Call at the end of each epoch."""
+        if self._usual_val_check_batch:
+            self._trainer.val_check_batch = self._usual_val_check_batch
+        self._usual_val_check_batch = None
+
+
+class WatchLength(Iterator[Item]):
+    def __init__(self, items: Iterator[Item], read_ahead: ReadAhead, limit: float, length: EpochLength) -> None:
+        self._items = items
+        self._read_ahead = read_ahead
+        self._limit = limit
+        self._length = length
+
+    def __next__(self) -> Item:
+        item = next(self._items, None)
+        if item is None:
+            if self._read_ahead.taken < self._limit < math.inf:
+                self._length.note_late_end(self._read_ahead.taken)
+            raise StopIteration
+        if item.is_last and item.error is None:
+            self._length.end_at_this_batch()
+        return item

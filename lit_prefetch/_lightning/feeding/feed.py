@@ -1,0 +1,244 @@
+"""``Feed``: one loader in one of the trainer's loops. It builds the chain of stages for each pass."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from lit_prefetch._adapters import lightning_internals, xla
+from lit_prefetch._adapters.lightning_internals import LoopSlot
+from lit_prefetch._lightning.checkpoints.trained_state import StateSlot, TrainedState
+from lit_prefetch._lightning.feeding.backoff import Backoff, BackOffToInline
+from lit_prefetch._lightning.feeding.early_pass import EarlyPass, PrefetchNextEpoch, PrefetchValidation
+from lit_prefetch._lightning.feeding.epoch_length import EpochLength, WatchLength
+from lit_prefetch._lightning.feeding.lockstep import Lockstep
+from lit_prefetch._lightning.feeding.node_cache import share_caches
+from lit_prefetch._lightning.feeding.pass_plan import PassPlan
+from lit_prefetch._lightning.feeding.peek import Peek
+from lit_prefetch._lightning.feeding.placement import Placement
+from lit_prefetch._lightning.feeding.sharing import shared_with
+from lit_prefetch._lightning.meter import Timed
+from lit_prefetch._lightning.options import Options
+from lit_prefetch._lightning.report import innermost
+from lit_prefetch._lightning.services import Services
+from lit_prefetch._loading.passes import Chain, Pass
+from lit_prefetch._loading.pipeline import Depths, PipelineOptions
+from lit_prefetch._loading.read_ahead import ReadAhead
+from lit_prefetch._loading.reader import Reader
+from lit_prefetch._sources.base import BatchSource, PassRequest
+from lit_prefetch._sources.item import Cursor, Item
+from lit_prefetch._sources.own_iterator import OwnIterator
+
+
+class _LoopPass(NamedTuple):
+    """The latest pass that the loop itself made, as opposed to a user's peek."""
+
+    iterator: "weakref.ref[Pass]"
+    # See `LoopSlot.round`.
+    round: object
+    cursor: Cursor
+
+
+def _depths(loader: object, source: BatchSource, options: Options, services: Services) -> Depths:
+    """Return the depths that were asked for, unless this loader must be read inline."""
+    depths = options.depths()
+    if xla.is_device_loader(loader):
+        return replace(depths, host=0, timeout=None)
+    if depths.host == 0:
+        return depths
+    shared = shared_with(services.view.trainer.lightning_module, source.capabilities().user_code)
+    if shared is None:
+        return depths
+    services.notices.shares_with_module(source.name, shared)
+    return replace(depths, host=0)
+
+
+class Feed:
+    """Making one is a collective on several ranks."""
+
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        source: BatchSource,
+        slot: LoopSlot,
+        state_slot: StateSlot,
+        options: Options,
+        services: Services,
+    ) -> None:
+        trainer = services.view.trainer
+        self.slot = slot
+        self._options = options
+        self._services = services
+        self._training = slot.stage == "train"
+        self._has_workers = bool(getattr(innermost(loader), "num_workers", 0))
+        self._loop_pass: _LoopPass | None = None
+
+        self.placement = Placement(trainer, options, slot.stage)
+        pipeline_options = PipelineOptions(
+            source.name,
+            _depths(loader, source, options, services),
+            self.placement.transfer,
+            lock=services.locks.for_loader(loader),
+            trace=services.meter.trace,
+            lane=f"{slot.stage} {slot.number}",
+        )
+        self.reader = Reader(source, pipeline_options, self.placement.stays_packed)
+        self._is_inline = pipeline_options.depths.host == 0
+        self._early = EarlyPass(self.reader, self.placement.transform)
+        self._epoch_length = EpochLength(trainer, services.notices, source.name)
+        self._backoff = Backoff() if self._may_back_off() else None
+
+        has_cursor = self.reader.capabilities.has_cursor
+        self.trained = TrainedState(source, services.view, state_slot) if self._training else None
+        # What a prediction writer takes its indices from.
+        self.index_record = None
+        if slot.stage == "predict" and has_cursor:
+            self.index_record = lightning_internals.batch_index_record(trainer)
+        # The steps of this round that only repeat another rank's batch.
+        self.padded_steps: set[int] = set()
+
+        # A user's own evaluation loader is left as Lightning has it.
+        ranks_agree = (
+            services.ranks.available and slot.alone and (self._training or has_cursor or options.has_datamodule)
+        )
+        self.lockstep = Lockstep(loader, source, services.ranks if ranks_agree else None, self._training)
+        if ranks_agree:
+            share_caches(loader, services.ranks)
+
+    @property
+    def runs_user_code_on_threads(self) -> bool:
+        return self.reader.capabilities.runs_user_code or self.placement.runs_user_code_on_a_thread
+
+    def new_pass(self, prefetch_validation: Callable[[], None]) -> Pass:
+        # On resume, `set_epoch` and the stored state must reach the loader before its `iter()`.
+        is_resuming = self._training and self._services.view.resume is not None
+        return _TrainerPass(self, prefetch_validation, defer_iter=is_resuming)
+
+    def build_chain(
+        self, iterator: Pass, own_iterator: OwnIterator | None, prefetch_validation: Callable[[], None]
+    ) -> Chain:
+        """Return the stages of a pass, from the source to the step."""
+        view = self._services.view
+        meter = self._services.meter
+        slot = self.slot
+        if view.is_closed or not slot.owns(iterator):
+            request = PassRequest(Cursor(self._epoch()), training=self._training, iterator=own_iterator)
+            return Chain(Peek(self.reader, request))
+
+        plan = self._begin_loop_pass(iterator, own_iterator)
+        read_ahead = self._read_ahead(plan, own_iterator)
+        items: Iterator[Item] = read_ahead
+        if self._training and view.resume is not None and not plan.limit:
+            items = iter(())  # The checkpoint is from after this epoch's last batch.
+        elif self._backoff is not None:
+            warn = partial(self._services.notices.backed_off, self.reader.source.name, self._has_workers)
+            items = BackOffToInline(read_ahead, self._backoff, meter, warn)
+        items = self.lockstep.wrap(items)
+        if self._training and self._options.overlaps_epochs and not self._is_inline:
+            items = PrefetchValidation(items, prefetch_validation)
+            if slot.alone and self.reader.capabilities.has_cursor:
+                items = PrefetchNextEpoch(items, read_ahead, plan, slot.limit, self._early, view)
+        items = Timed(items, meter, slot)
+        if self._training and slot.alone:
+            items = WatchLength(items, read_ahead, plan.limit, self._epoch_length)
+        return Chain(map(self._hand_over, items), read_ahead)
+
+    def prefetch_validation(self) -> None:
+        if not self._early.is_waiting and self.slot.sequential and not self._is_inline:
+            with torch.no_grad():
+                self._early.start(PassPlan(Cursor(), training=False, limit=self.slot.validation_limit))
+
+    def end_epoch(self) -> None:
+        self._end_loop_pass()
+        self._epoch_length.restore()
+
+    def close(self) -> None:
+        self._early.close()
+        self.reader.close()
+
+    def _may_back_off(self) -> bool:
+        capabilities = self.reader.capabilities
+        is_read_on_our_thread = not (self._is_inline or capabilities.has_cursor or capabilities.reads_ahead)
+        # A timeout needs the thread.
+        return self._training and is_read_on_our_thread and self._options.timeout is None
+
+    def _epoch(self) -> int:
+        view = self._services.view
+        if view.overfits:
+            return 0
+        # Evaluation is the same each time, unless its dataset asks for the epoch.
+        return view.epoch() if self._training or self.reader.source.capabilities().changes_by_epoch else 0
+
+    def _begin_loop_pass(self, iterator: Pass, own_iterator: OwnIterator | None) -> PassPlan:
+        previous = self._loop_pass
+        self._end_loop_pass()
+        if previous is not None and previous.round is self.slot.round:  # The loop is cycling a short loader.
+            cursor = Cursor(previous.cursor.epoch, lap=previous.cursor.lap + 1)
+        else:
+            cursor = self._begin_round(own_iterator)
+        self._loop_pass = _LoopPass(weakref.ref(iterator), self.slot.round, cursor)
+        limit = self._limit()
+        budget = min(limit, self._services.view.batches_left()) if self._training else limit
+        return PassPlan(cursor, self._training, limit, budget)
+
+    def _begin_round(self, own_iterator: OwnIterator | None) -> Cursor:
+        self.padded_steps.clear()
+        self.placement.begin_round()
+        if self.index_record is not None:
+            self.index_record.seen_batch_indices = []
+        cursor = Cursor(self._epoch())
+        return cursor if self.trained is None else self.trained.begin_epoch(own_iterator, cursor)
+
+    def _limit(self) -> float:
+        """Return how many more batches the loop takes in this round."""
+        done = self.slot.fetched
+        resume = self._services.view.resume
+        if self._training and resume is not None and resume.is_aligned:
+            if resume.progress.is_over:
+                return 0
+            done += resume.step
+        return max(0, self.slot.limit - done)
+
+    def _read_ahead(self, plan: PassPlan, own_iterator: OwnIterator | None) -> ReadAhead:
+        ranks = self._services.ranks
+        data_rank, _ = lightning_internals.data_ranks(self._services.view.trainer)
+        request = plan.request(self.reader)._replace(
+            gather=ranks.gather if ranks.available else None,
+            inline=self._is_inline,
+            iterator=own_iterator,
+            rank=data_rank,
+        )
+        return ReadAhead(self.reader, request, plan.thread_budget(self.reader), self._early.claim(plan))
+
+    def _hand_over(self, item: Item) -> Item:
+        """The last stage: record what the loop is about to get."""
+        if item.error is not None:
+            return item
+        if self.trained is not None:
+            self.trained.note(item.state)
+        if self.index_record is not None and item.indices is not None:
+            self.index_record.seen_batch_indices.append(item.indices)
+        if item.padding:
+            self.padded_steps.add(self.slot.fetched)
+            self._services.notices.padding(self.reader.source.name, self.slot)
+        return self.placement.hand_over(item)
+
+    def _end_loop_pass(self) -> None:
+        iterator = None if self._loop_pass is None else self._loop_pass.iterator()
+        if iterator is not None:
+            iterator.close()
+
+
+class _TrainerPass(Pass):
+    """Only at its first ``next`` is it known whether the loop made this pass, or the user."""
+
+    def __init__(self, feed: Feed, prefetch_validation: Callable[[], None], *, defer_iter: bool) -> None:
+        self._feed = feed
+        self._prefetch_validation = prefetch_validation
+        super().__init__(feed.reader, defer_iter=defer_iter)
+
+    def _build_chain(self, own_iterator: OwnIterator | None) -> Chain:
+        return self._feed.build_chain(self, own_iterator, self._prefetch_validation)

@@ -1,0 +1,122 @@
+"""All the loaders of a run: wrapping them, finding their places in the trainer, and giving them back."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+from lit_prefetch._adapters import lightning_internals
+from lit_prefetch._adapters.lightning_internals import LoopSlot
+from lit_prefetch._core import dataset_parts
+from lit_prefetch._lightning.binding import binding_of
+from lit_prefetch._lightning.checkpoints.trained_state import StateSlot
+from lit_prefetch._lightning.feeding.feed import Feed
+from lit_prefetch._lightning.feeding.proxy import Wrapped, behind, proxy_for, unwrap
+from lit_prefetch._lightning.options import Options
+from lit_prefetch._lightning.services import Services
+from lit_prefetch._loading.epochs import source_of
+from lit_prefetch.datasets import ImageRecords
+from lit_prefetch.datasets.identity import check_classes
+
+
+def _failing(error: Exception) -> Iterator[Any]:
+    """Raise at the first ``next``. Lightning's teardown would bury an error from ``iter()`` under one of its own."""
+    yield from ()
+    raise error
+
+
+def _release(wrapped: Wrapped, keep_workers: bool = False) -> None:
+    if wrapped.feed is not None:
+        wrapped.feed.close()
+    if not keep_workers:
+        wrapped.source.close()
+
+
+class Feeds:
+    def __init__(self, services: Services) -> None:
+        # The session replaces these as callbacks and DataModules join. A feed keeps those that it was made with.
+        self.options = Options()
+        self.wrapped: list[Wrapped] = []
+        self._services = services
+        self._trainer = services.view.trainer
+
+    def wrap(self, loader: Iterable[Any]) -> Iterable[Any]:
+        source = source_of(loader)
+        source.bind(binding_of(self._trainer, fuse=self.options.fuse))
+        wrapped = Wrapped(loader, source, source.capabilities(), self._iterate)
+        self.wrapped.append(wrapped)
+        if len(self.wrapped) > 1:
+            datasets = [getattr(other.loader, "dataset", None) for other in self.wrapped]
+            parts = [part for dataset in datasets for part in dataset_parts.parts(dataset)]
+            check_classes(part for part in parts if isinstance(part, ImageRecords))
+        return proxy_for(wrapped)
+
+    def of(self, stage: str) -> list[Wrapped]:
+        return [wrapped for wrapped, slot in self._slots().items() if slot.stage == stage]
+
+    def running(self, stage: str) -> list[Feed]:
+        return [wrapped.feed for wrapped in self.of(stage) if wrapped.feed is not None]
+
+    def run_user_code_on_threads(self) -> bool:
+        return any(wrapped.feed is not None and wrapped.feed.runs_user_code_on_threads for wrapped in self.wrapped)
+
+    def close(self) -> None:
+        with ExitStack() as releases:  # Release all of them, even if a signal handler raises during one.
+            for wrapped in reversed(self.wrapped):
+                releases.callback(_release, wrapped)
+        for _, slot in lightning_internals.slots(self._trainer):
+            if slot.number == 0:
+                _give_back(slot)
+
+    def _slots(self) -> dict[Wrapped, LoopSlot]:
+        """Return the place of each of our loaders that the trainer still holds."""
+        slots = {}
+        for loader, slot in lightning_internals.slots(self._trainer):
+            wrapped = behind(loader)
+            if wrapped is not None and wrapped in self.wrapped:
+                slots[wrapped] = slot
+        return slots
+
+    def _feed(self, wrapped: Wrapped, slot: LoopSlot) -> Feed:
+        if wrapped.feed is None:
+            stateful = [other for other in self.of(slot.stage) if other.capabilities.stateful]
+            state_slot = StateSlot(stateful.index(wrapped) if wrapped in stateful else None, len(stateful))
+            wrapped.feed = Feed(wrapped.loader, wrapped.source, slot, state_slot, self.options, self._services)
+        return wrapped.feed
+
+    def _iterate(self, wrapped: Wrapped) -> Iterator[Any]:
+        """Answer ``iter(proxy)``."""
+        # The slot is not known at wrapping: the Tuner sets up validation loaders while the trainer says "train".
+        slots = {} if self._services.view.is_closed else self._slots()
+        if wrapped not in slots:
+            return iter(wrapped.loader) if wrapped.feed is None else wrapped.feed.new_pass(self._prefetch_validation)
+        self._release_replaced(list(slots))
+        try:
+            feed = self._feed(wrapped, slots[wrapped])
+        except Exception as error:
+            return _failing(error)
+        feed.slot = slots[wrapped]
+        return feed.new_pass(self._prefetch_validation)
+
+    def _release_replaced(self, held: list[Wrapped]) -> None:
+        """Let go of the loaders that the trainer has reloaded."""
+        replaced = [old for old in self.wrapped if old not in held]
+        self.wrapped = held
+        for old in replaced:
+            _release(old, keep_workers=any(old.loader is kept.loader for kept in held))
+
+    def _prefetch_validation(self) -> None:
+        for wrapped, slot in self._slots().items():
+            if slot.stage == "val":
+                self._feed(wrapped, slot).prefetch_validation()
+
+
+def _give_back(slot: LoopSlot) -> None:
+    """Put the user's own loaders back in a loop's ``CombinedLoader``."""
+    proxies = list(slot.combined.flattened)
+    kept = []
+    for proxy in proxies:
+        wrapped = behind(proxy)
+        # A later `save_checkpoint` must still find the state of the last batch that was trained on.
+        has_state = slot.stage == "train" and wrapped is not None and wrapped.capabilities.stateful
+        kept.append(proxy if has_state else unwrap(proxy))
+    lightning_internals.give_back(slot, [unwrap(proxy) for proxy in proxies], kept)

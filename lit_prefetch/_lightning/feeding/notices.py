@@ -1,0 +1,66 @@
+"""The warnings about a run's loaders. Each is given once in a run."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING
+
+from lit_prefetch._adapters.lightning_internals import LoopSlot
+from lit_prefetch._core.errors import log
+
+if TYPE_CHECKING:
+    from lit_prefetch._adapters.lightning_internals import Trainer
+
+
+class Notices:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._given: set[str] = set()
+
+    def shares_with_module(self, name: str, shared: str) -> None:
+        if self._is_new("shared"):
+            log.warning(
+                "lit_prefetch: %s holds %s, which the step may change meanwhile, so it is read inline. Give it "
+                "process workers (num_workers), or a copy of its own, to read it ahead.",
+                name,
+                shared,
+            )
+
+    def backed_off(self, name: str, has_workers: bool) -> None:
+        if self._is_new("backed off"):
+            log.warning(
+                "lit_prefetch: reading %s ahead gains nothing, as it competes with the step for the CPU, so it is "
+                "now loaded inline.%s",
+                name,
+                "" if has_workers else " Give it process workers (num_workers) to overlap them.",
+            )
+
+    def short_epoch(self, name: str, batches: int) -> None:
+        trainer = self._trainer
+        validates_at_the_end = trainer.enable_validation and trainer.val_check_batch == trainer.num_training_batches
+        if validates_at_the_end and self._is_new("short epoch"):
+            warnings.warn(
+                f"{name} ended after {batches} batches, though its length promised {trainer.num_training_batches}, so "
+                "Lightning skips this epoch's validation. Correct its __len__, or remove it.",
+                stacklevel=2,
+            )
+
+    def padding(self, name: str, slot: LoopSlot) -> None:
+        if not self._is_new(f"padding {slot.stage} {slot.number}"):
+            return
+        if slot.stage == "train":
+            effect = "it counts twice, unless drop_last is set"
+        elif slot.alone:
+            effect = "self.log, the module's torchmetrics and predictions leave it out, other code does not"
+        else:
+            effect = "it counts twice"
+        warnings.warn(
+            f"The last {slot.stage} step of {name} has too few samples for every rank, so rank "
+            f"{self._trainer.global_rank} repeats a batch as padding; {effect}.",
+            stacklevel=2,
+        )
+
+    def _is_new(self, topic: str) -> bool:
+        is_new = topic not in self._given
+        self._given.add(topic)
+        return is_new

@@ -1,0 +1,65 @@
+"""Where a loader's batches are moved and transformed: early on a thread, or late in Lightning's own transfer."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lit_prefetch._adapters import lightning_internals
+from lit_prefetch._core.traits import BUILT_IN, has_trait
+from lit_prefetch._core.transfer import Transfer, apply_transform
+from lit_prefetch._lightning.options import Options
+from lit_prefetch._sources.item import Item
+from lit_prefetch.images._fusing.packing import expand
+
+if TYPE_CHECKING:
+    from lit_prefetch._adapters.lightning_internals import Trainer
+
+
+class Placement:
+    def __init__(self, trainer: Trainer, options: Options, stage: str) -> None:
+        device = trainer.strategy.root_device
+        self.transform = options.transform_for(stage)
+        self._precision = trainer.precision_plugin
+        step_moves_batches = lightning_internals.takes_dataloader_iter(trainer, stage)
+        if step_moves_batches:
+            # Lightning will not touch the batch, so there is no later point for a transform, or for the cast.
+            moves_early = self.transform is not None
+        else:
+            may_move = options.transfer and device.type in ("cuda", "cpu")
+            moves_early = may_move and not lightning_internals.expects_host_batches(trainer)
+        self._casts = step_moves_batches and moves_early
+        # Whether images may travel to the device as bytes, and become floats there.
+        self.stays_packed = options.fuse and device.type == "cuda" and moves_early and not step_moves_batches
+        self.transfer = None
+        if moves_early and (self.transform is not None or device.type == "cuda"):
+            self.transfer = Transfer(device, self.transform, expand if self.stays_packed else None, stage)
+        elif isinstance(self.transform, torch.nn.Module):
+            self.transform.to(device)
+        # The seeds of batches that were handed over with their transform still to run.
+        self._pending_seeds: deque[int] = deque()
+
+    @property
+    def runs_user_code_on_a_thread(self) -> bool:
+        return self.transfer is not None and not has_trait(self.transform, BUILT_IN)
+
+    @property
+    def has_pending_transform(self) -> bool:
+        return bool(self._pending_seeds)
+
+    def begin_round(self) -> None:
+        self._pending_seeds.clear()
+
+    def hand_over(self, item: Item) -> Item:
+        if self.transfer is None and self.transform is not None:
+            self._pending_seeds.append(item.seed)
+        return replace(item, data=self._precision.convert_input(item.data)) if self._casts else item
+
+    def finish(self, batch: object) -> Any:
+        """Run a pending transform on the batch that Lightning has just moved."""
+        if self.transform is None or not self._pending_seeds:
+            return batch
+        return apply_transform(self.transform, batch, self._pending_seeds.popleft())

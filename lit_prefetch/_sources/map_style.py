@@ -1,0 +1,205 @@
+"""Passes over a map-style dataset, in a sampler's order."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sized
+from typing import Any, NamedTuple
+
+from lit_prefetch._core.closing import close, started
+from lit_prefetch._core.keys import derive
+from lit_prefetch._core.traits import BUILT_IN, has_trait
+from lit_prefetch._sources.base import Gather, PassRequest
+from lit_prefetch._sources.coordinates import Coordinates
+from lit_prefetch._sources.item import Cursor, Item
+from lit_prefetch._sources.settings import Settings
+from lit_prefetch._workers.pool import WorkerPool
+from lit_prefetch._workers.tasks import BatchTask, Failure
+from lit_prefetch.samplers import Mixture
+from lit_prefetch.samplers.order import EpochSpec, GlobalBatch, Order, RankBatch
+from lit_prefetch.samplers.user_sampler import UserSampler
+
+# How many indices go into an order's hash. It is part of the stored format.
+_HASHED_INDICES = 16
+# How many steps the ranks compare, to see that a user's sampler gives them one order.
+_COMPARED_STEPS = 4
+
+
+def _hash_of(steps: Iterable[GlobalBatch]) -> int:
+    indices = (index for step in steps for index in step.take(step.start, step.stop).tolist())
+    return derive(*map(str, itertools.islice(indices, _HASHED_INDICES)))
+
+
+class _Plan(NamedTuple):
+    # Of the epoch, the sizes and the ranks.
+    key: object
+    # Of the sampler's inputs. It is slower to make.
+    inputs_key: object
+    order: Order
+    # What ranks take their shares by.
+    spec: EpochSpec
+
+
+class MapStylePasses:
+    """An epoch's order is made when its pass opens. One made earlier is used only if it is sure to be the same."""
+
+    def __init__(self, settings: Settings, coordinates: Coordinates) -> None:
+        self._settings = settings
+        self._coordinates = coordinates
+        self._recent_plans: list[_Plan] = []
+        self._running_plans: list[_Plan] = []
+        # For the latest pass that started at the beginning, by the plan's key.
+        self._order_hashes: dict[object, int] = {}
+
+    def length(self, epoch: int) -> int | None:
+        planner = self._settings.planner
+        spec = self._spec(Cursor(epoch))
+        sharding_spec = planner.sharding_spec(spec)
+        if isinstance(self._settings.sampler, UserSampler) and planner.is_lazy():
+            return None
+        if self._running_plan(_key_of(spec)) is None:
+            steps = planner.count_steps(sharding_spec)
+            if steps is not None:
+                return steps
+        return self._plan(Cursor(epoch)).order.steps
+
+    def step_at(self, cursor: Cursor) -> int | None:
+        return None if cursor.position is None else self._plan(cursor).order.step_at(cursor.position)
+
+    def batches_of_indices(self, cursor: Cursor) -> Iterator[list[Any]]:
+        plan = self._plan(cursor)
+        if plan.order.steps is None:
+            raise TypeError("this order has no length")
+        return (step.share(plan.spec.rank, plan.spec.world_size).indices for step in plan.order.walk())
+
+    def describe_order(self, cursor: Cursor) -> tuple[str, int]:
+        planner = self._settings.planner
+        world_size = self._coordinates.world_size
+        sharing_ranks = planner.sharding_spec(self._spec(cursor)).world_size
+        name = repr(self._settings.sampler)
+        if sharing_ranks < world_size and not planner.is_pure():
+            name += f" on {world_size} ranks"  # The sampler shards by itself, so a position is one rank's.
+        return name, sharing_ranks
+
+    def order_hash(self, cursor: Cursor) -> int | None:
+        planner = self._settings.planner
+        if planner.is_pure() or isinstance(self._settings.sampler, Mixture) or not cursor.step:
+            return None
+        spec = self._spec(cursor)
+        if planner.sharding_spec(spec).world_size < self._coordinates.world_size:
+            return None  # These orders may differ by rank.
+        known = self._order_hashes.get(_key_of(spec))
+        if known is not None:
+            return known
+        return _hash_of(itertools.islice(self._plan(cursor).order.walk(), _HASHED_INDICES))
+
+    def open(self, pool: WorkerPool, request: PassRequest) -> Iterator[Item]:
+        return started(self._items(pool, request))
+
+    def _items(self, pool: WorkerPool, request: PassRequest) -> Iterator[Item | None]:
+        cursor = request.cursor
+        rank, world_size = self._coordinates.ranks
+        plan = self._plan(cursor, is_opening=True)
+        spec = plan.spec
+        # If a user's sampler does the sharding, every rank counts positions from 0. So each needs its own key.
+        shards_itself = spec.world_size < world_size and not self._settings.planner.is_pure()
+        key = derive(spec.seed, "sample", cursor.epoch, request.training, rank if shards_itself else "all")
+
+        shares = ((step.share(spec.rank, spec.world_size), step.after) for step in self._steps(plan, request))
+        for_tasks, for_items = itertools.tee(shares)
+        tasks = (self._task(share, key, request) for share, _ in for_tasks)
+        results = pool.run(tasks, derive(key, "workers", rank))
+        self._running_plans.append(plan)
+        try:
+            yield None
+            for step, (loaded, (share, position)) in enumerate(zip(results, for_items, strict=False), cursor.step + 1):
+                if isinstance(loaded, Failure):
+                    yield Item(None, error=loaded.error)
+                    continue
+                yield Item(
+                    loaded.data,
+                    seed=derive(key, "device", share.position),
+                    state=cursor._replace(step=step, position=position),
+                    samples=len(share.indices),
+                    indices=loaded.indices,
+                    padding=share.padding,
+                    replaced=loaded.replaced,
+                    used_copied_generator=loaded.used_copied_generator,
+                    retried_reads=loaded.retried_reads,
+                )
+        finally:
+            self._running_plans = [other for other in self._running_plans if other is not plan]
+            close(results)
+
+    def _task(self, share: RankBatch, key: int, request: PassRequest) -> BatchTask:
+        return BatchTask(
+            share,
+            key,
+            request.cursor.epoch,
+            replaces_bad_samples=request.training and self._settings.max_bad_samples > 0,
+            advice="fix it or set max_bad_samples" if request.training else "evaluation samples are never replaced",
+            stays_packed=request.stays_packed,
+        )
+
+    def _steps(self, plan: _Plan, request: PassRequest) -> Iterator[GlobalBatch]:
+        """Return the steps that the pass will take. This is a collective if the sampler is a user's."""
+        cursor = request.cursor
+        steps = plan.order.walk(cursor.step, cursor.position)
+        if self._settings.planner.is_pure():
+            return itertools.islice(steps, request.limit)
+        if not cursor.step:
+            # Hash the order now, as a sampler without a length cannot be walked a second time.
+            first = list(itertools.islice(steps, _HASHED_INDICES))
+            self._order_hashes = {plan.key: _hash_of(first)}
+            steps = itertools.chain(first, steps)
+        steps = itertools.islice(steps, request.limit)
+        if request.gather is not None and plan.spec.world_size > 1:
+            return self._checked_across_ranks(steps, request.gather)
+        return steps
+
+    def _checked_across_ranks(self, steps: Iterator[GlobalBatch], gather: Gather) -> Iterator[GlobalBatch]:
+        first = list(itertools.islice(steps, _COMPARED_STEPS))
+        own_hash = derive(*(str(step.take(step.start, step.stop).tolist()) for step in first))
+        if len(set(gather(own_hash))) > 1:
+            raise ValueError(
+                f"{self._settings.sampler!r} gives each rank another order, so it cannot be sharded. Let it draw from "
+                "torch, numpy or random, or from one seed; if it shards by itself, give it a `num_replicas`."
+            )
+        return itertools.chain(first, steps)
+
+    def _spec(self, cursor: Cursor) -> EpochSpec:
+        settings = self._settings
+        if settings.planner.is_pure() and not isinstance(settings.dataset, Sized):
+            raise TypeError(f"{type(settings.dataset).__name__} has no __len__; add one, or pass a torch sampler")
+        seed = self._coordinates.seed_of(cursor)
+        rank, world_size = self._coordinates.ranks
+        batch_size = settings.batch_size or 1
+        return EpochSpec(settings.dataset, seed, cursor.epoch, batch_size, rank, world_size, settings.drop_last)
+
+    def _running_plan(self, key: object) -> _Plan | None:
+        return next((plan for plan in self._running_plans if plan.key == key), None)
+
+    def _plan(self, cursor: Cursor, is_opening: bool = False) -> _Plan:
+        planner = self._settings.planner
+        spec = self._spec(cursor)
+        key = _key_of(spec)
+        running = None if is_opening or planner.is_lazy() else self._running_plan(key)
+        if running is not None:
+            return running
+        planner.prepare(spec)
+        inputs_key = planner.cache_key(spec.dataset) if planner.is_pure() else None
+        # A user's sampler may depend on more than we can see, so a pass that opens plans it anew.
+        may_reuse = not planner.is_lazy() and (not is_opening or has_trait(self._settings.sampler, BUILT_IN))
+        if may_reuse:
+            for plan in reversed(self._recent_plans):
+                if plan.key == key and plan.inputs_key == inputs_key:
+                    return plan
+        order, sharding_spec = planner.plan_epoch(spec)
+        plan = _Plan(key, inputs_key, order, sharding_spec)
+        # Keep the one before too: the next epoch may be planned while this one runs.
+        before = [old for old in self._recent_plans[-1:] if old.spec.dataset is spec.dataset]
+        self._recent_plans = [*before, plan]
+        return plan
+
+
+def _key_of(spec: EpochSpec) -> object:
+    size = len(spec.dataset) if isinstance(spec.dataset, Sized) else None
+    return id(spec.dataset), size, spec.seed, spec.epoch, spec.batch_size, spec.rank, spec.world_size, spec.drop_last

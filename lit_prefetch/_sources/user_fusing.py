@@ -1,0 +1,110 @@
+"""Fusing for a user's loader: in its worker processes if it has any, and else on the thread that reads it."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch.utils.data import DataLoader, TensorDataset
+
+from lit_prefetch._adapters import torch_internals
+from lit_prefetch._core import dataset_parts, gate
+from lit_prefetch._core.reach import reachable
+from lit_prefetch._sources.user_workers import pack_when_collating, starting_workers
+from lit_prefetch.datasets import ImageRecords
+from lit_prefetch.images._fusing.loader_fusing import Fusing
+from lit_prefetch.images._fusing.packing import Packer, expand
+
+
+class _Reading(threading.local):
+    # Whether this thread is taking a batch for a pipeline that unpacks images on the device.
+    unpacks = False
+
+
+_reading = _Reading()
+
+
+def data_loaders(loader: object) -> list[DataLoader[Any]]:
+    """The loader itself, or the ``DataLoader``s that a wrapper holds. Nearest first."""
+    found = reachable([loader], closed=lambda value: isinstance(value, DataLoader))
+    return [value for value in found if isinstance(value, DataLoader)]
+
+
+def _expand_for_other_readers(batch: object) -> Any:
+    return batch if _reading.unpacks else expand(batch)
+
+
+class UserLoaderFusing:
+    """``reads_ahead`` is for a loader that reads on threads of its own, and decides on fusing by itself."""
+
+    def __init__(self, loader: Any, reads_ahead: bool) -> None:
+        self._loader = loader
+        self._is_idle = reads_ahead or type(loader) in (list, tuple, range)
+        # Persistent workers outlive a run, and report to the next one under the same key.
+        self.fusing = Fusing(key=id(loader))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return UserLoaderFusing, (self._loader, self._is_idle)
+
+    @functools.cached_property
+    def _inner(self) -> list[DataLoader[Any]]:
+        return data_loaders(self._loader)
+
+    def _loads_here(self) -> bool:
+        if self._is_idle:
+            return False
+        if not self._inner:
+            return True
+        return any(not inner.num_workers and type(inner.dataset) is not TensorDataset for inner in self._inner)
+
+    def starting_workers(self, stays_packed: bool = False) -> AbstractContextManager[None]:
+        """For any call into the loader that may start its workers."""
+        if self._is_idle:
+            return nullcontext()
+        # Built-in datasets fuse by themselves, so their workers must be told not to.
+        parts = (part for inner in self._inner for part in dataset_parts.parts(inner.dataset))
+        if not self.fusing.enabled and not any(isinstance(part, ImageRecords) for part in parts):
+            return nullcontext()
+        self.fusing.begin()
+        return starting_workers(self.fusing, stays_packed)
+
+    def start(self, stays_packed: bool) -> Iterator[Any]:
+        """Return ``iter(loader)``. With ``stays_packed``, the reader is able to unpack its batches."""
+        # In any other class, a user's code may stand between the workers and the reader.
+        stays_packed = stays_packed and self.fusing.enabled and type(self._loader) is DataLoader
+        # Pause the loading threads once for all the workers that may be forked, and not once for each.
+        pause = gate.paused() if getattr(self._loader, "num_workers", 0) else nullcontext()
+        with pause, self.starting_workers(stays_packed):
+            iterator: Iterator[Any] = iter(self._loader)
+        if stays_packed and torch_internals.WorkerIterator.is_one(iterator):
+            # Persistent workers serve whoever iterates the loader, in this run and after it.
+            torch_internals.WorkerIterator(iterator).map_batches(_expand_for_other_readers)
+        return iterator
+
+    def reader(self, iterator: Iterator[Any], stays_packed: bool) -> Callable[[], Any]:
+        """Return the function that takes the next batch."""
+        is_plain = type(self._loader) is DataLoader
+        stays_packed = stays_packed and is_plain
+        loads_here = self._loads_here()
+        packs_here = stays_packed and loads_here and pack_when_collating(torch_internals.fetcher_of(iterator))
+
+        def load_here() -> Any:
+            with self.fusing.fetch(Packer(stays_packed=True) if packs_here else None):
+                return next(iterator)
+
+        def receive() -> Any:
+            outer = _reading.unpacks
+            _reading.unpacks = stays_packed
+            try:
+                return next(iterator)
+            finally:
+                _reading.unpacks = outer
+
+        take = load_here if loads_here else receive
+
+        def take_from_wrapper() -> Any:
+            with self.starting_workers():  # A wrapper may start its workers at any batch.
+                return take()
+
+        return take if is_plain or self._is_idle else take_from_wrapper
