@@ -71,7 +71,8 @@ def assign_(targets: Sequence[torch.Tensor], values: Sequence[Any]) -> None:
         targets: The arrays or tensors to write to.
         values: One for each target, of its shape.
     """
-    targets, values = list(targets), list(values)
+    targets = list(targets)
+    values = list(values)
     if len(targets) != len(values):
         raise ValueError(f"there are {len(targets)} targets but {len(values)} values")
     sources = [torch.as_tensor(_as_tensor(value)).to_dense() for value in values]

@@ -20,7 +20,8 @@ class ThreadSafeIterator(Iterator[T]):
     """
 
     def __init__(self, iterable: Iterable[T]) -> None:
-        self._iterator, self._lock = iter(iterable), threading.Lock()
+        self._iterator = iter(iterable)
+        self._lock = threading.Lock()
 
     def __next__(self) -> T:
         with self._lock:

@@ -171,7 +171,8 @@ def batches_processed(trainer: Trainer) -> int:
 
 def validation_follows(trainer: Trainer) -> bool:
     """Whether the latest train batch is done, and is one that Lightning validates after."""
-    loop, fetcher = trainer.fit_loop.epoch_loop, trainer.fit_loop._data_fetcher
+    loop = trainer.fit_loop.epoch_loop
+    fetcher = trainer.fit_loop._data_fetcher
     done = loop.batch_progress.current.ready == loop.batch_progress.current.processed > 0
     return bool(done and fetcher is not None and not trainer.should_stop and loop._should_check_val_fx(fetcher))
 
@@ -182,7 +183,8 @@ def logger_step(trainer: Trainer) -> int:
 
 def fetched_but_not_trained(trainer: Trainer) -> int:
     """Lightning holds a batch of an unsized loader in reserve, and a step may be under way or have failed."""
-    fetcher, progress = trainer.fit_loop._data_fetcher, trainer.fit_loop.epoch_loop.batch_progress.current
+    fetcher = trainer.fit_loop._data_fetcher
+    progress = trainer.fit_loop.epoch_loop.batch_progress.current
     if not hasattr(fetcher, "batches"):
         return 0
     return int(max(fetcher.fetched - progress.processed, len(fetcher.batches) + progress.ready - progress.processed))
@@ -197,7 +199,8 @@ def shift_batch_index(trainer: Trainer, change: int) -> None:
 def begin_epoch_afresh(trainer: Trainer) -> None:
     """With ``max_steps`` set, Lightning treats even a clean epoch boundary as a restart in mid-epoch."""
     trainer.fit_loop.restarting = False
-    trainer.fit_loop._restarting = trainer.fit_loop.epoch_loop.restarting = False
+    trainer.fit_loop._restarting = False
+    trainer.fit_loop.epoch_loop.restarting = False
 
 
 def restart_train_iterator(trainer: Trainer) -> None:

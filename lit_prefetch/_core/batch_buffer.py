@@ -33,7 +33,8 @@ class Row(NamedTuple):
 
 class BatchBuffer:
     def __init__(self, count: int, pin: bool = False) -> None:
-        self._count, self._pin = count, pin
+        self._count = count
+        self._pin = pin
         self._lock = threading.Lock()
         self._blocks: dict[int, Block] = {}
 

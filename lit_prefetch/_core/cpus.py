@@ -29,7 +29,8 @@ def cgroup_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
     for line in lines:
         _, controllers, name = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
-            base, own = root / "cpu" if controllers else root, Path(name.lstrip("/"))
+            base = root / "cpu" if controllers else root
+            own = Path(name.lstrip("/"))
             folders.update(base / part for part in (own, *own.parents))
     return min(map(_quota, folders))
 

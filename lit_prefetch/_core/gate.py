@@ -66,7 +66,8 @@ class _Gate:
     def waiting(self) -> Iterator[None]:
         """Step aside while waiting for another loading thread, which could else be held for ever."""
         me = threading.get_ident()
-        was_working, pauses = me in self._working, self._pausing.count(me)
+        was_working = me in self._working
+        pauses = self._pausing.count(me)
         if was_working:
             self.__exit__()
         for _ in range(pauses):

@@ -13,7 +13,10 @@ from numpy.typing import NDArray
 Indices = NDArray[np.int64]
 
 _MASK = (1 << 64) - 1
-_GOLDEN, _MUL1, _MUL2 = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB  # SplitMix64
+# SplitMix64
+_GOLDEN = 0x9E3779B97F4A7C15
+_MUL1 = 0xBF58476D1CE4E5B9
+_MUL2 = 0x94D049BB133111EB
 _TABLE_LIMIT = 1 << 16
 _BLOCK = 1 << 13
 
@@ -60,16 +63,19 @@ class Permutation:
     """A shuffle of ``range(size)`` that is read by position, in constant memory whatever the size."""
 
     def __init__(self, key: int, size: int) -> None:
-        self._key, self._size = key, size
+        self._key = key
+        self._size = size
         self._cached: tuple[int, Indices] = (0, np.empty(0, np.int64))
 
     def __call__(self, start: int, stop: int) -> Indices:
         first, block = self._cached
         if not first <= start <= stop <= first + len(block):
             if self._size <= _TABLE_LIMIT:
-                first, block = 0, shuffled(self._key, self._size)
+                first = 0
+                block = shuffled(self._key, self._size)
             else:
-                first, block = start, self._walk(start, min(self._size, max(stop, start + _BLOCK)))
+                first = start
+                block = self._walk(start, min(self._size, max(stop, start + _BLOCK)))
             self._cached = (first, block)
         return block[start - first : stop - first]
 
@@ -83,7 +89,8 @@ class Permutation:
     def _feistel(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
         half = np.uint64(((self._size - 1).bit_length() + 1) // 2)
         mask = np.uint64((1 << int(half)) - 1)
-        left, right = values >> half, values & mask
+        left = values >> half
+        right = values & mask
         for turn in range(6):
             left, right = right, left ^ (keys_at(key_at(self._key, turn), right) & mask)
         return np.asarray((left << half) | right, np.uint64)

@@ -31,9 +31,11 @@ def map_leaves(function: Callable[[Any], Any], value: object, leaf: Callable[[An
         names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
         old = [getattr(value, name) for name in names]
     elif isinstance(value, Mapping):
-        names, old = list(value.keys()), list(value.values())
+        names = list(value.keys())
+        old = list(value.values())
     elif isinstance(value, list | tuple | deque | set | frozenset):
-        names, old = [], list(value)
+        names = []
+        old = list(value)
     else:
         return function(value)
     new = [map_leaves(function, item, leaf) for item in old]

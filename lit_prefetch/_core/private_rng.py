@@ -75,7 +75,8 @@ class PrivateRandom(TorchFunctionMode):
 
     def reseed_devices(self, seed: int) -> None:
         self.generator(_CPU)
-        self._seed, self._seeded = seed & _INT64, {_CPU}
+        self._seed = seed & _INT64
+        self._seeded = {_CPU}
 
     def generator(self, device: torch.device) -> torch.Generator:
         if device not in self._seeded:
@@ -102,7 +103,8 @@ class PrivateRandom(TorchFunctionMode):
         return func(*args, **options, generator=self.generator(device))
 
     def __enter__(self) -> "PrivateRandom":
-        self._outer, _thread.mode = _thread.mode, self
+        self._outer = _thread.mode
+        _thread.mode = self
         _router.hold(+1)
         TorchFunctionMode.__enter__(self)
         return self
@@ -183,7 +185,8 @@ def seed_process(seed: int) -> None:
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch, numpy and ``random`` for a short block, and put them back as they were."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
     _seed_numpy_and_random(seed)
     try:
         with PrivateRandom(seed):

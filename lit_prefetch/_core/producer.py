@@ -51,12 +51,17 @@ class Producer(Iterator[T]):
         self.name = name
         self.produced = 0
         self._source: Iterator[T] | None = source
-        self._depth, self._budget, self._timeout = depth, budget, timeout
+        self._depth = depth
+        self._budget = budget
+        self._timeout = timeout
         self._ambient = Ambient(device)
         self._ready: deque[T] = deque()
         self._error: BaseException | None = None
         self._changed = threading.Condition()
-        self._busy = self._ended = self._closed = self._wanted = False
+        self._busy = False
+        self._ended = False
+        self._closed = False
+        self._wanted = False
         self._thread: threading.Thread | None = None
         self._pid = os.getpid()
 
@@ -104,7 +109,8 @@ class Producer(Iterator[T]):
                 self._read()
             else:
                 self._wait()
-        error, self._error = self._error, None
+        error = self._error
+        self._error = None
         try:
             raise error or StopIteration
         finally:
@@ -173,7 +179,8 @@ class Producer(Iterator[T]):
         with self._changed:
             while not (self._closed or self._ended):
                 if not self._busy and (self._wanted or self._may_read()):
-                    self._busy, self._wanted = True, False
+                    self._busy = True
+                    self._wanted = False
                     return True
                 self._changed.wait()
             return False
@@ -199,7 +206,8 @@ class Producer(Iterator[T]):
 
     def _finish(self, error: BaseException | None) -> None:
         with self._changed:
-            self._busy, self._ended = False, True
+            self._busy = False
+            self._ended = True
             self._error = None if self._closed else error
             self._changed.notify_all()
 

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 _ENDS = (str, bytes, int, float, type(None), type, ModuleType, torch.Tensor, np.ndarray)
-_MOST_ITEMS, _MOST_OBJECTS = 64, 2000
+_MOST_ITEMS = 64
+_MOST_OBJECTS = 2000
 
 
 def _neighbours(value: object) -> list[object]:
@@ -38,7 +39,8 @@ def reachable(roots: Iterable[object], closed: Callable[[object], bool] = lambda
 
     An object for which ``closed`` holds is given, but not looked into.
     """
-    waiting, seen = deque(roots), dict[int, object]()
+    waiting = deque(roots)
+    seen = dict[int, object]()
     while waiting and len(seen) < _MOST_OBJECTS:
         if id(value := waiting.popleft()) not in seen and not isinstance(value, _ENDS):
             seen[id(value)] = value

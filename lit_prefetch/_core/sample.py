@@ -27,7 +27,8 @@ class Indexed(Protocol):
 
 class _Current(threading.local):
     key: int | None = None
-    position = calls = 0
+    position = 0
+    calls = 0
     rng: np.random.Generator | None = None
     size: Size | None = None
     timer: Callable[[str], None] | None = None
@@ -37,7 +38,10 @@ current = _Current()
 
 
 def enter_sample(key: int, position: int) -> None:
-    current.key, current.position, current.calls, current.rng = key, position, 0, None
+    current.key = key
+    current.position = position
+    current.calls = 0
+    current.rng = None
 
 
 def sample_rng() -> np.random.Generator:

@@ -48,7 +48,8 @@ class StageStats:
         return self.samples / self.seconds if self.seconds else 0.0
 
     def count_step(self, fill: float) -> None:
-        self.steps, self._fill = self.steps + 1, self._fill + fill
+        self.steps = self.steps + 1
+        self._fill = self._fill + fill
 
     def as_dict(self) -> dict[str, float]:
         names = (
@@ -76,7 +77,8 @@ class Clock:
         now = time.perf_counter()
         if self._stage is not None:
             self._stage.seconds += now - self._since
-        self._stage, self._since = stage, now
+        self._stage = stage
+        self._since = now
         while self._pending and self._pending[0][1].has_passed():
             before, after, stats, first = self._pending.popleft()
             self._charge(stats, before.seconds_until(after), first)

@@ -25,7 +25,8 @@ class Trace:
             for lane, number in lanes.items()
         ]
         for name, lane, start, end in spans:
-            begin, finish = round((start - origin) * 1e6), round((end - origin) * 1e6)
+            begin = round((start - origin) * 1e6)
+            finish = round((end - origin) * 1e6)
             events.append(
                 {"ph": "X", "name": name, "pid": rank, "tid": lanes[lane], "ts": begin, "dur": finish - begin}
             )

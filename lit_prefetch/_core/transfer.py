@@ -139,7 +139,10 @@ class Transfer:
         stage: str = "train",
     ) -> None:
         """``first`` runs before ``transform``, and draws nothing."""
-        self.device, self.transform, self._first, self._stage = device, transform, first, stage
+        self.device = device
+        self.transform = transform
+        self._first = first
+        self._stage = stage
         self._stream: torch.cuda.Stream | None = None
         self._unprotected: Any = None
         # On the consumer's stream, the start of each step that the GPU may not have reached.

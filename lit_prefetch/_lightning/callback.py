@@ -50,9 +50,16 @@ class CallbackBase:
             log: Whether to send the ``prefetch/*`` values to the trainer's loggers.
         """
         super().__init__()
-        self.depth, self.device_depth, self.transfer = depth, device_depth, transfer
-        self.device_transform, self.timeout, self.report, self.trace = (device_transform, timeout, report, trace)
-        self.fuse, self.logs_waits = fuse, log  # Lightning sets `log` on every callback.
+        self.depth = depth
+        self.device_depth = device_depth
+        self.transfer = transfer
+        self.device_transform = device_transform
+        self.timeout = timeout
+        self.report = report
+        self.trace = trace
+        # Lightning sets `log` on every callback.
+        self.fuse = fuse
+        self.logs_waits = log
         Options.of(self)
         self.stats: dict[str, StageStats] = {}
 

@@ -16,7 +16,9 @@ _YES = 1 << 24
 
 class Collectives:
     def __init__(self, device: torch.device) -> None:
-        self._device, self._name, self._votes = device, "", 0
+        self._device = device
+        self._name = ""
+        self._votes = 0
 
     @property
     def available(self) -> bool:
@@ -40,8 +42,10 @@ class Collectives:
 
     def _count_on_hosts(self, yes: bool) -> int:
         """Reading a sum from the device would make the host wait for all the work that it has queued there."""
-        self._name, self._votes = self._name or self.gather(f"lit_prefetch/{uuid.uuid4()}")[0], self._votes + 1
-        store, key = job_store(), f"{self._name}/{self._votes}"
+        self._name = self._name or self.gather(f"lit_prefetch/{uuid.uuid4()}")[0]
+        self._votes = self._votes + 1
+        store = job_store()
+        key = f"{self._name}/{self._votes}"
         ayes, voters = divmod(store.add(key, 1 + yes * _YES), _YES)
         if voters == dist.get_world_size():
             store.set(f"{key}/sum", str(ayes))

@@ -119,7 +119,10 @@ class DataModuleBase:
             batch_sampler: In place of ``sampler`` and ``batch_size``, for ``train``.
         """
         super().__init__()
-        self.train, self.val, self.test, self.predict = train, val, test, predict
+        self.train = train
+        self.val = val
+        self.test = test
+        self.predict = predict
         self.batch_size = None if batch_size is None else check_int("batch_size", batch_size)
         self.eval_batch_size = None if eval_batch_size is None else check_int("eval_batch_size", eval_batch_size)
         self.seed = None if seed is None else check_int("seed", seed, 0)
@@ -129,13 +132,25 @@ class DataModuleBase:
             raise ValueError("pass only one of sampler and batch_sampler")
         if sampler is not None or batch_sampler is not None:
             as_sampler(batch_sampler if sampler is None else sampler)
-        self.persistent_workers, self.batch_sampler = persistent_workers, batch_sampler
-        self.sampler, self.drop_last, self.collate_fn = sampler, drop_last, collate_fn
-        self.num_workers, self.worker_type, self.overlap_epochs = num_workers, worker_type, overlap_epochs
-        self.shard_stream, self.multiprocessing_context = shard_stream, multiprocessing_context
-        self.depth, self.device_depth, self.transfer = depth, device_depth, transfer
-        self.device_transform, self.timeout, self.report, self.trace = (device_transform, timeout, report, trace)
-        self.fuse, self.logs_waits = fuse, log
+        self.persistent_workers = persistent_workers
+        self.batch_sampler = batch_sampler
+        self.sampler = sampler
+        self.drop_last = drop_last
+        self.collate_fn = collate_fn
+        self.num_workers = num_workers
+        self.worker_type = worker_type
+        self.overlap_epochs = overlap_epochs
+        self.shard_stream = shard_stream
+        self.multiprocessing_context = multiprocessing_context
+        self.depth = depth
+        self.device_depth = device_depth
+        self.transfer = transfer
+        self.device_transform = device_transform
+        self.timeout = timeout
+        self.report = report
+        self.trace = trace
+        self.fuse = fuse
+        self.logs_waits = log
         Options.of(self)
         self.stats: dict[str, StageStats] = {}
         self._settled_seed: int | None = None
@@ -186,7 +201,8 @@ class DataModuleBase:
         if (seed := state_dict["seed"]) is not None:
             if self.seed not in (None, seed):
                 warnings.warn(f"resuming with the checkpoint's seed {seed}, not {self.seed}", stacklevel=2)
-            self._settled_seed, self._settled_from = seed, self.seed
+            self._settled_seed = seed
+            self._settled_from = self.seed
 
     def _running(self) -> "Trainer | None":
         trainer = self.trainer
@@ -219,7 +235,9 @@ class DataModuleBase:
         if getattr(self, name) is None:
             raise ValueError(f"{type(self).__name__} has no {name} data; pass {name}=")
         self._join()
-        split, seed, trainer = self._split(name), self._seed(), self._running()
+        split = self._split(name)
+        seed = self._seed()
+        trainer = self._running()
         mixed = name == "train" and isinstance(self.sampler, Mixture)
 
         def one(source: object, path: tuple[Any, ...]) -> Any:
@@ -237,7 +255,8 @@ class DataModuleBase:
         return one(split, ()) if mixed else splits.map_split(one, split)
 
     def _loader(self, name: str, dataset: object, mixed: bool) -> Loader:
-        training, trainer = name == "train", self._running()
+        training = name == "train"
+        trainer = self._running()
         sampler = self.sampler if training else None
         if is_stream(dataset) and not mixed:
             sampler = None if isinstance(sampler, Shuffle | Sequential) else sampler

@@ -29,7 +29,8 @@ class Meter:
         self._in_epoch: set[str] = set()
         self._stage: str | None = None
         self._current = StageStats()
-        self._began = self._step_began = 0.0
+        self._began = 0.0
+        self._step_began = 0.0
         self._interrupted = False
 
     def start_trace(self) -> None:
@@ -44,7 +45,8 @@ class Meter:
         stage = "sanity_check" if self._trainer.sanity_checking else slot.stage
         if stage != self._stage:
             self.pause()
-            self._stage, self._current = stage, self.stats.setdefault(stage, StageStats())
+            self._stage = stage
+            self._current = self.stats.setdefault(stage, StageStats())
             for copy in self._copies:
                 copy.update(self.stats)
         self._began = self._clock.begin_wait(self._current)
@@ -52,7 +54,8 @@ class Meter:
 
     def end_wait(self, slot: LoopSlot, item: Item | None) -> None:
         """``item`` is ``None`` after a wait that gave no batch."""
-        stats, is_first = self._current, self._stage not in self._in_epoch
+        stats = self._current
+        is_first = self._stage not in self._in_epoch
         self._step_began = self._clock.end_wait(stats, is_first)
         if self.trace is not None:
             self.trace.add("wait", "loop", self._began, self._step_began)
@@ -71,14 +74,16 @@ class Meter:
     def pause(self) -> None:
         """Charge the time from now to no stage."""
         self._trace_step(self._clock.switch(None))
-        self._stage, self._interrupted = None, True
+        self._stage = None
+        self._interrupted = True
 
     def close(self) -> None:
         self._clock.close()
 
     def was_interrupted(self) -> bool:
         """Whether anything but steps of one stage has run since the last call."""
-        interrupted, self._interrupted = self._interrupted, False
+        interrupted = self._interrupted
+        self._interrupted = False
         return interrupted
 
     def end_epoch(self, stage: str) -> None:

@@ -21,7 +21,8 @@ class Rollback:
     """The state of ``self.log``, the module's metrics and the predictions, before such a step."""
 
     def __init__(self, trainer: Trainer, dataloader_idx: int) -> None:
-        self._trainer, self._dataloader_idx = trainer, dataloader_idx
+        self._trainer = trainer
+        self._dataloader_idx = dataloader_idx
         self._states = {
             id(metric): {name: _copy(getattr(metric, name)) for name in lightning_internals.metric_defaults(metric)}
             for metric in self._metrics()

@@ -36,7 +36,8 @@ def _own_images(loader: object) -> list[ImageRecords]:
 def advice(stats: StageStats, loader: object, cpus: int, overlaps: bool, fusings: Sequence[Fusing] = ()) -> str:
     """The one change most likely to shorten the wait, of those that are not yet made and that keep the batches."""
     loader = innermost(loader)
-    workers, images = getattr(loader, "num_workers", None), _own_images(loader)
+    workers = getattr(loader, "num_workers", None)
+    images = _own_images(loader)
     work = _total(fusings)
     if stats.first_batch_seconds > stats.wait_seconds / 2 and stats.steps > stats.epochs:
         if stats.epochs == 1:
@@ -123,7 +124,8 @@ def lines(by_rank: list[dict[str, StageStats]], changes: list[str], work: Sequen
     if not any(stats.steps for stats in trained.values()):
         return []
     slowest = max(trained, key=lambda rank: trained[rank].wait_fraction)
-    train, val = trained[slowest], by_rank[slowest].get("val")
+    train = trained[slowest]
+    val = by_rank[slowest].get("val")
     share = train.wait_fraction
     gain = f"up to {1 / (1 - share):.2f}x as fast" if share < 0.99 else "over 100x as fast"
     text = [

@@ -21,7 +21,8 @@ class SamplerView(SequentialSampler):
     """
 
     def __init__(self, dataset: Any, source: CursorSource) -> None:
-        self.data_source, self._source = dataset, source
+        self.data_source = dataset
+        self._source = source
 
     def set_epoch(self, epoch: int) -> None:
         self._source.progress.set_sampler_epoch(epoch)
@@ -37,7 +38,8 @@ class _Batches(Iterator[Any]):
     """One pass. It takes its epoch at its first ``next``, and can go on after a batch's error."""
 
     def __init__(self, loader: "EpochLoader", source: CursorSource) -> None:
-        self._loader, self._source = loader, source
+        self._loader = loader
+        self._source = source
         self._items: Iterator[Item] | None = None
         self._failed = False
 
@@ -63,7 +65,8 @@ class _Batches(Iterator[Any]):
         return item.data
 
     def close(self) -> None:
-        items, self._items = self._items, iter(())
+        items = self._items
+        self._items = iter(())
         close(items)
 
 
@@ -73,7 +76,8 @@ class EpochLoader:
     dataset: Any = None
     batch_indices = Forwarded[list[Any] | None]("_source")
     batch_padding = Forwarded[int]("_source")
-    rank, world_size = Forwarded[int]("_source.coordinates"), Forwarded[int]("_source.coordinates")
+    rank = Forwarded[int]("_source.coordinates")
+    world_size = Forwarded[int]("_source.coordinates")
     seed = Forwarded[int]("_source.coordinates")
 
     def __init__(self, source: CursorSource) -> None:

@@ -26,8 +26,11 @@ class _BatchSamplerView:
     """What Lightning and DeepSpeed read from ``loader.batch_sampler``."""
 
     def __init__(self, loader: "Loader", source: DatasetSource) -> None:
-        self.batch_size, self.drop_last, self.sampler = loader.batch_size, loader.drop_last, loader.sampler
-        self._loader, self._source = loader, source
+        self.batch_size = loader.batch_size
+        self.drop_last = loader.drop_last
+        self.sampler = loader.sampler
+        self._loader = loader
+        self._source = source
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -85,10 +88,13 @@ class Loader(EpochLoader):
     _source: DatasetSource
     dataset = Forwarded[Any](_SETTINGS)
     batch_size = Forwarded[int | None](_SETTINGS)
-    prefetch_factor, persistent_workers = Forwarded[int](_SETTINGS), Forwarded[bool | str](_SETTINGS)
+    prefetch_factor = Forwarded[int](_SETTINGS)
+    persistent_workers = Forwarded[bool | str](_SETTINGS)
     multiprocessing_context = Forwarded[BaseContext | str | None](_SETTINGS)
-    drop_last, pin_memory = Forwarded[bool](_SETTINGS), Forwarded[bool](_SETTINGS)
-    max_bad_samples, replaced_samples = Forwarded[int](_SETTINGS), Forwarded[int]("_source")
+    drop_last = Forwarded[bool](_SETTINGS)
+    pin_memory = Forwarded[bool](_SETTINGS)
+    max_bad_samples = Forwarded[int](_SETTINGS)
+    replaced_samples = Forwarded[int]("_source")
 
     def __init__(
         self,
@@ -155,8 +161,11 @@ class Loader(EpochLoader):
             fuse=fuse,
         )
         super().__init__(DatasetSource(settings, coordinates))
-        self.generator, self.pin_memory_device, self.in_order = generator, pin_memory_device, in_order
-        self._sampler, self._batch_sampler = sampler, batch_sampler
+        self.generator = generator
+        self.pin_memory_device = pin_memory_device
+        self.in_order = in_order
+        self._sampler = sampler
+        self._batch_sampler = batch_sampler
 
     @property
     def sampler(self) -> Any:

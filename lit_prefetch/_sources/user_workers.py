@@ -64,7 +64,8 @@ def _start_patch() -> list[Patch]:
 
     @functools.wraps(original)
     def start(process: BaseProcess) -> None:
-        settings, _starting.settings = _starting.settings, None
+        settings = _starting.settings
+        _starting.settings = None
         try:
             if settings is not None:
                 torch_internals.wrap_worker_loop(process, lambda loop: functools.partial(_run_worker, loop, settings))

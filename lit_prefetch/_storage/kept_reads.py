@@ -31,9 +31,11 @@ class KeptReads:
     """An entry is its bytes and their CRC, and appears whole or not at all. All jobs count against one total."""
 
     def __init__(self, budget: int, dataset: str) -> None:
-        self._root, self._budget = cache_folder() / "reads-v1", budget
+        self._root = cache_folder() / "reads-v1"
+        self._budget = budget
         self._folder = self._root / dataset
-        self._full, self._touched = False, 0.0
+        self._full = False
+        self._touched = 0.0
 
     def _path(self, key: str) -> Path:
         return self._folder / key[:2] / key[2:]

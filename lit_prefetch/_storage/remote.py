@@ -34,7 +34,9 @@ def _version(info: Mapping[str, Any]) -> str:
 
 class Remote:
     def __init__(self, options: Mapping[str, Any], retries: int, timeout: float | None) -> None:
-        self._options, self._retries, self._timeout = dict(options), retries, timeout
+        self._options = dict(options)
+        self._retries = retries
+        self._timeout = timeout
         self.secrets = Secrets()
         self._systems: dict[tuple[int, str], Any] = {}
 
@@ -95,11 +97,13 @@ class Remote:
         return size, _version(info) or os.urandom(8).hex()
 
     def list(self, url: str) -> list[Entry]:
-        own, found = self._locate(url)[1].rstrip("/"), dict[str, Entry]()
+        own = self._locate(url)[1].rstrip("/")
+        found = dict[str, Entry]()
         for info in self._call("ls", url if not url.startswith("http") else url.rstrip("/") + "/", detail=True):
             # Some stores keep an empty object to mark a folder, and list it beside or inside that folder.
             if (path := info["name"].rstrip("/")) != own and not path.endswith("_$folder$"):
-                name, is_folder = path.rpartition("/")[2], info["type"] == "directory" or info["name"].endswith("/")
+                name = path.rpartition("/")[2]
+                is_folder = info["type"] == "directory" or info["name"].endswith("/")
                 if is_folder or name not in found:
                     found[name] = Entry(name, is_folder, "" if is_folder else f"{info.get('size')} {_version(info)}")
         return sorted(found.values())

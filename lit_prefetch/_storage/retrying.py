@@ -12,7 +12,8 @@ from lit_prefetch._storage.secrets import shown
 
 T = TypeVar("T")
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 10.0
 _MISTAKES = (PermissionError, ValueError, TypeError, ImportError, NotImplementedError, IsADirectoryError)
 _jitter = random.SystemRandom()  # Not `random` itself, whose draws are the user's.
 
@@ -30,7 +31,8 @@ class _Count:
         self.reset()
 
     def reset(self) -> None:
-        self._value, self._lock = 0, threading.Lock()
+        self._value = 0
+        self._lock = threading.Lock()
 
     def add(self) -> None:
         with self._lock:
@@ -39,7 +41,8 @@ class _Count:
     def take(self) -> int:
         """How many requests this process has made again since the last call."""
         with self._lock:
-            value, self._value = self._value, 0
+            value = self._value
+            self._value = 0
         return value
 
 

@@ -21,9 +21,11 @@ R = TypeVar("R")
 # A file, and the bytes from a start to a stop in it, or to its end.
 Span = tuple[str, int, int | None]
 
-RETRIES, READ_TIMEOUT = 8, 60.0
+RETRIES = 8
+READ_TIMEOUT = 60.0
 # Neighbours are read together across a gap of up to so many bytes, and up to so many bytes in all.
-_GAP, _LONGEST_REQUEST = 4096, 8 << 20
+_GAP = 4096
+_LONGEST_REQUEST = 8 << 20
 _MOST_AHEAD = 4096
 
 
@@ -42,7 +44,8 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T], title: str) -> l
 def _neighbours(spans: Iterable[Span]) -> list[list[Span]]:
     groups: list[list[Span]] = []
     for span in sorted(set(spans), key=lambda span: span[:2]):
-        (path, start, stop), last = span, groups[-1][-1] if groups else ("", 0, None)
+        (path, start, stop) = span
+        last = groups[-1][-1] if groups else ("", 0, None)
         near = path == last[0] and stop is not None and last[2] is not None and 0 <= start - last[2] <= _GAP
         if near and (stop or 0) - groups[-1][0][1] <= _LONGEST_REQUEST:
             groups[-1].append(span)
@@ -53,7 +56,9 @@ def _neighbours(spans: Iterable[Span]) -> list[list[Span]]:
 
 class _RemoteFile(io.RawIOBase):
     def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
-        self._read, self._size, self._at = read, size, 0
+        self._read = read
+        self._size = size
+        self._at = 0
 
     def readable(self) -> bool:
         return True
@@ -66,7 +71,8 @@ class _RemoteFile(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         data = self._read(self._at, min(self._size, self._at + min(len(buffer), _LONGEST_REQUEST)))
-        buffer[: len(data)], self._at = data, self._at + len(data)
+        buffer[: len(data)] = data
+        self._at = self._at + len(data)
         return len(data)
 
 
@@ -84,7 +90,8 @@ class Store:
         self._kept: KeptReads | None = None
         self._stamps: dict[str, tuple[int, str]] = {}
         # Of all that was looked at, in any order. It is the version of files that have no stamp of their own.
-        self._seen, self._lock = 0, threading.Lock()
+        self._seen = 0
+        self._lock = threading.Lock()
         self._name = ""
         self._workers: tuple[int, ThreadPoolExecutor, dict[Span, Future[dict[Span, bytes]]]] | None = None
 

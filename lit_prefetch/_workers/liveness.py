@@ -47,7 +47,8 @@ class _Results:
     """Takes the place of the queue that the iterator waits on."""
 
     def __init__(self, results: Any, check: Callable[[], None]) -> None:
-        self._results, self._check = results, check
+        self._results = results
+        self._check = check
         if os.name == "posix" and (pipe := getattr(results, "_reader", None)) is not None:
             os.set_blocking(pipe.fileno(), False)
             pipe._recv = partial(type(pipe)._recv, weakref.proxy(pipe), read=partial(_read, check))

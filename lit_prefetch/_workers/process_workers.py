@@ -68,7 +68,9 @@ class _Tasks(Dataset[Any]):
     """To the DataLoader this is a dataset, and each task is an index."""
 
     def __init__(self, handle: Callable[[Any], Any], dataset: object, init: Callable[[int], None] | None) -> None:
-        self._handle, self._dataset, self._init = handle, dataset, init
+        self._handle = handle
+        self._dataset = dataset
+        self._init = init
 
     def start(self, number: int) -> None:
         # A user's code expects to find its own dataset there.
@@ -113,9 +115,11 @@ def _own_file_positions() -> None:
     """A forked worker shares the position of each open file with all the others, and so would read wrong bytes."""
     for name in os.listdir(_OPEN_FILES) if os.path.isdir(_OPEN_FILES) else ():
         with suppress(OSError):
-            status, link = os.fstat(number := int(name)), f"{_OPEN_FILES}/{name}"
+            status = os.fstat(number := int(name))
+            link = f"{_OPEN_FILES}/{name}"
             if stat.S_ISREG(status.st_mode) and not os.lstat(link).st_mode & stat.S_IWUSR:  # Opened to read only.
-                position, own = os.lseek(number, 0, os.SEEK_CUR), os.open(link, os.O_RDONLY)
+                position = os.lseek(number, 0, os.SEEK_CUR)
+                own = os.open(link, os.O_RDONLY)
                 os.lseek(own, position, os.SEEK_SET)
                 os.dup2(own, number, os.get_inheritable(number))
                 os.close(own)
@@ -138,11 +142,14 @@ class ProcessWorkers:
         persistent: bool,
         **options: Any,
     ) -> None:
-        self.count, self._tasks = count, _Tasks(handle, dataset, init)
-        self._persistent, self._options = persistent, options
+        self.count = count
+        self._tasks = _Tasks(handle, dataset, init)
+        self._persistent = persistent
+        self._options = options
         self._idle: list[DataLoader[Any]] = []
         self._all: list[DataLoader[Any]] = []
-        self._lock, self._pid = threading.RLock(), os.getpid()
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
 
     def run(self, tasks: Iterator[Any], timeout: float | None, seed: int) -> Iterator[Any]:
         """Starts processes, if need be, at once and on this thread. The results come later."""
@@ -158,7 +165,8 @@ class ProcessWorkers:
             self._shut(loader)
 
     def _run(self, tasks: Iterator[Any], timeout: float | None, seed: int) -> Iterator[Any]:
-        loader, reusable = self._free_loader(timeout, seed), False
+        loader = self._free_loader(timeout, seed)
+        reusable = False
         try:
             supply: Any = loader.sampler
             issued = itertools.count()

@@ -88,18 +88,23 @@ class _Growth:
     """
 
     def __init__(self, cpus: int) -> None:
-        self._cpus, self._before = cpus, 0.0
+        self._cpus = cpus
+        self._before = 0.0
         self.restart()
 
     def restart(self) -> None:
-        self._since, self._cpu_since = time.perf_counter(), time.process_time()
-        self._rows, self._seconds, self._waited = 0, 0.0, 0.0
+        self._since = time.perf_counter()
+        self._cpu_since = time.process_time()
+        self._rows = 0
+        self._seconds = 0.0
+        self._waited = 0.0
 
     def wants_more(self, batch: _Batch, threads: int, waited: float) -> bool:
         if batch.threads != threads:  # Begun before the last doubling.
             self.restart()
             return False
-        self._rows, self._seconds = self._rows + batch.rows, self._seconds + batch.seconds
+        self._rows = self._rows + batch.rows
+        self._seconds = self._seconds + batch.seconds
         self._waited += waited
         elapsed = time.perf_counter() - self._since
         if elapsed < 0.1:
@@ -120,12 +125,16 @@ class ThreadWorkers:
     def __init__(
         self, fetcher: Fetcher, count: int, init: Callable[[int], None] | None, ahead: int, cpus: int | None
     ) -> None:
-        self._fetcher, self._init, self._ahead = fetcher, init, ahead
+        self._fetcher = fetcher
+        self._init = init
+        self._ahead = ahead
         self._growth = None if cpus is None else _Growth(cpus)
         self._queue: queue.SimpleQueue[tuple[_Batch, range] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
-        self._closed, self._pid = False, os.getpid()
-        self._passes, self._retired = 0, False
+        self._closed = False
+        self._pid = os.getpid()
+        self._passes = 0
+        self._retired = False
         _pools.add(self)
         self._add(count)
 

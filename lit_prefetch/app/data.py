@@ -83,7 +83,8 @@ def _held_out(labels: Indices, fraction: float) -> Any:
     """The same part of each class in every run, leaving at least one image of each for training."""
     if not 0 <= fraction < 1:
         raise ValueError(f"data.val_fraction must be from 0 to below 1, not {fraction}")
-    order, held = shuffled(0, len(labels)), np.zeros(len(labels), bool)
+    order = shuffled(0, len(labels))
+    held = np.zeros(len(labels), bool)
     order = order[np.argsort(labels[order], kind="stable")]
     for members in np.split(order, np.cumsum(np.bincount(labels))[:-1]):
         if fraction and len(members) > 1:
@@ -110,7 +111,8 @@ def _folders(
     val_root = next((files.join(root, name) for name in ("val", "valid", "validation") if name in inside), None)
     train_root = files.join(root, "train") if "train" in inside else root
     if "train" in inside and not subfolders(store, train_root):  # The class of that name, as in CIFAR-100.
-        train_root, val_root = root, None
+        train_root = root
+        val_root = None
     train = ImageFolder(train_root, train_crop, cache, **storage)
     if val_root is not None and train_root != root:
         return train, ImageFolder(val_root, val_crop, classes=train.classes, **storage)
@@ -129,7 +131,8 @@ def image_folder(
     cache: int | str | None = None,
     **options: Any,
 ) -> Any:
-    crops, storage = (RandomResizedCrop(image_size), CenterCrop(image_size)), _storage(options)
+    crops = (RandomResizedCrop(image_size), CenterCrop(image_size))
+    storage = _storage(options)
     return _datamodule(
         lambda: _folders(str(_required("root", root, "FOLDER")), val_fraction, *crops, cache, **storage), options
     )
@@ -260,7 +263,8 @@ def dali_tfrecord(
     graph: Any = None,
     **options: Any,
 ) -> Any:
-    sampler, graph = _sampler(options.pop("sampler", None)), _build(graph)
+    sampler = _sampler(options.pop("sampler", None))
+    graph = _build(graph)
     batch_size = options.get("batch_size", 32)
 
     def loader(paths: Files, crop: Crop, **more: Any) -> DaliTFRecords:

@@ -22,11 +22,13 @@ class ConvNet(LightningModule):
         self, num_classes: int = 1000, width: int = 16, lr: float = 0.01, *, classes: Sequence[str] = ()
     ) -> None:
         super().__init__()
-        self.classes, self._numbers = list(classes), {name: number for number, name in enumerate(classes)}
+        self.classes = list(classes)
+        self._numbers = {name: number for number, name in enumerate(classes)}
         # The probability of each class that `predict_step` has given, by batch.
         self.scores: list[torch.Tensor] = []
         self.save_hyperparameters()
-        self.num_classes, self.lr = num_classes, lr
+        self.num_classes = num_classes
+        self.lr = lr
         layers: list[nn.Module] = []
         for before, after in ((3, width), (width, 2 * width), (2 * width, 4 * width)):
             layers += [nn.Conv2d(before, after, 3, 2, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU()]
@@ -44,12 +46,11 @@ class ConvNet(LightningModule):
         if not isinstance(batch, Mapping):
             images, labels = batch
         elif "label" not in batch:
-            images, labels = (
-                batch["image"],
-                [zlib.crc32(text.encode()) % self.num_classes for text in batch["prompt"]],
-            )
+            images = batch["image"]
+            labels = [zlib.crc32(text.encode()) % self.num_classes for text in batch["prompt"]]
         else:
-            images, labels = batch["image"], batch["label"]
+            images = batch["image"]
+            labels = batch["label"]
         labels = torch.as_tensor(
             labels if torch.is_tensor(labels) else list(map(self._number, labels)), device=images.device
         )
@@ -97,7 +98,8 @@ class ConvNet(LightningModule):
         return logits.argmax(1)
 
     def configure_optimizers(self) -> Any:
-        optimizer, steps = (torch.optim.AdamW(self.parameters(), self.lr), self.trainer.estimated_stepping_batches)
+        optimizer = torch.optim.AdamW(self.parameters(), self.lr)
+        steps = self.trainer.estimated_stepping_batches
         if not 0 < steps < float("inf"):
             return optimizer
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0.0, 1 - step / steps))

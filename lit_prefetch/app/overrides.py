@@ -96,7 +96,8 @@ def wrong_key(overrides: list[str]) -> str | None:
 
 def refuse_unread(config: DictConfig, overrides: Sequence[str]) -> None:
     """A key that was added at the top is read only through an interpolation."""
-    known, text = (*_keys("config"), *_GROUPS), OmegaConf.to_yaml(config) + " ".join(overrides)
+    known = (*_keys("config"), *_GROUPS)
+    text = OmegaConf.to_yaml(config) + " ".join(overrides)
     for key in (override.lstrip("+").partition("=")[0] for override in overrides):
         top = key.partition(".")[0]
         if top in config and top not in known and not re.search(rf"\$\{{[^}}]*\b{re.escape(top)}\b", text):

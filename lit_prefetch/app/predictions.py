@@ -34,13 +34,15 @@ class PredictionSaver(BasePredictionWriter):
     def write_on_epoch_end(
         self, trainer: Trainer, pl_module: object, predictions: Sequence[Any], batch_indices: Sequence[Any]
     ) -> None:
-        path, batches = files.for_rank(self._path, trainer.global_rank), batch_indices[0] if batch_indices else []
+        path = files.for_rank(self._path, trainer.global_rank)
+        batches = batch_indices[0] if batch_indices else []
         indices = [index for batch in batches for index in batch]
         dataset = getattr(trainer.predict_dataloaders, "dataset", None)
         columns: dict[str, list[Any]] = {"paths": [_path_of(dataset, index) for index in indices]}
         # What another module's predictions mean is not for us to guess.
         if isinstance(pl_module, ConvNet) and all(map(torch.is_tensor, predictions)):
-            labels, names = [label for batch in predictions for label in batch.tolist()], pl_module.classes
+            labels = [label for batch in predictions for label in batch.tolist()]
+            names = pl_module.classes
             columns["classes"] = [names[label] if label < len(names) else str(label) for label in labels]
             scores = pl_module.scores[: len(predictions)]  # Without a last step that was padding.
             columns["scores"] = [round(score, 6) for batch in scores for score in batch.tolist()]

@@ -96,7 +96,8 @@ def _diagnose(config: DictConfig, datamodule: LightningDataModule) -> int:
 
 def _check(config: DictConfig) -> None:
     """Catch the mistakes that Lightning and torch would report without naming the key."""
-    mode, checkpoint = config.mode, config.ckpt_path
+    mode = config.mode
+    checkpoint = config.ckpt_path
     if HydraConfig.initialized():
         refuse_unread(config, HydraConfig.get().overrides.task)
     if mode not in MODES:
@@ -113,7 +114,8 @@ def _check(config: DictConfig) -> None:
 def run(config: DictConfig) -> int:
     """The exit status."""
     _check(config)
-    mode, checkpoint = config.mode, config.ckpt_path
+    mode = config.mode
+    checkpoint = config.ckpt_path
     if config.seed is not None:
         seed_everything(config.seed, workers=True, verbose=False)
     datamodule = instantiate(config.data)
@@ -121,7 +123,8 @@ def run(config: DictConfig) -> int:
         return _write_indexes(datamodule)
     if mode in ("profile", "check", "preview"):
         return _diagnose(config, datamodule)
-    model, trainer = _model(config.model, datamodule, checkpoint), instantiate(config.trainer, _convert_="all")
+    model = _model(config.model, datamodule, checkpoint)
+    trainer = instantiate(config.trainer, _convert_="all")
     refuse_multirun_with_subprocesses(trainer)
     if mode == "predict":
         trainer.callbacks.append(PredictionSaver(config.predictions_path))

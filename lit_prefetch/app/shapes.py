@@ -16,9 +16,14 @@ _PER_CLASS = {"train": 256, "val": 48}
 
 def _draw(shape: str, rng: np.random.Generator) -> Image.Image:
     image = Image.fromarray((rng.integers(0, 70, 3) + rng.integers(0, 40, (_SIDE, _SIDE, 3))).astype(np.uint8))
-    pen, colour = ImageDraw.Draw(image), tuple(rng.integers(140, 256, 3).tolist())
-    (x, y), radius = rng.integers(26, 39, 2).tolist(), int(rng.integers(12, 20))
-    left, top, right, bottom = x - radius, y - radius, x + radius, y + radius
+    pen = ImageDraw.Draw(image)
+    colour = tuple(rng.integers(140, 256, 3).tolist())
+    (x, y) = rng.integers(26, 39, 2).tolist()
+    radius = int(rng.integers(12, 20))
+    left = x - radius
+    top = y - radius
+    right = x + radius
+    bottom = y + radius
     if shape == "circle":
         pen.ellipse((left, top, right, bottom), colour)
     elif shape == "square":
@@ -36,7 +41,8 @@ def shapes_folder() -> Path:
     root = cache_folder() / "shapes-v1"
     with FileLock(f"{root}.lock"):
         if not root.exists():
-            partial, rng = root.with_name("shapes-partial"), np.random.default_rng(0)
+            partial = root.with_name("shapes-partial")
+            rng = np.random.default_rng(0)
             shutil.rmtree(partial, ignore_errors=True)
             for split, count in _PER_CLASS.items():
                 for shape in CLASSES:

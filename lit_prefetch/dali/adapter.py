@@ -21,7 +21,8 @@ from lit_prefetch.samplers.order import count_batches
 
 
 def _shard_size(meta: dict[str, Any], shard: int) -> int:
-    records, shards = meta["epoch_size"], meta["number_of_shards"]
+    records = meta["epoch_size"]
+    shards = meta["number_of_shards"]
     return int((shard + 1) * records // shards - shard * records // shards)
 
 
@@ -36,7 +37,8 @@ class _IteratorSource(CursorSource):
 
     def __init__(self, source: Any, drop_last: bool, seed: int | None) -> None:
         super().__init__(Coordinates(seed))
-        self._source, self.drop_last = source, drop_last
+        self._source = source
+        self.drop_last = drop_last
         self._is_factory = not hasattr(source, "__next__")
         self._spare: tuple[Any, Any] | None = None
         self._meta: tuple[Any, dict[str, Any], int] | None = None
@@ -94,9 +96,11 @@ class _IteratorSource(CursorSource):
         )
 
     def open(self, request: PassRequest) -> Iterator[Item]:
-        cursor, steps = request.cursor, self.length(request.cursor.epoch)
+        cursor = request.cursor
+        steps = self.length(request.cursor.epoch)
         meta, batch_size = self._layout(cursor.epoch)
-        iterator, self._spare = self._build(cursor), None
+        iterator = self._build(cursor)
+        self._spare = None
         if not self._is_factory:
             if cursor.epoch and cursor.step and not self._used:
                 warnings.warn(

@@ -46,12 +46,14 @@ class _Supply:
             self.error = error
             raise StopIteration from None
         self.fed.append(item)
-        data, item.data = item.data, None
+        data = item.data
+        item.data = None
         return data
 
 
 def _standard_graph(recipe: Recipe, encoded: Any, view: list[Any], decoder: str) -> Any:
-    fn, types = dali().fn, dali().types
+    fn = dali().fn
+    types = dali().types
     corner, box, scaled, window, size, flip = view
     images = fn.decoders.image_slice(
         encoded, corner, box, axes=[0, 1], normalized_anchor=False, normalized_shape=False, device=decoder
@@ -66,7 +68,8 @@ def _standard_graph(recipe: Recipe, encoded: Any, view: list[Any], decoder: str)
 
 class DecodePipeline:
     def __init__(self, recipe: Recipe, seed: int) -> None:
-        self.recipe, self._supply = recipe, _Supply()
+        self.recipe = recipe
+        self._supply = _Supply()
         on_gpu = recipe.device.type == "cuda"
         self._pipeline = dali().Pipeline(
             recipe.batch_size,
@@ -87,7 +90,8 @@ class DecodePipeline:
 
     def run(self, items: Iterator[Item]) -> Iterator[Item]:
         supply = self._supply
-        supply.items, supply.error = items, None
+        supply.items = items
+        supply.error = None
         while True:
             try:
                 outputs = self._pipeline.run()

@@ -54,7 +54,8 @@ class _Records(TFRecordImages):
 
     def __getitem__(self, index: int) -> Any:
         data, label = cast(tuple[bytes, int], current_records(self)[index])
-        encoded, crop = Encoded(data, self.sample_path(index)), self.transform
+        encoded = Encoded(data, self.sample_path(index))
+        crop = self.transform
         size = encoded.size
         if isinstance(crop, Crop) and not encoded.is_plain_jpeg():
             # DALI drops alpha, reads no GIF and names no record in an error. So it gets our pixels.
@@ -80,7 +81,9 @@ class _DecodingSource(DatasetSource):
 
     def __init__(self, plain: DatasetSource, normalize: Normalize | None, graph: Graph | None) -> None:
         super().__init__(plain.settings, plain.coordinates)
-        self.name, self._normalize, self._graph = "DaliTFRecords", normalize, graph
+        self.name = "DaliTFRecords"
+        self._normalize = normalize
+        self._graph = graph
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_idle": None}
@@ -96,15 +99,18 @@ class _DecodingSource(DatasetSource):
         self._idle = None
 
     def _recipe(self) -> Recipe:
-        settings, binding = self.settings, self.coordinates.binding
+        settings = self.settings
+        binding = self.coordinates.binding
         threads = self.num_threads or auto_workers(binding.local_ranks)
         device = resolve_device(settings.device or binding.device)
         interpolation = getattr(settings.dataset.transform, "interpolation", "bilinear")
         return Recipe(settings.batch_size or 1, threads, device, self._normalize, self._graph, interpolation)
 
     def open(self, request: PassRequest) -> Iterator[Item]:
-        records, recipe = super().open(request), self._recipe()
-        pipeline, self._idle = self._idle, None
+        records = super().open(request)
+        recipe = self._recipe()
+        pipeline = self._idle
+        self._idle = None
         if pipeline is None or pipeline.recipe != recipe:
             cursor = request.cursor
             seed = derive(

@@ -51,7 +51,8 @@ class Dialect:
             reader = (
                 csv.reader(texts, delimiter=self.delimiter, strict=True, skipinitialspace=True) if self.quoted else None
             )
-            at, width = self.columns[field], self.width
+            at = self.columns[field]
+            width = self.width
             rows = (text.split(self.delimiter) for text in texts) if reader is None else reader
             cells = [row[at].strip() for row in rows if len(row) == width]
         except csv.Error:

@@ -39,7 +39,8 @@ def _protobuf() -> tuple[Any, type[Exception]]:
             label = field.LABEL_REPEATED if repeated else field.LABEL_OPTIONAL
             added = message.field.add(name=name, number=number, label=label)
             if kind in _SCHEMA:
-                added.type, added.type_name = field.TYPE_MESSAGE, f".lit_prefetch.{kind}"
+                added.type = field.TYPE_MESSAGE
+                added.type_name = f".lit_prefetch.{kind}"
             else:
                 added.type = getattr(field, f"TYPE_{kind.upper()}")
     pool = descriptor_pool.DescriptorPool()

@@ -75,7 +75,8 @@ class ImageTable(ImageRecords):
         wanted = {"path": [path], "label": [] if label is None else [label] if isinstance(label, str) else list(label)}
         if isinstance(table, str | os.PathLike):
             store.note_listing(file := store.path(table))
-            found, root = tables.of_file(store, file, wanted, encoding), root or os.path.dirname(file.partition("?")[0])
+            found = tables.of_file(store, file, wanted, encoding)
+            root = root or os.path.dirname(file.partition("?")[0])
         elif hasattr(table, "columns"):
             found = tables.of_frame(table, wanted)
         else:

@@ -26,10 +26,14 @@ from lit_prefetch.images.crops import CenterCrop
 class _IndexRecords(Records):
     """Each record's label is the dict of its fields."""
 
-    thread_safe = known_code = True
+    thread_safe = True
+    known_code = True
 
     def __init__(self, store: Store, path: str, options: Options, path_prefix: str, prompt_prefix: str) -> None:
-        self.path, self.fields, self.path_prefix, self.prompt_prefix = path, options.fields, path_prefix, prompt_prefix
+        self.path = path
+        self.fields = options.fields
+        self.path_prefix = path_prefix
+        self.prompt_prefix = prompt_prefix
         self._path_field = options.path_field
         self._files = record_files(store, path, options)
         self.store = store

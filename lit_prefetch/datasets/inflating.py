@@ -11,7 +11,8 @@ _BLOCK = 1 << 20
 
 
 def _inflate(store: Store, path: str, target: IO[bytes], limit: int) -> None:
-    inflater, written = None, 0
+    inflater = None
+    written = 0
     with store.open(path) as source:
         while data := source.read(_BLOCK):
             while data or inflater is not None:
@@ -24,7 +25,8 @@ def _inflate(store: Store, path: str, target: IO[bytes], limit: int) -> None:
                     raise DataError(f"{path} inflates to more than {limit:,} bytes; raise max_inflated")
                 target.write(block)
                 if inflater.eof:  # gzip files that were joined have several members.
-                    data, inflater = inflater.unused_data, None
+                    data = inflater.unused_data
+                    inflater = None
                 elif not (data := inflater.unconsumed_tail) and len(block) < _BLOCK:
                     break
     if inflater is not None:

@@ -30,7 +30,10 @@ def store_records(store: Store, path: str, records: Iterable[tuple[str, object]]
     """Each record comes with its place, for messages."""
     fields = options.fields
     dialect = Dialect(options.delimiter or ",", False, tuple(range(len(fields))), len(fields))
-    starts, lengths, marks, lines = array("Q"), array("I"), array("I"), io.BytesIO()
+    starts = array("Q")
+    lengths = array("I")
+    marks = array("I")
+    lines = io.BytesIO()
     for where, record in records:
         if isinstance(record, str):
             if not record.replace(dialect.delimiter, "").strip():

@@ -72,7 +72,8 @@ class _Files:
             return _File(path, store.stamp(path), footer, groups, features)
 
         arrow()
-        self.store, self.files = store, shard_paths(store, files, "Parquet", (".parquet", ".pq"))
+        self.store = store
+        self.files = shard_paths(store, files, "Parquet", (".parquet", ".pq"))
         self.all = in_parallel(describe, self.files, "Indexing")
         self.records_per_file = np.array([file.groups.total for file in self.all], np.int64)
         self.parts = Parts(self.records_per_file)
@@ -148,7 +149,9 @@ class ParquetRecords(BuiltIn):
             Store(storage_options, retries, read_timeout, disk_cache), files, {"columns": self._builtin_columns or []}
         )
         self._builtin_files = found
-        self.files, self.records_per_file, self.transform = found.files, found.records_per_file, transform
+        self.files = found.files
+        self.records_per_file = found.records_per_file
+        self.transform = transform
         self._builtin_groups: dict[tuple[int, int], str] = {}
 
     def __len__(self) -> int:
@@ -183,10 +186,14 @@ def _write_images(table: Any, target: IO[bytes]) -> None:
 
 
 class _Images(Records):
-    thread_safe = known_code = True
+    thread_safe = True
+    known_code = True
 
     def __init__(self, files: _Files, image: str, targets: NDArray[Any]) -> None:
-        self._files, self.store, self._image, self.targets = files, files.store, image, targets
+        self._files = files
+        self.store = files.store
+        self._image = image
+        self.targets = targets
         self._groups: dict[tuple[int, int], tuple[str, NDArray[np.int64]]] = {}
 
     def __len__(self) -> int:
@@ -201,7 +208,8 @@ class _Images(Records):
         return self.many([index])[0]
 
     def many(self, indices: Sequence[int]) -> list[Record]:
-        places, records = self._files.locate(indices), list[Record]()
+        places = self._files.locate(indices)
+        records = list[Record]()
         in_parallel(self._unpack, sorted({place[:2] for place in places if place[:2] not in self._groups}), "Unpacking")
         groups = [(*self._groups[part, group], row) for part, group, row in places]
         rows = read_many(self.store, [(path, edges.item(row), edges.item(row + 1)) for path, edges, row in groups])
@@ -270,7 +278,8 @@ class ParquetImages(ImageRecords):
         if len(stated) > 1:
             raise DataError(f"the files of {found.files[0]} differ in the class names of {label!r}")
         if (own := list(stated.pop())) and isinstance(label, str):
-            targets, self.classes = np.array([-1 if n is None else n for n in columns[label]], np.int64), own
+            targets = np.array([-1 if n is None else n for n in columns[label]], np.int64)
+            self.classes = own
             if classes is not None and list(classes) != own:
                 targets, self.classes = numbered(
                     {label: [own[n] for n in targets]}, label, classes, len(targets), found.where
@@ -279,4 +288,5 @@ class ParquetImages(ImageRecords):
             targets, self.classes = numbered(columns, label, classes, found.parts.total, found.where)
         self.class_to_idx = {name: number for number, name in enumerate(self.classes)}
         super().__init__(_Images(found, image, targets), transform, cache=cache)
-        self.files, self.records_per_file = found.files, found.records_per_file
+        self.files = found.files
+        self.records_per_file = found.records_per_file

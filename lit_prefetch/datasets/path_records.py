@@ -14,13 +14,17 @@ from lit_prefetch.datasets.records import Records
 
 
 class PathRecords(Records):
-    thread_safe = known_code = True
+    thread_safe = True
+    known_code = True
 
     def __init__(self, store: Store, root: str, names: Sequence[str], targets: NDArray[Any]) -> None:
         # One block of bytes: a forked worker would copy a list of strings as it counts references.
         encoded = list(map(os.fsencode, names))
-        self._names, self._ends = b"".join(encoded), np.cumsum([0, *map(len, encoded)], dtype=np.int64)
-        self.store, self.root, self.targets = store, root, targets
+        self._names = b"".join(encoded)
+        self._ends = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+        self.store = store
+        self.root = root
+        self.targets = targets
         self._names_urls = b"://" in self._names
 
     def __len__(self) -> int:

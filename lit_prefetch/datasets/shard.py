@@ -18,7 +18,8 @@ from lit_prefetch._storage import disk_cache, files
 from lit_prefetch._storage.store import Store
 from lit_prefetch.datasets.inflating import inflated
 
-_HEADER, _FOOTER = 12, 4
+_HEADER = 12
+_FOOTER = 4
 _INDEX_MAGIC = b"LPIX\x01\0\0\0"
 # Protobuf's own limit on a message.
 _LONGEST_RECORD = (1 << 31) - 1
@@ -141,7 +142,8 @@ class Shard:
                     break
                 file.seek(offset)
                 header = file.read(_HEADER)
-                length, where = _length(header), f"{self.path}, record {number} at offset {offset}"
+                length = _length(header)
+                where = f"{self.path}, record {number} at offset {offset}"
                 if len(header) < _HEADER:
                     raise DataError(f"{where} is cut short")
                 if length is None:

@@ -29,7 +29,8 @@ def _names(wanted: Wanted) -> list[str]:
 
 def _header(path: str, text: str, wanted: Wanted) -> tuple[str, int, list[int], list[str]]:
     """The delimiter, the lines up to the header, the wanted columns, and the header's cells."""
-    lines, best = text[: 1 << 20].split("\n")[: 3 * MOST_TITLE_LINES], list[str]()
+    lines = text[: 1 << 20].split("\n")[: 3 * MOST_TITLE_LINES]
+    best = list[str]()
     for number, line in enumerate(lines, 1):
         for delimiter in ",\t;|":
             cells = [
@@ -53,14 +54,19 @@ def _header(path: str, text: str, wanted: Wanted) -> tuple[str, int, list[int], 
 
 def _delimited(path: str, text: str, wanted: Wanted) -> Columns:
     delimiter, skipped, places, header = _header(path, text, wanted)
-    source, columns, lines = io.StringIO(text, newline="\n"), [list[str]() for _ in places], array("I")
+    source = io.StringIO(text, newline="\n")
+    columns = [list[str]() for _ in places]
+    lines = array("I")
     for _ in range(skipped):
         source.readline()
-    rows, needed = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True), max(places) + 1
-    width, line = max(n for n, cell in enumerate(header, 1) if cell), skipped
+    rows = csv.reader(source, delimiter=delimiter, skipinitialspace=True, strict=True)
+    needed = max(places) + 1
+    width = max(n for n, cell in enumerate(header, 1) if cell)
+    line = skipped
     try:
         for row in rows:
-            first, line = line + 1, skipped + rows.line_num
+            first = line + 1
+            line = skipped + rows.line_num
             if row and row[0][:1] == "\ufeff":  # Of a file that was joined to this one.
                 row[0] = row[0][1:].strip('"')
             if len(row) != width or not row[places[0]].strip() or row[places[0]] in header:
@@ -91,7 +97,8 @@ def of_frame(frame: Any, wanted: Wanted) -> Columns:
 
 
 def of_file(store: Store, path: str, wanted: Wanted, encoding: str | None) -> Columns:
-    ending, names = path.partition("?")[0].lower().rpartition(".")[2], _names(wanted)
+    ending = path.partition("?")[0].lower().rpartition(".")[2]
+    names = _names(wanted)
     if ending in ("parquet", "pq"):
         require_columns(path, read_parquet(store, path, lambda file: file.schema_arrow.names), wanted)
         return Columns(
@@ -101,7 +108,8 @@ def of_file(store: Store, path: str, wanted: Wanted, encoding: str | None) -> Co
         raise DataError(f"{path} is not CSV, TSV, JSON Lines or Parquet; read it with pandas, and pass the DataFrame")
     if ending not in ("jsonl", "ndjson"):
         return _delimited(path, read_text(store, path, encoding), wanted)
-    places, values = [], {name: list[Any]() for name in names}
+    places = []
+    values = {name: list[Any]() for name in names}
     for where, record in json_lines(store, path, encoding):
         require_columns(where, list(record) if isinstance(record, dict) else [], wanted)
         places.append(where)

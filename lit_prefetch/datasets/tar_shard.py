@@ -29,7 +29,8 @@ Index = dict[str, NDArray[Any]]
 
 def _members(path: str, file: IO[bytes], size: int) -> list[tuple[str, int, int, int]]:
     found: list[tuple[str, int, int, int]] = []
-    by_name, end = dict[str, tuple[int, int, int]](), 0
+    by_name = dict[str, tuple[int, int, int]]()
+    end = 0
     try:
         with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
             while (info := archive.next()) is not None:
@@ -56,7 +57,8 @@ def _scan(path: str, file: IO[bytes], size: int) -> Index:
     latest: dict[str, dict[str, tuple[int, int, int]]] = {}
     for name, *member in _members(path, file, size) if size else ():
         if (match := _NAME.fullmatch(name)) is not None and not re.match(r"__[^/]*(__|MACOSX)(/|$)", name):
-            key, ending = match[1], match[2].lower()
+            key = match[1]
+            ending = match[2].lower()
             if key not in latest or ending in latest[key]:
                 samples.append((key, latest.setdefault(key, {}) if key not in latest else {}))
                 latest[key] = samples[-1][1]
@@ -87,7 +89,9 @@ def _dump(index: dict[str, Any]) -> bytes:
 
 class TarShard:
     def __init__(self, store: Store, path: str, max_inflated: int) -> None:
-        self._store, self.path, self.plain = store, path, path
+        self._store = store
+        self.path = path
+        self.plain = path
         if store.read(path, 0, min(2, store.stamp(path)[0])) == b"\x1f\x8b":
             self.plain = inflated(store, path, max_inflated)
         self._size = store.stamp(self.plain)[0]
@@ -99,7 +103,8 @@ class TarShard:
             return _scan(self.path, file, self._size)
 
     def _from_beside(self) -> Index | None:
-        signed, path = "?" in self.path and files.is_url(self.path), f"{self.path}.lpidx"
+        signed = "?" in self.path and files.is_url(self.path)
+        path = f"{self.path}.lpidx"
         index = _load(self._store.read(path), self._size) if not signed and self._store.find(path) else None
         for offset, _, mark, _ in index["members"][-1:].tolist() if index else ():
             if zlib.crc32(self._store.read(self.plain, offset - _BLOCK, offset)) != mark:
@@ -138,7 +143,8 @@ class TarShard:
 
     def spans(self, members: list[Member]) -> list[Span]:
         """One for all the members, or else one for each. Each starts with a header, to show that it is in place."""
-        start, stop = min(member[0] for member in members), max(member[0] + member[1] for member in members)
+        start = min(member[0] for member in members)
+        stop = max(member[0] + member[1] for member in members)
         if stop - start <= sum(member[1] for member in members) + _MOST_BETWEEN:
             return [(self.plain, start - _BLOCK, stop)]
         return [(self.plain, offset - _BLOCK, offset + size) for offset, size, _, _ in members]
@@ -146,7 +152,8 @@ class TarShard:
     def contents(self, number: int, members: list[Member], spans: list[Span], blocks: list[bytes]) -> list[bytes]:
         found = []
         for place, (offset, size, mark, _) in enumerate(members):
-            block, at = blocks[place % len(spans)], offset - spans[place % len(spans)][1]
+            block = blocks[place % len(spans)]
+            at = offset - spans[place % len(spans)][1]
             if len(block) < at + size or zlib.crc32(block[at - _BLOCK : at]) != mark:
                 raise DataError(f"{self.where(number)} has changed since it was indexed (remove a stale .lpidx file)")
             found.append(block[at : at + size])

@@ -34,11 +34,13 @@ Choice = Callable[[int, Sequence[str]], Sequence[str]]
 
 class _Shards:
     def __init__(self, store: Store, files: Files, max_inflated: int | str) -> None:
-        self.store, limit = store, parse_bytes("max_inflated", max_inflated)
+        self.store = store
+        limit = parse_bytes("max_inflated", max_inflated)
         self.files = shard_paths(store, files, "tar", (".tar", ".tar.gz", ".tgz"))
         self.all = in_parallel(lambda path: TarShard(store, path, limit), self.files, "Indexing")
         self.records_per_file = np.array(list(map(len, self.all)), np.int64)
-        self.parts, self._remote = Parts(self.records_per_file), any(is_url(shard.plain) for shard in self.all)
+        self.parts = Parts(self.records_per_file)
+        self._remote = any(is_url(shard.plain) for shard in self.all)
 
     def locate(self, index: int) -> tuple[TarShard, int]:
         ((part, number),) = self.parts.locate([index])
@@ -58,7 +60,8 @@ class _Shards:
         return [span for index in indices for span in self._plan(index, choose)[3]] if self._remote else []
 
     def read(self, indices: Sequence[int], choose: Choice) -> list[dict[str, Any]]:
-        plans, samples = [self._plan(index, choose) for index in indices], []
+        plans = [self._plan(index, choose) for index in indices]
+        samples = []
         blocks = iter(read_many(self.store, [span for plan in plans for span in plan[3]]))
         for shard, number, chosen, spans in plans:
             contents = shard.contents(number, list(chosen.values()), spans, list(itertools.islice(blocks, len(spans))))
@@ -111,7 +114,9 @@ class TarRecords(BuiltIn):
     ) -> None:
         shards = _Shards(Store(storage_options, retries, read_timeout, disk_cache), files, max_inflated)
         self._builtin_shards = shards
-        self.files, self.records_per_file, self.transform = shards.files, shards.records_per_file, transform
+        self.files = shards.files
+        self.records_per_file = shards.records_per_file
+        self.transform = transform
 
     def __len__(self) -> int:
         return self._builtin_shards.parts.total
@@ -135,10 +140,14 @@ class TarRecords(BuiltIn):
 
 
 class _Images(Records):
-    thread_safe = known_code = True
+    thread_safe = True
+    known_code = True
 
     def __init__(self, shards: _Shards, image: str | None, label: str | None) -> None:
-        self._shards, self.store, self._image, self._label = shards, shards.store, image, label
+        self._shards = shards
+        self.store = shards.store
+        self._image = image
+        self._label = label
         # The numbers read so far, so that a cached image costs no read.
         self._numbers = np.full(len(self), -1, np.int64)
 
@@ -164,7 +173,8 @@ class _Images(Records):
         if self._label is None:
             return -1
         if (value := sample.get(self._label.lower(), sample)) is sample:
-            about, key = sample["json"], self._label.removeprefix("json.")
+            about = sample["json"]
+            key = self._label.removeprefix("json.")
             if not isinstance(about, dict) or about.get(key) is None:
                 raise DataError(
                     f"{self.where(index)} has no {key!r}, as a member or in its JSON {about!r:.200}; set label"
@@ -232,7 +242,8 @@ class TarImages(ImageRecords):
         shards = _Shards(Store(storage_options, retries, read_timeout, disk_cache), files, max_inflated)
         self._builtin_shards = shards
         super().__init__(_Images(shards, image, label), transform, cache=cache)
-        self.files, self.records_per_file = shards.files, shards.records_per_file
+        self.files = shards.files
+        self.records_per_file = shards.records_per_file
 
     def write_indexes(self) -> list[str]:
         return [shard.write_index() for shard in self._builtin_shards.all]

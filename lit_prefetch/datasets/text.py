@@ -31,7 +31,8 @@ def _encoding_of(head: bytes, given: str | None) -> str:
             return name
     if given is not None:
         return codecs.lookup(given).name.removesuffix("-sig")
-    even, odd = head[::2].count(0), head[1::2].count(0)
+    even = head[::2].count(0)
+    odd = head[1::2].count(0)
     if max(even, odd) > len(head) // 8:
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"

@@ -59,7 +59,8 @@ class _Scan:
     """One pass over a text file, which finds its header and checks every record."""
 
     def __init__(self, path: str, options: Options, opening: str) -> None:
-        self._path, self._options = path, options
+        self._path = path
+        self._options = options
         ending = path.lower().rpartition(".")[2]
         delimiter = options.delimiter or _header_delimiter(opening, options) or ("\t" if ending == "tsv" else ",")
         count = len(options.fields)
@@ -73,9 +74,11 @@ class _Scan:
         self, number: int, offset: int, raw: bytes, rest: Iterator[tuple[int, bytes]]
     ) -> tuple[Line | None, int]:
         """The record that starts with this line, if it has content; and where the next line starts."""
-        delimiter, quoted = self.dialect.delimiter, self.dialect.quoted
+        delimiter = self.dialect.delimiter
+        quoted = self.dialect.quoted
         if raw.startswith(codecs.BOM_UTF8):  # Of a file that was joined to this one.
-            raw, offset = raw[3:], offset + 3
+            raw = raw[3:]
+            offset = offset + 3
         try:
             text = raw.decode()
             if quoted and '"' in text:
@@ -143,7 +146,8 @@ class _Scan:
 
     def _infer_columns(self, head: list[Line]) -> None:
         """Without a header, only the first records can show that the columns are not just the fields."""
-        dialect, fields = self.dialect, self._options.fields
+        dialect = self.dialect
+        fields = self._options.fields
         rows = [[cell.strip() for cell in dialect.cells(line[3].rstrip("\r\n"))] for line in head]
         if dialect.quoted and len(rows) > 1:
             # A spreadsheet ends every row with the same blank columns.
@@ -173,8 +177,11 @@ class _Scan:
 
     def _is_record(self, line: Line) -> bool:
         """Checks a line that is out of the ordinary. A header that joined files repeat is no record."""
-        (number, _, _, text), dialect, fields = line, self.dialect, self._options.fields
-        where, body = f"{self._path}, line {number}", text.rstrip("\r\n")
+        (number, _, _, text) = line
+        dialect = self.dialect
+        fields = self._options.fields
+        where = f"{self._path}, line {number}"
+        body = text.rstrip("\r\n")
         if "\ufeff" in body or "\r" in (re.sub('"[^"]*"', "", body) if dialect.quoted else body):
             raise DataError(
                 f"{where}: a lone CR or a BOM stands inside the line, so it may be two; save the file again"
@@ -197,7 +204,8 @@ class _Scan:
 
     def _last_column_is_text(self) -> bool:
         """Whether surplus delimiters belong to the last column, and not to some text before it."""
-        dialect, fields = self.dialect, self._options.fields
+        dialect = self.dialect
+        fields = self._options.fields
         last = dict(zip(dialect.columns, fields, strict=True)).get(dialect.width - dialect.blank - 1)
         if last is None or (last == "img_path" and len(fields) > 1):
             return False
@@ -208,7 +216,8 @@ class _Scan:
         dialect = self.dialect
         if len(mark := dialect.delimiter.encode()) > 1 or dialect.blank:
             return lambda _: None
-        mark, stop = re.escape(mark), b'"' * dialect.quoted
+        mark = re.escape(mark)
+        stop = b'"' * dialect.quoted
         quoted = rb'|"[^"\r\n]*(?:""[^"\r\n]*)*"' * dialect.quoted
         cells = [rb"(?:[^%b%b\r\n]*%b)" % (mark, stop, quoted)] * dialect.width
         if self._last_column_is_text():
@@ -220,7 +229,8 @@ class _Scan:
         return re.compile(rb"(?=[!-~])" + mark.join(cells) + rb"\r?\n").fullmatch
 
     def run(self, file: IO[bytes], offset: int) -> tuple["array[int]", "array[int]", "array[int]"]:
-        lines, head = enumerate(file, 1), list[Line]()
+        lines = enumerate(file, 1)
+        head = list[Line]()
         for number, raw in lines:
             line, offset = self._record(number, offset, raw, lines)
             head += [line] if line else []
@@ -230,14 +240,12 @@ class _Scan:
         head = self._without_header(head)
         if self._header is None:
             self._infer_columns(head)
-        starts, lengths, marks, ordinary, checksum, crc = (
-            array("Q"),
-            array("I"),
-            array("I"),
-            self._ordinary(),
-            0,
-            zlib.crc32,
-        )
+        starts = array("Q")
+        lengths = array("I")
+        marks = array("I")
+        ordinary = self._ordinary()
+        checksum = 0
+        crc = zlib.crc32
 
         def add(line: Line | None, checksum: int) -> int:
             if line is None or not self._is_record(line):
@@ -254,7 +262,8 @@ class _Scan:
                 starts.append(offset)
                 lengths.append(len(raw) - 1)
                 marks.append(crc(raw[:-1]))
-                offset, checksum = offset + len(raw), crc(body, checksum)
+                offset = offset + len(raw)
+                checksum = crc(body, checksum)
             else:
                 line, offset = self._record(number, offset, raw, lines)
                 checksum = add(line, checksum)

@@ -136,10 +136,14 @@ class TFRecords(BuiltIn):
 
 
 class ExampleImages(Records):
-    thread_safe = known_code = True
+    thread_safe = True
+    known_code = True
 
     def __init__(self, shards: _Shards, image_key: str, label_key: str, label_offset: int) -> None:
-        self.shards, self.image_key, self.label_key, self.label_offset = shards, image_key, label_key, label_offset
+        self.shards = shards
+        self.image_key = image_key
+        self.label_key = label_key
+        self.label_offset = label_offset
         self.store = shards.store
         # The labels read so far, so that a cached image costs no read.
         self._stored_labels = np.full(len(self), -1, np.int64)
@@ -169,7 +173,8 @@ class ExampleImages(Records):
             if len(found) != 1:
                 raise DataError(f"{where}: {key!r} holds {len(found)} values of {kind}, not one; check {option}")
             values.append(found[0])
-        data, label = values[0], values[1] - self.label_offset
+        data = values[0]
+        label = values[1] - self.label_offset
         if label < 0 <= values[1]:
             raise DataError(f"{where} has the label {values[1]}, which label_offset={self.label_offset} makes negative")
         self._stored_labels[index] = values[1]
@@ -228,7 +233,8 @@ class TFRecordImages(ImageRecords):
         shards = _Shards(Store(storage_options, retries, read_timeout, disk_cache), files, max_inflated)
         self._builtin_shards = shards
         super().__init__(ExampleImages(shards, image_key, label_key, label_offset), transform, cache=cache)
-        self.files, self.records_per_file = shards.files, shards.records_per_file
+        self.files = shards.files
+        self.records_per_file = shards.records_per_file
 
     def write_indexes(self) -> list[str]:
         return [shard.write_index() for shard in self._builtin_shards.all]

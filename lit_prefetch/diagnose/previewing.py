@@ -19,14 +19,17 @@ from lit_prefetch.diagnose.sources import loaders_of
 if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule
 
-_CAPTION, _GAP, _SMALLEST = 16, 4, 96
+_CAPTION = 16
+_GAP = 4
+_SMALLEST = 96
 
 
 def _shown(images: torch.Tensor) -> list[torch.Tensor]:
     images = images.detach().cpu().expand(-1, 3, -1, -1)
     if images.dtype != torch.uint8:
         # Undo any normalisation, near enough, by stretching each channel over the whole batch.
-        low, high = images.float().amin((0, 2, 3), True), images.float().amax((0, 2, 3), True)
+        low = images.float().amin((0, 2, 3), True)
+        high = images.float().amax((0, 2, 3), True)
         images = ((images - low) / (high - low).clamp(min=1e-12) * 255).round().byte()
     return list(images)
 
@@ -87,7 +90,8 @@ def preview(
     captions = [label for label, views in zip(labels, samples, strict=True) for _ in views]
     zoom = math.ceil(_SMALLEST / max(image.shape[2] for image in images))
     height, width = (zoom * max(image.shape[axis] for image in images) for axis in (1, 2))
-    columns, pitch = math.ceil(math.sqrt(len(images))), (width + _GAP, height + _CAPTION + _GAP)
+    columns = math.ceil(math.sqrt(len(images)))
+    pitch = (width + _GAP, height + _CAPTION + _GAP)
     sheet = Image.new("RGB", (columns * pitch[0], math.ceil(len(images) / columns) * pitch[1]), "white")
     for number, (image, caption) in enumerate(zip(images, captions, strict=False)):
         cell = Image.new("RGB", (width, height + _CAPTION), "white")

@@ -67,7 +67,8 @@ class Profile:
         return min((t for t in self.trials if t.samples_per_second >= 0.97 * top), key=lambda t: t.num_workers)
 
     def __str__(self) -> str:
-        best, total = self.best, sum(self.phases.values())
+        best = self.best
+        total = sum(self.phases.values())
         lines = [f"{'type':<9}{'workers':>8}{'samples/s':>12}{'first batch':>14}"]
         lines += [
             f"{t.worker_type:<9}{t.num_workers:>8}{t.samples_per_second:>12,.0f}{t.first_batch_seconds:>12.2f} s"
@@ -101,7 +102,8 @@ def _time(loader: Loader, seconds: float, skip: int) -> tuple[float, float]:
         first = time.perf_counter() - began
         # The other workers' first batches were loaded in that time too.
         list(itertools.islice(batches, skip))
-        began, samples = time.perf_counter(), 0
+        began = time.perf_counter()
+        samples = 0
         while (elapsed := time.perf_counter() - began) < seconds or not samples:
             samples += count_samples(next(batches))
         del batches
@@ -109,14 +111,18 @@ def _time(loader: Loader, seconds: float, skip: int) -> tuple[float, float]:
 
 
 def _phases(loader: Loader, seconds: float, built_in: bool) -> dict[str, float]:
-    spent, last, samples = dict.fromkeys(("read", "decode", "transform", "collate"), 0.0), 0.0, 0
+    spent = dict.fromkeys(("read", "decode", "transform", "collate"), 0.0)
+    last = 0.0
+    samples = 0
 
     def mark_phase(phase: str) -> None:
         nonlocal last
         now = time.perf_counter()
-        spent[phase], last = spent[phase] + now - last, now
+        spent[phase] = spent[phase] + now - last
+        last = now
 
-    batches, current.timer = _endless(loader), mark_phase
+    batches = _endless(loader)
+    current.timer = mark_phase
     try:
         while sum(spent.values()) < seconds or not samples:
             last = time.perf_counter()
@@ -153,7 +159,8 @@ def profile(
         seconds: How long each setting runs.
         progress: Whether to show progress.
     """
-    loader, cpus = first_loader(datamodule, split), usable_cpus()
+    loader = first_loader(datamodule, split)
+    cpus = usable_cpus()
     of_data_loader = isinstance(loader, DataLoader) and not is_datamodule(datamodule)
     counts = sorted({0, cpus, *(2**n for n in range(cpus.bit_length() + 1))}) if workers is None else workers
     kinds = worker_types or (("process",) if of_data_loader else ("thread", "process"))

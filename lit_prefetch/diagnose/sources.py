@@ -61,7 +61,8 @@ def with_workers(loader: object, count: int | str, kind: str) -> Loader:
     """A ``Loader`` with the same batches as ``loader``, and other workers."""
     if isinstance(loader, Loader):
         clone = copy.copy(loader)
-        clone.num_workers, clone.worker_type = count, kind
+        clone.num_workers = count
+        clone.worker_type = kind
         return clone
     if not isinstance(loader, DataLoader):
         raise TypeError(f"this needs a Loader or a DataLoader, not {type(loader).__name__}")

@@ -18,7 +18,9 @@ from lit_prefetch._core.errors import log
 from lit_prefetch.images.decode import Decoded
 
 # The file starts with a random name and the number of bytes in use. An offset for each image follows.
-_NAME, _USED, _OFFSETS = 0, 1, 2
+_NAME = 0
+_USED = 1
+_OFFSETS = 2
 # Before each image: its stored height and width, its orientation, its full upright size, and its reduction.
 _ENTRY = struct.Struct("6i")
 _CLOSE_ON_EXEC = 1  # Linux's MFD_CLOEXEC.
@@ -43,8 +45,12 @@ class ImageCache:
     """
 
     def __init__(self, budget: int, count: int, inherited: Any = None) -> None:
-        self.budget, self._count, self._start = budget, count, 8 * (_OFFSETS + count)
-        self._lock, self._pid, self._refused = threading.Lock(), os.getpid(), False
+        self.budget = budget
+        self._count = count
+        self._start = 8 * (_OFFSETS + count)
+        self._lock = threading.Lock()
+        self._pid = os.getpid()
+        self._refused = False
         self._words: Any = None
         if not hasattr(os, "pwritev"):
             log.warning("lit_prefetch: cache= needs Linux or macOS, and has no effect here")
@@ -115,7 +121,8 @@ class ImageCache:
     @contextmanager
     def _exclusive(self) -> Iterator[None]:
         if self._pid != os.getpid():
-            self._lock, self._pid = threading.Lock(), os.getpid()
+            self._lock = threading.Lock()
+            self._pid = os.getpid()
         with self._lock:
             os.lockf(self._descriptor, os.F_LOCK, 0)  # The system lets go of it if this process is killed.
             try:

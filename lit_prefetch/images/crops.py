@@ -29,7 +29,8 @@ class Crop(ImageTransform):
         if len(pair) != 2:
             raise ValueError(f"size must be a number or (height, width), not {size!r}")
         self.size = (check_int("size", pair[0]), check_int("size", pair[1]))
-        self.reduced_decode, self.interpolation = reduced_decode, filter_name(interpolation)
+        self.reduced_decode = reduced_decode
+        self.interpolation = filter_name(interpolation)
 
     @abstractmethod
     def _view(self, image: Size, out: Size) -> View: ...
@@ -64,7 +65,8 @@ class RandomResizedCrop(Crop):
         interpolation: ``"bilinear"``, ``"bicubic"`` or ``"lanczos"``, as in Pillow.
     """
 
-    thread_safe = known_code = True
+    thread_safe = True
+    known_code = True
 
     def __init__(
         self,
@@ -79,7 +81,9 @@ class RandomResizedCrop(Crop):
         super().__init__(size, reduced_decode, interpolation)
         if not 0 <= flip <= 1:
             raise ValueError(f"flip is a chance from 0 to 1, not {flip!r}")
-        self.flip, self.scale, self.ratio = float(flip), _interval("scale", scale), _interval("ratio", ratio)
+        self.flip = float(flip)
+        self.scale = _interval("scale", scale)
+        self.ratio = _interval("ratio", ratio)
 
     def _ratios(self, out: Size) -> tuple[float, float]:
         # In a bucket, `ratio` is relative to the bucket's shape; else wide buckets would be stretched.
@@ -87,24 +91,31 @@ class RandomResizedCrop(Crop):
         return self.ratio[0] * shape, self.ratio[1] * shape
 
     def _fallback(self, image: Size, out: Size) -> Size:
-        (height, width), (narrow, wide) = image, self._ratios(out)
+        (height, width) = image
+        (narrow, wide) = self._ratios(out)
         return max(1, min(height, round(width / narrow))), max(1, min(width, round(height * wide)))
 
     def _least_zoom(self, image: Size, out: Size) -> float:
-        area, (narrow, wide) = image[0] * image[1] * self.scale[0], self._ratios(out)
+        area = image[0] * image[1] * self.scale[0]
+        (narrow, wide) = self._ratios(out)
         height, width = self._fallback(image, out)
         return min(min(height, math.sqrt(area / wide)) / out[0], min(width, math.sqrt(area * narrow)) / out[1])
 
     def _view(self, image: Size, out: Size) -> View:
-        (full_height, full_width), (narrow, wide), (small, large) = image, self._ratios(out), self.scale
-        draws, unit = sample_words(), 2.0**-32
+        (full_height, full_width) = image
+        (narrow, wide) = self._ratios(out)
+        (small, large) = self.scale
+        draws = sample_words()
+        unit = 2.0**-32
         flip = draws[0] * unit < self.flip
         for attempt in range(3, 23, 2):
             area = full_height * full_width * (small + (large - small) * draws[attempt] * unit)
             ratio = narrow * (wide / narrow) ** (draws[attempt + 1] * unit)
-            height, width = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
+            height = round(math.sqrt(area / ratio))
+            width = round(math.sqrt(area * ratio))
             if 0 < height <= full_height and 0 < width <= full_width:
-                top, left = (draws[1] * (full_height - height + 1) >> 32, draws[2] * (full_width - width + 1) >> 32)
+                top = draws[1] * (full_height - height + 1) >> 32
+                left = draws[2] * (full_width - width + 1) >> 32
                 return View(top, left, height, width, out, out, flip, self.interpolation)
         height, width = self._fallback(image, out)
         return View(
@@ -122,7 +133,8 @@ class CenterCrop(Crop):
         interpolation: ``"bilinear"``, ``"bicubic"`` or ``"lanczos"``, as in Pillow.
     """
 
-    thread_safe = known_code = True
+    thread_safe = True
+    known_code = True
 
     def __init__(
         self,
@@ -136,11 +148,13 @@ class CenterCrop(Crop):
         self.resize = round(min(self.size) * 8 / 7) if resize is None else check_int("resize", resize, min(self.size))
 
     def _scaled(self, image: Size, out: Size) -> Size:
-        side, short = round(self.resize * min(out) / min(self.size)), min(image)
+        side = round(self.resize * min(out) / min(self.size))
+        short = min(image)
         height, width = (side * length // short for length in image)
         if height < out[0] or width < out[1]:  # An oblong crop: grow until it is covered.
             zoom = max(out[0] / image[0], out[1] / image[1])
-            height, width = max(out[0], round(image[0] * zoom)), max(out[1], round(image[1] * zoom))
+            height = max(out[0], round(image[0] * zoom))
+            width = max(out[1], round(image[1] * zoom))
         return height, width
 
     def _least_zoom(self, image: Size, out: Size) -> float:
@@ -149,7 +163,8 @@ class CenterCrop(Crop):
     def _view(self, image: Size, out: Size) -> View:
         # A sliver such as 1 x 60,000 would be blown up to gigabytes, of which the crop needs only the middle.
         height, width = (min(length, 32 * min(image)) for length in image)
-        top, left = (image[0] - height) // 2, (image[1] - width) // 2
+        top = (image[0] - height) // 2
+        left = (image[1] - width) // 2
         return View(top, left, height, width, self._scaled((height, width), out), out, False, self.interpolation)
 
 
@@ -162,7 +177,8 @@ class Resize(Crop):
         interpolation: ``"bilinear"``, ``"bicubic"`` or ``"lanczos"``, as in Pillow.
     """
 
-    thread_safe = known_code = True
+    thread_safe = True
+    known_code = True
 
     def __init__(
         self, size: int | Sequence[int], *, reduced_decode: bool = True, interpolation: str = "bilinear"

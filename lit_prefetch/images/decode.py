@@ -73,23 +73,25 @@ class Encoded:
     ) -> None:
         if not data:
             raise DataError(f"{name} is empty")
-        self.data, self._name, self._exif = data, name, exif
+        self.data = data
+        self._name = name
+        self._exif = exif
         self._image: Image.Image | None = None
         if (header := header or read_headers([data])[0]) is not None:
-            height, width, orientation = (
-                header.height,
-                header.width,
-                exif_orientation(header.exif) if header.exif else 1,
-            )
+            height = header.height
+            width = header.width
+            orientation = exif_orientation(header.exif) if header.exif else 1
         else:
             with _pillow_errors(name):
                 self._image = _open(data)
-            (width, height), orientation = self._image.size, 1
+            (width, height) = self._image.size
+            orientation = 1
         if height * width > max_pixels:
             raise DataError(f"{name} is {width}x{height}, past the limit of {max_pixels:,} pixels (max_pixels)")
         if self._image is not None:
             (height, width), orientation = self._geometry(self._image)
-        self.suits_kernel, self.orientation = header is not None, orientation if exif else 1
+        self.suits_kernel = header is not None
+        self.orientation = orientation if exif else 1
         self.size = turned((height, width), self.orientation)
 
     def _geometry(self, image: Image.Image) -> tuple[tuple[int, int], int]:
@@ -196,11 +198,14 @@ def read_image(
     if mode != "BGR" and mode not in Image.MODES:
         raise ValueError(f"mode must be BGR or one of Pillow's ({', '.join(Image.MODES)}), not {mode!r}")
     if isinstance(source, str | os.PathLike):
-        name, data = shown(os.fspath(source)), DEFAULT_STORE.read(files.absolute(source))
+        name = shown(os.fspath(source))
+        data = DEFAULT_STORE.read(files.absolute(source))
     elif isinstance(source, bytes | bytearray | memoryview):
-        name, data = "the image", bytes(source)
+        name = "the image"
+        data = bytes(source)
     elif hasattr(source, "read") and not isinstance(source, io.TextIOBase):
-        name, data = str(getattr(source, "name", "the image")), source.read()
+        name = str(getattr(source, "name", "the image"))
+        data = source.read()
     else:
         raise TypeError(f"read_image takes a path, a URL, bytes or a binary file, not {type(source).__name__}")
     encoded = Encoded(data, name, exif=exif, max_pixels=max_pixels)

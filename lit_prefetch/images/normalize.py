@@ -38,7 +38,8 @@ class Normalize:
     """
 
     known_code = True
-    _any_channels = _range_checked = False
+    _any_channels = False
+    _range_checked = False
 
     def __init__(
         self,
@@ -56,7 +57,8 @@ class Normalize:
         self._any_channels = not channels
         if len(self.mean) != len(self.std) or not self.std or min(self.std) <= 0:
             raise ValueError(f"mean and std need one value a channel, and std above 0; got {mean} and {std}")
-        self.key, self.channels_last = key, channels_last
+        self.key = key
+        self.channels_last = channels_last
 
     def __call__(self, batch: Any) -> Any:
         part = batch if self.key is None else batch[self.key]
@@ -64,7 +66,8 @@ class Normalize:
         tensors = [x for x in leaves(part) if isinstance(x, torch.Tensor) and x.ndim >= (3 if id(x) in alone else 4)]
         shaped = [x for x in tensors if x.shape[-3] == len(self.mean)]
         shaped = shaped or [x for x in tensors if x.shape[-3] == 1 and self._any_channels]
-        images, floats = [x for x in shaped if x.dtype == torch.uint8], [x for x in shaped if x.is_floating_point()]
+        images = [x for x in shaped if x.dtype == torch.uint8]
+        floats = [x for x in shaped if x.is_floating_point()]
         if images and floats:
             raise ValueError(
                 "Normalize found both uint8 and float tensors that could be the images; say which with key="

@@ -32,7 +32,8 @@ def _job(image: Encoded | Decoded, shrink: int, views: Sequence[View], outs: Seq
 
 def cut(cuts: Sequence[Cut]) -> None:
     """Write the views of each image. What the kernel refuses, Pillow decodes or refuses."""
-    kernel, jobs = library(), list(starmap(_job, cuts))
+    kernel = library()
+    jobs = list(starmap(_job, cuts))
     done = [0] * len(jobs) if kernel is None else kernel.cut(jobs)
     if all(done):
         return
@@ -53,7 +54,9 @@ class Picture:
     """One upright RGB image on its way to a transform."""
 
     def __init__(self, image: Encoded | Decoded, shrink: int = 1) -> None:
-        self._image, self._shrink, self.size = image, shrink, image.size
+        self._image = image
+        self._shrink = shrink
+        self.size = image.size
 
     def cut(self, views: Sequence[View]) -> list[Pixels]:
         for view in views:

@@ -100,7 +100,8 @@ def stored_box(view: View, size: Size, orientation: int, shrink: int) -> tuple[i
     if orientation != 1:
         if orientation >= 5:
             top, left, height, width = left, top, width, height
-        (rows, columns), (full_height, full_width) = flips(orientation), turned(size, orientation)
+        (rows, columns) = flips(orientation)
+        (full_height, full_width) = turned(size, orientation)
         top = full_height - top - height if rows else top
         left = full_width - left - width if columns else left
     return top // shrink, -(-(top + height) // shrink), left // shrink, -(-(left + width) // shrink)

@@ -56,7 +56,9 @@ class AspectBuckets(Sampler):
     def plan(self, spec: EpochSpec) -> Order:
         bucket_of: Indices = self._assign(spec.dataset)
         take = table(np.lexsort((keys_at(spec.key(spec.epoch), np.arange(len(bucket_of))), bucket_of)))
-        batch, first, steps = spec.global_batch, 0, []
+        batch = spec.global_batch
+        first = 0
+        steps = []
         for bucket, count in enumerate(np.bincount(bucket_of).tolist()):
             edges = list(range(first, first + count + 1, batch))
             if (rest := count % batch) and not spec.drop_last:

@@ -58,6 +58,7 @@ class MultiFold(Sampler):
         self.num_folds = check_int("num_folds", num_folds)
 
     def plan(self, spec: EpochSpec) -> Order:
-        size, first = len(spec.dataset), spec.epoch * self.num_folds
+        size = len(spec.dataset)
+        first = spec.epoch * self.num_folds
         take = chain(size, lambda fold: Permutation(spec.key(first + fold), size))
         return Flat(spec, size * self.num_folds, take)

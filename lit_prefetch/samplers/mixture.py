@@ -93,7 +93,8 @@ class Mixture(Sampler):
                 raise ValueError(f"the sampler of source {name!r} must not shard or replicate by itself")
             return order
 
-        first, batch = order_of(0), spec.global_batch
+        first = order_of(0)
+        batch = spec.global_batch
         if isinstance(first, Flat):
             take = first.take if first.size is None else chain(first.size, lambda n: order_of(n).take)
             return lambda count: GlobalBatch(take, count * batch, (count + 1) * batch)
@@ -116,9 +117,13 @@ class _Mixed(Order):
         weights: dict[str, float],
         sources: list[Callable[[int], GlobalBatch]],
     ) -> None:
-        self.steps, self._key, self._sources = steps, key, sources
-        self._first, self._last = spec.epoch * steps, (spec.epoch + 1) * steps
-        self._names, self._cumulative = list(weights), np.cumsum(list(weights.values()))
+        self.steps = steps
+        self._key = key
+        self._sources = sources
+        self._first = spec.epoch * steps
+        self._last = (spec.epoch + 1) * steps
+        self._names = list(weights)
+        self._cumulative = np.cumsum(list(weights.values()))
 
     def _picks(self, start: int, stop: int) -> Iterator[Indices]:
         for low in range(start, stop, _CHUNK):
@@ -131,7 +136,8 @@ class _Mixed(Order):
             counts += np.bincount(picks, minlength=len(counts))
         for picks in self._picks(self._first + step, self._last):
             for source in picks.tolist():
-                name, count = self._names[source], int(counts[source])
+                name = self._names[source]
+                count = int(counts[source])
                 span = self._sources[source](count)
                 counts[source] += 1
                 yield replace(span, source=name, offset=derive(name, count), after=None)

@@ -34,7 +34,8 @@ class MultiLevel(Sampler):
         return np.asarray(getattr(dataset, "records_per_file", [len(dataset)]), np.int64)
 
     def plan(self, spec: EpochSpec) -> Order:
-        size, counts = len(spec.dataset), self._counts(spec.dataset)
+        size = len(spec.dataset)
+        counts = self._counts(spec.dataset)
         if not size or (self.steps_per_epoch is None and not self.endless):
             return Flat(spec, size, self._pass(counts, spec.key(spec.epoch)))
         if self.steps_per_epoch is None:
@@ -60,7 +61,8 @@ class MultiLevel(Sampler):
             parts = []
             while start < stop:
                 group = int(np.searchsorted(edges, start, "right")) - 1
-                low, high = int(edges[group]), min(stop, int(edges[group + 1]))
+                low = int(edges[group])
+                high = min(stop, int(edges[group + 1]))
                 parts.append(low + within(group)(start - low, high - low))
                 start = high
             places = np.concatenate(parts)

@@ -101,7 +101,8 @@ class Stepped(Order):
     """An order whose batches are made whole, and so depend on the global batch size."""
 
     def __init__(self, steps: int | None, span: Callable[[int], GlobalBatch | None]) -> None:
-        self.steps, self.span = steps, span
+        self.steps = steps
+        self.span = span
 
     def walk(self, step: int = 0, position: int | None = None) -> Iterator[GlobalBatch]:
         for number in itertools.count(step) if self.steps is None else range(step, self.steps):
@@ -114,7 +115,9 @@ class Flat(Order):
     """A sequence of samples that any batch size and world size can cut up."""
 
     def __init__(self, spec: EpochSpec, size: int | None, take: Take) -> None:
-        self.size, self.take, self._spec = size, take, spec
+        self.size = size
+        self.take = take
+        self._spec = spec
         self.steps = self._steps_from(0)
 
     def _steps_from(self, position: int) -> int | None:
@@ -151,7 +154,9 @@ def chain(size: int, one_pass: Callable[[int], Take], first: int = 0) -> Take:
     cached = lru_cache(maxsize=2)(one_pass)
 
     def take(start: int, stop: int) -> Indices:
-        start, stop, parts = start + first, stop + first, []
+        start = start + first
+        stop = stop + first
+        parts = []
         while start < stop:
             number, low = divmod(start, size)
             high = min(size, low + stop - start)

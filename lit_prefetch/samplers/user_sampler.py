@@ -71,7 +71,8 @@ class EpochWatch:
     """Takes the place of a sampler's ``set_epoch``, so that a loader learns of an epoch that was chosen there."""
 
     def __init__(self, sampler: object) -> None:
-        self._sampler, self._own = sampler, vars(sampler).get("set_epoch")
+        self._sampler = sampler
+        self._own = vars(sampler).get("set_epoch")
         before = getattr(sampler, "epoch", None)
         self.chosen = before if type(before) is int and before > 0 else None
 
@@ -160,7 +161,8 @@ class UserSampler(Sampler):
         wanted = (id(spec.dataset), spec.batch_size, spec.rank, spec.world_size, spec.seed)
         if self._factory is not None and wanted != self._made_for:
             with seeded(derive(spec.seed, "factory")):
-                self._sampler, self._made_for = _call(self._factory, spec), wanted
+                self._sampler = _call(self._factory, spec)
+                self._made_for = wanted
 
     def is_sharded(self, world_size: int) -> bool:
         for layer in _layers(self._sampler):
@@ -214,7 +216,8 @@ class _Batches(Order):
     """A batch sampler's batches, dealt out whole. A position counts batches."""
 
     def __init__(self, spec: EpochSpec, batches: list[Any]) -> None:
-        self._spec, self._batches = spec, batches
+        self._spec = spec
+        self._batches = batches
         self._starts = [0, *itertools.accumulate(map(len, batches))]
         self.steps = self._steps_from(0)
 
@@ -244,13 +247,16 @@ class _Lazy(Order):
     steps = None
 
     def __init__(self, spec: EpochSpec, entries: Iterator[Any], batches: bool) -> None:
-        self._spec, self._entries, self._batches = spec, entries, batches
+        self._spec = spec
+        self._entries = entries
+        self._batches = batches
 
     def walk(self, step: int = 0, position: int | None = None) -> Iterator[GlobalBatch]:
         return itertools.islice(self._spans(), step, None)
 
     def _spans(self) -> Iterator[GlobalBatch]:
-        count, position = self._spec.world_size if self._batches else self._spec.global_batch, 0
+        count = self._spec.world_size if self._batches else self._spec.global_batch
+        position = 0
         while entries := list(itertools.islice(self._entries, count)):
             if len(entries) < count and self._spec.drop_last:
                 return

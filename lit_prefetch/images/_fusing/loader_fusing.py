@@ -86,7 +86,8 @@ class Fusing:
     def release(self) -> None:
         self._spares = None
         with self._lock:
-            release, self._release = self._release, None
+            release = self._release
+            self._release = None
         if release is not None:
             release()
 
@@ -96,5 +97,6 @@ class Fusing:
 
     def with_report(self, value: object) -> object:
         """In a worker: what to send in place of ``value``, to report the work since the last call too."""
-        work, self.work = self.work, Work()
+        work = self.work
+        self.work = Work()
         return _Report(self._key, work, value)

@@ -165,7 +165,8 @@ class Packer:
 
     def _unchanged_pixels(self, image: torch.Tensor, table: Table) -> Pixels | None:
         """The pixels behind the image, if each of its values is its pixel's entry in ``table``."""
-        origin, kernel = self._origin_of(image), library()
+        origin = self._origin_of(image)
+        kernel = library()
         if origin is None or kernel is None:
             return None
         is_unchanged = kernel.operations.matches(origin.pixels, table, image.data_ptr(), image.is_contiguous())

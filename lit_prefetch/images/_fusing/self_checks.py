@@ -16,7 +16,8 @@ from lit_prefetch.images._kernel.choice import library, path_in_use
 from lit_prefetch.images._kernel.operations import Operations
 
 _Trial = Callable[[], Iterator[object]]
-_HEIGHT, _WIDTH = 61, 67
+_HEIGHT = 61
+_WIDTH = 67
 _STATISTICS = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 
 _verdicts: dict[Operation, bool] = {}
@@ -98,7 +99,8 @@ def _byte_tensor() -> torch.Tensor:
 
 
 def _conversions() -> Iterator[object]:
-    v1, v2 = torchvision_internals.functional("v1"), torchvision_internals.functional("v2")
+    v1 = torchvision_internals.functional("v1")
+    v2 = torchvision_internals.functional("v2")
     yield v1.to_tensor(_noise())
     yield v1.to_tensor(np.array(_noise()))
     yield v1.convert_image_dtype(_byte_tensor())
@@ -108,7 +110,8 @@ def _conversions() -> Iterator[object]:
 
 
 def _normalizations() -> Iterator[object]:
-    v1, v2 = torchvision_internals.functional("v1"), torchvision_internals.functional("v2")
+    v1 = torchvision_internals.functional("v1")
+    v2 = torchvision_internals.functional("v2")
     channels_last = _byte_tensor().float() / 255
     for image in (channels_last, channels_last.contiguous()):
         yield v1.normalize(image, *_STATISTICS)

@@ -75,7 +75,8 @@ def explain(transform: object) -> str:
     while after_pointwise < len(steps) and names[after_pointwise] in torchvision_internals.POINTWISE:
         after_pointwise += 1
 
-    leading, obstacle = 0, ""
+    leading = 0
+    obstacle = ""
     if steps and takes_pictures(steps[0]):
         leading = 1
     else:

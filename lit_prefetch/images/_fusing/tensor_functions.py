@@ -95,7 +95,8 @@ def normalize_v2(fetch: Fetch, image: object, mean: object, std: object, inplace
     planar = None if plain is None or plain.dtype != torch.float32 else is_planar(plain)
     if plain is None or planar is None:
         return None
-    means, deviations = _three_numbers(mean), _three_numbers(std)
+    means = _three_numbers(mean)
+    deviations = _three_numbers(std)
     if means is None or deviations is None or min(map(abs, deviations)) < _LEAST_DEVIATION:
         return None
     constants = means + deviations

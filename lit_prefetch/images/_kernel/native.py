@@ -77,7 +77,8 @@ class Decoder:
 
     def headers(self, files: Sequence[bytes]) -> list[Header | None]:
         """``None`` for all but ordinary 8-bit grey and colour JPEGs."""
-        sizes, facts = array("q", map(len, files)), _zeros(4 * len(files))
+        sizes = array("q", map(len, files))
+        facts = _zeros(4 * len(files))
         self._c.lp_headers(ctypes.c_int64(len(files)), _pointers(files), _numbers(sizes), _numbers(facts))
         rows = zip(files, facts[::4], facts[1::4], facts[2::4], facts[3::4], strict=True)
         return [Header(height, width, data[start:end]) if height else None for data, height, width, start, end in rows]
@@ -120,11 +121,13 @@ class Library:
                 swap, rows_back, columns_back = _TURNS[orientation]
                 if orientation != 1 or shrink != 1:
                     top, bottom, left, right = stored_box(view, size, orientation, shrink)
-                    height, width = bottom - top, right - left
+                    height = bottom - top
+                    width = right - left
                 if flips_first:
                     rows_back ^= mirror if swap else upside_down
                     columns_back ^= upside_down if swap else mirror
-                    mirror = upside_down = False
+                    mirror = False
+                    upside_down = False
                 order = (
                     self._vertical_first(width, height, *scaled)
                     if swap
@@ -139,20 +142,25 @@ class Library:
                     order,
                     ctypes.addressof(ctypes.c_char.from_buffer(out.data)),
                 )
-        tables, done = (array("q", images), array("q", packed)), _zeros(len(jobs))
-        count, portable = ctypes.c_int64(len(jobs)), ctypes.c_int64(self.portable)
+        tables = (array("q", images), array("q", packed))
+        done = _zeros(len(jobs))
+        count = ctypes.c_int64(len(jobs))
+        portable = ctypes.c_int64(self.portable)
         decode = None if self.decoder is None else self.decoder.decode_region
         self._c.lp_cut(count, _pointers(sources), *map(_numbers, tables), portable, decode, _numbers(done))
         return done
 
     def read(self, paths: Sequence[str], spans: Sequence[tuple[int, int]] | None = None) -> list[bytes | None]:
         """Whole local files, or the bytes from a start to a stop in each. ``None`` for a read that fails."""
-        count, names = ctypes.c_int64(len(paths)), _pointers([b"" if "\0" in p else os.fsencode(p) for p in paths])
+        count = ctypes.c_int64(len(paths))
+        names = _pointers([b"" if "\0" in p else os.fsencode(p) for p in paths])
         if spans is None:
-            starts, sizes = array("q", [-1]) * len(paths), _zeros(len(paths))
+            starts = array("q", [-1]) * len(paths)
+            sizes = _zeros(len(paths))
             self._c.lp_sizes(count, names, _numbers(sizes))
         else:
-            starts, sizes = array("q", [span[0] for span in spans]), array("q", [stop - start for start, stop in spans])
+            starts = array("q", [span[0] for span in spans])
+            sizes = array("q", [stop - start for start, stop in spans])
         buffers = [_new_bytes(None, max(0, size)) for _, size in zip(paths, sizes, strict=True)]
         self._c.lp_read(count, names, _numbers(starts), _numbers(sizes), _pointers(buffers))
         return [None if size < 0 else data for data, size in zip(buffers, sizes, strict=True)]
