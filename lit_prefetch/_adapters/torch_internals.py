@@ -199,8 +199,10 @@ class WorkerIterator:
         """Shutting down joins it, and it may wait for ever for the rest of a dead worker's message."""
         if hasattr(self._inner, "_pin_memory_thread"):
             self._inner._pin_memory_thread_done_event.set()
-            self._inner._pin_memory_thread = ended = threading.Thread()
-            ended.start()
+            # A thread with nothing to do, which can be joined at once.
+            stand_in = threading.Thread()
+            stand_in.start()
+            self._inner._pin_memory_thread = stand_in
 
     def shut_down(self) -> None:
         if any(worker.exitcode for worker in self._inner._workers):

@@ -3,7 +3,7 @@
 import difflib
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 Init = TypeVar("Init", bound=Callable[..., None])
@@ -19,21 +19,29 @@ FROM_DATALOADER = {
 }
 
 
+def _message(name: str, unknown: str, known: Iterable[str], hints: Mapping[str, str]) -> str:
+    message = f"{name} has no argument {unknown!r}"
+    if unknown in hints:
+        return f"{message}; {hints[unknown]}"
+    similar = difflib.get_close_matches(unknown, known, 1)
+    return f"{message}; did you mean {similar[0]}?" if similar else message
+
+
 def with_hints(public_name: str, hints: Mapping[str, str]) -> Callable[[Init], Init]:
+    """Decorate an ``__init__``. ``hints`` has the advice for each argument that users may expect it to take."""
+
     def decorate(init: Init) -> Init:
         signature = inspect.signature(init)
 
         @functools.wraps(init)
         def checked(*arguments: Any, **options: Any) -> None:
+            for name in options:
+                if name not in signature.parameters:
+                    raise TypeError(_message(public_name, name, signature.parameters, hints))
             try:
                 signature.bind(*arguments, **options)
             except TypeError as error:
-                message = f"{public_name}: {error}"
-                for name in [name for name in options if name not in signature.parameters][:1]:
-                    close = difflib.get_close_matches(name, signature.parameters, 1)
-                    hint = hints.get(name) or (close and f"did you mean {close[0]}?")
-                    message = f"{public_name} has no argument {name!r}" + (f"; {hint}" if hint else "")
-                raise TypeError(message) from None
+                raise TypeError(f"{public_name}: {error}") from None
             init(*arguments, **options)
 
         return cast(Init, checked)

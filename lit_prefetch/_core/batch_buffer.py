@@ -54,7 +54,8 @@ def as_image(value: Row | torch.Tensor) -> torch.Tensor:
 
 def whole_block(values: Sequence[object]) -> torch.Tensor | None:
     """The batch, if ``values`` are exactly the rows of one block."""
-    if not isinstance(first := values[0], Row) or len(values) != len(first.block.pixels):
+    first = values[0]
+    if not isinstance(first, Row) or len(values) != len(first.block.pixels):
         return None
     in_place = all(type(value) is Row and value == (first.block, number) for number, value in enumerate(values))
     return first.block.tensor() if in_place else None

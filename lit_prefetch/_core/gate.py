@@ -49,8 +49,9 @@ class _Gate:
         with self._changed:
             self._pausing.append(me)
             self._changed.notify_all()
-            while others := [since for who, since in self._working.items() if who not in self._pausing]:
-                left = max(others) + _PATIENCE - time.monotonic()
+            while True:
+                starts = [since for thread, since in self._working.items() if thread not in self._pausing]
+                left = max(starts) + _PATIENCE - time.monotonic() if starts else 0
                 if left <= 0:
                     break
                 self._changed.wait(left)

@@ -82,9 +82,11 @@ class Permutation:
     def _walk(self, start: int, stop: int) -> Indices:
         # The network permutes a power of four; applying it again to a value out of range ends in range.
         values = self._feistel(np.arange(start, stop, dtype=np.uint64))
-        while len(outside := np.flatnonzero(values >= self._size)):
+        while True:
+            outside = np.flatnonzero(values >= self._size)
+            if not len(outside):
+                return values.astype(np.int64)
             values[outside] = self._feistel(values[outside])
-        return values.astype(np.int64)
 
     def _feistel(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
         half = np.uint64(((self._size - 1).bit_length() + 1) // 2)
@@ -92,5 +94,7 @@ class Permutation:
         left = values >> half
         right = values & mask
         for turn in range(6):
-            left, right = right, left ^ (keys_at(key_at(self._key, turn), right) & mask)
+            mixed = left ^ (keys_at(key_at(self._key, turn), right) & mask)
+            left = right
+            right = mixed
         return np.asarray((left << half) | right, np.uint64)

@@ -77,8 +77,16 @@ def leaves(value: object, leaf: Callable[[Any], bool] | None = None) -> list[Any
     return found
 
 
+def _is_zipped(batch: list[Any] | tuple[Any, ...]) -> bool:
+    """Whether the batch looks like ``zip(*samples)``, with a sequence for each field and nothing stacked."""
+    first = batch[0]
+    if not all(isinstance(field, list | tuple) and len(field) == len(first) for field in batch):
+        return False
+    return bool(first) and (type(first) is tuple or getattr(first[0], "ndim", 0) == 3)
+
+
 def count_samples(batch: object) -> int:
-    """The length of the first array in ``batch``, or 1 if it has none."""
+    """Return the length of the first array in ``batch``, or 1 if it has none."""
     graphs = torch_geometric.graph_count(batch)
     if graphs is not None:
         return graphs
@@ -86,10 +94,7 @@ def count_samples(batch: object) -> int:
         first = next(iter(batch.values() if isinstance(batch, dict) else batch))
         if isinstance(first, torch.Tensor) and first.dim():  # The common case, without a walk.
             return first.size(0)
-        columns = isinstance(batch, list | tuple) and all(
-            isinstance(x, list | tuple) and len(x) == len(first) for x in batch
-        )
-        if columns and first and (type(first) is tuple or getattr(first[0], "ndim", 0) == 3):  # As zip(*samples) gives.
+        if not isinstance(batch, dict) and _is_zipped(batch):
             return len(first)
     for value in leaves(batch):
         if getattr(value, "ndim", 0):

@@ -105,13 +105,13 @@ class PrivateRandom(TorchFunctionMode):
     def __enter__(self) -> "PrivateRandom":
         self._outer = _thread.mode
         _thread.mode = self
-        _router.hold(+1)
+        _router.acquire()
         TorchFunctionMode.__enter__(self)
         return self
 
     def __exit__(self, *error: Any) -> None:
         TorchFunctionMode.__exit__(self, *error)
-        _router.hold(-1)
+        _router.release()
         _thread.mode = self._outer
 
 
@@ -130,12 +130,19 @@ class _Router:
         self._lock = threading.RLock()
         self._users = 0
 
-    def hold(self, change: int) -> None:
+    def acquire(self) -> None:
         with self._lock:
-            self._users += change
-            if self._users == (change > 0):
-                self._guard_accelerators(change > 0)
-            torch_internals.route_seeding(self if self._users else torch.default_generator)
+            self._users += 1
+            if self._users == 1:
+                self._guard_accelerators(True)
+            torch_internals.route_seeding(self)
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._guard_accelerators(False)
+                torch_internals.route_seeding(torch.default_generator)
 
     def _guard_accelerators(self, on: bool) -> None:
         """``torch.manual_seed`` seeds these too, and they are the model's."""

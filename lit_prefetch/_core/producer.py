@@ -58,9 +58,11 @@ class Producer(Iterator[T]):
         self._ready: deque[T] = deque()
         self._error: BaseException | None = None
         self._changed = threading.Condition()
+        # Whether some thread is inside the source.
         self._busy = False
         self._ended = False
         self._closed = False
+        # Whether the consumer waits for an item that the thread would otherwise not read.
         self._wanted = False
         self._thread: threading.Thread | None = None
         self._pid = os.getpid()
@@ -102,7 +104,8 @@ class Producer(Iterator[T]):
                     return self._ready.popleft()
                 if self._ended or self._closed:
                     break
-                inline = not self._busy and self._timeout is None and not (self._thread and self._may_read())
+                thread_may_read = self._thread is not None and self._may_read()
+                inline = not self._busy and not thread_may_read and self._timeout is None
                 if inline:
                     self._busy = True
             if inline:
@@ -150,18 +153,17 @@ class Producer(Iterator[T]):
     def _may_read(self) -> bool:
         return len(self._ready) < self._depth and self.produced < self._budget
 
+    def _is_done_waiting(self) -> bool:
+        thread_will_read = self._busy or self._wanted or self._may_read()
+        return bool(self._ready) or self._ended or self._closed or not thread_will_read
+
     def _wait(self) -> None:
         self.start()
         with gate.waiting(), self._changed:
             if self._timeout is not None and not self._ready and not self._busy:
                 self._wanted = True
                 self._changed.notify_all()
-            arrived = self._changed.wait_for(
-                lambda: (
-                    self._ready or self._ended or self._closed or not (self._busy or self._wanted or self._may_read())
-                ),
-                self._timeout,
-            )
+            arrived = self._changed.wait_for(self._is_done_waiting, self._timeout)
         if not arrived:
             raise TimeoutError(
                 f"{self.name} gave no batch for {self._timeout:g} s; check the source, or raise `timeout`"

@@ -42,7 +42,8 @@ def reachable(roots: Iterable[object], closed: Callable[[object], bool] = lambda
     waiting = deque(roots)
     seen = dict[int, object]()
     while waiting and len(seen) < _MOST_OBJECTS:
-        if id(value := waiting.popleft()) not in seen and not isinstance(value, _ENDS):
+        value = waiting.popleft()
+        if id(value) not in seen and not isinstance(value, _ENDS):
             seen[id(value)] = value
             yield value
             waiting.extend(() if closed(value) else _neighbours(value))

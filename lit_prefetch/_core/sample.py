@@ -85,7 +85,7 @@ def target_size() -> Size | None:
     return current.size
 
 
-def mark_phase(phase: str) -> None:
+def end_phase(phase: str) -> None:
     """Tell the profiler, if there is one, that this sample's ``phase`` has just ended."""
     if current.timer is not None:
         current.timer(phase)

@@ -48,8 +48,8 @@ class StageStats:
         return self.samples / self.seconds if self.seconds else 0.0
 
     def count_step(self, fill: float) -> None:
-        self.steps = self.steps + 1
-        self._fill = self._fill + fill
+        self.steps += 1
+        self._fill += fill
 
     def as_dict(self) -> dict[str, float]:
         names = (

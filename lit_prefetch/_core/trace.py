@@ -19,7 +19,7 @@ class Trace:
     def write(self, path: Path, rank: int) -> None:
         spans = list(self._spans)
         origin = min((start for _, _, start, _ in spans), default=0.0)
-        lanes = {lane: number for number, lane in enumerate(sorted({span[1] for span in spans}), 1)}
+        lanes = {lane: number for number, lane in enumerate(sorted({lane for _, lane, _, _ in spans}), 1)}
         events: list[dict[str, object]] = [
             {"ph": "M", "name": "thread_name", "pid": rank, "tid": number, "args": {"name": lane}}
             for lane, number in lanes.items()

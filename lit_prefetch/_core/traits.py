@@ -1,7 +1,7 @@
-"""What a class declares about its own code, and attributes that live on a part of their object.
+"""Traits, which a class declares about its own code; and attributes that are forwarded to a part of their object.
 
-``thread_safe`` says that several threads may call an object at once. ``known_code`` marks this package's own
-classes, which draw from the sample's generator alone and change only when an attribute is set.
+``THREAD_SAFE`` says that several threads may call an object at once. ``BUILT_IN`` is for this package's own classes,
+which draw from the sample's generator alone, and change only when an attribute is set.
 """
 
 import inspect
@@ -19,7 +19,7 @@ _NOT_RUN_BY_LOADERS = {"__init__", "__repr__", "__str__", "__getstate__", "__set
 
 
 @cache
-def _vouched_methods(kind: type, trait: str) -> frozenset[str] | None:
+def _covered_methods(kind: type, trait: str) -> frozenset[str] | None:
     """The methods that a declaration covers; ``None`` if there is none, or a subclass replaces one of them."""
     replaced: set[str] = set()
     for base in kind.__mro__:
@@ -36,7 +36,7 @@ def has_trait(thing: object, trait: str) -> bool:
     if thing is None:
         return True
     kind: type = type(thing)
-    methods = _vouched_methods(kind, trait)
+    methods = _covered_methods(kind, trait)
     return methods is not None and getattr(thing, trait) is True and methods.isdisjoint(getattr(thing, "__dict__", ()))
 
 
@@ -50,8 +50,13 @@ class TraitOf:
         self._trait = name
 
     def __get__(self, thing: object, owner: type | None = None) -> bool:
-        values = (getattr(thing, name, self) for name in self._parts)
-        return all(has_trait(part, self._trait) for v in values for part in (v if type(v) is list else [v]))
+        for name in self._parts:
+            # An attribute that is missing must not count as `None`, which has every trait.
+            value = getattr(thing, name, self)
+            parts = value if type(value) is list else [value]
+            if not all(has_trait(part, self._trait) for part in parts):
+                return False
+        return True
 
 
 class Forwarded(Generic[T]):

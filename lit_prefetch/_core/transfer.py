@@ -32,10 +32,16 @@ class Sent(NamedTuple):
     complete: bool = True
 
 
+def _default_device_type() -> str:
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
 def resolve_device(device: torch.device | str | int | None) -> torch.device:
     """``None`` is the current accelerator if there is one. A CUDA device always gets its index."""
     if device is None:
-        device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+        device = _default_device_type()
     chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if chosen.type == "cuda":
         if not torch.cuda.is_available():
@@ -122,10 +128,15 @@ def pin(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def pin_batch(batch: object) -> Any:
-    def custom(value: object) -> bool:
+    def pins_itself(value: object) -> bool:
         return not isinstance(value, torch.Tensor) and hasattr(value, "pin_memory")
 
-    return map_leaves(lambda v: pin(v) if _plain(v) else v.pin_memory() if custom(v) else v, batch, custom)
+    def pin_leaf(value: Any) -> Any:
+        if _plain(value):
+            return pin(value)
+        return value.pin_memory() if pins_itself(value) else value
+
+    return map_leaves(pin_leaf, batch, pins_itself)
 
 
 class Transfer:
@@ -135,13 +146,13 @@ class Transfer:
         self,
         device: torch.device,
         transform: Transform | None = None,
-        first: Transform | None = None,
+        unpack: Transform | None = None,
         stage: str = "train",
     ) -> None:
-        """``first`` runs before ``transform``, and draws nothing."""
+        """``unpack`` runs before ``transform``, and draws nothing."""
         self.device = device
         self.transform = transform
-        self._first = first
+        self._unpack = unpack
         self._stage = stage
         self._stream: torch.cuda.Stream | None = None
         self._unprotected: Any = None
@@ -185,10 +196,10 @@ class Transfer:
 
     @property
     def _transforms(self) -> bool:
-        return self.transform is not None or self._first is not None
+        return self.transform is not None or self._unpack is not None
 
     def _transformed(self, batch: object, seed: int) -> Any:
-        batch = batch if self._first is None else self._first(batch)
+        batch = batch if self._unpack is None else self._unpack(batch)
         return batch if self.transform is None else apply_transform(self.transform, batch, seed)
 
     def _send_on_stream(self, batch: object, seed: int) -> Sent:

@@ -4,6 +4,7 @@ They use the job's own process group: a second one, over gloo, fails to connect 
 """
 
 import uuid
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -17,7 +18,6 @@ _YES = 1 << 24
 class Collectives:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._name = ""
         self._votes = 0
 
     @property
@@ -34,7 +34,8 @@ class Collectives:
     def vote(self, yes: bool) -> tuple[bool, bool]:
         """Whether any rank says yes, and whether all do."""
         if self._device.type == "cpu":
-            dist.all_reduce(count := torch.tensor([int(yes)], device="cpu"))
+            count = torch.tensor([int(yes)], device="cpu")
+            dist.all_reduce(count)
             total = int(count.item())
         else:
             total = self._count_on_hosts(yes)
@@ -42,16 +43,23 @@ class Collectives:
 
     def _count_on_hosts(self, yes: bool) -> int:
         """Reading a sum from the device would make the host wait for all the work that it has queued there."""
-        self._name = self._name or self.gather(f"lit_prefetch/{uuid.uuid4()}")[0]
-        self._votes = self._votes + 1
+        self._votes += 1
         store = job_store()
-        key = f"{self._name}/{self._votes}"
-        ayes, voters = divmod(store.add(key, 1 + yes * _YES), _YES)
+        key = f"{self._vote_prefix}/{self._votes}"
+        # One counter holds two sums: the voters in its low bits, and the yes votes above them.
+        yes_votes, voters = divmod(store.add(key, 1 + _YES if yes else 1), _YES)
         if voters == dist.get_world_size():
-            store.set(f"{key}/sum", str(ayes))
-            for ending in ("", "/sum") if self._votes > 1 else ():  # Every rank has read the vote before this.
-                store.delete_key(f"{self._name}/{self._votes - 1}{ending}")
+            store.set(f"{key}/sum", str(yes_votes))
+            if self._votes > 1:  # Every rank has read the vote before this one.
+                previous = f"{self._vote_prefix}/{self._votes - 1}"
+                store.delete_key(previous)
+                store.delete_key(f"{previous}/sum")
         return int(store.get(f"{key}/sum"))
+
+    @cached_property
+    def _vote_prefix(self) -> str:
+        """The first use is a collective."""
+        return str(self.gather(f"lit_prefetch/{uuid.uuid4()}")[0])
 
     def first_proposal(self, topic: str, value: int) -> int:
         """The value of whichever rank asked first. It waits for no other."""

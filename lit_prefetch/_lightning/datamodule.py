@@ -153,8 +153,9 @@ class DataModuleBase:
         self.logs_waits = log
         Options.of(self)
         self.stats: dict[str, StageStats] = {}
-        self._settled_seed: int | None = None
-        self._settled_from = self.seed
+        # The seed that all ranks use, and the value of `seed` that it was chosen for.
+        self._agreed_seed: int | None = None
+        self._agreed_for = self.seed
         self._built: dict[str, tuple[Any, Any]] = {}
         if type(self).__init__ is DataModuleBase.__init__:  # A subclass has arguments of its own to save.
             self.hparams.update({name: getattr(self, name) for name in _SAVED})
@@ -172,7 +173,8 @@ class DataModuleBase:
         return super().__getattribute__(name)
 
     def _fitting(self) -> bool:
-        return (trainer := self._running()) is not None and trainer.state.fn == "fit"
+        trainer = self._running()
+        return trainer is not None and trainer.state.fn == "fit"
 
     def setup(self, stage: str | None = None) -> None:
         self._join()
@@ -193,7 +195,7 @@ class DataModuleBase:
         return self._loaders("predict")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, "seed": self._settled_seed}
+        return {"version": STATE_VERSION, "seed": self._agreed_seed}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict)
@@ -201,8 +203,8 @@ class DataModuleBase:
         if (seed := state_dict["seed"]) is not None:
             if self.seed not in (None, seed):
                 warnings.warn(f"resuming with the checkpoint's seed {seed}, not {self.seed}", stacklevel=2)
-            self._settled_seed = seed
-            self._settled_from = self.seed
+            self._agreed_seed = seed
+            self._agreed_for = self.seed
 
     def _running(self) -> "Trainer | None":
         trainer = self.trainer
@@ -215,15 +217,15 @@ class DataModuleBase:
             Session.join(trainer, self).use_datamodule(self.overlap_epochs)
 
     def _seed(self) -> int:
-        if self._settled_seed is None or self._settled_from != self.seed:
+        if self._agreed_seed is None or self._agreed_for != self.seed:
             seed = global_seed() if self.seed is None else self.seed
             seed = int(torch.randint(1 << 62, (), device="cpu")) if seed is None else seed
             # Even a given seed, as scripts often add the rank to theirs, and ranks must shuffle alike.
             trainer = self._running()
-            self._settled_seed = seed if trainer is None else trainer.strategy.broadcast(seed)
-            self._settled_from = self.seed
-        assert self._settled_seed is not None
-        return self._settled_seed
+            self._agreed_seed = seed if trainer is None else trainer.strategy.broadcast(seed)
+            self._agreed_for = self.seed
+        assert self._agreed_seed is not None
+        return self._agreed_seed
 
     def _split(self, name: str) -> Any:
         given = getattr(self, name)
@@ -240,19 +242,19 @@ class DataModuleBase:
         trainer = self._running()
         mixed = name == "train" and isinstance(self.sampler, Mixture)
 
-        def one(source: object, path: tuple[Any, ...]) -> Any:
-            loader = (
-                self._loader(name, source, mixed) if mixed or splits.is_dataset(source) else self._ready(name, source)
-            )
+        def bound_loader(source: object, path: tuple[Any, ...]) -> Any:
+            is_dataset = mixed or splits.is_dataset(source)
+            loader = self._loader(name, source, mixed) if is_dataset else self._ready(name, source)
             own_seed = derive(seed, *path) if path else seed
             source_of(loader).bind(Binding(seed=own_seed) if trainer is None else binding_of(trainer, seed=own_seed))
             return loader
 
-        if not mixed:
-            splits.check(name, split)
+        if mixed:
+            return bound_loader(split, ())
+        splits.check(name, split)
         if name != "train" and not isinstance(self.sampler, Mixture):
             check_classes(built for key, (_, built) in self._built.items() if key in ("train", name))
-        return one(split, ()) if mixed else splits.map_split(one, split)
+        return splits.map_split(bound_loader, split)
 
     def _loader(self, name: str, dataset: object, mixed: bool) -> Loader:
         training = name == "train"

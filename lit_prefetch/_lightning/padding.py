@@ -35,7 +35,9 @@ class Rollback:
 
     def apply(self) -> None:
         for metric in self._metrics():
-            for name, before in (self._states.get(id(metric)) or lightning_internals.metric_defaults(metric)).items():
+            # A metric that this step has made goes back to its defaults.
+            state = self._states.get(id(metric)) or lightning_internals.metric_defaults(metric)
+            for name, before in state.items():
                 now = getattr(metric, name)
                 if isinstance(before, torch.Tensor):
                     setattr(metric, name, before.to(now.device, copy=True))

@@ -141,6 +141,6 @@ def lines(by_rank: list[dict[str, StageStats]], changes: list[str], work: Sequen
     if replaced := sum(stats.replaced_samples for stats in trained.values()):
         text.append(f"  Bad samples replaced: {replaced}.")
     if retried := sum(stats.retried_reads for stats in trained.values()):
-        text.append(f"  Requests that were made again after a fault: {retried}.")
+        text.append(f"  Requests that were made again after a transient error: {retried}.")
     helps = changes[slowest] if share >= DATA_BOUND else "a faster step, as loading keeps up"
     return [*text, *work, f"  Most likely to help: {helps}."]

@@ -60,7 +60,7 @@ class Loader(EpochLoader):
         shuffle: Whether each epoch has a new order.
         sampler: One of ``lit_prefetch.samplers``, a torch sampler or batch sampler, or a function that makes one from
             the dataset.
-        batch_sampler: Its batches stay whole, and are dealt to the ranks in turn.
+        batch_sampler: Its batches stay whole, and go to the ranks in turn.
         num_workers: A number, or ``"auto"`` for this rank's share of the CPUs.
         collate_fn: The default is the dataset's own ``collate_fn``, or else torch's.
         pin_memory: Whether to pin batches, where there is a GPU.
@@ -129,11 +129,12 @@ class Loader(EpochLoader):
         check_workers(num_workers, worker_type, persistent_workers)
         if isinstance(dataset, str | bytes) or not any(hasattr(dataset, f"__{n}__") for n in _PROTOCOLS):
             raise TypeError(f"dataset must have __getitem__ or __iter__, but it is {dataset!r:.80}")
-        if bool(shuffle) + (sampler is not None) + (batch_sampler is not None) > 1:
+        orders_given = [bool(shuffle), sampler is not None, batch_sampler is not None]
+        if orders_given.count(True) > 1:
             raise ValueError("pass only one of shuffle, sampler and batch_sampler")
         if batch_sampler is not None and batch_size != 1:
             raise ValueError("a batch_sampler sets the batch size, so pass no batch_size beside it")
-        if dataset_parts.is_stream(dataset) and (shuffle or sampler is not None or batch_sampler is not None):
+        if dataset_parts.is_stream(dataset) and any(orders_given):
             raise ValueError(f"{type(dataset).__name__} is iterable and sets its own order: pass no sampler or shuffle")
         if batch_sampler is not None:
             order = as_sampler(batch_sampler, batches=True)
@@ -207,7 +208,7 @@ class Loader(EpochLoader):
 
     @property
     def num_workers(self) -> int:
-        """The number of workers, with ``"auto"`` settled."""
+        """The number of workers, with ``"auto"`` resolved."""
         return self._source.pool().count
 
     @num_workers.setter
@@ -217,7 +218,7 @@ class Loader(EpochLoader):
 
     @property
     def worker_type(self) -> str:
-        """``"thread"`` or ``"process"``, with ``"auto"`` settled."""
+        """``"thread"`` or ``"process"``, with ``"auto"`` resolved."""
         return self._source.pool().worker_type
 
     @worker_type.setter

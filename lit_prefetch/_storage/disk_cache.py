@@ -46,8 +46,10 @@ def derived(
     contents of ``source`` stay, for another job may be reading them.
     """
     name = Path(kind, f"{derive(source):016x}", f"{derive(*stamp):016x}")
-    if not rebuild and (warm := next((root / name for root in _candidates() if os.path.isfile(root / name)), None)):
-        return str(warm)
+    if not rebuild:
+        for root in _candidates():
+            if os.path.isfile(root / name):
+                return str(root / name)
     target = cache_folder() / name
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

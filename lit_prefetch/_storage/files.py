@@ -38,7 +38,7 @@ def for_rank(path: PathLike, rank: int) -> Path:
 
 
 def read(path: str, start: int = 0, stop: int | None = None) -> bytes:
-    """Of a local file."""
+    """Read a local file, or a part of it."""
     # No file object: each system call lets go of the GIL, and open() makes several.
     descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
     try:
@@ -46,7 +46,10 @@ def read(path: str, start: int = 0, stop: int | None = None) -> bytes:
         if start:
             os.lseek(descriptor, start, os.SEEK_SET)
         data = os.read(descriptor, max(0, size))
-        while len(data) < size and (more := os.read(descriptor, size - len(data))):
+        while len(data) < size:
+            more = os.read(descriptor, size - len(data))
+            if not more:
+                break
             data += more
         return data
     except IsADirectoryError:

@@ -1,5 +1,6 @@
 """``disk_cache=``: what was read from a remote store, kept on local disk within a budget."""
 
+import math
 import os
 import shutil
 import threading
@@ -19,11 +20,17 @@ _IDLE_SECONDS = 3600
 _BLOCK = 4096
 
 
+def _on_disk(size: int) -> int:
+    """Round up to whole blocks."""
+    return math.ceil(size / _BLOCK) * _BLOCK
+
+
 def _size(folder: Path) -> int:
     total = 0
     for path in folder.rglob("*"):
         with suppress(OSError):
-            total += -(-path.stat().st_size // _BLOCK) * _BLOCK if path.is_file() else 0
+            if path.is_file():
+                total += _on_disk(path.stat().st_size)
     return total
 
 
@@ -56,7 +63,7 @@ class KeptReads:
         target = self._path(key)
         partial = target.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
         try:
-            if not self._full and self._reserve(-(-(len(data) + 4) // _BLOCK) * _BLOCK):
+            if not self._full and self._reserve(_on_disk(len(data) + 4)):
                 target.parent.mkdir(parents=True, exist_ok=True)
                 partial.write_bytes(data + zlib.crc32(data).to_bytes(4, "little"))
                 partial.replace(target)
@@ -79,7 +86,8 @@ class KeptReads:
             if total + size > self._budget:
                 total -= self._evict_idle()
             self._full = total + size > self._budget
-            total_file.write_text(str(max(0, total) + size * (not self._full)))
+            total = max(0, total)
+            total_file.write_text(str(total if self._full else total + size))
         return not self._full
 
     def _evict_idle(self) -> int:

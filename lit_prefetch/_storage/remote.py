@@ -46,12 +46,14 @@ class Remote:
     def _locate(self, url: str) -> tuple[Any, str]:
         from fsspec.core import strip_protocol, url_to_fs
 
-        scheme, _, rest = (url := self.secrets.reveal(url)).rpartition("://")
+        url = self.secrets.reveal(url)
+        scheme, _, rest = url.rpartition("://")
         # A connection does not survive a fork. A chain such as `zip://a::s3://b` may name a file of its own.
         key = (os.getpid(), f"{scheme}://{rest if '://' in scheme else rest.partition('/')[0]}")
         if key not in self._systems:
             options = dict(self._options)
-            if is_s3 := scheme in ("s3", "s3a"):  # Retrying is ours, so that it is bounded and counted.
+            is_s3 = scheme in ("s3", "s3a")
+            if is_s3:  # Retrying is ours, so that it is bounded and counted.
                 ours = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
                 options["config_kwargs"] = ours | options.get("config_kwargs", {})
             system = url_to_fs(url, **{"skip_instance_cache": True, "use_listings_cache": False, **options})[0]
@@ -101,7 +103,8 @@ class Remote:
         found = dict[str, Entry]()
         for info in self._call("ls", url if not url.startswith("http") else url.rstrip("/") + "/", detail=True):
             # Some stores keep an empty object to mark a folder, and list it beside or inside that folder.
-            if (path := info["name"].rstrip("/")) != own and not path.endswith("_$folder$"):
+            path = info["name"].rstrip("/")
+            if path != own and not path.endswith("_$folder$"):
                 name = path.rpartition("/")[2]
                 is_folder = info["type"] == "directory" or info["name"].endswith("/")
                 if is_folder or name not in found:

@@ -1,12 +1,13 @@
 """``Store``: how one dataset reads, from local files and fsspec URLs alike. It forks and pickles freely."""
 
 import io
+import operator
 import os
 import stat
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import IO, Any, TypeVar
+from typing import IO, Any, NamedTuple, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -41,17 +42,34 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T], title: str) -> l
         pool.shutdown(cancel_futures=True)
 
 
+def _can_join(group: list[Span], span: Span) -> bool:
+    """Whether one request can read both the group and ``span``, which comes after it."""
+    path, start, stop = span
+    _, group_start, _ = group[0]
+    group_path, _, group_stop = group[-1]
+    if path != group_path or stop is None or group_stop is None:
+        return False
+    return 0 <= start - group_stop <= _GAP and stop - group_start <= _LONGEST_REQUEST
+
+
 def _neighbours(spans: Iterable[Span]) -> list[list[Span]]:
+    """Group the spans that one request can read."""
     groups: list[list[Span]] = []
-    for span in sorted(set(spans), key=lambda span: span[:2]):
-        (path, start, stop) = span
-        last = groups[-1][-1] if groups else ("", 0, None)
-        near = path == last[0] and stop is not None and last[2] is not None and 0 <= start - last[2] <= _GAP
-        if near and (stop or 0) - groups[-1][0][1] <= _LONGEST_REQUEST:
+    by_path_and_start = operator.itemgetter(0, 1)
+    for span in sorted(set(spans), key=by_path_and_start):
+        if groups and _can_join(groups[-1], span):
             groups[-1].append(span)
         else:
             groups.append([span])
     return groups
+
+
+class _Requests(NamedTuple):
+    """The reads that one process has started early."""
+
+    process: int
+    threads: ThreadPoolExecutor
+    in_flight: dict[Span, Future[dict[Span, bytes]]]
 
 
 class _RemoteFile(io.RawIOBase):
@@ -72,7 +90,7 @@ class _RemoteFile(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         data = self._read(self._at, min(self._size, self._at + min(len(buffer), _LONGEST_REQUEST)))
         buffer[: len(data)] = data
-        self._at = self._at + len(data)
+        self._at += len(data)
         return len(data)
 
 
@@ -93,10 +111,10 @@ class Store:
         self._seen = 0
         self._lock = threading.Lock()
         self._name = ""
-        self._workers: tuple[int, ThreadPoolExecutor, dict[Span, Future[dict[Span, bytes]]]] | None = None
+        self._requests: _Requests | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_workers": None, "_lock": None}
+        return {**vars(self), "_requests": None, "_lock": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _lock=threading.Lock())
@@ -121,8 +139,10 @@ class Store:
             return (
                 None if stat.S_ISDIR(status.st_mode) else (status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")
             )
-        if path not in self._stamps and (found := self._remote.stamp(path)) is not None:
-            self._stamps[path] = found
+        if path not in self._stamps:
+            found = self._remote.stamp(path)
+            if found is not None:
+                self._stamps[path] = found
         return self._stamps.get(path)
 
     def stamp(self, path: str) -> tuple[int, str]:
@@ -138,7 +158,8 @@ class Store:
         if not files.is_url(folder):
             with os.scandir(folder) as entries:
                 return sorted(Entry(entry.name, entry.is_dir()) for entry in entries)
-        self._note(folder, found := self._remote.list(folder))
+        found = self._remote.list(folder)
+        self._note(folder, found)
         return found
 
     def open(self, path: str, buffer: int = _LONGEST_REQUEST) -> IO[bytes]:
@@ -151,45 +172,62 @@ class Store:
     def write(self, path: str, data: bytes) -> None:
         if files.is_url(path):
             return self._remote.write(path, data)
-        with open(partial := f"{path}.partial", "wb") as file:
+        partial = f"{path}.partial"
+        with open(partial, "wb") as file:
             file.write(data)
         os.replace(partial, path)
 
     def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
         if not files.is_url(path):
             return files.read(path, start, stop)
-        coming = self._in_flight().pop(span := (path, start, stop), None)
-        return (self._fetch([span]) if coming is None else coming.result())[span]
+        span = (path, start, stop)
+        started = self._own_requests().in_flight.pop(span, None)
+        found = self._fetch([span]) if started is None else started.result()
+        return found[span]
 
     def read_ahead(self, spans: Iterable[Span]) -> None:
         """Start the remote ones among these reads, for ``read`` to pick up."""
-        coming = self._in_flight()
-        for group in _neighbours(span for span in spans if files.is_url(span[0]) and span not in coming):
-            assert self._workers is not None
-            coming.update(dict.fromkeys(group, self._workers[1].submit(self._fetch, group)))
-        for span in tuple(coming)[:-_MOST_AHEAD] if len(coming) > _MOST_AHEAD else ():  # Of passes that were left.
-            coming.pop(span, None)
+        _, threads, in_flight = self._own_requests()
+        remote = [(path, start, stop) for path, start, stop in spans if files.is_url(path)]
+        for group in _neighbours(span for span in remote if span not in in_flight):
+            in_flight.update(dict.fromkeys(group, threads.submit(self._fetch, group)))
+        if len(in_flight) > _MOST_AHEAD:  # The oldest are of passes that were abandoned.
+            for span in tuple(in_flight)[:-_MOST_AHEAD]:
+                in_flight.pop(span, None)
 
-    def _in_flight(self) -> dict[Span, Future[dict[Span, bytes]]]:
-        if self._workers is None or self._workers[0] != os.getpid():
-            self._workers = (os.getpid(), ThreadPoolExecutor(CONNECTIONS, "storage read"), {})
-        return self._workers[2]
+    def _own_requests(self) -> _Requests:
+        """Threads do not survive a fork, so each process starts its own."""
+        if self._requests is None or self._requests.process != os.getpid():
+            self._requests = _Requests(os.getpid(), ThreadPoolExecutor(CONNECTIONS, "storage read"), {})
+        return self._requests
 
     def _key(self, span: Span) -> str:
-        return digest(os.fsencode(repr((span, self._stamps.get(span[0], self._seen)))), size=16)
+        path, _, _ = span
+        return digest(os.fsencode(repr((span, self._stamps.get(path, self._seen)))), size=16)
 
     def _fetch(self, group: Sequence[Span]) -> dict[Span, bytes]:
+        """Read neighbouring spans: from the disk cache, and the rest in one request."""
         if self._budget is not None and self._kept is None:
             self._kept = KeptReads(self._budget, self._name or "records")
         kept = self._kept
-        found = {span: data for span in group if kept and (data := kept.get(self._key(span))) is not None}
-        if missing := [span for span in group if span not in found]:
-            path, first, _ = missing[0]
-            block = self._remote.read(path, first, missing[-1][2])
-            for span in missing:
-                found[span] = block[span[1] - first : None if span[2] is None else span[2] - first]
-                if kept is not None:
-                    kept.put(self._key(span), found[span])
+        found = {}
+        missing = []
+        for span in group:
+            data = None if kept is None else kept.get(self._key(span))
+            if data is None:
+                missing.append(span)
+            else:
+                found[span] = data
+        if not missing:
+            return found
+        path, block_start, _ = missing[0]
+        _, _, block_stop = missing[-1]
+        block = self._remote.read(path, block_start, block_stop)
+        for span in missing:
+            _, start, stop = span
+            found[span] = block[start - block_start : None if stop is None else stop - block_start]
+            if kept is not None:
+                kept.put(self._key(span), found[span])
         return found
 
 

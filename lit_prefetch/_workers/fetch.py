@@ -13,7 +13,7 @@ from lit_prefetch._core.batch_buffer import BatchBuffer
 from lit_prefetch._core.batch_reader import PartialBatch
 from lit_prefetch._core.errors import explain
 from lit_prefetch._core.keys import derive
-from lit_prefetch._core.sample import current, mark_phase, restored
+from lit_prefetch._core.sample import current, end_phase, restored
 from lit_prefetch._storage.retrying import StorageError, retried
 from lit_prefetch._workers.collate import collate
 from lit_prefetch._workers.entry import DatasetEntry
@@ -128,7 +128,7 @@ class Fetcher:
             return LoadedBatch(batch.collated, batch.indices)
         key = batch.key if job.entry.collate_fn is None else derive(batch.key, "collate")
         data = self.collate(job.entry, batch.samples, key, batch.position, batch.indices, job.packer)
-        mark_phase("collate")
+        end_phase("collate")
         replaced = [sample for row in sorted(job.replaced) for sample in job.replaced[row]]
         return LoadedBatch(data, batch.indices, replaced, retried.take())
 
@@ -194,7 +194,7 @@ def _load_row(job: Job, row: int, seed_sample: SeedSample) -> None:
             job.replaced.setdefault(row, []).append(ReplacedSample(job.task.batch.source, index, f"{error} ({name})"))
         else:
             batch.indices[row] = index
-            mark_phase("transform")
+            end_phase("transform")
             return
         index = derive(batch.key, "replace", batch.position + row, attempt) % len(dataset)
 

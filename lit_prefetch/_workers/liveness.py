@@ -49,7 +49,8 @@ class _Results:
     def __init__(self, results: Any, check: Callable[[], None]) -> None:
         self._results = results
         self._check = check
-        if os.name == "posix" and (pipe := getattr(results, "_reader", None)) is not None:
+        pipe = getattr(results, "_reader", None)
+        if os.name == "posix" and pipe is not None:
             os.set_blocking(pipe.fileno(), False)
             pipe._recv = partial(type(pipe)._recv, weakref.proxy(pipe), read=partial(_read, check))
 
@@ -83,5 +84,6 @@ def watch(iterator: object, error: type[BaseException] = RuntimeError) -> None:
             WorkerIterator(owner).abandon_pin_thread()
             raise error(message)
 
-    if not isinstance((inside := WorkerIterator(iterator)).results, _Results):
+    inside = WorkerIterator(iterator)
+    if not isinstance(inside.results, _Results):
         inside.replace_results(_Results(inside.results, check))

@@ -33,7 +33,7 @@ class _Died(BaseException):
     """Passes torch's ``except Exception``, which takes a lock that the dead worker may hold."""
 
 
-class _Failure:
+class _PickledError:
     def __init__(self, error: BaseException) -> None:
         self._trace = "".join(traceback.format_exception(error))
         try:
@@ -44,7 +44,7 @@ class _Failure:
         if not intact:
             self._pickled = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
 
-    def arrive(self) -> Failure:
+    def unpickle(self) -> Failure:
         error = pickle.loads(self._pickled)
         error.__cause__ = WorkerTraceback(f"in a worker process:\n{self._trace}")
         if not isinstance(error, Exception):
@@ -64,7 +64,7 @@ class _Pickled:
         return pickle.loads, (self._data,)
 
 
-class _Tasks(Dataset[Any]):
+class _TaskDataset(Dataset[Any]):
     """To the DataLoader this is a dataset, and each task is an index."""
 
     def __init__(self, handle: Callable[[Any], Any], dataset: object, init: Callable[[int], None] | None) -> None:
@@ -86,10 +86,10 @@ class _Tasks(Dataset[Any]):
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            return _Failure(error)
+            return _PickledError(error)
 
 
-class _Supply:
+class _TaskSampler:
     """The DataLoader's sampler: the tasks of the pass that has it now."""
 
     tasks: Iterator[Any] = iter(())
@@ -113,9 +113,12 @@ def _start_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
 
 def _own_file_positions() -> None:
     """A forked worker shares the position of each open file with all the others, and so would read wrong bytes."""
-    for name in os.listdir(_OPEN_FILES) if os.path.isdir(_OPEN_FILES) else ():
+    if not os.path.isdir(_OPEN_FILES):
+        return
+    for name in os.listdir(_OPEN_FILES):
         with suppress(OSError):
-            status = os.fstat(number := int(name))
+            number = int(name)
+            status = os.fstat(number)
             link = f"{_OPEN_FILES}/{name}"
             if stat.S_ISREG(status.st_mode) and not os.lstat(link).st_mode & stat.S_IWUSR:  # Opened to read only.
                 position = os.lseek(number, 0, os.SEEK_CUR)
@@ -143,7 +146,7 @@ class ProcessWorkers:
         **options: Any,
     ) -> None:
         self.count = count
-        self._tasks = _Tasks(handle, dataset, init)
+        self._tasks = _TaskDataset(handle, dataset, init)
         self._persistent = persistent
         self._options = options
         self._idle: list[DataLoader[Any]] = []
@@ -156,21 +159,21 @@ class ProcessWorkers:
         return started(self._run(tasks, timeout, seed))
 
     def close(self) -> None:
-        for loader in list(self._all) if self._pid == os.getpid() else []:
-            self._shut(loader)
+        for loader in list(self._all):
+            self._shut_down(loader)
 
     def retire(self) -> None:
         self._persistent = False
-        for loader in list(self._idle) if self._pid == os.getpid() else []:
-            self._shut(loader)
+        for loader in list(self._idle):
+            self._shut_down(loader)
 
     def _run(self, tasks: Iterator[Any], timeout: float | None, seed: int) -> Iterator[Any]:
         loader = self._free_loader(timeout, seed)
         reusable = False
         try:
-            supply: Any = loader.sampler
+            sampler: Any = loader.sampler
             issued = itertools.count()
-            supply.tasks = (task for task, _ in zip(tasks, issued, strict=False))
+            sampler.tasks = (task for task, _ in zip(tasks, issued, strict=False))
             with gate.paused() if persistent_iterator(loader) is None else gate.waiting():
                 results = _start_iterator(loader)
                 WorkerIterator(results).silence_sigchld()
@@ -186,7 +189,7 @@ class ProcessWorkers:
                 reusable = True
                 if result is _END:
                     return
-                yield result.arrive() if isinstance(result, _Failure) else result
+                yield result.unpickle() if isinstance(result, _PickledError) else result
         except _Died as died:
             raise RuntimeError(*died.args) from None
         finally:
@@ -194,25 +197,27 @@ class ProcessWorkers:
                 keep = reusable and self._persistent and not self._idle and loader in self._all
                 if keep:
                     self._idle.append(loader)
-            if not keep and self._pid == os.getpid():
-                self._shut(loader)
+            if not keep:
+                self._shut_down(loader)
 
     def _free_loader(self, timeout: float | None, seed: int) -> DataLoader[Any]:
         with self._lock:
             if not self._idle:
                 return self._new(timeout, seed)
             loader = self._idle.pop()
-        if (workers := persistent_iterator(loader)) is None or (death := liveness.death(workers)) is None:
+        workers = persistent_iterator(loader)
+        death = None if workers is None else liveness.death(workers)
+        if death is None:
             return loader
         log.warning("lit_prefetch: between two passes %s. New workers take over, and no batch is lost.", death)
-        self._shut(loader)
+        self._shut_down(loader)
         return self._free_loader(timeout, seed)
 
     def _new(self, timeout: float | None, seed: int) -> DataLoader[Any]:
         loader = DataLoader(
             self._tasks,
             batch_size=None,
-            sampler=_Supply(),
+            sampler=_TaskSampler(),
             num_workers=self.count,
             collate_fn=_unchanged,
             worker_init_fn=_start,
@@ -224,7 +229,9 @@ class ProcessWorkers:
         self._all.append(loader)
         return loader
 
-    def _shut(self, loader: DataLoader[Any]) -> None:
+    def _shut_down(self, loader: DataLoader[Any]) -> None:
+        if self._pid != os.getpid():  # This is a forked copy, and the workers are its parent's.
+            return
         with self._lock:
             self._all = [other for other in self._all if other is not loader]
             self._idle = [other for other in self._idle if other is not loader]

@@ -103,8 +103,8 @@ class _Growth:
         if batch.threads != threads:  # Begun before the last doubling.
             self.restart()
             return False
-        self._rows = self._rows + batch.rows
-        self._seconds = self._seconds + batch.seconds
+        self._rows += batch.rows
+        self._seconds += batch.seconds
         self._waited += waited
         elapsed = time.perf_counter() - self._since
         if elapsed < 0.1:
@@ -151,7 +151,10 @@ class ThreadWorkers:
         self._passes += 1
         try:
             while True:
-                while self._has_room(pending) and (task := next(tasks, None)) is not None:
+                while self._has_room(pending):
+                    task = next(tasks, None)
+                    if task is None:
+                        break
                     fewest_rows = self._fewest_rows(task, costs[task.batch.source], is_awaited=not pending)
                     pending.append(_Batch(self._fetcher, task, self.count, ambient, fewest_rows))
                     for rows in pending[-1].pieces:

@@ -22,7 +22,7 @@ from lit_prefetch.app.overrides import help_text, tidied, wrong_key
 _FLAGS_WITH_A_VALUE = (
     "--cfg -c --package -p --config-path -cp --config-name -cn --config-dir -cd --experimental-rerun".split()
 )
-# Where a plain ValueError or the like is a check of what the user gave, and not a fault in the user's code.
+# Where a plain ValueError or the like is a check of what the user gave, and not a bug in the user's code.
 _CHECKERS = ("lit_prefetch", "lightning", "fsspec", "hydra", "omegaconf")
 # About Lightning's own code, or about a choice that the config has made.
 _IDLE_WARNINGS = ("LeafSpec", "`tensorboardX` has been removed", "is smaller than the logging interval")
@@ -90,8 +90,10 @@ def main() -> None:
         return print(f"lit-prefetch {__version__}")
     if {"--help", "-h"} & set(sys.argv):
         print(help_text())
-    elif not any(argument.startswith("-") for argument in sys.argv[1:]) and (advice := wrong_key(sys.argv[1:])):
-        sys.exit(f"lit-prefetch: {advice}")
+    elif not any(argument.startswith("-") for argument in sys.argv[1:]):
+        advice = wrong_key(sys.argv[1:])
+        if advice:
+            sys.exit(f"lit-prefetch: {advice}")
     if os.getcwd() not in sys.path:  # So that a _target_ can name a module in the working directory.
         sys.path.append(os.getcwd())
     # Hydra gives argparse a lazy object as a help text, which Python 3.14 checks at once.

@@ -54,7 +54,8 @@ def _datamodule(splits: Callable[[], tuple[Any, Any]], options: dict[str, Any], 
     """The built-in train and val splits, unless the config has a user's own train set."""
     sampler = _sampler(options.pop("sampler", None))
     options = _build(options)
-    given = {name: split for name in _SPLITS if (split := options.pop(name, None)) is not None}
+    configured = {name: options.pop(name, None) for name in _SPLITS}
+    given = {name: split for name, split in configured.items() if split is not None}
     if "train" not in given:
         built = dict(zip(_SPLITS, splits(), strict=False))
         if normalize:
@@ -97,7 +98,8 @@ def _divided(train: Any, for_val: Callable[[], Any], fraction: float) -> tuple[A
         raise ValueError("data.val_fraction needs one column of labels; set data.val_table")
     if not train.classes:  # Unlabelled, so all of it is there to be predicted.
         return train, for_val()
-    if not (held := _held_out(train.targets, fraction)).any():
+    held = _held_out(train.targets, fraction)
+    if not held.any():
         return train, None
     rows: Any = np.arange(len(train))
     return Subset(train, rows[~held]), Subset(for_val(), rows[held])
@@ -107,7 +109,8 @@ def _folders(
     root: str, fraction: float, train_crop: Crop, val_crop: Crop, cache: int | str | None, **storage: Any
 ) -> tuple[Any, Any]:
     store = Store(*(storage[key] for key in ("storage_options", "retries", "read_timeout") if storage))
-    inside = subfolders(store, root := files.absolute(root))
+    root = files.absolute(root)
+    inside = subfolders(store, root)
     val_root = next((files.join(root, name) for name in ("val", "valid", "validation") if name in inside), None)
     train_root = files.join(root, "train") if "train" in inside else root
     if "train" in inside and not subfolders(store, train_root):  # The class of that name, as in CIFAR-100.

@@ -92,7 +92,12 @@ class ConvNet(LightningModule):
         self._evaluate(batch, "test")
 
     def predict_step(self, batch: Any) -> torch.Tensor:
-        images = batch["image"] if isinstance(batch, Mapping) else batch if torch.is_tensor(batch) else batch[0]
+        if isinstance(batch, Mapping):
+            images = batch["image"]
+        elif torch.is_tensor(batch):
+            images = batch
+        else:
+            images = batch[0]
         logits = self.forward(images)
         self.scores.append(logits.float().softmax(1).amax(1).cpu())
         return logits.argmax(1)

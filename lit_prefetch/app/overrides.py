@@ -89,8 +89,10 @@ def wrong_key(overrides: list[str]) -> str | None:
             compose("config", overrides)
     except HydraException as error:
         if found := re.match(r"Could not override '([\w.]+)'\.\nTo append", str(error)):
-            is_open = found[1].count(".") > 1 or found[1].startswith(("trainer.", "model.", "sampler."))
-            return _advice(found[1]) + f" (A new argument takes a plus: +{found[1]}=...)" * is_open
+            key = found[1]
+            if key.count(".") > 1 or key.startswith(("trainer.", "model.", "sampler.")):
+                return f"{_advice(key)} (A new argument takes a plus: +{key}=...)"
+            return _advice(key)
     return None
 
 

@@ -18,7 +18,7 @@ def _draw(shape: str, rng: np.random.Generator) -> Image.Image:
     image = Image.fromarray((rng.integers(0, 70, 3) + rng.integers(0, 40, (_SIDE, _SIDE, 3))).astype(np.uint8))
     pen = ImageDraw.Draw(image)
     colour = tuple(rng.integers(140, 256, 3).tolist())
-    (x, y) = rng.integers(26, 39, 2).tolist()
+    x, y = rng.integers(26, 39, 2).tolist()
     radius = int(rng.integers(12, 20))
     left = x - radius
     top = y - radius

@@ -59,7 +59,8 @@ class _Records(TFRecordImages):
         size = encoded.size
         if isinstance(crop, Crop) and not encoded.is_plain_jpeg():
             # DALI drops alpha, reads no GIF and names no record in an error. So it gets our pixels.
-            Image.fromarray(upright(encoded.decode().pixels, encoded.orientation)).save(file := io.BytesIO(), "BMP")
+            file = io.BytesIO()
+            Image.fromarray(upright(encoded.decode().pixels, encoded.orientation)).save(file, "BMP")
             data = file.getvalue()
         view = crop.views(size)[0] if isinstance(crop, Crop) else View(0, 0, *size, size, size)
         sizes = np.array([view.scaled, view.window, view.size], np.float32)

@@ -35,7 +35,8 @@ class BuiltIn(Dataset[Any], ABC):
 
 
 def checked_index(index: int, size: int) -> int:
-    if not -size <= (number := operator.index(index)) < size:
+    number = operator.index(index)
+    if not -size <= number < size:
         raise IndexError(f"index {index} is out of range for {size} samples")
     return number % size
 
@@ -49,5 +50,9 @@ class Parts:
 
     def locate(self, indices: Iterable[int]) -> list[tuple[int, int]]:
         """Each index as a file's number, and the record's number in that file."""
-        checked = (checked_index(index, self.total) for index in indices)
-        return [(part := bisect.bisect_right(self._firsts, index) - 1, index - self._firsts[part]) for index in checked]
+        places = []
+        for index in indices:
+            number = checked_index(index, self.total)
+            part = bisect.bisect_right(self._firsts, number) - 1
+            places.append((part, number - self._firsts[part]))
+        return places

@@ -69,7 +69,7 @@ class ImageFolder(ImageRecords):
         cache: A memory budget for decoded images, such as ``"8GB"``.
         classes: The class names to number by, so that a split which lacks a class keeps the labels.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
-        retries: How often a request is made again after a passing fault, with pauses from 0.1 s up to 10 s.
+        retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.
         read_timeout: Seconds after which a request counts as stalled, and is made again.
         disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """
@@ -106,7 +106,8 @@ class ImageFolder(ImageRecords):
             else [-1] * len(names)
         )
         super().__init__(PathRecords(store, root, names, np.asarray(labels, np.int64)), transform, cache=cache)
-        if classes is None and (empty := [folders[n] for n in np.setdiff1d(range(len(folders)), self.targets)]):
+        empty = [name for name, images in zip(folders, found, strict=True) if not images]
+        if classes is None and empty:
             warnings.warn(
                 f"{root} has the folders {empty}, which hold no images but count as classes and shift the labels; "
                 "remove them, or confirm them with classes=",

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from lit_prefetch._core.batch_buffer import BatchBuffer, Block, Row
 from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.sample import Size, enter_sample, mark_phase
+from lit_prefetch._core.sample import Size, end_phase, enter_sample
 from lit_prefetch._storage.retrying import StorageError
 from lit_prefetch._storage.secrets import shown
 from lit_prefetch.datasets.base import Transform, checked_index
@@ -76,7 +76,7 @@ class ImageReader:
             data = bytes(source)
         else:
             raise TypeError(f"record {index} must hold an image file's bytes or path, not {type(source).__name__}")
-        mark_phase("read")
+        end_phase("read")
         return Encoded(data, name), label
 
     def prefetch(self, indices: Sequence[int]) -> None:
@@ -138,7 +138,7 @@ class ImageReader:
             rows = [Row(block, row) for block in blocks] if has_several_views else Row(blocks[0], row)
             samples.append(self._make_sample(rows, label))
         cut(cuts)
-        mark_phase("decode")
+        end_phase("decode")
         return samples
 
     def _images(self, indices: list[int]) -> Iterator[tuple[Encoded | Decoded, int, Any]]:
@@ -149,7 +149,7 @@ class ImageReader:
         spans = [(source, 0, None) for source, _ in records if isinstance(source, str)]
         from_paths = iter(read_many(self.records.store, spans))
         files = [next(from_paths) if isinstance(source, str) else cast(bytes, source) for source, _ in records]
-        mark_phase("read")
+        end_phase("read")
         misses = zip(files, read_headers(files) if files else (), records, strict=True)
         hit_indices = [index for index, hit in zip(indices, hits, strict=True) if hit is not None]
         hit_labels = iter(self.records.labels(hit_indices))

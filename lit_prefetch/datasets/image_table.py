@@ -14,7 +14,7 @@ from lit_prefetch.datasets import tables
 from lit_prefetch.datasets.attributes import RecordsSetting
 from lit_prefetch.datasets.base import Transform
 from lit_prefetch.datasets.image_records import ImageRecords
-from lit_prefetch.datasets.labels import numbered
+from lit_prefetch.datasets.labels import column_names, numbered
 from lit_prefetch.datasets.path_records import PathRecords
 
 _ROUNDED_ID = re.compile(r"\d[.,]\d+E\+\d+")
@@ -46,7 +46,7 @@ class ImageTable(ImageRecords):
         encoding: For text files that are neither UTF-8 nor UTF-16.
         cache: A memory budget for decoded images, such as ``"8GB"``.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
-        retries: How often a request is made again after a passing fault, with pauses from 0.1 s up to 10 s.
+        retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.
         read_timeout: Seconds after which a request counts as stalled, and is made again.
         disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """
@@ -72,9 +72,10 @@ class ImageTable(ImageRecords):
         disk_cache: int | str | None = None,
     ) -> None:
         store = Store(storage_options, retries, read_timeout, disk_cache)
-        wanted = {"path": [path], "label": [] if label is None else [label] if isinstance(label, str) else list(label)}
+        wanted = {"path": [path], "label": column_names(label)}
         if isinstance(table, str | os.PathLike):
-            store.note_listing(file := store.path(table))
+            file = store.path(table)
+            store.note_listing(file)
             found = tables.of_file(store, file, wanted, encoding)
             root = root or os.path.dirname(file.partition("?")[0])
         elif hasattr(table, "columns"):

@@ -98,7 +98,7 @@ class IndexFile(ImageRecords):
         header: Whether the first line is a header. By default it is one if it names the fields.
         cache: A memory budget for decoded images, such as ``"8GB"``.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
-        retries: How often a request is made again after a passing fault, with pauses from 0.1 s up to 10 s.
+        retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.
         read_timeout: Seconds after which a request counts as stalled, and is made again.
         disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """

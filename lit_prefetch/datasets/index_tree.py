@@ -52,7 +52,8 @@ def _leaves(
     else:
         children = listed_names(store, path, options.encoding)
     for name, where in children:
-        if not isinstance(name, str) or not store.find(child := store.path(files.beside(path, name))):
+        child = store.path(files.beside(path, name)) if isinstance(name, str) else None
+        if child is None or not store.find(child):
             raise FileNotFoundError(f"{where}: there is no file {name!r} beside it; check the name and index_level")
         yield from _leaves(store, child, level - 1, (*above, real), options)
 

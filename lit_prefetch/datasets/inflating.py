@@ -21,13 +21,16 @@ def _inflate(store: Store, path: str, target: IO[bytes], limit: int) -> None:
                     block = inflater.decompress(data, _BLOCK)
                 except zlib.error as error:
                     raise DataError(f"{path} is damaged near inflated offset {written} ({error})") from None
-                if (written := written + len(block)) > limit:
+                written = written + len(block)
+                if written > limit:
                     raise DataError(f"{path} inflates to more than {limit:,} bytes; raise max_inflated")
                 target.write(block)
                 if inflater.eof:  # gzip files that were joined have several members.
                     data = inflater.unused_data
                     inflater = None
-                elif not (data := inflater.unconsumed_tail) and len(block) < _BLOCK:
+                    continue
+                data = inflater.unconsumed_tail
+                if not data and len(block) < _BLOCK:
                     break
     if inflater is not None:
         raise DataError(f"{path} is cut short at inflated offset {written}")

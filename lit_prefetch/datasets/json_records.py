@@ -32,7 +32,7 @@ def store_records(store: Store, path: str, records: Iterable[tuple[str, object]]
     dialect = Dialect(options.delimiter or ",", False, tuple(range(len(fields))), len(fields))
     starts = array("Q")
     lengths = array("I")
-    marks = array("I")
+    crcs = array("I")
     lines = io.BytesIO()
     for where, record in records:
         if isinstance(record, str):
@@ -45,15 +45,16 @@ def store_records(store: Store, path: str, records: Iterable[tuple[str, object]]
         elif isinstance(record, list) and len(record) == len(fields):
             values = record
         else:
-            raise DataError(f"{where}: {record!r:.80} does not hold {', '.join(fields)}; mend it, or pass fields=")
+            raise DataError(f"{where}: {record!r:.80} does not hold {', '.join(fields)}; fix it, or pass fields=")
         for field, value in zip(fields, values, strict=True):
             if (field == options.path_field and value in (None, "")) or (field == "prompt" and value is None):
                 raise DataError(f"{where}: {field} is {json.dumps(value)}; fill it in, or remove the record")
         starts.append(lines.tell())
-        marks.append(zlib.crc32(line := json.dumps(values).encode()))
+        line = json.dumps(values).encode()
+        crcs.append(zlib.crc32(line))
         lengths.append(lines.write(line + b"\n") - 1)
     checksum = zlib.crc32(lines.getbuffer())
     readable = disk_cache.derived(
         path, store.stamp(path), f"records-v1/{checksum:08x}", lambda file: file.write(lines.getbuffer())
     )
-    return RecordFile(path, readable, compact(starts), compact(lengths), np.array(marks, np.uint32), checksum, None)
+    return RecordFile(path, readable, compact(starts), compact(lengths), np.array(crcs, np.uint32), checksum, None)

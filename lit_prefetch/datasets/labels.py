@@ -21,12 +21,24 @@ _LARGEST_LABEL = 1 << 20
 def _value(cell: object) -> int | float | str | None:
     """The same for 3, 3.0 and "3.0". ``None`` for an empty cell."""
     if isinstance(cell, str):
-        if not _NUMBER.fullmatch(cell := cell.strip()):
+        cell = cell.strip()
+        if not _NUMBER.fullmatch(cell):
             return cell or None
         cell = int(cell) if cell.lstrip("+-").isdigit() else float(cell)
     if isinstance(cell, float):
-        return None if math.isnan(cell) else int(cell) if cell.is_integer() else cell
-    return int(cell) if isinstance(cell, int | np.integer) else None if cell is None else str(cell)
+        if math.isnan(cell):
+            return None
+        return int(cell) if cell.is_integer() else cell
+    if isinstance(cell, int | np.integer):
+        return int(cell)
+    return None if cell is None else str(cell)
+
+
+def column_names(given: str | Sequence[str] | None) -> list[str]:
+    """Return an argument that names no column, one or several as a list."""
+    if given is None:
+        return []
+    return [given] if isinstance(given, str) else list(given)
 
 
 def _distinct(cells: list[Any], name: str, where: Callable[[int], str]) -> dict[Any, Any]:
@@ -64,7 +76,8 @@ def numbered(
         return np.full(count, -1, np.int64), []
     if not isinstance(label, str):
         return np.stack([_vector_part(columns[name], name, where) for name in label], 1), list(label)
-    values = _distinct(cells := columns[label], label, where)
+    cells = columns[label]
+    values = _distinct(cells, label, where)
     kinds = set(map(type, values.values()))
     if classes is None:
         if kinds <= {int, float} and float in kinds:

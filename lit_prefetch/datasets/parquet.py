@@ -23,7 +23,7 @@ from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store, in_paralle
 from lit_prefetch.datasets.attributes import RecordsSetting
 from lit_prefetch.datasets.base import BuiltIn, Parts, Transform
 from lit_prefetch.datasets.image_records import ImageRecords
-from lit_prefetch.datasets.labels import numbered
+from lit_prefetch.datasets.labels import column_names, numbered
 from lit_prefetch.datasets.patterns import Files, shard_paths
 from lit_prefetch.datasets.reading import read_many
 from lit_prefetch.datasets.records import Record, Records
@@ -125,7 +125,7 @@ class ParquetRecords(BuiltIn):
         transform: A function of the dict.
         columns: The columns to read. The default is all.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
-        retries: How often a request is made again after a passing fault, with pauses from 0.1 s up to 10 s.
+        retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.
         read_timeout: Seconds after which a request counts as stalled, and is made again.
         disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """
@@ -144,7 +144,7 @@ class ParquetRecords(BuiltIn):
         read_timeout: float | None = READ_TIMEOUT,
         disk_cache: int | str | None = None,
     ) -> None:
-        self._builtin_columns = None if columns is None else [columns] if isinstance(columns, str) else list(columns)
+        self._builtin_columns = None if columns is None else column_names(columns)
         found = _Files(
             Store(storage_options, retries, read_timeout, disk_cache), files, {"columns": self._builtin_columns or []}
         )
@@ -173,14 +173,20 @@ class ParquetRecords(BuiltIn):
         return self._builtin_files.fingerprint()
 
 
+def _tagged(cell: object) -> bytes:
+    """Return ``B`` and an image's bytes, or ``P`` and its path, or ``-``."""
+    if isinstance(cell, dict):
+        cell = cell.get("bytes") or cell.get("path")
+    if isinstance(cell, bytes):
+        return b"B" + cell
+    if isinstance(cell, str):
+        return b"P" + cell.encode()
+    return b"-"
+
+
 def _write_images(table: Any, target: IO[bytes]) -> None:
-    """The number of rows, each row's edge in the file, and then each row as a tag and its bytes or its path."""
-    rows = []
-    for value in table.column(0).to_pylist():
-        value = value.get("bytes") or value.get("path") if isinstance(value, dict) else value
-        rows.append(
-            b"B" + value if isinstance(value, bytes) else b"P" + value.encode() if isinstance(value, str) else b"-"
-        )
+    """Write the number of rows, each row's edge in the file, and then the tagged rows."""
+    rows = [_tagged(cell) for cell in table.column(0).to_pylist()]
     edges = np.cumsum([8 * (len(rows) + 2), *map(len, rows)])
     target.writelines([np.append(len(rows), edges).astype("<i8").tobytes(), *rows])
 
@@ -210,7 +216,8 @@ class _Images(Records):
     def many(self, indices: Sequence[int]) -> list[Record]:
         places = self._files.locate(indices)
         records = list[Record]()
-        in_parallel(self._unpack, sorted({place[:2] for place in places if place[:2] not in self._groups}), "Unpacking")
+        packed = {(part, group) for part, group, _ in places if (part, group) not in self._groups}
+        in_parallel(self._unpack, sorted(packed), "Unpacking")
         groups = [(*self._groups[part, group], row) for part, group, row in places]
         rows = read_many(self.store, [(path, edges.item(row), edges.item(row + 1)) for path, edges, row in groups])
         for index, (part, _, _), row in zip(indices, places, rows, strict=True):
@@ -242,7 +249,7 @@ class ParquetImages(ImageRecords):
         classes: As in ``ImageTable``.
         cache: A memory budget for decoded images, such as ``"8GB"``.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
-        retries: How often a request is made again after a passing fault, with pauses from 0.1 s up to 10 s.
+        retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.
         read_timeout: Seconds after which a request counts as stalled, and is made again.
         disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """
@@ -264,7 +271,7 @@ class ParquetImages(ImageRecords):
         disk_cache: int | str | None = None,
     ) -> None:
         store = Store(storage_options, retries, read_timeout, disk_cache)
-        names = [] if label is None else [label] if isinstance(label, str) else list(label)
+        names = column_names(label)
         found = _Files(store, files, {"image": [image], "label": names})
         tables = in_parallel(
             lambda f: read_parquet(store, f.path, lambda p: p.read(names, False), f.footer), found.all, "Labels"
@@ -277,7 +284,8 @@ class ParquetImages(ImageRecords):
         )
         if len(stated) > 1:
             raise DataError(f"the files of {found.files[0]} differ in the class names of {label!r}")
-        if (own := list(stated.pop())) and isinstance(label, str):
+        own = list(stated.pop())
+        if own and isinstance(label, str):
             targets = np.array([-1 if n is None else n for n in columns[label]], np.int64)
             self.classes = own
             if classes is not None and list(classes) != own:

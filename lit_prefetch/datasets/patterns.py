@@ -42,7 +42,8 @@ def _matches(store: Store, folder: str, parts: Sequence[str]) -> Iterator[str]:
         yield from _matches(store, folder, parts[1:] or ["*"])
     for name, is_folder, _ in entries:
         if fnmatch.fnmatchcase(name, parts[0]):
-            if is_folder and (deeper := parts if parts[0] == "**" else parts[1:]):
+            deeper = parts if parts[0] == "**" else parts[1:]
+            if is_folder and deeper:
                 yield from _matches(store, f"{folder}/{name}", deeper)
             elif not is_folder and len(parts) == 1 and parts[0] != "**":
                 yield f"{folder}/{name}"

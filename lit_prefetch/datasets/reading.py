@@ -9,10 +9,13 @@ from lit_prefetch.images._kernel.choice import library
 
 def read_many(store: Store, spans: Sequence[Span]) -> list[bytes]:
     found: Sequence[bytes | None] = [None] * len(spans)
-    if any(files.is_url(span[0]) for span in spans):
+    paths = [path for path, _, _ in spans]
+    if any(map(files.is_url, paths)):
         store.read_ahead(spans if len(spans) > 1 else ())
-    elif spans and (kernel := library()) is not None:
-        ranges = [(start, stop) for _, start, stop in spans if stop is not None]
-        found = kernel.read([span[0] for span in spans], ranges or None)
+    elif spans:
+        kernel = library()
+        if kernel is not None:
+            ranges = [(start, stop) for _, start, stop in spans if stop is not None]
+            found = kernel.read(paths, ranges or None)
     # A read that failed in the kernel is made again here, for its error or its short result.
     return [store.read(*span) if data is None else data for span, data in zip(spans, found, strict=True)]

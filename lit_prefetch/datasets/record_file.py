@@ -37,7 +37,7 @@ class RecordFile:
     starts: NDArray[Any]
     lengths: NDArray[Any]
     # Each record's CRC, which shows whether it is still where it was.
-    marks: NDArray[np.uint32]
+    crcs: NDArray[np.uint32]
     checksum: int
     # None where each record is a JSON list of its fields.
     dialect: Dialect | None
@@ -47,7 +47,7 @@ class RecordFile:
         return start, start + self.lengths.item(number)
 
     def values(self, number: int, data: bytes) -> list[Any]:
-        if zlib.crc32(data) != self.marks.item(number):
+        if zlib.crc32(data) != self.crcs.item(number):
             raise DataError(f"{self.path} has changed since it was opened; build the IndexFile again")
         return cast(list[Any], json.loads(data) if self.dialect is None else self.dialect.values(data.decode()))
 
@@ -60,7 +60,7 @@ class RecordFile:
             lines = [
                 block[start - starts[0] : start - starts[0] + size] for start, size in zip(starts, lengths, strict=True)
             ]
-            sound = list(map(zlib.crc32, lines)) == self.marks[first : first + _ROWS_AT_ONCE].tolist()
+            sound = list(map(zlib.crc32, lines)) == self.crcs[first : first + _ROWS_AT_ONCE].tolist()
             cells = self.dialect.column(list(map(bytes.decode, lines)), field) if sound and self.dialect else None
             found += cells or [self.values(number, line)[field] for number, line in enumerate(lines, first)]
         return found

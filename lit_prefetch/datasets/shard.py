@@ -63,7 +63,8 @@ class Shard:
 
     def __init__(self, store: Store, path: str, max_inflated: int) -> None:
         self._store = store
-        self.path = self.plain = path
+        self.path = path
+        self.plain = path
         if _is_compressed(store.read(path, 0, min(_HEADER, store.stamp(path)[0]))):
             self.plain = inflated(store, path, max_inflated)
         self._size = store.stamp(self.plain)[0]
@@ -79,7 +80,8 @@ class Shard:
     def write_index(self) -> str:
         """In DALI's format."""
         lines = (f"{start} {stop - start}\n" for start, stop in itertools.pairwise(self.edges.tolist()))
-        self._store.write(path := f"{self.path}.idx", "".join(lines).encode())
+        path = f"{self.path}.idx"
+        self._store.write(path, "".join(lines).encode())
         return path
 
     def span(self, number: int) -> tuple[str, int, int]:
@@ -99,7 +101,7 @@ class Shard:
             raise DataError(f"{self.where(number)} is damaged: its CRC does not match")
         return payload
 
-    def content_mark(self) -> bytes:
+    def last_checksum(self) -> bytes:
         """The last record's checksum, which tells apart files whose records have the same lengths."""
         return self._store.read(self.plain, self._size - _FOOTER, self._size) if self._size else b""
 

@@ -34,7 +34,8 @@ def _members(path: str, file: IO[bytes], size: int) -> list[tuple[str, int, int,
     try:
         with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
             while (info := archive.next()) is not None:
-                if (end := info.offset_data + -(-info.size // _BLOCK) * _BLOCK) > size:
+                end = info.offset_data + -(-info.size // _BLOCK) * _BLOCK
+                if end > size:
                     raise DataError(f"{path} is cut short: {info.name} at offset {info.offset} goes past its end")
                 if info.issym() or info.issparse() or (info.islnk() and info.linkname not in by_name):
                     raise DataError(f"{path}: {info.name} is a link or a sparse file; pack it with tar --dereference")
@@ -47,7 +48,8 @@ def _members(path: str, file: IO[bytes], size: int) -> list[tuple[str, int, int,
         raise DataError(f"{path} is cut short or damaged at offset {end}, or is no tar file ({error})") from None
     file.seek(end)
     # tarfile takes a damaged header, and the end of the file, for the end of the archive.
-    if len(tail := file.read(_MOST_BETWEEN)) < _BLOCK or tail.strip(b"\0"):
+    tail = file.read(_MOST_BETWEEN)
+    if len(tail) < _BLOCK or tail.strip(b"\0"):
         raise DataError(f"{path} is cut short or damaged at offset {end}, or has another archive joined to it")
     return found
 
@@ -55,14 +57,16 @@ def _members(path: str, file: IO[bytes], size: int) -> list[tuple[str, int, int,
 def _scan(path: str, file: IO[bytes], size: int) -> Index:
     samples: list[tuple[str, dict[str, tuple[int, int, int]]]] = []
     latest: dict[str, dict[str, tuple[int, int, int]]] = {}
-    for name, *member in _members(path, file, size) if size else ():
-        if (match := _NAME.fullmatch(name)) is not None and not re.match(r"__[^/]*(__|MACOSX)(/|$)", name):
+    members = _members(path, file, size) if size else []
+    for name, offset, length, crc in members:
+        match = _NAME.fullmatch(name)
+        if match is not None and not re.match(r"__[^/]*(__|MACOSX)(/|$)", name):
             key = match[1]
             ending = match[2].lower()
             if key not in latest or ending in latest[key]:
-                samples.append((key, latest.setdefault(key, {}) if key not in latest else {}))
-                latest[key] = samples[-1][1]
-            latest[key][ending] = (member[0], member[1], member[2])
+                latest[key] = {}
+                samples.append((key, latest[key]))
+            latest[key][ending] = (offset, length, crc)
     endings = {ending: number for number, ending in enumerate(sorted({e for _, parts in samples for e in parts}))}
     keys = [key.encode(errors="surrogateescape") for key, _ in samples]
     rows = [(*member, endings[ending]) for _, parts in samples for ending, member in parts.items()]
@@ -83,7 +87,8 @@ def _load(data: bytes, size: int) -> Index | None:
 
 
 def _dump(index: dict[str, Any]) -> bytes:
-    np.savez(file := io.BytesIO(), **index)
+    file = io.BytesIO()
+    np.savez(file, **index)
     return file.getvalue()
 
 
@@ -106,8 +111,8 @@ class TarShard:
         signed = "?" in self.path and files.is_url(self.path)
         path = f"{self.path}.lpidx"
         index = _load(self._store.read(path), self._size) if not signed and self._store.find(path) else None
-        for offset, _, mark, _ in index["members"][-1:].tolist() if index else ():
-            if zlib.crc32(self._store.read(self.plain, offset - _BLOCK, offset)) != mark:
+        for offset, _, crc, _ in index["members"][-1:].tolist() if index else ():
+            if zlib.crc32(self._store.read(self.plain, offset - _BLOCK, offset)) != crc:
                 return None
         return index
 
@@ -123,7 +128,8 @@ class TarShard:
         return self._scanned()
 
     def write_index(self) -> str:
-        self._store.write(path := f"{self.path}.lpidx", _dump(self._index))
+        path = f"{self.path}.lpidx"
+        self._store.write(path, _dump(self._index))
         return path
 
     def __len__(self) -> int:
@@ -143,21 +149,21 @@ class TarShard:
 
     def spans(self, members: list[Member]) -> list[Span]:
         """One for all the members, or else one for each. Each starts with a header, to show that it is in place."""
-        start = min(member[0] for member in members)
-        stop = max(member[0] + member[1] for member in members)
-        if stop - start <= sum(member[1] for member in members) + _MOST_BETWEEN:
+        start = min(offset for offset, _, _, _ in members)
+        stop = max(offset + size for offset, size, _, _ in members)
+        if stop - start <= sum(size for _, size, _, _ in members) + _MOST_BETWEEN:
             return [(self.plain, start - _BLOCK, stop)]
         return [(self.plain, offset - _BLOCK, offset + size) for offset, size, _, _ in members]
 
     def contents(self, number: int, members: list[Member], spans: list[Span], blocks: list[bytes]) -> list[bytes]:
         found = []
-        for place, (offset, size, mark, _) in enumerate(members):
+        for place, (offset, size, crc, _) in enumerate(members):
             block = blocks[place % len(spans)]
             at = offset - spans[place % len(spans)][1]
-            if len(block) < at + size or zlib.crc32(block[at - _BLOCK : at]) != mark:
+            if len(block) < at + size or zlib.crc32(block[at - _BLOCK : at]) != crc:
                 raise DataError(f"{self.where(number)} has changed since it was indexed (remove a stale .lpidx file)")
             found.append(block[at : at + size])
         return found
 
-    def marks(self) -> list[NDArray[Any]]:
+    def index_arrays(self) -> list[NDArray[Any]]:
         return [self._index["members"], self._index["keys"]]

@@ -75,7 +75,7 @@ class _Shards:
         return samples
 
     def fingerprint(self) -> str:
-        return digest(*(array.tobytes() for shard in self.all for array in shard.marks()))
+        return digest(*(array.tobytes() for shard in self.all for array in shard.index_arrays()))
 
 
 def _all(index: int, endings: Sequence[str]) -> Sequence[str]:
@@ -93,7 +93,7 @@ class TarRecords(BuiltIn):
         transform: A function of the dict.
         max_inflated: The most that one compressed file may inflate to in the cache folder.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
-        retries: How often a request is made again after a passing fault, with pauses from 0.1 s up to 10 s.
+        retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.
         read_timeout: Seconds after which a request counts as stalled, and is made again.
         disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """
@@ -220,7 +220,7 @@ class TarImages(ImageRecords):
         cache: A memory budget for decoded images, such as ``"8GB"``.
         max_inflated: The most that one compressed file may inflate to in the cache folder.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
-        retries: How often a request is made again after a passing fault, with pauses from 0.1 s up to 10 s.
+        retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.
         read_timeout: Seconds after which a request counts as stalled, and is made again.
         disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """

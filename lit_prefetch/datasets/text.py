@@ -9,7 +9,7 @@ from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import disk_cache, files
 from lit_prefetch._storage.store import Store
 
-_MARKS = {
+_BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -26,8 +26,8 @@ def wrong_encoding(path: str, line: int, encoding: str) -> DataError:
 
 
 def _encoding_of(head: bytes, given: str | None) -> str:
-    for mark, name in _MARKS.items():
-        if head.startswith(mark):
+    for bom, name in _BOMS.items():
+        if head.startswith(bom):
             return name
     if given is not None:
         return codecs.lookup(given).name.removesuffix("-sig")

@@ -11,7 +11,7 @@ from array import array
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import astuple, replace
-from typing import IO, cast
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 
@@ -23,8 +23,15 @@ from lit_prefetch.datasets.delimited import Dialect, OpenQuote
 from lit_prefetch.datasets.record_file import Options, RecordFile, compact
 from lit_prefetch.datasets.text import as_utf8, wrong_encoding
 
-# A record's line number, offset, length and text.
-Line = tuple[int, int, int, str]
+
+class Line(NamedTuple):
+    """One record of the file."""
+
+    number: int
+    offset: int
+    length: int
+    text: str
+
 
 MOST_TITLE_LINES = 10
 _MOST_LINES_IN_A_CELL = 200
@@ -36,11 +43,11 @@ _WORTH_CACHING = 1 << 20
 
 
 def too_few_fields(where: str, text: str, dialect: Dialect, fields: tuple[str, ...]) -> DataError:
-    other = next((mark for mark in _SEPARATORS if mark != dialect.delimiter and mark in text), None)
-    mend = f"pass delimiter={other!r} if that is the separator" if other else "mend the line, or pass fields="
+    other = next((separator for separator in _SEPARATORS if separator != dialect.delimiter and separator in text), None)
+    advice = f"pass delimiter={other!r} if that is the separator" if other else "fix the line, or pass fields="
     return DataError(
         f"{where}: too few fields in {text.strip()[:80]!r}, which should be {', '.join(fields)} "
-        f"separated by {dialect.delimiter!r}; {mend}"
+        f"separated by {dialect.delimiter!r}; {advice}"
     )
 
 
@@ -52,7 +59,10 @@ def _header_delimiter(opening: str, options: Options) -> str | None:
     """The separator, if a header shows it by naming every field."""
     wanted = set(map(plain_name, options.fields))
     lines = opening.splitlines()[: MOST_TITLE_LINES + 1] if options.header is not False and len(wanted) > 1 else []
-    return next((mark for line in lines for mark in ",;\t|" if wanted <= set(map(plain_name, line.split(mark)))), None)
+    return next(
+        (separator for line in lines for separator in ",;\t|" if wanted <= set(map(plain_name, line.split(separator)))),
+        None,
+    )
 
 
 class _Scan:
@@ -86,8 +96,10 @@ class _Scan:
                 raw = text.encode()
         except UnicodeDecodeError:
             raise wrong_encoding(self._path, number, "utf-8") from None
-        blank = not text.strip(f"{delimiter} \t\r\n\x1a\xa0{chr(34) * quoted}")
-        return None if blank else (number, offset, len(raw) - raw.endswith(b"\n"), text), offset + len(raw)
+        quote = '"' if quoted else ""
+        if not text.strip(f"{delimiter} \t\r\n\x1a\xa0{quote}"):
+            return None, offset + len(raw)
+        return Line(number, offset, len(raw.removesuffix(b"\n")), text), offset + len(raw)
 
     def _whole_record(self, text: str, number: int, lines: Iterator[tuple[int, bytes]]) -> str:
         for _ in range(_MOST_LINES_IN_A_CELL):
@@ -130,15 +142,15 @@ class _Scan:
     def _without_header(self, head: list[Line]) -> list[Line]:
         if self._options.header is False:
             return head
-        records = [line for line in head if self._names_a_file(line[3])]
+        records = [line for line in head if self._names_a_file(line.text)]
         for place, line in enumerate(head):
-            if self._read_header(line[3]):
+            if self._read_header(line.text):
                 return [above for above in head[:place] if above in records] + head[place + 1 :]
         if self._options.header:
             return head[1:]
-        if records and head[0] is not records[0] and self.dialect.values(head[0][3]) is not None:
+        if records and head[0] is not records[0] and self.dialect.values(head[0].text) is not None:
             raise DataError(
-                f"{self._path}, line {head[0][0]}: {head[0][3].strip()[:80]!r} may be a header, but does not "
+                f"{self._path}, line {head[0].number}: {head[0].text.strip()[:80]!r} may be a header, but does not "
                 f"name {', '.join(self._options.fields)}; pass fields= with its names, header=True to skip "
                 "it, or header=False to keep it"
             )
@@ -148,7 +160,7 @@ class _Scan:
         """Without a header, only the first records can show that the columns are not just the fields."""
         dialect = self.dialect
         fields = self._options.fields
-        rows = [[cell.strip() for cell in dialect.cells(line[3].rstrip("\r\n"))] for line in head]
+        rows = [[cell.strip() for cell in dialect.cells(line.text.rstrip("\r\n"))] for line in head]
         if dialect.quoted and len(rows) > 1:
             # A spreadsheet ends every row with the same blank columns.
             blank = min(len(list(itertools.takewhile(operator.not_, reversed(row[len(fields) :])))) for row in rows)
@@ -162,7 +174,7 @@ class _Scan:
             and not any("." in "".join(row[fields.index("img_path") :][:1]) for row in rows)
         ):
             raise DataError(
-                f"{self._path}, line {head[0][0]}: the image seems to be in column {named[0] + 1}, which is "
+                f"{self._path}, line {head[0].number}: the image seems to be in column {named[0] + 1}, which is "
                 f"{fields[named[0]]!r}; pass fields= in the order of the columns"
             )
 
@@ -170,14 +182,14 @@ class _Scan:
         # "a.jpg;a cat, asleep" splits at its comma too, into a wrong path and half a prompt.
         for number, _, _, text in head if len(self._options.fields) > 1 else []:
             first = text.split(self.dialect.delimiter, 1)[0]
-            for mark in _SEPARATORS:
-                name, found, _ = first.partition(mark)
+            for separator in _SEPARATORS:
+                name, found, _ = first.partition(separator)
                 if found and _FILE_NAME.search(name.strip(' "')) and not _FILE_NAME.search(first.strip(' "')):
                     raise too_few_fields(f"{self._path}, line {number}", text, self.dialect, self._options.fields)
 
     def _is_record(self, line: Line) -> bool:
         """Checks a line that is out of the ordinary. A header that joined files repeat is no record."""
-        (number, _, _, text) = line
+        number, _, _, text = line
         dialect = self.dialect
         fields = self._options.fields
         where = f"{self._path}, line {number}"
@@ -214,26 +226,27 @@ class _Scan:
     def _ordinary(self) -> Callable[[bytes], object]:
         """Matches a whole record on one line that needs none of the checks above. Most files have no other."""
         dialect = self.dialect
-        if len(mark := dialect.delimiter.encode()) > 1 or dialect.blank:
+        if len(dialect.delimiter.encode()) > 1 or dialect.blank:
             return lambda _: None
-        mark = re.escape(mark)
-        stop = b'"' * dialect.quoted
-        quoted = rb'|"[^"\r\n]*(?:""[^"\r\n]*)*"' * dialect.quoted
-        cells = [rb"(?:[^%b%b\r\n]*%b)" % (mark, stop, quoted)] * dialect.width
+        separator = re.escape(dialect.delimiter.encode())
+        stop = b'"' if dialect.quoted else b""
+        quoted = rb'|"[^"\r\n]*(?:""[^"\r\n]*)*"' if dialect.quoted else b""
+        cells = [rb"(?:[^%b%b\r\n]*%b)" % (separator, stop, quoted)] * dialect.width
         if self._last_column_is_text():
             cells[-1] = rb"(?:[^%b\r\n]*%b)" % (stop, quoted)
         # A path that starts with a plain character, and that is no name from a header.
         name = b"|".join(re.escape(field.encode()).replace(b"_", rb"[ _-]*") for field in self._options.fields)
         at = dialect.columns[self._path_at]
         cells[at] = rb'(?="?[\w./~])(?!"?(?i:%b)[^\w./])' % name + cells[at]
-        return re.compile(rb"(?=[!-~])" + mark.join(cells) + rb"\r?\n").fullmatch
+        return re.compile(rb"(?=[!-~])" + separator.join(cells) + rb"\r?\n").fullmatch
 
     def run(self, file: IO[bytes], offset: int) -> tuple["array[int]", "array[int]", "array[int]"]:
         lines = enumerate(file, 1)
         head = list[Line]()
         for number, raw in lines:
             line, offset = self._record(number, offset, raw, lines)
-            head += [line] if line else []
+            if line is not None:
+                head.append(line)
             if len(head) > MOST_TITLE_LINES:
                 break
         self._check_separator(head)
@@ -242,7 +255,7 @@ class _Scan:
             self._infer_columns(head)
         starts = array("Q")
         lengths = array("I")
-        marks = array("I")
+        crcs = array("I")
         ordinary = self._ordinary()
         checksum = 0
         crc = zlib.crc32
@@ -250,25 +263,26 @@ class _Scan:
         def add(line: Line | None, checksum: int) -> int:
             if line is None or not self._is_record(line):
                 return checksum
-            starts.append(line[1])
-            lengths.append(line[2])
-            marks.append(crc(line[3].encode()[: line[2]]))
-            return crc(line[3].strip().encode(), checksum)
+            starts.append(line.offset)
+            lengths.append(line.length)
+            crcs.append(crc(line.text.encode()[: line.length]))
+            return crc(line.text.strip().encode(), checksum)
 
         for line in head:
             checksum = add(line, checksum)
         for number, raw in lines:
-            if ordinary(raw) and (raw.isascii() or _is_plain_utf8(raw)) and (body := raw.rstrip())[-1] > 32:
+            body = raw.rstrip()
+            if ordinary(raw) and (raw.isascii() or _is_plain_utf8(raw)) and body[-1] > 32:
                 starts.append(offset)
                 lengths.append(len(raw) - 1)
-                marks.append(crc(raw[:-1]))
-                offset = offset + len(raw)
+                crcs.append(crc(raw[:-1]))
+                offset += len(raw)
                 checksum = crc(body, checksum)
             else:
                 line, offset = self._record(number, offset, raw, lines)
                 checksum = add(line, checksum)
         self.checksum = checksum
-        return starts, lengths, marks
+        return starts, lengths, crcs
 
 
 def _is_plain_utf8(raw: bytes) -> bool:
@@ -280,9 +294,9 @@ def _scan(path: str, readable: str, start: int, options: Options) -> RecordFile:
     scan = _Scan(path, options, files.read(readable, start, start + 4096).decode(errors="replace"))
     with open(readable, "rb") as file:
         file.seek(start)
-        starts, lengths, marks = scan.run(file, start)
+        starts, lengths, crcs = scan.run(file, start)
     return RecordFile(
-        path, readable, compact(starts), compact(lengths), np.array(marks, np.uint32), scan.checksum, scan.dialect
+        path, readable, compact(starts), compact(lengths), np.array(crcs, np.uint32), scan.checksum, scan.dialect
     )
 
 
@@ -293,7 +307,7 @@ def scan_text(store: Store, path: str, options: Options) -> RecordFile:
     def write(file: IO[bytes]) -> None:
         found = _scan(path, readable, start, options)
         about = json.dumps([found.checksum, astuple(cast(Dialect, found.dialect))])
-        np.savez(file, starts=found.starts, lengths=found.lengths, marks=found.marks, about=about)
+        np.savez(file, starts=found.starts, lengths=found.lengths, marks=found.crcs, about=about)
 
     if store.stamp(readable)[0] >= _WORTH_CACHING:
         with (

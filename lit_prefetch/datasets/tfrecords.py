@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from lit_prefetch._core.errors import DataError, parse_bytes
 from lit_prefetch._core.keys import digest
 from lit_prefetch._core.overrides import method_of
-from lit_prefetch._core.sample import mark_phase
+from lit_prefetch._core.sample import end_phase
 from lit_prefetch._core.traits import TraitOf
 from lit_prefetch._storage.files import is_url
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Span, Store, in_parallel
@@ -57,7 +57,7 @@ class _Shards:
         return self.all[part].where(number)
 
     def fingerprint(self) -> str:
-        return digest(*(part for shard in self.all for part in (shard.edges, shard.content_mark())))
+        return digest(*(part for shard in self.all for part in (shard.edges, shard.last_checksum())))
 
 
 class TFRecords(BuiltIn):
@@ -72,7 +72,7 @@ class TFRecords(BuiltIn):
         transform: A function of the dict.
         max_inflated: The most that one compressed file may inflate to in the cache folder.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
-        retries: How often a request is made again after a passing fault, with pauses from 0.1 s up to 10 s.
+        retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.
         read_timeout: Seconds after which a request counts as stalled, and is made again.
         disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """
@@ -104,11 +104,11 @@ class TFRecords(BuiltIn):
 
     def __getitem__(self, index: int) -> Any:
         features, sequences = parse(self.payload(index), self.sample_path(index))
-        mark_phase("read")
+        end_phase("read")
         record = {name: value_of(features[name]) for name in sorted(features)}
         for name in sorted(sequences):
             record[f"feature_lists/{name}" if name in features else name] = list(map(value_of, sequences[name]))
-        mark_phase("decode")
+        end_phase("decode")
         return record if self.transform is None else self.transform(record)
 
     def payload(self, index: int) -> bytes:
@@ -206,7 +206,7 @@ class TFRecordImages(ImageRecords):
         cache: A memory budget for decoded images, such as ``"8GB"``.
         max_inflated: The most that one compressed file may inflate to in the cache folder.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
-        retries: How often a request is made again after a passing fault, with pauses from 0.1 s up to 10 s.
+        retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.
         read_timeout: Seconds after which a request counts as stalled, and is made again.
         disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """

@@ -61,7 +61,8 @@ def _datasets(loader: object) -> Iterator[Any]:
     elif isinstance(loader, Loader):
         yield from loader.dataset.values() if isinstance(loader.dataset, Mapping) else [loader.dataset]
     else:
-        yield loader if (dataset := getattr(loader, "dataset", None)) is None else dataset
+        dataset = getattr(loader, "dataset", None)
+        yield loader if dataset is None else dataset
 
 
 def _errors(dataset: Any) -> Iterator[str | None]:

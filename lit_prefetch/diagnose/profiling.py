@@ -104,8 +104,10 @@ def _time(loader: Loader, seconds: float, skip: int) -> tuple[float, float]:
         list(itertools.islice(batches, skip))
         began = time.perf_counter()
         samples = 0
-        while (elapsed := time.perf_counter() - began) < seconds or not samples:
+        elapsed = 0.0
+        while elapsed < seconds or not samples:
             samples += count_samples(next(batches))
+            elapsed = time.perf_counter() - began
         del batches
     return samples / elapsed, first
 
@@ -115,19 +117,19 @@ def _phases(loader: Loader, seconds: float, built_in: bool) -> dict[str, float]:
     last = 0.0
     samples = 0
 
-    def mark_phase(phase: str) -> None:
+    def end_phase(phase: str) -> None:
         nonlocal last
         now = time.perf_counter()
         spent[phase] = spent[phase] + now - last
         last = now
 
     batches = _endless(loader)
-    current.timer = mark_phase
+    current.timer = end_phase
     try:
         while sum(spent.values()) < seconds or not samples:
             last = time.perf_counter()
             samples += count_samples(next(batches))
-            mark_phase(
+            end_phase(
                 "transform"
                 if isinstance(loader, DaliTFRecords) or dataset_parts.is_stream(loader.dataset)
                 else "collate"
@@ -169,7 +171,9 @@ def profile(
         kinds = ("dali",)
     elif dataset_parts.is_stream(getattr(loader, "dataset", ())):
         kinds = [kind for kind in kinds if kind != "thread"]
-    settings = [("inline", 0)] * (0 in counts and not is_dali) + [(k, n) for k in kinds for n in counts if n]
+    settings = [(kind, count) for kind in kinds for count in counts if count]
+    if 0 in counts and not is_dali:
+        settings.insert(0, ("inline", 0))
     trials = []
     for kind, count in tqdm(settings, "Profiling", disable=not progress, leave=False):
         trial = with_workers(loader, 1 if is_dali else count, kind if kind == "process" else "thread")

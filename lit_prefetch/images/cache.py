@@ -130,9 +130,9 @@ class ImageCache:
             finally:
                 os.lockf(self._descriptor, os.F_ULOCK, 0)
 
-    def offer(self) -> tuple[str, int, int]:
-        """How another process of this node can open the file, the name that it must find there, and our budget."""
-        return f"/proc/{os.getpid()}/fd/{self._descriptor}", self._words[_NAME] if self._words else 0, self.budget
+    def offer(self) -> tuple[str, int]:
+        """How another process of this node can open the file, and the name that it must find there."""
+        return f"/proc/{os.getpid()}/fd/{self._descriptor}", self._words[_NAME] if self._words else 0
 
     def open_offer(self, path: str, name: int) -> int | None:
         if self._words and name == self._words[_NAME]:

@@ -91,20 +91,20 @@ class RandomResizedCrop(Crop):
         return self.ratio[0] * shape, self.ratio[1] * shape
 
     def _fallback(self, image: Size, out: Size) -> Size:
-        (height, width) = image
-        (narrow, wide) = self._ratios(out)
+        height, width = image
+        narrow, wide = self._ratios(out)
         return max(1, min(height, round(width / narrow))), max(1, min(width, round(height * wide)))
 
     def _least_zoom(self, image: Size, out: Size) -> float:
         area = image[0] * image[1] * self.scale[0]
-        (narrow, wide) = self._ratios(out)
+        narrow, wide = self._ratios(out)
         height, width = self._fallback(image, out)
         return min(min(height, math.sqrt(area / wide)) / out[0], min(width, math.sqrt(area * narrow)) / out[1])
 
     def _view(self, image: Size, out: Size) -> View:
-        (full_height, full_width) = image
-        (narrow, wide) = self._ratios(out)
-        (small, large) = self.scale
+        full_height, full_width = image
+        narrow, wide = self._ratios(out)
+        small, large = self.scale
         draws = sample_words()
         unit = 2.0**-32
         flip = draws[0] * unit < self.flip

@@ -59,7 +59,8 @@ def _open(data: bytes) -> Image.Image:
 
 def read_headers(files: Sequence[bytes]) -> Sequence[Header | None]:
     """``None`` for a file that is not for the kernel."""
-    return [None] * len(files) if (jpeg := decoder()) is None else jpeg.headers(files)
+    jpeg = decoder()
+    return [None] * len(files) if jpeg is None else jpeg.headers(files)
 
 
 class Encoded:
@@ -77,14 +78,15 @@ class Encoded:
         self._name = name
         self._exif = exif
         self._image: Image.Image | None = None
-        if (header := header or read_headers([data])[0]) is not None:
+        header = header or read_headers([data])[0]
+        if header is not None:
             height = header.height
             width = header.width
             orientation = exif_orientation(header.exif) if header.exif else 1
         else:
             with _pillow_errors(name):
                 self._image = _open(data)
-            (width, height) = self._image.size
+            width, height = self._image.size
             orientation = 1
         if height * width > max_pixels:
             raise DataError(f"{name} is {width}x{height}, past the limit of {max_pixels:,} pixels (max_pixels)")
@@ -101,14 +103,15 @@ class Encoded:
                 image.load()
                 if not self._exif and tag in range(2, 9):
                     undo = {2: 0, 3: 3, 4: 1, 5: 5, 6: 2, 7: 6, 8: 4}[tag]
-                    self._image = image = image.transpose(Image.Transpose(undo))
+                    image = image.transpose(Image.Transpose(undo))
+                    self._image = image
             elif image.format == "PNG":  # Its EXIF block may follow the pixels.
                 image.load()
         exif = b"" if image.format == "TIFF" else image.info.get("exif")
         return (image.height, image.width), exif_orientation(exif) if isinstance(exif, bytes) else 1
 
     def is_plain_jpeg(self) -> bool:
-        """Whether it is grey or colour, and reaches its end mark, so that any decoder gives the same picture."""
+        """Whether it is grey or colour, and reaches its end marker, so that any decoder gives the same picture."""
         usual = self._image is None or (self._image.format == "JPEG" and self._image.mode in ("L", "RGB"))
         return usual and self.data.endswith(b"\xff\xd9")
 
@@ -116,15 +119,18 @@ class Encoded:
         """The image as it is stored, at 1/``shrink`` of its size, decoded by Pillow."""
         with _pillow_errors(self._name):
             image = _open(self.data) if self._image is None or self._image.format == "JPEG" else self._image
-            if drafted := shrink > 1 and image.format == "JPEG" and image.mode != "CMYK":
+            drafted = shrink > 1 and image.format == "JPEG" and image.mode != "CMYK"
+            if drafted:
                 image.draft(None, (image.width // shrink, image.height // shrink))
             image.load()
         image = convert(image, mode, background)
         return image.reduce(shrink) if shrink > 1 and not drafted else image
 
     def decode(self, shrink: int = 1, background: Background = WHITE) -> Decoded:
-        if self.suits_kernel and (kernel := library()) is not None:
-            height, width = stored = turned(self.size, self.orientation)
+        kernel = library() if self.suits_kernel else None
+        if kernel is not None:
+            stored = turned(self.size, self.orientation)
+            height, width = stored
             size = (-(-height // shrink), -(-width // shrink))
             pixels = np.empty((*size, 3), np.uint8)
             if kernel.cut([KernelJob(self.data, stored, 1, shrink, [View(0, 0, *stored, size, size)], [pixels])])[0]:
@@ -144,7 +150,8 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     else:
         white = 2.0**bits - 1
     grey = Image.fromarray(np.nan_to_num(values * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    if isinstance(clear := image.info.get("transparency"), int):
+    clear = image.info.get("transparency")
+    if isinstance(clear, int):
         grey.putalpha(Image.fromarray(np.where(values == clear, 0, 255).astype(np.uint8)))
     return grey
 

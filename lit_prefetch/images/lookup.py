@@ -16,7 +16,8 @@ def look_up(pixels: torch.Tensor, table: torch.Tensor, planar: bool, formula: by
     """From N x H x W x 3 to N x 3 x H x W, which is channels last in memory unless ``planar``."""
     count, height, width, _ = pixels.shape
     shape = (count, 3, height, width) if planar else tuple(pixels.shape)
-    if pixels.is_cpu and (kernel := library()) is not None:
+    kernel = library() if pixels.is_cpu else None
+    if kernel is not None:
         out = empty_floats(shape)
         kernel.operations.look_up(pixels.numpy(), Table(table.numpy(), formula), out.data_ptr(), planar)
     else:

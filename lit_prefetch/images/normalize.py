@@ -24,6 +24,14 @@ def _lists_of_images(part: object) -> list[torch.Tensor]:
     return [image for found in leaves(part, is_one) if is_one(found) for image in found]
 
 
+def _suits_lookup(images: torch.Tensor) -> bool:
+    """Whether this is a batch as our loaders make it: uint8 RGB on the CPU, with the channels last in memory."""
+    if type(images) is not torch.Tensor or images.dtype != torch.uint8 or not images.is_cpu:
+        return False
+    is_rgb_batch = images.ndim == 4 and images.shape[1] == 3 and images.numel() > 0
+    return is_rgb_batch and images.permute(0, 2, 3, 1).is_contiguous()
+
+
 class Normalize:
     """A ``device_transform`` that normalises the images in a batch and leaves all else alone.
 
@@ -72,7 +80,8 @@ class Normalize:
             raise ValueError(
                 "Normalize found both uint8 and float tensors that could be the images; say which with key="
             )
-        if not (images := images or floats):
+        images = images or floats
+        if not images:
             raise ValueError(f"Normalize found no tensor of N x {len(self.mean)} x H x W in the batch")
         if floats and not self._range_checked and not floats[0].is_meta:  # Once, for it waits for the device.
             self._range_checked = True
@@ -82,19 +91,10 @@ class Normalize:
         return map_leaves(lambda value: self._normalize(value) if id(value) in chosen else value, batch)
 
     def _normalize(self, images: torch.Tensor) -> torch.Tensor:
-        from_a_loader = (
-            type(images) is torch.Tensor and images.dtype == torch.uint8 and images.ndim == 4 and images.numel()
-        )
-        if (
-            from_a_loader
-            and images.is_cpu
-            and images.shape[1] == 3
-            and library() is not None
-            and (pixels := images.permute(0, 2, 3, 1)).is_contiguous()
-        ):
-            table = self._computed(torch.arange(256, dtype=torch.uint8, device="cpu").expand(3, 1, 256))
-            return look_up(pixels, table.view(3, 256), not self.channels_last)
-        return self._computed(images)
+        if not _suits_lookup(images) or library() is None:
+            return self._computed(images)
+        table = self._computed(torch.arange(256, dtype=torch.uint8, device="cpu").expand(3, 1, 256))
+        return look_up(images.permute(0, 2, 3, 1), table.view(3, 256), not self.channels_last)
 
     def _computed(self, images: torch.Tensor) -> torch.Tensor:
         white = 255.0 if images.dtype == torch.uint8 else 1.0

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lit_prefetch._core.sample import Size, mark_phase
+from lit_prefetch._core.sample import Size, end_phase
 from lit_prefetch.images._fusing.state import stock_libraries
 from lit_prefetch.images._kernel.choice import decoder, library
 from lit_prefetch.images._kernel.native import KernelJob, Pixels
@@ -63,7 +63,7 @@ class Picture:
             check_view(view, self.size)
         outs = [np.empty((*view.size, 3), np.uint8) for view in views]
         cut([(self._image, self._shrink, views, outs)])
-        mark_phase("decode")
+        end_phase("decode")
         return outs
 
     @property
@@ -81,7 +81,7 @@ class Picture:
         """Decode it whole, for any number of later uses."""
         if isinstance(self._image, Encoded):
             self._image = self._image.decode(self._shrink)
-            mark_phase("decode")
+            end_phase("decode")
 
     def pixels(self) -> Pixels:
         """The whole image, in memory of its own."""

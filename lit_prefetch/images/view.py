@@ -1,5 +1,6 @@
 """``View``: what to cut from an image, said without its pixels."""
 
+import math
 import operator
 from typing import NamedTuple
 
@@ -81,27 +82,34 @@ def filter_name(interpolation: object) -> str:
     return name
 
 
+def _snapped_start(start: int, length: int, full: int, shrink: int, is_reversed: bool) -> int:
+    """Move one side of a box onto the grid, which starts at the far end of an axis that is stored reversed."""
+    return start + (full - start - length) % shrink if is_reversed else start - start % shrink
+
+
 def on_grid(view: View, size: Size, shrink: int, orientation: int) -> View:
-    """The view with its box on the grid of the reduced pixels, which starts at the stored image's corner."""
-    if shrink == 1 or view[2:4] == size:
+    """Return the view with its box on the grid of the reduced pixels, which starts at the stored image's corner."""
+    if shrink == 1 or (view.height, view.width) == size:
         return view
-    height, width = (side - side % shrink for side in view[2:4])
-    backwards = flips(orientation)[:: -1 if orientation >= 5 else 1]
-    top, left = (
-        start - start % shrink if not reverse else start + (full - start - length) % shrink
-        for start, length, full, reverse in zip(view[:2], (height, width), size, backwards, strict=True)
-    )
-    return View(top, left, height, width, *view[4:])
+    full_height, full_width = size
+    height = view.height - view.height % shrink
+    width = view.width - view.width % shrink
+    rows_reversed, columns_reversed = flips(orientation)
+    if orientation >= 5:
+        rows_reversed, columns_reversed = columns_reversed, rows_reversed
+    top = _snapped_start(view.top, height, full_height, shrink, rows_reversed)
+    left = _snapped_start(view.left, width, full_width, shrink, columns_reversed)
+    return view._replace(top=top, left=left, height=height, width=width)
 
 
 def stored_box(view: View, size: Size, orientation: int, shrink: int) -> tuple[int, int, int, int]:
-    """The top, bottom, left and right of the view's box among the decoded pixels."""
-    top, left, height, width = view[:4]
-    if orientation != 1:
-        if orientation >= 5:
-            top, left, height, width = left, top, width, height
-        (rows, columns) = flips(orientation)
-        (full_height, full_width) = turned(size, orientation)
-        top = full_height - top - height if rows else top
-        left = full_width - left - width if columns else left
-    return top // shrink, -(-(top + height) // shrink), left // shrink, -(-(left + width) // shrink)
+    """Return the top, bottom, left and right of the view's box among the decoded pixels."""
+    top, left = turned((view.top, view.left), orientation)
+    height, width = turned((view.height, view.width), orientation)
+    full_height, full_width = turned(size, orientation)
+    rows_reversed, columns_reversed = flips(orientation)
+    if rows_reversed:
+        top = full_height - top - height
+    if columns_reversed:
+        left = full_width - left - width
+    return top // shrink, math.ceil((top + height) / shrink), left // shrink, math.ceil((left + width) / shrink)

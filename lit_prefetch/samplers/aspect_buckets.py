@@ -61,7 +61,8 @@ class AspectBuckets(Sampler):
         steps = []
         for bucket, count in enumerate(np.bincount(bucket_of).tolist()):
             edges = list(range(first, first + count + 1, batch))
-            if (rest := count % batch) and not spec.drop_last:
+            rest = count % batch
+            if rest and not spec.drop_last:
                 if count > batch and rest * 2 < batch:
                     # Even out the last two steps, in a way that does not depend on the number of ranks.
                     edges[-1] -= (batch - rest) // 2

@@ -19,7 +19,8 @@ def column(dataset: object, read: Callable[[Any], Any]) -> NDArray[Any] | None:
         inner = column(dataset.dataset, read)
         return None if inner is None else inner[np.asarray(dataset.indices, np.int64)]
     if isinstance(dataset, ConcatDataset):
-        parts = [part for inner in dataset.datasets if (part := column(inner, read)) is not None]
+        columns = [column(inner, read) for inner in dataset.datasets]
+        parts = [part for part in columns if part is not None]
         return np.concatenate(parts) if len(parts) == len(dataset.datasets) else None
     return None
 

@@ -71,7 +71,7 @@ class GlobalBatch:
         if self.cuts is None:
             each, extra = divmod(self.stop - self.start, ranks)
             low = self.start + owner * each + min(owner, extra)
-            high = low + each + (owner < extra)
+            high = low + each + 1 if owner < extra else low + each
         else:
             low, high = self.cuts[owner : owner + 2]
         padding = high - low if rank >= ranks else 0

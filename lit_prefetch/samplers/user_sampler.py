@@ -42,7 +42,8 @@ def _call(factory: Callable[..., object], spec: EpochSpec) -> Any:
     bound = factory.keywords if isinstance(factory, functools.partial) else {}
     free = [p for p in inspect.signature(factory).parameters.values() if p.name not in bound]
     named = {p.name: known[p.name] for p in free if p.name in known}
-    for parameter in free[:1]:
+    if free:
+        parameter = free[0]
         required = parameter.default is parameter.empty and parameter.kind is not parameter.VAR_KEYWORD
         if required and not named.keys() & {"dataset", "data_source", parameter.name}:
             if parameter.kind is not parameter.KEYWORD_ONLY:
@@ -92,7 +93,9 @@ class EpochWatch:
 
 def _set_epoch_of(layer: object) -> Callable[[int], object] | None:
     method = getattr(layer, "set_epoch", None)
-    return method.real if isinstance(method, EpochWatch) else method if callable(method) else None
+    if isinstance(method, EpochWatch):
+        return method.real
+    return method if callable(method) else None
 
 
 class UserSampler(Sampler):
@@ -179,9 +182,11 @@ class UserSampler(Sampler):
         """A generator that ran on from epoch to epoch could not be resumed, so a copy stands in for it."""
         with ExitStack() as stack:
             for layer in _layers(self._sampler):
-                if (set_epoch := _set_epoch_of(layer)) is not None:
+                set_epoch = _set_epoch_of(layer)
+                own = getattr(layer, "generator", None)
+                if set_epoch is not None:
                     set_epoch(epoch)
-                elif isinstance(own := getattr(layer, "generator", None), torch.Generator):
+                elif isinstance(own, torch.Generator):
                     stack.callback(setattr, layer, "generator", own)
                     layer.generator = torch.Generator(own.device).set_state(own.get_state())
                     if epoch:
@@ -213,7 +218,7 @@ class UserSampler(Sampler):
 
 
 class _Batches(Order):
-    """A batch sampler's batches, dealt out whole. A position counts batches."""
+    """A batch sampler's batches, which the ranks take in turn. A position counts batches."""
 
     def __init__(self, spec: EpochSpec, batches: list[Any]) -> None:
         self._spec = spec

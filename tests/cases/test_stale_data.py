@@ -61,7 +61,7 @@ def test_a_change_between_epochs_shows(name, workers):
 
 
 @pytest.mark.parametrize("kind", ["thread", "process"])
-def test_arrays_of_known_code_that_are_filled_in_place(folder, kind):
+def test_arrays_of_built_in_datasets_that_are_filled_in_place(folder, kind):
     class Labels(Recorder):
         def training_step(self, batch):
             return self.loss(batch[1][:, None].expand(-1, 3).float(), "train")

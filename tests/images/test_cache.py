@@ -30,7 +30,7 @@ def test_what_one_worker_decoded_every_later_one_finds(folder, method):
 
 def test_a_spawned_worker_fills_the_pooled_budget(folder):
     data = ImageFolder(folder, RandomResizedCrop(8), "1kB")
-    path, name, _ = data.cache.offer()
+    path, name = data.cache.offer()
     data.cache.attach(data.cache.open_offer(path, name), 10_000_000)
     epoch(data, num_workers=1, worker_type="process", multiprocessing_context="spawn")
     assert all(data.cache.get(index) is not None for index in range(len(data)))
@@ -39,7 +39,7 @@ def test_a_spawned_worker_fills_the_pooled_budget(folder):
 def test_other_ranks_can_open_the_cache_under_condas_python(folder, monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     ours, theirs = (ImageFolder(folder, RandomResizedCrop(8), "1MB").cache for _ in range(2))
-    path, name, _ = ours.offer()
+    path, name = ours.offer()
     assert theirs.open_offer(path, name) is not None
 
 

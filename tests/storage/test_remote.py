@@ -62,7 +62,7 @@ def epoch(data, **options):
 
 @pytest.mark.parametrize("fault", [503, "reset", "short"])
 @pytest.mark.parametrize("name", DATASETS)
-def test_passing_faults_change_no_batch(server, name, fault):
+def test_transient_errors_change_no_batch(server, name, fault):
     failures = itertools.cycle([fault, None, None, fault, None])
     server.fault = lambda *_: next(failures)
     options = {"max_bad_samples": 9, "worker_type": "process" if fault == 503 else "thread"}
@@ -79,14 +79,14 @@ def test_a_stalled_read_is_given_up_and_retries_are_counted(server, capsys):
     retrying.retried.take()
     trainer(max_epochs=1).fit(Model(), module := PrefetchDataModule(data))
     assert (module.stats["train"].samples, module.stats["train"].retried_reads >= 2) == (12, True)
-    assert "made again after a fault" in capsys.readouterr().out
+    assert "made again after a transient error" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [(503, "3 tries failed on .*HTTP 503"), (403, "access is denied to"), ("no ranges", "ignores Range")],
 )
-def test_a_lasting_fault_names_the_url_and_the_cause_and_is_no_bad_sample(server, fault, message):
+def test_a_permanent_error_names_the_url_and_the_cause_and_is_no_bad_sample(server, fault, message):
     data = DATASETS["tar"](server.url, retries=2)
     server.fault = lambda *_: fault
     with pytest.raises(StorageError, match=message) as caught:

@@ -1,9 +1,14 @@
 """Let the ranks of a node keep one cache of decoded images for each dataset."""
 
+from typing import NamedTuple, TypeVar
+
 from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.traits import BUILT_IN, has_trait
 from lit_prefetch._lightning.collectives import Collectives
 from lit_prefetch.datasets.image_records import ImageRecords, image_reader
+from lit_prefetch.images.cache import ImageCache
+
+T = TypeVar("T")
 
 
 def _identity(dataset: ImageRecords) -> object:
@@ -15,25 +20,45 @@ def _identity(dataset: ImageRecords) -> object:
     return type(dataset).__name__, len(records), records.fingerprint(), ends
 
 
-def share_caches(loader: object, ranks: Collectives) -> None:
-    """A collective. Each rank takes the first cache of the same records that it can open, which is its node's."""
+class _Offer(NamedTuple):
+    """How another rank of the node can open a cache."""
+
+    identity: object
+    path: str
+    name: int
+
+
+def _own_caches(loader: object) -> list[tuple[ImageCache, object]]:
+    """Return the caches of the loader's datasets that can be shared, each with the identity of its records."""
     dataset = getattr(loader, "dataset", None)
     roots = dataset.values() if type(dataset) is dict else [dataset]
-    images = {id(part): part for root in roots for part in dataset_parts.parts(root) if isinstance(part, ImageRecords)}
-    own = []
-    for part in images.values():
-        cache = image_reader(part).cache
-        if cache is not None and (key := _identity(part)):
-            own.append((cache, key))
-    everyones = [entry for rank in ranks.gather([(key, *cache.offer()) for cache, key in own]) for entry in rank]
-    if not everyones:
+    parts = {id(part): part for root in roots for part in dataset_parts.parts(root)}
+    caches = []
+    for part in parts.values():
+        cache = image_reader(part).cache if isinstance(part, ImageRecords) else None
+        identity = None if cache is None else _identity(part)
+        if cache is not None and identity is not None:
+            caches.append((cache, identity))
+    return caches
+
+
+def _gather_all(ranks: Collectives, values: list[T]) -> list[T]:
+    return [value for of_one_rank in ranks.gather(values) for value in of_one_rank]
+
+
+def share_caches(loader: object, ranks: Collectives) -> None:
+    """A collective. Each rank takes the first cache of the same records that it can open, which is its node's."""
+    own = _own_caches(loader)
+    offers = _gather_all(ranks, [_Offer(identity, *cache.offer()) for cache, identity in own])
+    if not offers:
         return
     chosen = []
-    for cache, key in own:
-        for other, path, name, _ in everyones:
-            if other == key and (descriptor := cache.open_offer(path, name)) is not None:
-                chosen.append((cache, name, descriptor))
+    for cache, identity in own:
+        for offer in offers:
+            descriptor = cache.open_offer(offer.path, offer.name) if offer.identity == identity else None
+            if descriptor is not None:
+                chosen.append((cache, offer.name, descriptor))
                 break
-    budgets = [entry for rank in ranks.gather([(name, cache.budget) for cache, name, _ in chosen]) for entry in rank]
+    budgets = _gather_all(ranks, [(name, cache.budget) for cache, name, _ in chosen])
     for cache, name, descriptor in chosen:
         cache.attach(descriptor, sum(budget for other, budget in budgets if other == name))

@@ -116,10 +116,14 @@ def convert(fetch: Fetch, image: Image.Image, mode: str | None = None) -> Image.
     if mode == "RGB" and image.mode in ("RGB", "L"):
         plan = plan_of(image) or _plan_of_file(fetch, image)
         return None if plan is None else derived(fetch, image, plan)
-    if mode == "HSV" and _is_worth_it(fetch, image) and (kernel := kernel_for(fetch, Operation.TO_HSV)):
-        return _computed(fetch, image, Operation.TO_HSV, kernel.to_hsv(pixels_of(image)), "HSV")
-    if mode == "RGB" and _is_worth_it(fetch, image, "HSV") and (kernel := kernel_for(fetch, Operation.FROM_HSV)):
-        return _computed(fetch, image, Operation.FROM_HSV, kernel.from_hsv(pixels_of(image)))
+    if mode == "HSV" and _is_worth_it(fetch, image):
+        kernel = kernel_for(fetch, Operation.TO_HSV)
+        if kernel is not None:
+            return _computed(fetch, image, Operation.TO_HSV, kernel.to_hsv(pixels_of(image)), "HSV")
+    if mode == "RGB" and _is_worth_it(fetch, image, "HSV"):
+        kernel = kernel_for(fetch, Operation.FROM_HSV)
+        if kernel is not None:
+            return _computed(fetch, image, Operation.FROM_HSV, kernel.from_hsv(pixels_of(image)))
     return None
 
 
@@ -237,7 +241,8 @@ def transform(
     if operation is None or 8 * new[0] * new[1] < image.height * image.width:
         return None
     colour = Image.new("RGB", (1, 1), 0 if fillcolor is None else fillcolor).tobytes()
-    if not _is_worth_it(fetch, image) or (kernel := kernel_for(fetch, operation)) is None:
+    kernel = kernel_for(fetch, operation) if _is_worth_it(fetch, image) else None
+    if kernel is None:
         return None
     pixels = kernel.affine(pixels_of(image), new, data, operation is Operation.BICUBIC, colour)
     return _computed(fetch, image, operation, pixels)

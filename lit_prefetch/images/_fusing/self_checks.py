@@ -37,7 +37,8 @@ def _deferred() -> Image.Image:
 
 def _decodes() -> Iterator[object]:
     for mode in ("RGB", "L"):
-        _noise().convert(mode).save(file := io.BytesIO(), "JPEG", dpi=(72, 72))
+        file = io.BytesIO()
+        _noise().convert(mode).save(file, "JPEG", dpi=(72, 72))
         opened = Image.open(file)
         yield opened.convert("RGB").copy()
         yield opened.fp, opened.tile, opened.readonly

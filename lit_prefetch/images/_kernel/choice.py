@@ -53,7 +53,8 @@ def resizes_agree(library: Library) -> bool:
 
 def _decodes_agree(library: Library) -> bool:
     for subsampling in range(3):
-        Image.fromarray(_noise()).save(file := io.BytesIO(), "JPEG", quality=90, subsampling=subsampling)
+        file = io.BytesIO()
+        Image.fromarray(_noise()).save(file, "JPEG", quality=90, subsampling=subsampling)
         if not _cuts_agree(library, file.getvalue(), Image.open(file), subsampling):
             return False
     return True
@@ -73,7 +74,8 @@ class _Differs(Exception):
 
 def _checked_library(portable: bool) -> Library:
     for order in PASS_ORDERS:
-        if resizes_agree(candidate := Library(order, portable)):
+        candidate = Library(order, portable)
+        if resizes_agree(candidate):
             return candidate
     raise _Differs
 

@@ -159,7 +159,7 @@ class Library:
             sizes = _zeros(len(paths))
             self._c.lp_sizes(count, names, _numbers(sizes))
         else:
-            starts = array("q", [span[0] for span in spans])
+            starts = array("q", [start for start, _ in spans])
             sizes = array("q", [stop - start for start, stop in spans])
         buffers = [_new_bytes(None, max(0, size)) for _, size in zip(paths, sizes, strict=True)]
         self._c.lp_read(count, names, _numbers(starts), _numbers(sizes), _pointers(buffers))

@@ -40,7 +40,7 @@ def _packed(kind: str, numbers: Sequence[float], count: int) -> bytes:
 class Operations:
     """A method that makes an image gives ``None`` if the kernel declines. No image may be empty.
 
-    Floats are passed by address, and the caller vouches for 3 x H x W of them there for each image.
+    Floats are passed by address, and the caller must have 3 x H x W of them there for each image.
     They are three planes if ``planar``, and else interleaved.
     """
 
