@@ -15,13 +15,16 @@ OLDER_PILLOWS := 10.3.0 11.3.0
 KERNEL := lit_prefetch/images/_kernel
 BUILT_FROM := pyproject.toml setup.py $(wildcard $(KERNEL)/*.[ch])
 
-.PHONY: run test lint bench gpu-check soak fuzz wheel test-aarch64 test-matrix $(MATRIX)
+.PHONY: run test test-fast lint bench gpu-check soak fuzz wheel test-aarch64 test-matrix $(MATRIX)
 
 run: $(VENV)/.installed
 	$(VENV)/bin/lit-prefetch $(ARGS)
 
 test: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+test-fast: $(VENV)/.installed-dev
+	$(VENV)/bin/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .

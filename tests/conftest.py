@@ -1,3 +1,4 @@
+import gc
 import logging
 import multiprocessing
 import os
@@ -57,6 +58,12 @@ def forked():
     multiprocessing.set_start_method("fork", force=True)
     yield
     multiprocessing.set_start_method(before, force=True)
+
+
+@pytest.fixture
+def no_earlier_loaders():
+    """For a test that checks what is left in the process. An earlier test's loader may still wait for collection."""
+    gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -15,6 +15,8 @@ from lit_prefetch.app.cli import main
 from tests.datasets.formats import frame, write_parquet, write_tars
 from tests.helpers import ROOT, write_folder, write_image_records
 
+pytestmark = pytest.mark.slow
+
 TINY = ["data.image_size=16", "data.batch_size=4", "trainer.max_epochs=1", "trainer.enable_progress_bar=false"]
 FOLDER = ["data=image_folder", "data.root=photos", *TINY]
 RECORDS = ["data.train_files=records", "data.val_files=records", *TINY]

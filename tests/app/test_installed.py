@@ -15,6 +15,8 @@ from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import RandomResizedCrop
 from tests.helpers import ROOT, run, write_folder
 
+pytestmark = pytest.mark.slow
+
 PIXELS = """
 import zlib, lit_prefetch
 from lit_prefetch.datasets import ImageFolder

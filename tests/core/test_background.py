@@ -87,6 +87,7 @@ def test_ctrl_c_reaches_a_waiting_consumer_and_ends_the_thread():
     until(lambda: our_threads() <= before)
 
 
+@pytest.mark.slow
 def test_an_unclosed_generator_lets_the_interpreter_exit():
     code = """
 import itertools, threading, torch

@@ -6,9 +6,10 @@ import pytest
 import torch
 from PIL import Image
 
-from lit_prefetch import DataError, Loader
+from lit_prefetch import DataError, Loader, PrefetchCallback, PrefetchDataModule
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop
+from tests.helpers import Recorder, trainer, write_folder
 
 
 def test_what_is_listed(folder):
@@ -62,3 +63,39 @@ def test_mistakes_are_named(folder):
         ImageFolder(folder / "cat")
     with pytest.raises(ValueError, match="8GB"):
         ImageFolder(folder, cache="lots")
+
+
+def test_folders_that_are_no_classes(folder):
+    (folder / "@eaDir").mkdir()
+    write_folder(folder / "cat/@eaDir")
+    data = ImageFolder(folder)
+    assert (data.classes, len(data)) == (["cat", "dog"], 12)
+    (folder / "backup").mkdir()
+    with pytest.warns(UserWarning, match="backup.*classes="):
+        ImageFolder(folder)
+
+
+def test_a_split_that_lacks_a_class(tmp_path):
+    train = ImageFolder(write_folder(tmp_path / "train", ("ant", "bee", "cat"), 1), CenterCrop(8))
+    val = ImageFolder(write_folder(tmp_path / "val", ("ant", "cat"), 1), CenterCrop(8))
+    with pytest.raises(DataError, match=r"'cat'.*classes="):
+        trainer().fit(Recorder(), PrefetchDataModule(train, val))
+    with pytest.raises(DataError, match=r"'cat'.*classes="):
+        trainer(callbacks=[PrefetchCallback()], num_sanity_val_steps=0).fit(Recorder(), Loader(train), Loader(val))
+    assert ImageFolder(val.root, classes=train.classes).targets.tolist() == [0, 2]
+
+
+def test_a_wrappers_images_have_memory_of_their_own(folder):
+    class Twice:
+        inner, kept = ImageFolder(folder, CenterCrop(8)), []
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            self.kept.append(image := self.inner[index][0])
+            return image, image
+
+    ((inputs, targets),) = Loader(Twice(), 4)
+    inputs.zero_()
+    assert torch.equal(targets, torch.stack(Twice.kept)) and targets.any()

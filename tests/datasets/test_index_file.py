@@ -138,6 +138,7 @@ def private_memory(_):
     return psutil.Process().memory_full_info().uss
 
 
+@pytest.mark.slow
 def test_records_cost_no_objects_and_workers_memory_stays_flat():
     path = write("big.txt", "".join(f"images/{n:08}.jpg,prompt number {n}\n" for n in range(500_000)))
     IndexFile(path)  # The scan is slow to trace, and the cache gives the same arrays.

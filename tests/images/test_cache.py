@@ -20,6 +20,7 @@ def epoch(data, **options):
         return plain(list(loader))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_what_one_worker_decoded_every_later_one_finds(folder, method):
     data = ImageFolder(folder, RandomResizedCrop(8), "1GB")
@@ -28,6 +29,7 @@ def test_what_one_worker_decoded_every_later_one_finds(folder, method):
     assert epoch(data, num_workers=3, worker_type="process") == epoch(data) == first
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_fills_the_pooled_budget(folder):
     data = ImageFolder(folder, RandomResizedCrop(8), "1kB")
     path, name = data.cache.offer()
@@ -61,6 +63,7 @@ def test_too_little_memory_gives_a_smaller_cache(folder, monkeypatch):
     assert 0 < sum(data.cache.get(index) is not None for index in range(12)) < 12
 
 
+@pytest.mark.slow
 def test_nothing_stays_after_kill_9(folder, tmp_path):
     code = f"""
 import os

@@ -108,6 +108,7 @@ def opened(data):
     return Image.open(io.BytesIO(data)).convert("RGB")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PIPELINES)
 def test_the_same_result_and_draws(name, caplog):
     caplog.set_level("INFO")
@@ -122,6 +123,7 @@ def test_the_same_result_and_draws(name, caplog):
     assert "self-check" not in caplog.text
 
 
+@pytest.mark.slow
 def test_every_real_image(real_data):
     original = classic(v1, 64)
     fused, files = fuse(original), sorted(f for f in real_data.glob("[ip]*/**/*.*") if f.suffix not in (".md", ".txt"))

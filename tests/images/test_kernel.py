@@ -57,6 +57,7 @@ def assert_pillows(data, count, seed=0):
             assert np.array_equal(pixels, by_pillow(image, view)), view
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("subsampling", [0, 1, 2, "grey"])
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 3}], ids=str)
 def test_every_kind_of_jpeg(without_pillows_decode, subsampling, options):
@@ -74,11 +75,13 @@ def test_unusual_subsampling(without_pillows_decode, factors):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("orientation", "kind"), list(itertools.product(range(1, 9), ("JPEG", "PNG"))))
 def test_every_orientation(path, orientation, kind):
     assert_pillows(tagged(orientation, kind, noise(70, 93)), 40, orientation)
 
 
+@pytest.mark.slow
 def test_the_photos(without_pillows_decode, real_data):
     for number, file in enumerate(
         sorted([*real_data.glob("photos/*/*/*"), *real_data.glob("images/progressive/*.jpg")])
@@ -86,6 +89,7 @@ def test_the_photos(without_pillows_decode, real_data):
         assert_pillows(file.read_bytes(), 2, number)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"subsampling": n} for n in range(3)] + [{"progressive": True}], ids=str)
 @pytest.mark.parametrize("shrink", [2, 4, 8])
 def test_a_reduced_region_is_that_of_pillows_reduced_decode(without_pillows_decode, options, shrink):
@@ -191,5 +195,6 @@ def test_a_wrong_view_is_refused_before_any_allocation(view):
         ImageRecords([(encode(picture()), 0)], Fixed())[0]
 
 
+@pytest.mark.slow
 def test_a_short_fuzz_under_the_sanitizers():
     assert "no finding" in run("-m", "tests.images.fuzz", "--rounds", 4000).stdout

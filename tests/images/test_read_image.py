@@ -94,6 +94,7 @@ def test_a_huge_image_is_refused_from_its_header():
         read_image(encode(picture(), "PNG"), max_pixels=100)
 
 
+@pytest.mark.slow
 def test_real_images_come_out_as_a_viewer_shows_them(real_data):
     for name, facts in json.loads((real_data / "EXPECTED_IMAGES.json").read_text()).items():
         pixels, image = read_image(real_data / name), ImageOps.exif_transpose(Image.open(real_data / name))
@@ -107,3 +108,9 @@ def test_real_images_come_out_as_a_viewer_shows_them(real_data):
             assert error(pixels, on_white.convert("RGB")) < 0.1, name
     upright = read_image(real_data / "images/exif/Landscape_1.jpg")
     assert all(error(read_image(real_data / f"images/exif/Landscape_{n}.jpg"), upright) < 4 for n in range(9))
+
+
+@pytest.mark.parametrize(("dtype", "top"), [("int32", 255), ("int32", 65535), ("float32", 1.02), ("float32", 255)])
+def test_a_tiff_without_a_stated_range_shows_its_ramp(dtype, top):
+    ramp = read_image(encode(Image.fromarray(np.linspace(0, top, 256).astype(dtype)[None]), "TIFF"))[0, :, 0]
+    assert np.abs(ramp - np.arange(256)).max() <= 6

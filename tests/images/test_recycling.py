@@ -28,6 +28,7 @@ def test_a_dropped_batch_is_reused():
     assert empty_floats(LARGE).data_ptr() == address
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keep",
     [
@@ -65,7 +66,7 @@ def test_a_spare_that_is_too_small_or_far_too_large_is_freed(shape):
     assert spare() is None
 
 
-@pytest.mark.usefixtures("forked")
+@pytest.mark.usefixtures("forked", "no_earlier_loaders")
 def test_a_run_changes_no_batch_that_was_kept_and_leaves_no_spares(folder):
     data = folder_of(folder, transforms.Compose([transforms.Resize((600, 600)), transforms.ToTensor()]))
     stock = [images for images, _ in DataLoader(data, 1)]

@@ -44,6 +44,7 @@ def test_every_orientation_and_format_gives_pillows_crop(tmp_path, orientation):
     assert error_against_pillow(ImageFolder(root, RandomResizedCrop((24, 32)))) == 0
 
 
+@pytest.mark.slow
 def test_real_photos_give_pillows_crop(real_data):
     assert (
         error_against_pillow(ImageFolder(real_data / "photos/train", RandomResizedCrop(224, reduced_decode=False)), 1)

@@ -61,6 +61,7 @@ def test_random_chains_of_calls(unchecked, monkeypatch, path, seed):
     assert set(chains.compare(1200, seed).done) == PILLOW_OPERATIONS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["10.3.0", "11.3.0"])
 def test_random_chains_on_an_older_pillow(version):
     folder = Path(sys.prefix, f"pillow-{version}")
@@ -384,6 +385,7 @@ def test_without_the_decoder_the_rest_is_native(unchecked, monkeypatch, caplog):
     assert caplog.text.count("JPEG decoder is not in use") == 1
 
 
+@pytest.mark.slow
 def test_the_kernel_builds_without_libjpegs_headers():
     Path("jpeglib.h").write_text("#error there is no such header")
     command = ["setup.py", "-q", "build_ext", "--build-lib", Path("lib").absolute(), "--build-temp", Path.cwd()]

@@ -155,6 +155,7 @@ def test_validate_test_and_predict_with_a_writer():
     assert results[0] == results[1] and written[-1][1] == [2]
 
 
+@pytest.mark.slow
 def test_the_tuner():
     class Tunable(Recorder):
         batch_size = 2
@@ -177,6 +178,7 @@ def test_the_tuner():
     assert results[0] == results[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_error_is_stocks_and_comes_at_the_same_step(workers):
     results = []

@@ -9,6 +9,8 @@ from lit_prefetch import PrefetchDataModule
 from tests.helpers import ROOT, Recorder, flat, free_port, ids, run, trainer, write_image_records
 from tests.samplers.cases import CASES, DEPEND_ON_WORLD_SIZE
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = ROOT / "tests/lightning/on_two_ranks.py"
 
 

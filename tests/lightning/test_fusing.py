@@ -158,6 +158,7 @@ def fused(capsys):
     return read
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SCRIPTS)
 @pytest.mark.usefixtures("forked")
 def test_batches_and_weights_are_stocks(folder, name, fused):
@@ -185,6 +186,7 @@ class Generated:
         return ([fixed()(Image.open(path))[None]] for path in sorted(self.root.glob("*/*")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "expected"),
     [
@@ -221,6 +223,7 @@ def wrapped_or_not(image):
 
 @pytest.mark.parametrize("kind", [datasets.ImageFolder, ImageFolder])
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.usefixtures("no_earlier_loaders")
 def test_fuse_false_wraps_nothing(folder, kind, workers, capsys):
     def seen(fuse):
         data = kind(folder, wrapped_or_not)
@@ -233,6 +236,7 @@ def test_fuse_false_wraps_nothing(folder, kind, workers, capsys):
     assert seen(True) == [facts(torch.ones(12, 3, 2, 2))] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "options", "expected"),
     [
@@ -287,6 +291,7 @@ def test_a_damaged_file_gives_stocks_error_or_timms_way_round(folder):
     assert fit(DataLoader(data, 4, **WORKERS), [PrefetchCallback()]) == fit(DataLoader(data, 4, **WORKERS), [])
 
 
+@pytest.mark.slow
 def test_every_real_image(real_data):
     data = datasets.ImageFolder(
         real_data, classic(v1), is_valid_file=lambda p: p.lower().endswith(EXTENSIONS), allow_empty=True

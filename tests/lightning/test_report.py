@@ -20,6 +20,7 @@ class Slow(Numbers):
         return super().__getitem__(index)
 
 
+@pytest.mark.slow
 def test_the_report_names_the_bottleneck(capsys):
     trainer(callbacks=[callback := PrefetchCallback()], max_epochs=1).fit(Recorder(), DataLoader(Slow(8)))
     text = capsys.readouterr().out

@@ -107,6 +107,7 @@ def test_every_point_of_a_run_resumes_exactly(name):
             assert flat(resumed.seen["val"]) == list(range(6)) * (saver.validations - saver.validated[path]), path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_every_sampler_resumes_with_other_workers_and_loads_no_skipped_sample(name):
     def data(**options):
@@ -154,6 +155,7 @@ def test_batches_whose_gradients_were_only_accumulated_are_served_again():
         assert fit(module(Numbers(20, True)), path, accumulate_grad_batches=2).weights() == unbroken.weights(), path
 
 
+@pytest.mark.slow
 def test_after_kill_9():
     code = """
 import os, signal
@@ -274,6 +276,7 @@ def test_a_validation_that_sigterm_broke_off_runs():
     assert (resumed.seen["train"], resumed.seen["val"]) == (unbroken.seen["train"][4:], unbroken.seen["val"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_litdatas_loader_resumes_from_every_point(workers, tmp_path):
     litdata = pytest.importorskip("litdata")

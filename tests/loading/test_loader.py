@@ -190,8 +190,9 @@ def test_any_error_names_its_sample(error):
     def sample(index):
         raise error
 
-    with pytest.raises((type(error), DataError), match="sample 0") as caught:
-        list(Loader(Computed(sample)))
+    # The error outlives this test, and its traceback holds the loader.
+    with Loader(Computed(sample)) as loader, pytest.raises((type(error), DataError), match="sample 0") as caught:
+        list(loader)
     assert not isinstance(caught.value, StopIteration)
 
 
@@ -245,6 +246,7 @@ def test_a_tensor_dataset_is_gathered_like_any_other():
     assert epochs(Loader(data, 4, True, seed=0, num_workers="auto")) == epochs(Loader(list(data), 4, True, seed=0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])
 def test_other_start_methods(method):
     loader = Loader(Numbers(6, True), 2, True, num_workers=1, multiprocessing_context=method, seed=0)

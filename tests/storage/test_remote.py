@@ -60,6 +60,7 @@ def epoch(data, **options):
         return plain(list(loader))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [503, "reset", "short"])
 @pytest.mark.parametrize("name", DATASETS)
 def test_transient_errors_change_no_batch(server, name, fault):
@@ -97,6 +98,7 @@ def test_a_permanent_error_names_the_url_and_the_cause_and_is_no_bad_sample(serv
             DATASETS[name](server.url, retries=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["thread", "process"])
 @pytest.mark.parametrize("name", ["folder", "tar", "tfrecord", "table", "index"])
 def test_a_sample_costs_one_request_and_the_disk_cache_saves_later_ones(server, name, kind):
@@ -205,6 +207,7 @@ def test_other_fsspec_stores(root):
     assert read_image("memory://here/photos/cat/0.jpg").shape == (50, 80, 3)
 
 
+@pytest.mark.slow
 def test_s3(root):
     pytest.importorskip("moto")
     with s3_server() as (options, faults):

@@ -37,6 +37,7 @@ def decodes(loader):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.usefixtures("no_earlier_loaders")
 def test_loader_and_prefetcher(folder, workers, fuse):
     data = folder_of(folder, fixed())
     stock = facts(list(DataLoader(data, 5)))
@@ -50,6 +51,7 @@ def test_loader_and_prefetcher(folder, workers, fuse):
         assert not is_wrapped()
 
 
+@pytest.mark.usefixtures("no_earlier_loaders")
 def test_the_wrappers_go_with_the_last_loader_that_is_closed_or_dropped(folder):
     data = folder_of(folder, fixed())
     loaders = [Loader(data, 2), Prefetcher(DataLoader(data, 2), "cpu"), Loader(data, 2)]
@@ -131,7 +133,7 @@ def test_each_part_of_a_packed_batch_is_copied_on_the_side_stream(folder, monkey
     (batch,) = for_a_device(DataLoader(Edited(folder, [4], []), 12))
     cuda = SimulatedCuda(monkeypatch)
     arrived = []
-    Transfer(torch.device("cuda:0"), first=arrived.append).send(batch, seed=0)
+    Transfer(torch.device("cuda:0"), unpack=arrived.append).send(batch, seed=0)
     (packed,) = arrived
     assert [part.block.stream in cuda.side_streams for part in leaves(packed)] == [True] * 4
 

@@ -12,6 +12,8 @@ import pytest
 from lit_prefetch import PrefetchDataModule
 from tests.helpers import ROOT, run, write_folder
 
+pytestmark = pytest.mark.slow
+
 README = (ROOT / "README.md").read_text()
 COMMANDS = [
     shlex.split(line, comments=True)

@@ -7,6 +7,8 @@ from lightning_utilities.core.imports import RequirementCache
 
 from tests.helpers import ROOT, run, write_image_records
 
+pytestmark = pytest.mark.slow
+
 UNCHANGED = """
 import sys, torch, {package} as pl
 class Model(pl.LightningModule):

@@ -9,8 +9,8 @@ from torch.utils.data import ChainDataset, DataLoader, IterableDataset, get_work
 from lit_prefetch import Loader, PrefetchCallback, PrefetchDataModule
 from lit_prefetch._sources.item import Item
 from lit_prefetch._sources.stream_sharding import looks_unsharded
-from tests.cases.test_splits import write_shard
 from tests.helpers import Numbers, Recorder, Stream, flat, plain, trainer
+from tests.lightning.test_splits import write_shard
 from tests.loading.test_loader import ShardedByWorker
 
 
@@ -81,6 +81,7 @@ class Seeks(IterableDataset):
             yield number
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 3])
 def test_a_stream_with_a_state_resumes_through_it(workers, tmp_path):
     whole = plain(list(Loader(Seeks(), 3, num_workers=workers)))

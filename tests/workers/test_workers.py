@@ -36,6 +36,7 @@ class LikeMonai:
         return {"image": self.R.rand(9)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", ["albumentations", "MONAI"])
 @pytest.mark.usefixtures("forked")
 def test_transforms_with_generators_of_their_own(library):
@@ -92,7 +93,7 @@ def test_a_loader_that_shares_state_with_the_step_is_read_inline(held, caplog):
     assert threads == {threading.main_thread()} and caplog.text.count("read inline") == 1
 
 
-def test_an_error_that_our_thread_causes_says_so_and_depth_0_mends_it():
+def test_an_error_that_our_thread_causes_says_so_and_depth_0_fixes_it():
     def sample(index):
         signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
         return torch.rand(3)
@@ -148,6 +149,7 @@ def test_a_used_dali_loader_pickles():
     assert plain(list(loader)) == plain(list(pickle.loads(pickle.dumps(loader))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["thread", "process"])
 def test_replaced_datasets_are_freed(kind):
     with Loader(Numbers(2), num_workers=1, worker_type=kind, persistent_workers=True) as loader:

@@ -11,6 +11,8 @@ from tests.datasets.formats import frame, write_tars
 from tests.helpers import ROOT, write_folder
 from tests.storage.servers import s3_server
 
+pytestmark = pytest.mark.slow
+
 SCRIPTS = dict(re.findall(r"^## (.*?)\n.*?```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S | re.M))
 MODEL = SCRIPTS.pop("The model").replace("pretrained=True", "pretrained=False")
 

@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu_check.__main__ import ITEMS, OUT_OF_TIME, WHOLE_RUN, run_in_time
-from tests.helpers import run
+from tests.helpers import ROOT, run
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.timeout(560)
@@ -39,7 +41,7 @@ def test_an_item_that_the_whole_runs_limit_cuts_is_skipped(limit, time_left, sta
 
 def test_a_clone_without_the_kernel_stops_and_says_why():
     for folder in ("lit_prefetch", "benchmarks"):
-        shutil.copytree(Path(__file__).parents[1] / folder, folder, ignore=shutil.ignore_patterns("*.so"))
+        shutil.copytree(ROOT / folder, folder, ignore=shutil.ignore_patterns("*.so"))
     command = [sys.executable, "-m", "benchmarks.gpu_check", "--device", "cpu"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=150)
     assert done.returncode == 1

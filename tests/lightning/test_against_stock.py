@@ -125,6 +125,7 @@ def fit(seed, how):
     return model.seen["train"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("LIT_PREFETCH_TEST_ROUNDS", 20))))
 @pytest.mark.usefixtures("forked")
 def test_the_batches_are_stocks(seed):

@@ -34,6 +34,19 @@ def test_imports_go_down_only():
     assert {name: imports for name, imports in found.items() if imports} == {}
 
 
+def test_the_tests_mirror_the_package():
+    folders = {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
+    packages = {path.parent.name.lstrip("_") for path in PACKAGE.glob("*/__init__.py")}
+    assert folders - {"project", "release"} == packages
+    assert all((PACKAGE / path.name.removeprefix("test_")).exists() for path in (ROOT / "tests").glob("test_*.py"))
+
+
+def test_the_architecture_page_names_only_files_that_exist():
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 30
+    assert [name for name in named if not (PACKAGE / name).exists() and not (ROOT / name).exists()] == []
+
+
 def test_the_workers_know_nothing_of_images_and_datasets():
     code = """
 import importlib, pkgutil, sys
@@ -93,6 +106,7 @@ def test_a_missing_private_part_of_torch_is_a_clear_error(monkeypatch):
         torch_internals.check()
 
 
+@pytest.mark.slow
 def test_heavy_modules_load_only_where_they_are_used():
     code = """
 import sys

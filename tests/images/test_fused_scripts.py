@@ -21,8 +21,8 @@ from lit_prefetch import PrefetchCallback, diagnose
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._lightning.feeding.backoff import Backoff
 from lit_prefetch._lightning.report import advice
-from tests.cases.spawned import set_label
 from tests.helpers import encode, picture, trainer
+from tests.images.spawned import set_label
 from tests.images.test_fuse import STATS, facts
 from tests.images.test_read_image import tagged
 from tests.lightning.test_fusing import Model, classic, fit, timms_loader
@@ -355,6 +355,7 @@ def torch_fetchers():
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.usefixtures("no_earlier_loaders")
 def test_the_libraries_have_their_own_functions_afterwards_and_with_workers_in_the_step(folder, workers, fails):
     def by_pillow():
         return facts(v1.functional.to_tensor(Image.open(folder / "cat/0.jpg").convert("RGB").resize((70, 70))))
@@ -374,6 +375,7 @@ def test_the_libraries_have_their_own_functions_afterwards_and_with_workers_in_t
     assert library_functions() == before
 
 
+@pytest.mark.slow
 def test_a_spawned_persistent_worker(folder, capsys):
     def make():
         options = {"persistent_workers": True, "multiprocessing_context": "spawn", "worker_init_fn": set_label}
@@ -412,6 +414,7 @@ def test_the_report_on_a_pipeline_that_gets_tensors(folder, capsys):
     assert "native kernel" not in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("converts", [True, False])
 def test_the_report_on_albumentations(folder, capsys, converts):
     import albumentations as a

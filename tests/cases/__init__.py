@@ -1,1 +1,0 @@
-"""Ordinary inputs about which a guess would give a wrong batch."""
