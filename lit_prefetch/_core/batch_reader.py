@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any, Protocol
 
 from lit_prefetch._core.batch_buffer import BatchBuffer
+from lit_prefetch._core.sample import Size
 
 # The most rows that a native reader takes in one call. Their files are in memory together.
 LONGEST_RUN = 32
@@ -22,7 +23,7 @@ class ReadCost(Enum):
     PYTHON = auto()
 
 
-@dataclass
+@dataclass(slots=True)
 class PartialBatch:
     """A batch that is being loaded. Several threads may fill it at once, each with rows of its own."""
 
@@ -30,6 +31,8 @@ class PartialBatch:
     # The random draws of row r follow from `key` and `position + r`.
     key: int
     position: int
+    # The (height, width) that the sampler chose for the batch, if any.
+    size: Size | None
     # One entry for each row.
     samples: list[Any]
     # Memory for the batch's images. It is `None` if a user's `collate_fn` will see the samples.

@@ -41,6 +41,8 @@ def method_of(
     instance: Owner, declared: Callable[Concatenate[Owner, Arguments], Result]
 ) -> Callable[Arguments, Result]:
     """Return the nearest override of the method ``declared``, bound to ``instance``."""
+    if getattr(type(instance), declared.__name__, None) is declared:
+        return MethodType(declared, instance)
     for kind in type(instance).__mro__:
         member = vars(kind).get(declared.__name__)
         if member is declared or (inspect.isfunction(member) and _is_override(member, declared)):

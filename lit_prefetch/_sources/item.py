@@ -19,7 +19,7 @@ class Cursor(NamedTuple):
     stream: dict[str, Any] | None = None
 
 
-@dataclass
+@dataclass(slots=True)
 class Item:
     """A batch, and all that must travel with it because it is read ahead.
 

@@ -73,7 +73,7 @@ class PoolKeeper:
         """Whether the present settings load a user's code in this process. It leaves the pool alone."""
         fetcher = self._fetcher(None, False)
         in_this_process = self._settings.num_workers == 0 or choose_worker_type(fetcher, self._settings) == "thread"
-        return in_this_process and bool(fetcher.user_code())
+        return in_this_process and bool(fetcher.user_code)
 
     def close(self) -> None:
         if self.pool is not None:

@@ -13,7 +13,7 @@ from lit_prefetch._core.batch_buffer import BatchBuffer
 from lit_prefetch._core.batch_reader import PartialBatch
 from lit_prefetch._core.errors import explain
 from lit_prefetch._core.keys import derive
-from lit_prefetch._core.sample import current, end_phase, restored
+from lit_prefetch._core.sample import current, end_phase
 from lit_prefetch._storage.retrying import StorageError, retried
 from lit_prefetch._workers.collate import collate
 from lit_prefetch._workers.entry import DatasetEntry
@@ -25,7 +25,7 @@ from lit_prefetch._workers.tasks import BatchTask, LoadedBatch, ReplacedSample
 _MOST_REPLACEMENTS = 100
 
 
-@dataclass
+@dataclass(slots=True)
 class Job:
     """A task that has begun."""
 
@@ -60,12 +60,11 @@ class Fetcher:
         self.seeder = Seeder()
         self._batched = batched
         self._pin = pin
-
-    def user_code(self) -> list[object]:
-        entries = self.entries.values()
-        if all(entry.is_built_in for entry in entries):
-            return []
-        return [*(entry.dataset for entry in entries), *(entry.collate_fn for entry in entries)]
+        # The datasets and collate functions, unless all of them are built in.
+        self.user_code: list[object] = []
+        if not all(entry.is_built_in for entry in entries.values()):
+            self.user_code += [entry.dataset for entry in entries.values()]
+            self.user_code += [entry.collate_fn for entry in entries.values()]
 
     def move_into_process(self) -> None:
         self.seeder.in_worker_process = True
@@ -98,29 +97,29 @@ class Fetcher:
     def begin(self, task: BatchTask) -> Job:
         entry = self.entries[task.batch.source]
         count = len(task.batch.indices)
-        self.seeder.find_generators(self.user_code(), task.key)
+        self.seeder.find_generators(self.user_code, task.key)
         entry.reader.prefetch(task.batch.indices)
         batch = PartialBatch(
             indices=list(task.batch.indices),
             key=task.key,
             position=task.batch.position,
+            size=task.batch.size,
             samples=[None] * count,
             buffer=BatchBuffer(count, self._pin) if self._has_default_collation(entry) else None,
         )
         return Job(task, entry, batch, self.new_packer(entry, task.stays_packed))
 
     def load(self, job: Job, rows: range) -> None:
-        with restored():
-            current.size = job.task.batch.size
-            left = rows if job.entry.uses_getitems else job.entry.reader.read(job.batch, rows)
-            if not left:
-                return
-            with self.seeder.seeding(for_user_code=not job.entry.is_built_in) as seed_sample:
-                if job.entry.uses_getitems:
-                    _load_with_getitems(job, seed_sample)
-                else:
-                    for row in left:
-                        _load_row(job, row, seed_sample)
+        left = rows if job.entry.uses_getitems else job.entry.reader.read(job.batch, rows)
+        if not left:
+            return
+        with self.seeder.seeding(for_user_code=not job.entry.is_built_in) as seed_sample:
+            current.size = job.batch.size
+            if job.entry.uses_getitems:
+                _load_with_getitems(job, seed_sample)
+            else:
+                for row in left:
+                    _load_row(job, row, seed_sample)
 
     def finish(self, job: Job) -> LoadedBatch:
         batch = job.batch

@@ -62,7 +62,7 @@ def _choose_count(fetcher: Fetcher, options: WorkerOptions, worker_type: str, lo
     if costs == {ReadCost.GATHER} and options.worker_type == "auto" and not _init_functions(fetcher, options):
         return 0
     count = auto_workers(local_ranks)
-    if worker_type == "thread" and not fetcher.user_code() and costs != {ReadCost.NATIVE}:
+    if worker_type == "thread" and not fetcher.user_code and costs != {ReadCost.NATIVE}:
         return min(count, _MOST_THREADS_IN_PYTHON)
     return count
 
@@ -88,7 +88,7 @@ class _WorkerProcess:
         self._fetcher.move_into_process()
         if any(dataset_parts.is_stream(entry.dataset) for entry in self._fetcher.entries.values()):
             self._stream_reader.watch_worker_info()
-        self._copied_generators = CopiedGenerators(self._fetcher.user_code())
+        self._copied_generators = CopiedGenerators(self._fetcher.user_code)
         _run_all(self._inits, worker_id)
 
     def handle(self, task: BatchTask | StreamTask) -> object:

@@ -50,8 +50,10 @@ class TensorGather(OneByOne):
         self._device = device
 
     def cost(self) -> ReadCost:
-        is_dense = all(tensor.layout == torch.strided for tensor in self._dataset.tensors)
-        return ReadCost.GATHER if is_dense else ReadCost.PYTHON
+        for tensor in self._dataset.tensors:
+            if tensor.layout != torch.strided:
+                return ReadCost.PYTHON
+        return ReadCost.GATHER
 
     def read(self, batch: PartialBatch, rows: range) -> Sequence[int]:
         if self.cost() is not ReadCost.GATHER:

@@ -87,7 +87,7 @@ class StreamReader:
         self._samples = None
         self._count = 0
         self._ended = False
-        fetcher.seeder.find_generators(fetcher.user_code(), task.key)
+        fetcher.seeder.find_generators(fetcher.user_code, task.key)
         if fetcher.seeder.in_worker_process:  # As in torch: one seed for the pass, plus the worker's id.
             set_worker_info(seed=(derive(task.key, "workers") >> 1) + worker_id)
         if task.start is not None:

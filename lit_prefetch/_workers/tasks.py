@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from lit_prefetch.samplers.order import RankBatch
 
 
-@dataclass(frozen=True)
-class BatchTask:
+class BatchTask(NamedTuple):
     batch: RankBatch
     # Seeds the samples, together with their positions.
     key: int

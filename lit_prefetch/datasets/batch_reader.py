@@ -7,6 +7,7 @@ from typing import Any
 from lit_prefetch._core.batch_reader import LONGEST_RUN, PartialBatch, ReadCost
 from lit_prefetch._core.dataset_parts import all_parts_have, group_by_part, parts
 from lit_prefetch._core.overrides import method_of
+from lit_prefetch._core.sample import current, restored
 from lit_prefetch._core.traits import BUILT_IN
 from lit_prefetch._storage.retrying import StorageError
 from lit_prefetch.datasets.base import BuiltIn
@@ -54,7 +55,9 @@ def _read_run(part: object, run: dict[int, int], batch: PartialBatch) -> bool:
     if not isinstance(part, ImageRecords) or batch.buffer is None:
         return False
     try:
-        samples = image_reader(part).read_run(run, batch.key, batch.position, batch.buffer)
+        with restored():
+            current.size = batch.size
+            samples = image_reader(part).read_run(run, batch.key, batch.position, batch.buffer)
     except StorageError:
         raise
     except Exception:
