@@ -107,7 +107,7 @@ def main():
     wanted = parser.parse_args().epochs
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    # Else each worker of a fork server, as Python 3.14 has, takes seconds to import these.
+    # Otherwise each worker of a fork server, as Python 3.14 has, takes seconds to import these.
     multiprocessing.set_forkserver_preload(["lightning.pytorch", "lit_prefetch"])
     cases = [(f, s) for s in SETUPS for f in FAULTS if f != "kill" or s.endswith(("processes", "workers"))]
     for setup in SETUPS:  # Warm-up: imports, and the allocator's first blocks.

@@ -12,10 +12,10 @@ from torch.utils.data import BatchSampler, DataLoader
 
 from tests.helpers import write_folder
 
-os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Else importing it asks the internet for a newer version.
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Otherwise importing it asks the internet for a newer version.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["LITDATA_DISABLE_VERSION_CHECK"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
-# Else each worker of a fork server, as Python 3.14 has, takes seconds to import these.
+# Otherwise each worker of a fork server, as Python 3.14 has, takes seconds to import these.
 multiprocessing.set_forkserver_preload(["torch", "lightning.pytorch"])
 
 

@@ -13,10 +13,9 @@ from lit_prefetch._adapters.classes import has_base_named
 if TYPE_CHECKING:
     import lightning.pytorch as pl
     from lightning.pytorch.utilities import CombinedLoader
-    from torchmetrics import Metric
 
     class Trainer(pl.Trainer):
-        """With the attributes that Lightning sets from outside the class, and so hides from mypy."""
+        """A trainer, with the attributes that Lightning sets from outside the class and so hides from mypy."""
 
         barebones: bool
         callbacks: list[pl.Callback]
@@ -122,7 +121,7 @@ class LoopSlot(NamedTuple):
 
 
 def slots(trainer: Trainer) -> list[tuple[Any, LoopSlot]]:
-    """Every loader that the trainer holds."""
+    """Return every loader that the trainer holds, with its place."""
     loops = (
         ("train", trainer.fit_loop),
         ("val", trainer.fit_loop.epoch_loop.val_loop),
@@ -182,7 +181,10 @@ def logger_step(trainer: Trainer) -> int:
 
 
 def fetched_but_not_trained(trainer: Trainer) -> int:
-    """Lightning holds a batch of an unsized loader in reserve, and a step may be under way or have failed."""
+    """Return how many batches Lightning has taken and not trained on.
+
+    It holds one batch of an unsized loader in reserve, and a step may be under way or have failed.
+    """
     fetcher = trainer.fit_loop._data_fetcher
     progress = trainer.fit_loop.epoch_loop.batch_progress.current
     if not hasattr(fetcher, "batches"):
@@ -197,7 +199,7 @@ def shift_batch_index(trainer: Trainer, change: int) -> None:
 
 
 def begin_epoch_afresh(trainer: Trainer) -> None:
-    """With ``max_steps`` set, Lightning treats even a clean epoch boundary as a restart in mid-epoch."""
+    """Clear the flags of a restart. With ``max_steps``, Lightning sets them even at a clean epoch boundary."""
     trainer.fit_loop.restarting = False
     trainer.fit_loop._restarting = False
     trainer.fit_loop.epoch_loop.restarting = False
@@ -234,7 +236,7 @@ def launches_subprocesses(trainer: Trainer) -> bool:
 
 
 def batch_index_record(trainer: Trainer) -> Any:
-    """The kind of batch sampler that a prediction writer takes its indices from."""
+    """Return an empty record of indices, of the class that a prediction writer looks for."""
     record = object.__new__(package(trainer, ".overrides.distributed")._IndexBatchSamplerWrapper)
     record.seen_batch_indices = []
     return record
@@ -251,7 +253,7 @@ def prediction_counts(trainer: Trainer, dataloader_idx: int, of_this_step: int) 
 
 
 def before_epoch_results(trainer: Trainer) -> tuple[Any, str]:
-    """The method that runs after a loader's last hook and before its logged values are reduced."""
+    """Return the owner and the name of the method that runs just before logged values are reduced."""
     return trainer._logger_connector, "epoch_end_reached"
 
 
@@ -264,20 +266,19 @@ BATCH_SIZE_PROBE = "_auto_select_batch_size"
 
 
 def logged_values(trainer: Trainer) -> list[Any]:
-    """The accumulators behind ``self.log`` of plain values in the running loop."""
+    """Return the accumulators behind ``self.log`` of plain values in the running loop."""
     return [entry for entry in (trainer._results or {}).values() if entry.is_tensor]
 
 
 def count_in_floats(trainer: Trainer) -> None:
-    """Lightning averages the ranks' sample counts as integers: 5 and 4 make 4, and the mean is off."""
+    """Make the sample counts floats.
+
+    Lightning averages the ranks' counts as integers: 5 and 4 make 4, and the logged mean is then wrong.
+    """
     for entry in logged_values(trainer):
         count = getattr(entry, "cumulated_batch_size", None)
         if count is not None and not count.is_floating_point():
             entry.cumulated_batch_size = count.to(entry.value.dtype)
-
-
-def metric_defaults(metric: Metric) -> dict[str, Any]:
-    return dict(metric._defaults)
 
 
 def is_trainer(value: object) -> bool:

@@ -89,7 +89,7 @@ def bytes_for_collate(rows: Mapping[int, NDArray[np.uint8]], shape: tuple[int, .
 
 
 def fetcher_of(iterator: Any) -> object:
-    """Of a DataLoader without workers."""
+    """Return the fetcher of the iterator of a DataLoader without workers."""
     return iterator._dataset_fetcher
 
 
@@ -116,7 +116,10 @@ def has_hooks(step: object) -> bool:
 
 
 class _RandomModule(ModuleType):
-    """Torch's own functions find a stand-in among their globals, while any other code gets the real generator."""
+    """The class of ``torch.random`` while a private generator is in use.
+
+    Torch's own functions find our stand-in among their globals. Any other code still gets the real generator.
+    """
 
     @property
     def default_generator(self) -> torch.Generator:
@@ -130,7 +133,7 @@ def route_seeding(generator: object) -> None:
 
 
 def job_store() -> Any:
-    """The key-value store through which the ranks met."""
+    """Return the key-value store that the process group was set up through."""
     return torch.distributed.distributed_c10d._get_default_store()
 
 
@@ -163,7 +166,7 @@ def persistent_iterator(loader: DataLoader[Any], *, detach: bool = False) -> Ite
 
 
 class WorkerIterator:
-    """The inside of a multi-process iterator."""
+    """Access to the private parts of a DataLoader's multi-process iterator."""
 
     def __init__(self, iterator: Any) -> None:
         self._inner = iterator
@@ -190,13 +193,16 @@ class WorkerIterator:
         self._inner._next_data = lambda: function(next_data(iterator()))
 
     def silence_sigchld(self) -> None:
-        """The handler raises once for each set of workers, so a second error could break off a clean-up."""
+        """Stop torch's SIGCHLD handler from raising for these workers.
+
+        It raises once for each set of workers, so a second error could interrupt the clean-up after the first.
+        """
         if self._inner._worker_pids_set:
             _utils.signal_handling._remove_worker_pids(id(self._inner))
             self._inner._worker_pids_set = False
 
     def abandon_pin_thread(self) -> None:
-        """Shutting down joins it, and it may wait for ever for the rest of a dead worker's message."""
+        """Make shutdown skip the pin thread, which may wait for ever for the rest of a dead worker's message."""
         if hasattr(self._inner, "_pin_memory_thread"):
             self._inner._pin_memory_thread_done_event.set()
             # A thread with nothing to do, which can be joined at once.

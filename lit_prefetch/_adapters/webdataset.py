@@ -4,5 +4,5 @@ from lit_prefetch._adapters.classes import is_instance
 
 
 def is_loader(value: object) -> bool:
-    """A ``WebLoader`` gives whole batches, though its base class is ``IterableDataset``."""
+    """Whether this is a ``WebLoader``. It gives whole batches, though its base class is ``IterableDataset``."""
     return is_instance(value, "webdataset", "WebLoader")

@@ -12,7 +12,7 @@ from lit_prefetch._core.sample import Size
 
 
 class Block:
-    """One view of every sample: N x H x W x 3, since that is how decoders write."""
+    """The memory for one view of every sample. It is N x H x W x 3, the layout that decoders write."""
 
     def __init__(self, count: int, size: Size, pin: bool) -> None:
         shape = (count, *size, 3)
@@ -25,7 +25,7 @@ class Block:
 
 
 class Row(NamedTuple):
-    """Stands for an image until collation. A tensor for each would cost a hand-over of the GIL when it is freed."""
+    """An image's place in a block. It is not a tensor, because freeing a tensor releases the GIL."""
 
     block: Block
     number: int
@@ -39,7 +39,7 @@ class BatchBuffer:
         self._blocks: dict[int, Block] = {}
 
     def block(self, view: int, size: Size) -> Block:
-        """Raises ``ValueError`` if another sample's view had another size."""
+        """Return the block of a view. Raise ``ValueError`` if another sample's view had another size."""
         with self._lock:
             if view not in self._blocks:
                 self._blocks[view] = Block(self._count, size, self._pin)
@@ -53,7 +53,7 @@ def as_image(value: Row | torch.Tensor) -> torch.Tensor:
 
 
 def whole_block(values: Sequence[object]) -> torch.Tensor | None:
-    """The batch, if ``values`` are exactly the rows of one block."""
+    """Return the block as a tensor, if ``values`` are exactly its rows."""
     first = values[0]
     if not isinstance(first, Row) or len(values) != len(first.block.pixels):
         return None

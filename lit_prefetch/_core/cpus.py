@@ -36,7 +36,7 @@ def cgroup_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
 
 
 def cpus_of_job(root: Path = Path("/sys/fs/cgroup")) -> int:
-    """A container's cpuset, or else the whole machine."""
+    """Return the number of CPUs in the container's cpuset, or else in the whole machine."""
     for name in ("cpuset.cpus.effective", "cpuset/cpuset.effective_cpus"):
         with suppress(OSError, ValueError):
             runs = [[int(end) for end in run.split("-")] for run in (root / name).read_text().split(",")]
@@ -55,6 +55,6 @@ def usable_cpus(local_ranks: int | None = None) -> int:
 
 
 def auto_workers(local_ranks: int | None = None) -> int:
-    """One worker a CPU, less one for the training loop where there are more than four."""
+    """Return one worker for each CPU. With more than four CPUs, leave one for the training loop."""
     cpus = usable_cpus(local_ranks)
     return min(_MOST_WORKERS, cpus - 1 if cpus > 4 else cpus)

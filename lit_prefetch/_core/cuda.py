@@ -41,7 +41,7 @@ _inherited: list[Event] = []
 
 
 def side_stream(device: torch.device, stage: str) -> torch.cuda.Stream:
-    """Always the same one: the allocator keeps a pool of memory for each stream."""
+    """Return the stream of a device and a stage. It is reused, as the allocator keeps memory for each stream."""
     if (device, stage) not in _streams:
         _streams.setdefault((device, stage), torch.cuda.Stream(device))
     return _streams[device, stage]

@@ -51,8 +51,11 @@ def describe(loader: object) -> str:
     return name if dataset is None else f"{name}({type(dataset).__name__})"
 
 
-def blame_thread(error: Exception, remedy: str) -> Exception:
-    """If ``error`` is about threads, as those of ``signal``, ``sqlite3`` and ``asyncio`` are, say whose it was."""
+def explain_thread_error(error: Exception, remedy: str) -> Exception:
+    """If ``error`` mentions a thread, add that the thread was ours and how to avoid it.
+
+    ``signal``, ``sqlite3`` and ``asyncio`` all raise such errors.
+    """
     if not re.search(r"\bthread\b", str(error)):
         return error
     return explain(error, f"this ran on a loading thread of lit_prefetch; set {remedy} to avoid that")

@@ -65,7 +65,7 @@ class _Gate:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Step aside while waiting for another loading thread, which could else be held for ever."""
+        """Leave the gate while waiting for another loading thread. Otherwise that thread could be paused for ever."""
         me = threading.get_ident()
         was_working = me in self._working
         pauses = self._pausing.count(me)

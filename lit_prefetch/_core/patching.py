@@ -34,7 +34,7 @@ class Patch:
         self._write(self._replacement)
 
     def undo(self) -> None:
-        """A patch that someone else has made on top of this one stays."""
+        """Put the original back, unless someone else has patched over our replacement."""
         if self._read() is self._replacement:
             self._write(self._original)
 

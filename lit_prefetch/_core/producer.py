@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import torch
 
 from lit_prefetch._core import gate
-from lit_prefetch._core.ambient import Ambient
+from lit_prefetch._core.thread_settings import ThreadSettings
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class Producer(Iterator[T]):
         self._depth = depth
         self._budget = budget
         self._timeout = timeout
-        self._ambient = Ambient(device)
+        self._settings = ThreadSettings(device)
         self._ready: deque[T] = deque()
         self._error: BaseException | None = None
         self._changed = threading.Condition()
@@ -117,7 +117,7 @@ class Producer(Iterator[T]):
         try:
             raise error or StopIteration
         finally:
-            del error  # Else the traceback and this frame keep each other, and the source, alive.
+            del error  # Otherwise the traceback and this frame keep each other, and the source, alive.
 
     def stop(self) -> None:
         """Ask the thread to end, without waiting for it."""
@@ -171,7 +171,7 @@ class Producer(Iterator[T]):
 
     def _run(self) -> None:
         try:
-            with self._ambient.applied():
+            with self._settings.applied():
                 while self._take_turn():
                     self._read(on_thread=True)
         except BaseException as error:  # From setting the thread up: the consumer must not wait for ever.

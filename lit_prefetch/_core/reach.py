@@ -35,8 +35,9 @@ def _neighbours(value: object) -> list[object]:
 
 
 def reachable(roots: Iterable[object], closed: Callable[[object], bool] = lambda _: False) -> Iterator[object]:
-    """Through attributes, short containers, closures and the globals that functions name. Nearest first.
+    """Yield the objects that ``roots`` lead to, nearest first.
 
+    The search goes through attributes, short containers, closures and the globals that functions name.
     An object for which ``closed`` holds is given, but not looked into.
     """
     waiting = deque(roots)

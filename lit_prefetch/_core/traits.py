@@ -32,7 +32,10 @@ def _covered_methods(kind: type, trait: str) -> frozenset[str] | None:
 
 
 def has_trait(thing: object, trait: str) -> bool:
-    """A declaration counts only for the class that defines the running methods. ``None`` has every trait."""
+    """Whether ``thing`` declares the trait. ``None`` has every trait.
+
+    A declaration does not count if a subclass, or the instance, replaces one of the declaring class's methods.
+    """
     if thing is None:
         return True
     kind: type = type(thing)
@@ -41,7 +44,7 @@ def has_trait(thing: object, trait: str) -> bool:
 
 
 class TraitOf:
-    """Declares a trait wherever the attributes of these names, or all items in them, have it."""
+    """Gives a class a trait if all the attributes of these names have it. In a list, all items must."""
 
     def __init__(self, *parts: str) -> None:
         self._parts = parts

@@ -140,7 +140,7 @@ def pin_batch(batch: object) -> Any:
 
 
 class Transfer:
-    """One loader's way to one device. ``send`` runs on the producer and ``receive`` on the consumer."""
+    """Moves one loader's batches to one device. ``send`` runs on the producer and ``receive`` on the consumer."""
 
     def __init__(
         self,
@@ -185,7 +185,10 @@ class Transfer:
         self._steps = deque()
 
     def _keep_pace(self) -> None:
-        """A host that runs ahead drops batches that the GPU still needs, so each copy would take new memory."""
+        """Wait until the GPU has reached the latest step.
+
+        A host that runs ahead frees batches that the GPU still needs, so each copy would allocate new memory.
+        """
         steps = self._steps
         with suppress(IndexError):  # Another pass may be doing the same.
             for _ in range(len(steps)):
@@ -232,7 +235,7 @@ class Transfer:
         event.block(stream)
 
     def _keep_alive(self, batch: object, stream: torch.cuda.Stream) -> None:
-        # Else the allocator hands a freed tensor's memory to the next copy while `stream` still reads it.
+        # Otherwise the allocator hands a freed tensor's memory to the next copy while `stream` still reads it.
         for value in leaves(batch):
             if _plain(value) and value.device == self.device:
                 value.record_stream(stream)

@@ -42,7 +42,7 @@ class Collectives:
         return total > 0, total == dist.get_world_size()
 
     def _count_on_hosts(self, yes: bool) -> int:
-        """Reading a sum from the device would make the host wait for all the work that it has queued there."""
+        """Count the votes in the job's store. Reading a sum from the device would wait for all its queued work."""
         self._votes += 1
         store = job_store()
         key = f"{self._vote_prefix}/{self._votes}"
@@ -58,9 +58,9 @@ class Collectives:
 
     @cached_property
     def _vote_prefix(self) -> str:
-        """The first use is a collective."""
+        """The start of the keys of our votes, which is the same on all ranks. The first use is a collective."""
         return str(self.gather(f"lit_prefetch/{uuid.uuid4()}")[0])
 
     def first_proposal(self, topic: str, value: int) -> int:
-        """The value of whichever rank asked first. It waits for no other."""
+        """Return the value of whichever rank asked first, without waiting for any other."""
         return int(job_store().compare_set(f"lit_prefetch/{topic}", "", str(value)))

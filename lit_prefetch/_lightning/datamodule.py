@@ -36,7 +36,7 @@ _SAVED = ("batch_size", "eval_batch_size", "drop_last", "seed", "num_workers", "
 
 
 def refuse_multirun_with_subprocesses(trainer: "Trainer") -> None:
-    """Each DDP subprocess reruns the command line, and with it the whole sweep."""
+    """Raise for a Hydra sweep under DDP, whose subprocesses would each rerun the whole sweep."""
     if lightning_internals.launches_subprocesses(trainer) and hydra.is_multirun():
         raise ValueError(
             "--multirun cannot be used with strategy=ddp, whose subprocesses would each rerun the whole "

@@ -37,7 +37,7 @@ class Meter:
         self.trace = self.trace or Trace()
 
     def share(self, stats: dict[str, StageStats]) -> None:
-        """Keep ``stats`` up to date too. It holds on to the stages of earlier runs."""
+        """Keep ``stats`` up to date too. Stages that only an earlier run had stay in it."""
         self._copies.append(stats)
 
     def begin_wait(self, slot: LoopSlot) -> None:
@@ -72,7 +72,7 @@ class Meter:
             stats.epochs += 1
 
     def pause(self) -> None:
-        """Charge the time from now to no stage."""
+        """Stop counting time until the next batch is asked for."""
         self._trace_step(self._clock.switch(None))
         self._stage = None
         self._interrupted = True

@@ -36,7 +36,7 @@ class Options:
     overlaps_epochs: bool = False
 
     def __post_init__(self) -> None:
-        """Both calls raise on a wrong value."""
+        """Check the values: both calls raise on a wrong one."""
         self.depths()
         self.transform_for("train")
 

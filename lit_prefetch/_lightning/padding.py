@@ -8,6 +8,7 @@ import torch
 from torchmetrics import Metric
 
 from lit_prefetch._adapters import lightning_internals
+from lit_prefetch._adapters.torchmetrics_internals import metric_defaults
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
@@ -18,13 +19,13 @@ def _copy(value: Any) -> Any:
 
 
 class Rollback:
-    """The state of ``self.log``, the module's metrics and the predictions, before such a step."""
+    """Saves ``self.log``'s values, the module's metrics and the predictions before a step, to restore them after it."""
 
     def __init__(self, trainer: Trainer, dataloader_idx: int) -> None:
         self._trainer = trainer
         self._dataloader_idx = dataloader_idx
         self._states = {
-            id(metric): {name: _copy(getattr(metric, name)) for name in lightning_internals.metric_defaults(metric)}
+            id(metric): {name: _copy(getattr(metric, name)) for name in metric_defaults(metric)}
             for metric in self._metrics()
         }
         self._counts = lightning_internals.prediction_counts(trainer, dataloader_idx, 1) if trainer.predicting else None
@@ -36,7 +37,7 @@ class Rollback:
     def apply(self) -> None:
         for metric in self._metrics():
             # A metric that this step has made goes back to its defaults.
-            state = self._states.get(id(metric)) or lightning_internals.metric_defaults(metric)
+            state = self._states.get(id(metric)) or metric_defaults(metric)
             for name, before in state.items():
                 now = getattr(metric, name)
                 if isinstance(before, torch.Tensor):

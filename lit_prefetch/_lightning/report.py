@@ -34,7 +34,7 @@ def _own_images(loader: object) -> list[ImageRecords]:
 
 
 def advice(stats: StageStats, loader: object, cpus: int, overlaps: bool, fusings: Sequence[Fusing] = ()) -> str:
-    """The one change most likely to shorten the wait, of those that are not yet made and that keep the batches."""
+    """Return the one change most likely to shorten the wait. It never suggests one that alters the batches."""
     loader = innermost(loader)
     workers = getattr(loader, "num_workers", None)
     images = _own_images(loader)
@@ -112,7 +112,7 @@ def _fusing_lines(loader: object, fusings: Sequence[Fusing]) -> list[str]:
 
 
 def work_done(stats: StageStats, loader: object, fusings: Sequence[Fusing]) -> list[str]:
-    """What was fused or why nothing was, from counters; and about how much time reading ahead saved."""
+    """Return the lines on what was fused or why nothing was, and on the time that reading ahead saved."""
     text = _fusing_lines(innermost(loader), fusings)
     if (hidden := stats.load_seconds - stats.wait_seconds) >= 0.1:
         text.append(f"  Reading ahead hid about {hidden:,.1f} s of loading behind the steps.")

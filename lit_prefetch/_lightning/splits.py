@@ -22,7 +22,7 @@ def is_factory(value: object) -> bool:
 
 
 def is_dataset(value: object) -> bool:
-    """As opposed to a ready loader, which is any other iterable."""
+    """Whether this is a dataset. Any other iterable is a ready loader."""
     if webdataset.is_loader(value):
         return False
     return isinstance(value, Dataset) or hasattr(type(value), "__getitem__")
@@ -40,7 +40,10 @@ def _is_surely_a_source(value: object) -> bool:
 
 
 def _is_source(value: object) -> bool:
-    """Else it is a sample: records such as graphs and table rows have ``keys``, and arrays ``__array__``."""
+    """Whether this is a dataset, a loader or a factory, and not a single sample.
+
+    Samples such as graphs and table rows have ``keys``, and arrays have ``__array__``.
+    """
     if _is_surely_a_source(value):
         return True
     if isinstance(value, _SAMPLE_TYPES) or any(hasattr(type(value), name) for name in ("keys", "__array__")):

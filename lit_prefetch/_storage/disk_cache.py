@@ -43,7 +43,7 @@ def derived(
     """The cached file that ``build`` writes from ``source``, whose size and version are ``stamp``.
 
     ``kind`` names the format and its version. The file appears whole or not at all. Those of earlier
-    contents of ``source`` stay, for another job may be reading them.
+    contents of ``source`` stay, as another job may be reading them.
     """
     name = Path(kind, f"{derive(source):016x}", f"{derive(*stamp):016x}")
     if not rebuild:

@@ -4,21 +4,11 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from lit_prefetch._adapters.fsspec import file_system, file_version
 from lit_prefetch._storage.retrying import PastTheEnd, StorageError, with_retries
 from lit_prefetch._storage.secrets import Secrets, shown
 
 CONNECTIONS = 64
-_VERSIONS = (
-    "ETag",
-    "etag",
-    "generation",
-    "Last-Modified",
-    "LastModified",
-    "last_modified",
-    "mtime",
-    "updated",
-    "created",
-)
 
 
 class Entry(NamedTuple):
@@ -26,10 +16,6 @@ class Entry(NamedTuple):
     is_folder: bool
     # Changes with the content, where the listing shows that.
     version: str = ""
-
-
-def _version(info: Mapping[str, Any]) -> str:
-    return next((str(info[key]) for key in _VERSIONS if info.get(key)), "")
 
 
 class Remote:
@@ -44,22 +30,14 @@ class Remote:
         return {**vars(self), "_systems": {}}
 
     def _locate(self, url: str) -> tuple[Any, str]:
-        from fsspec.core import strip_protocol, url_to_fs
+        from fsspec.core import strip_protocol
 
         url = self.secrets.reveal(url)
         scheme, _, rest = url.rpartition("://")
         # A connection does not survive a fork. A chain such as `zip://a::s3://b` may name a file of its own.
         key = (os.getpid(), f"{scheme}://{rest if '://' in scheme else rest.partition('/')[0]}")
         if key not in self._systems:
-            options = dict(self._options)
-            is_s3 = scheme in ("s3", "s3a")
-            if is_s3:  # Retrying is ours, so that it is bounded and counted.
-                ours = {"max_pool_connections": CONNECTIONS, "retries": {"total_max_attempts": 1}}
-                options["config_kwargs"] = ours | options.get("config_kwargs", {})
-            system = url_to_fs(url, **{"skip_instance_cache": True, "use_listings_cache": False, **options})[0]
-            if is_s3:
-                system.retries = 1
-            self._systems.setdefault(key, system)
+            self._systems.setdefault(key, file_system(url, self._options, CONNECTIONS))
         return self._systems[key], strip_protocol(next(part for part in url.split("::") if "://" in part))
 
     def _call(self, method: str, url: str, *data: bytes, **arguments: object) -> Any:
@@ -96,7 +74,7 @@ class Remote:
             return None
         size = len(self.read(url)) if info.get("size") is None else int(info["size"])
         # Where the store cannot say whether a file has changed, nothing derived from it is used again.
-        return size, _version(info) or os.urandom(8).hex()
+        return size, file_version(info) or os.urandom(8).hex()
 
     def list(self, url: str) -> list[Entry]:
         own = self._locate(url)[1].rstrip("/")
@@ -108,5 +86,7 @@ class Remote:
                 name = path.rpartition("/")[2]
                 is_folder = info["type"] == "directory" or info["name"].endswith("/")
                 if is_folder or name not in found:
-                    found[name] = Entry(name, is_folder, "" if is_folder else f"{info.get('size')} {_version(info)}")
+                    found[name] = Entry(
+                        name, is_folder, "" if is_folder else f"{info.get('size')} {file_version(info)}"
+                    )
         return sorted(found.values())

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from lit_prefetch._core.errors import check_int, check_timeout, parse_bytes
 from lit_prefetch._core.keys import digest
 from lit_prefetch._storage import files
-from lit_prefetch._storage.kept_reads import KeptReads
+from lit_prefetch._storage.read_cache import ReadCache
 from lit_prefetch._storage.remote import CONNECTIONS, Entry, Remote
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ _MOST_AHEAD = 4096
 
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T], title: str) -> list[R]:
-    """For listings and indexes. A progress bar shows if it takes over two seconds."""
+    """Map ``function`` over ``items`` on threads. A progress bar shows if that takes over two seconds."""
     if len(items) < 2:
         return list(map(function, items))
     pool = ThreadPoolExecutor(min(16, len(items)))
@@ -105,7 +105,7 @@ class Store:
         limits = check_int("retries", retries, 0), check_timeout("read_timeout", read_timeout)
         self._remote = Remote(storage_options or {}, *limits)
         self._budget = None if disk_cache is None else parse_bytes("disk_cache", disk_cache)
-        self._kept: KeptReads | None = None
+        self._read_cache: ReadCache | None = None
         self._stamps: dict[str, tuple[int, str]] = {}
         # Of all that was looked at, in any order. It is the version of files that have no stamp of their own.
         self._seen = 0
@@ -196,7 +196,7 @@ class Store:
                 in_flight.pop(span, None)
 
     def _own_requests(self) -> _Requests:
-        """Threads do not survive a fork, so each process starts its own."""
+        """Return this process's requests. Threads do not survive a fork, so each process starts its own."""
         if self._requests is None or self._requests.process != os.getpid():
             self._requests = _Requests(os.getpid(), ThreadPoolExecutor(CONNECTIONS, "storage read"), {})
         return self._requests
@@ -207,13 +207,13 @@ class Store:
 
     def _fetch(self, group: Sequence[Span]) -> dict[Span, bytes]:
         """Read neighbouring spans: from the disk cache, and the rest in one request."""
-        if self._budget is not None and self._kept is None:
-            self._kept = KeptReads(self._budget, self._name or "records")
-        kept = self._kept
+        if self._budget is not None and self._read_cache is None:
+            self._read_cache = ReadCache(self._budget, self._name or "records")
+        cache = self._read_cache
         found = {}
         missing = []
         for span in group:
-            data = None if kept is None else kept.get(self._key(span))
+            data = None if cache is None else cache.get(self._key(span))
             if data is None:
                 missing.append(span)
             else:
@@ -226,8 +226,8 @@ class Store:
         for span in missing:
             _, start, stop = span
             found[span] = block[start - block_start : None if stop is None else stop - block_start]
-            if kept is not None:
-                kept.put(self._key(span), found[span])
+            if cache is not None:
+                cache.put(self._key(span), found[span])
         return found
 
 

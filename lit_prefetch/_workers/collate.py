@@ -45,7 +45,7 @@ def _mismatch(values: Sequence[Any], names: Sequence[Any], field: str) -> str | 
 
 
 def _stack_pinned(values: list[torch.Tensor]) -> torch.Tensor:
-    """Saves the copy into pinned memory, wherever the result is sure to be what torch would stack."""
+    """Stack straight into pinned memory, if the result is sure to equal torch's. That saves a copy."""
     first = values[0]
     plain = first.layout == torch.strided and not (first.is_nested or first.is_quantized)
     if not (plain and all(x.dtype == first.dtype and x.is_contiguous() and not x.requires_grad for x in values)):

@@ -23,7 +23,7 @@ _LACKS: dict[int, str] = {signal.SIGKILL: "memory", signal.SIGBUS: "shared memor
 
 
 def death(iterator: object) -> str | None:
-    """How a worker that was still needed has ended, if one has."""
+    """Describe how a worker that was still needed has ended. Return ``None`` if all are alive."""
     for worker in WorkerIterator(iterator).needed_workers():
         if (code := worker.exitcode) is not None:
             how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"

@@ -30,7 +30,7 @@ class WorkerTraceback(Exception):
 
 
 class _Died(BaseException):
-    """Passes torch's ``except Exception``, which takes a lock that the dead worker may hold."""
+    """A worker has died. This gets past torch's ``except Exception``, which takes a lock that the worker may hold."""
 
 
 class _PickledError:
@@ -55,7 +55,10 @@ class _PickledError:
 
 
 class _Pickled:
-    """Arrives as the value itself, so its shared memory is taken over even if the batch is discarded."""
+    """A value that is already pickled.
+
+    It unpickles as the value itself, so its shared memory is released even if the batch is discarded.
+    """
 
     def __init__(self, value: object) -> None:
         self._data = bytes(ForkingPickler.dumps(value))
@@ -112,7 +115,10 @@ def _start_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
 
 
 def _own_file_positions() -> None:
-    """A forked worker shares the position of each open file with all the others, and so would read wrong bytes."""
+    """Reopen each file that is open for reading.
+
+    A forked worker shares each file's position with all the others, and so would read wrong bytes.
+    """
     if not os.path.isdir(_OPEN_FILES):
         return
     for name in os.listdir(_OPEN_FILES):
@@ -155,7 +161,7 @@ class ProcessWorkers:
         self._pid = os.getpid()
 
     def run(self, tasks: Iterator[Any], timeout: float | None, seed: int) -> Iterator[Any]:
-        """Starts processes, if need be, at once and on this thread. The results come later."""
+        """Start the processes now if need be, on this thread. Return an iterator of the results."""
         return started(self._run(tasks, timeout, seed))
 
     def close(self) -> None:
@@ -223,7 +229,7 @@ class ProcessWorkers:
             worker_init_fn=_start,
             timeout=timeout or 0,
             persistent_workers=True,
-            generator=torch.Generator().manual_seed(seed),  # Else it draws from the model's.
+            generator=torch.Generator().manual_seed(seed),  # Otherwise it draws from the model's.
             **self._options,
         )
         self._all.append(loader)

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 
 from lit_prefetch._core import gate
-from lit_prefetch._core.ambient import Ambient
 from lit_prefetch._core.batch_reader import LONGEST_RUN, ReadCost
-from lit_prefetch._core.errors import blame_thread
+from lit_prefetch._core.errors import explain_thread_error
 from lit_prefetch._core.producer import GRACE
+from lit_prefetch._core.thread_settings import ThreadSettings
 from lit_prefetch._workers.fetch import Fetcher
 from lit_prefetch._workers.tasks import BatchTask, Failure, LoadedBatch
 
@@ -28,10 +28,12 @@ _starting = threading.Lock()
 class _Batch:
     """One batch in the pool, cut into pieces. The thread that loads its last piece collates it."""
 
-    def __init__(self, fetcher: Fetcher, task: BatchTask, threads: int, ambient: Ambient, fewest_rows: int) -> None:
+    def __init__(
+        self, fetcher: Fetcher, task: BatchTask, threads: int, settings: ThreadSettings, fewest_rows: int
+    ) -> None:
         self._fetcher = fetcher
         self._job = fetcher.begin(task)
-        self._ambient = ambient
+        self._settings = settings
         self.rows = len(task.batch.indices)
         self.threads = threads
         each = max(fewest_rows, math.ceil(self.rows / (2 * threads)))
@@ -49,7 +51,7 @@ class _Batch:
     def load(self, rows: range) -> None:
         began = time.perf_counter()
         try:
-            with self._ambient.applied(), self._fetcher.fetching(self._job.entry, self._job.packer):
+            with self._settings.applied(), self._fetcher.fetching(self._job.entry, self._job.packer):
                 if not self.cancelled:
                     self._fetcher.load(self._job, rows)
         except BaseException as error:
@@ -64,7 +66,7 @@ class _Batch:
     def _collate(self) -> None:
         try:
             if not self._errors and not self.cancelled:
-                with self._ambient.applied(), self._fetcher.fetching(self._job.entry, self._job.packer):
+                with self._settings.applied(), self._fetcher.fetching(self._job.entry, self._job.packer):
                     self._result = self._fetcher.finish(self._job)
         except BaseException as error:
             self._errors[0] = error
@@ -78,7 +80,7 @@ class _Batch:
         error = self._errors.pop(min(self._errors))
         if not isinstance(error, Exception):
             raise error
-        return Failure(blame_thread(error, "worker_type='process' or num_workers=0"))
+        return Failure(explain_thread_error(error, "worker_type='process' or num_workers=0"))
 
 
 class _Growth:
@@ -120,7 +122,7 @@ class _Growth:
 
 
 class ThreadWorkers:
-    """Any number of passes may share the pool. With ``cpus`` it grows while loading waits on I/O."""
+    """A pool of threads that any number of passes may share. With ``cpus``, it grows while loading waits on I/O."""
 
     def __init__(
         self, fetcher: Fetcher, count: int, init: Callable[[int], None] | None, ahead: int, cpus: int | None
@@ -144,7 +146,7 @@ class ThreadWorkers:
 
     def run(self, tasks: Iterator[BatchTask], timeout: float | None) -> Iterator[LoadedBatch | Failure]:
         pending: deque[_Batch] = deque()
-        ambient = Ambient(self._fetcher.device)
+        settings = ThreadSettings(self._fetcher.device)
         costs = {name: entry.reader.cost() for name, entry in self._fetcher.entries.items()}
         if self._growth:
             self._growth.restart()
@@ -156,7 +158,7 @@ class ThreadWorkers:
                     if task is None:
                         break
                     fewest_rows = self._fewest_rows(task, costs[task.batch.source], is_awaited=not pending)
-                    pending.append(_Batch(self._fetcher, task, self.count, ambient, fewest_rows))
+                    pending.append(_Batch(self._fetcher, task, self.count, settings, fewest_rows))
                     for rows in pending[-1].pieces:
                         self._queue.put((pending[-1], rows))
                 if not pending:
@@ -239,7 +241,7 @@ class ThreadWorkers:
             if not self._closed:
                 with gate.working:
                     batch.load(rows)
-            del piece, batch  # Else an idle thread keeps its last batch alive.
+            del piece, batch  # Otherwise an idle thread keeps its last batch alive.
 
 
 _pools: "weakref.WeakSet[ThreadWorkers]" = weakref.WeakSet()

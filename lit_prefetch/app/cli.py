@@ -29,7 +29,10 @@ _IDLE_WARNINGS = ("LeafSpec", "`tensorboardX` has been removed", "is smaller tha
 
 
 def _flags_first(arguments: list[str]) -> list[str]:
-    """DDP appends overrides to the command line of each subprocess, and argparse takes only one run of them."""
+    """Move the flags before the overrides.
+
+    DDP appends overrides to each subprocess's command line, and argparse takes only one run of them.
+    """
     flags: list[str] = []
     overrides: list[str] = []
     for number, argument in enumerate(arguments):

@@ -40,7 +40,7 @@ def _build(value: Any) -> Any:
 
 
 def _sampler(config: Any) -> Any:
-    """A user's sampler may need the dataset or the rank, so it stays a function until those exist."""
+    """Build a sampler from its config. A user's stays a function, as it may need the dataset or the rank."""
     if not _is_config(config):
         return config
     if config.get("samplers"):
@@ -81,7 +81,7 @@ def _storage(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _held_out(labels: Indices, fraction: float) -> Any:
-    """The same part of each class in every run, leaving at least one image of each for training."""
+    """Return a mask of the validation samples. It is the same in every run, and leaves each class a training image."""
     if not 0 <= fraction < 1:
         raise ValueError(f"data.val_fraction must be from 0 to below 1, not {fraction}")
     order = shuffled(0, len(labels))

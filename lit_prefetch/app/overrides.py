@@ -97,7 +97,7 @@ def wrong_key(overrides: list[str]) -> str | None:
 
 
 def refuse_unread(config: DictConfig, overrides: Sequence[str]) -> None:
-    """A key that was added at the top is read only through an interpolation."""
+    """Raise for a key that was added at the top level, unless an interpolation reads it."""
     known = (*_keys("config"), *_GROUPS)
     text = OmegaConf.to_yaml(config) + " ".join(overrides)
     for key in (override.lstrip("+").partition("=")[0] for override in overrides):

@@ -15,7 +15,7 @@ from lit_prefetch.app.model import ConvNet
 
 
 def _as_text(cell: object) -> object:
-    """A spreadsheet would run a text with one of these starts as a formula."""
+    """Put a quote before any text that a spreadsheet would run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 

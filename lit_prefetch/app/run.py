@@ -29,7 +29,7 @@ _DEMO_KEYS = ("num_classes", "width", "lr")
 
 
 def _class_names(train: object) -> list[str]:
-    """None where the labels are plain numbers."""
+    """Return the names of the classes, or an empty list if the labels are plain numbers."""
     parts = [
         part
         for split in (train.values() if isinstance(train, dict) else [train])
@@ -112,7 +112,7 @@ def _check(config: DictConfig) -> None:
 
 
 def run(config: DictConfig) -> int:
-    """The exit status."""
+    """Run the config's mode, and return the exit status."""
     _check(config)
     mode = config.mode
     checkpoint = config.ckpt_path

@@ -50,7 +50,7 @@ def subfolders(store: Store, root: str) -> list[str]:
 def _images_in(store: Store, root: str, folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     path = files.join(root, folder)
     real = path if files.is_url(path) else os.path.realpath(path)
-    if real not in above:  # Else it is a link to a folder that holds it.
+    if real not in above:  # Otherwise it is a link to a folder that holds it.
         folders, names = _list(store, path)
         yield from (f"{folder}/{name}" for name in names)
         for name in folders:

@@ -49,7 +49,7 @@ class ImageReader:
         return self.transform is not None or not self.gives_dicts
 
     def sample(self, index: int) -> Any:
-        index = checked_index(index, len(self.records))
+        """``index`` must be in range, and not negative."""
         if not self._reads_images:
             return self.records.label(index)
         reduction = partial(reduction_for, self.transform)
@@ -88,12 +88,12 @@ class ImageReader:
         if spans:
             self.records.store.read_ahead(spans)
 
-    def sizes(self) -> NDArray[np.int32]:
-        """Return each image's upright (height, width)."""
-        sizes = np.ones((len(self.records), 2), np.int32)
+    def sizes(self, count: int) -> NDArray[np.int32]:
+        """Return the upright (height, width) of the first ``count`` images."""
+        sizes = np.ones((count, 2), np.int32)
 
         def fill(start: int) -> None:
-            for index in range(start, len(sizes), _SIZE_THREADS):
+            for index in range(start, count, _SIZE_THREADS):
                 try:
                     sizes[index] = self.encoded(index)[0].size
                 except StorageError:

@@ -15,7 +15,7 @@ from lit_prefetch._core.sample import Indexed
 from lit_prefetch._core.traits import TraitOf
 from lit_prefetch._storage.secrets import shown
 from lit_prefetch.datasets.attributes import RECORDS, PublicName, PublicRecords, current_records, set_records
-from lit_prefetch.datasets.base import BuiltIn, Transform
+from lit_prefetch.datasets.base import BuiltIn, Transform, checked_index
 from lit_prefetch.datasets.image_reader import ImageReader
 from lit_prefetch.datasets.records import AnySequence, Records
 from lit_prefetch.images._kernel.choice import library
@@ -54,12 +54,12 @@ class ImageRecords(BuiltIn):
 
     def load(self, index: int, defer: bool = False) -> Any:
         """The sample at ``index``. ``defer`` is accepted and ignored."""
-        return image_reader(self).sample(index)
+        return image_reader(self).sample(checked_index(index, len(self)))
 
     @cached_property
     def image_sizes(self) -> NDArray[np.int32]:
         """Each image's upright (height, width). The first use reads every file."""
-        return image_reader(self).sizes()
+        return image_reader(self).sizes(len(self))
 
     def sample_path(self, index: int) -> str:
         return shown(current_records(self).where(index))

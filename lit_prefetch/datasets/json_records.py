@@ -27,7 +27,7 @@ def json_lines(store: Store, path: str, encoding: str | None) -> Iterator[tuple[
 
 
 def store_records(store: Store, path: str, records: Iterable[tuple[str, object]], options: Options) -> RecordFile:
-    """Each record comes with its place, for messages."""
+    """Check the records, and write them to the cache. Each comes with its place in the file, for messages."""
     fields = options.fields
     dialect = Dialect(options.delimiter or ",", False, tuple(range(len(fields))), len(fields))
     starts = array("Q")

@@ -19,7 +19,7 @@ _LARGEST_LABEL = 1 << 20
 
 
 def _value(cell: object) -> int | float | str | None:
-    """The same for 3, 3.0 and "3.0". ``None`` for an empty cell."""
+    """Return a cell's label, which is the same for 3, 3.0 and "3.0". An empty cell gives ``None``."""
     if isinstance(cell, str):
         cell = cell.strip()
         if not _NUMBER.fullmatch(cell):

@@ -37,7 +37,7 @@ def arrow(module: str = "") -> Any:
 
 
 def read_parquet(store: Store, path: str, read: Callable[[Any], Any], footer: object = None) -> Any:
-    """What ``read`` takes from the opened file."""
+    """Open a Parquet file, and return what ``read`` takes from it."""
     with store.open(path, 1 << 16) as file:
         try:
             return read(arrow(".parquet").ParquetFile(file, metadata=footer))

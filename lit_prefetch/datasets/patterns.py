@@ -69,7 +69,7 @@ def _named(store: Store, path: str, kind: str, belongs: Callable[[str], bool], m
 
 
 def shard_paths(store: Store, files: Files, kind: str, endings: tuple[str, ...] = ("",)) -> list[str]:
-    """In a folder, only the files with one of ``endings`` count."""
+    """Return the shards that ``files`` names. In a folder, only the files with one of ``endings`` count."""
     given = [os.fspath(entry) for entry in ([files] if isinstance(files, str | os.PathLike) else files)]
     names = [store.path(name) for entry in given for name in ([entry] if os.path.exists(entry) else _expanded(entry))]
     found = in_parallel(lambda name: _named(store, name, kind, lambda n: n.lower().endswith(endings)), names, "Listing")

@@ -60,8 +60,8 @@ class RecordFile:
             lines = [
                 block[start - starts[0] : start - starts[0] + size] for start, size in zip(starts, lengths, strict=True)
             ]
-            sound = list(map(zlib.crc32, lines)) == self.crcs[first : first + _ROWS_AT_ONCE].tolist()
-            cells = self.dialect.column(list(map(bytes.decode, lines)), field) if sound and self.dialect else None
+            is_intact = list(map(zlib.crc32, lines)) == self.crcs[first : first + _ROWS_AT_ONCE].tolist()
+            cells = self.dialect.column(list(map(bytes.decode, lines)), field) if is_intact and self.dialect else None
             found += cells or [self.values(number, line)[field] for number, line in enumerate(lines, first)]
         return found
 

@@ -36,9 +36,9 @@ def _masked_crc(data: bytes | NDArray[np.uint8]) -> bytes:
 
 
 def _length(header: bytes) -> int | None:
-    """The payload's length, if this is a sound header."""
-    sound = len(header) >= _HEADER and _masked_crc(header[:8]) == header[8:_HEADER]
-    return int.from_bytes(header[:8], "little") if sound else None
+    """Return the payload's length, or ``None`` if the header is damaged."""
+    is_intact = len(header) >= _HEADER and _masked_crc(header[:8]) == header[8:_HEADER]
+    return int.from_bytes(header[:8], "little") if is_intact else None
 
 
 def _is_compressed(head: bytes) -> bool:
@@ -78,7 +78,7 @@ class Shard:
         return f"{self.path}, record {number} at offset {self.edges[number]}"
 
     def write_index(self) -> str:
-        """In DALI's format."""
+        """Write the index beside the file, in DALI's format."""
         lines = (f"{start} {stop - start}\n" for start, stop in itertools.pairwise(self.edges.tolist()))
         path = f"{self.path}.idx"
         self._store.write(path, "".join(lines).encode())

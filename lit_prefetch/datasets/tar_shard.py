@@ -148,7 +148,10 @@ class TarShard:
         return {self.endings[row[3]]: row for row in self._index["members"][start:stop].tolist()}
 
     def spans(self, members: list[Member]) -> list[Span]:
-        """One for all the members, or else one for each. Each starts with a header, to show that it is in place."""
+        """Return one span for all the members, or one for each if they lie far apart.
+
+        Each span starts with a header, whose CRC shows that the file has not changed.
+        """
         start = min(offset for offset, _, _, _ in members)
         stop = max(offset + size for offset, size, _, _ in members)
         if stop - start <= sum(size for _, size, _, _ in members) + _MOST_BETWEEN:

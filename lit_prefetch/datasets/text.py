@@ -39,7 +39,7 @@ def _encoding_of(head: bytes, given: str | None) -> str:
 
 
 def _local_copy(store: Store, path: str) -> str:
-    """So that a record of a remote index costs no request."""
+    """Return a local copy of a remote file, so that reading a record costs no request."""
     if not files.is_url(path):
         return path
 

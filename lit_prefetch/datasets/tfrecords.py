@@ -243,4 +243,4 @@ class TFRecordImages(ImageRecords):
     def targets(self) -> NDArray[np.int64]:
         """Every label. The first use reads every record."""
         records = current_records(self)
-        return np.array([records.label(index) for index in range(len(records))], np.int64)
+        return np.array([records.label(index) for index in range(len(self))], np.int64)

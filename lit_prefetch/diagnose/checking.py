@@ -38,7 +38,7 @@ class BadSample(NamedTuple):
 
 
 class _Errors:
-    """In place of each sample, what went wrong with it."""
+    """A dataset whose items are the errors of another's samples, or ``None``."""
 
     def __init__(self, dataset: Indexed) -> None:
         self._dataset = dataset

@@ -27,7 +27,7 @@ _CLOSE_ON_EXEC = 1  # Linux's MFD_CLOEXEC.
 
 
 def _nameless_file() -> int:
-    """Memory that no name keeps alive, so it is freed with its last process, however that ends."""
+    """Return a file in memory without a name. It is freed with its last process, however that ends."""
     # Unlike /dev/shm, this is not capped at a container's 64 MB. conda's Python has no `os.memfd_create`.
     with suppress(AttributeError):
         descriptor: int = ctypes.CDLL(None).memfd_create(b"lit_prefetch cache", _CLOSE_ON_EXEC)

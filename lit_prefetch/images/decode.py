@@ -139,7 +139,7 @@ class Encoded:
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit image white."""
+    """Scale a 16-bit, 32-bit or float image to 8 bits. Pillow's own conversion clips at 255, and so turns it white."""
     values = np.asarray(image)
     bits = getattr(image, "tag_v2", {}).get(258, (16,))[0]  # A TIFF may have 12 or 32.
     if image.mode == "F" or bits == 32:

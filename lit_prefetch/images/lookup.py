@@ -13,7 +13,7 @@ _PARTS = 8
 
 
 def look_up(pixels: torch.Tensor, table: torch.Tensor, planar: bool, formula: bytes | None = None) -> torch.Tensor:
-    """From N x H x W x 3 to N x 3 x H x W, which is channels last in memory unless ``planar``."""
+    """Look up N x H x W x 3 bytes, and return N x 3 x H x W floats. They are channels last unless ``planar``."""
     count, height, width, _ = pixels.shape
     shape = (count, 3, height, width) if planar else tuple(pixels.shape)
     kernel = library() if pixels.is_cpu else None

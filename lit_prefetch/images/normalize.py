@@ -83,7 +83,7 @@ class Normalize:
         images = images or floats
         if not images:
             raise ValueError(f"Normalize found no tensor of N x {len(self.mean)} x H x W in the batch")
-        if floats and not self._range_checked and not floats[0].is_meta:  # Once, for it waits for the device.
+        if floats and not self._range_checked and not floats[0].is_meta:  # Once, as it waits for the device.
             self._range_checked = True
             if bool(((floats[0] < -0.25) | (floats[0] > 1.25)).any()):
                 warnings.warn("Normalize got floats outside 0 to 1; they may be normalised already", stacklevel=2)

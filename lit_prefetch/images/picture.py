@@ -108,7 +108,7 @@ def _keeps_its_call(kind: type) -> bool:
 
 
 def takes_pictures(transform: object) -> TypeGuard[PictureTransform]:
-    """A subclass with a ``__call__`` of its own wants that to run."""
+    """Whether the transform can be given a ``Picture``. A subclass with a ``__call__`` of its own cannot."""
     kind: type = type(transform)
     return isinstance(transform, PictureTransform) and _keeps_its_call(kind)
 

@@ -75,7 +75,7 @@ def check_view(view: View, image: Size) -> None:
 
 
 def filter_name(interpolation: object) -> str:
-    """From a name, or from torchvision's ``InterpolationMode``."""
+    """Return the name of a filter, given that name or torchvision's ``InterpolationMode``."""
     name = getattr(interpolation, "value", interpolation)
     if not isinstance(name, str) or name not in FILTERS:
         raise ValueError(f"interpolation must be one of {', '.join(FILTERS)}, not {interpolation!r}")

@@ -14,6 +14,12 @@ from lit_prefetch.samplers.columns import column, one_each
 from lit_prefetch.samplers.order import EpochSpec, GlobalBatch, Order, Sampler, Stepped, table
 
 
+def _sizes_of(dataset: object, given: ArrayLike | None) -> NDArray[Any] | None:
+    if given is not None:
+        return np.asarray(given)
+    return column(dataset, lambda part: getattr(part, "image_sizes", None))
+
+
 class AspectBuckets(Sampler):
     """Puts each image in the bucket nearest to its aspect ratio, and takes each step from one bucket.
 
@@ -32,16 +38,11 @@ class AspectBuckets(Sampler):
         self.buckets = [(check_int("a bucket's height", h), check_int("a bucket's width", w)) for h, w in buckets]
         self.sizes = None if sizes is None else np.asarray(sizes)
 
-    def _sizes(self, dataset: object) -> NDArray[Any] | None:
-        return (
-            column(dataset, lambda d: getattr(d, "image_sizes", None)) if self.sizes is None else np.asarray(self.sizes)
-        )
-
     def inputs(self, dataset: object) -> list[object]:
-        return [self.buckets, self._sizes(dataset)]
+        return [self.buckets, _sizes_of(dataset, self.sizes)]
 
     def _assign(self, dataset: Indexed) -> Indices:
-        sizes = self._sizes(dataset)
+        sizes = _sizes_of(dataset, self.sizes)
         if sizes is None or sizes.shape[1:] != (2,) or (sizes <= 0).any():
             raise ValueError(
                 "AspectBuckets needs a positive (height, width) for each image: pass sizes=, "
@@ -71,8 +72,8 @@ class AspectBuckets(Sampler):
             first += count
         places = shuffled(spec.key(spec.epoch, "steps"), len(steps))
 
-        def span(step: int) -> GlobalBatch:
+        def batch_at(step: int) -> GlobalBatch:
             low, high, bucket = steps[places[step]]
             return GlobalBatch(take, low, high, size=self.buckets[bucket])
 
-        return Stepped(len(steps), span)
+        return Stepped(len(steps), batch_at)

@@ -66,7 +66,7 @@ class Identity(Sampler):
         def fillers(turn: int, count: int) -> Indices:
             return shuffle(turn, largest_first[in_round[turn] :], count)
 
-        def span(step: int) -> GlobalBatch:
+        def batch_at(step: int) -> GlobalBatch:
             turn = int(np.searchsorted(ends, places[step], "right"))
             first = (int(places[step]) - (int(ends[turn - 1]) if turn else 0)) * per_step
             chosen = line_up(turn)[first : first + per_step]
@@ -77,4 +77,4 @@ class Identity(Sampler):
             start = step * spec.global_batch
             return GlobalBatch(lambda low, high: batch[low - start : high - start], start, start + len(batch))
 
-        return Stepped(steps, span)
+        return Stepped(steps, batch_at)

@@ -84,7 +84,7 @@ class Mixture(Sampler):
         return _Mixed(spec, steps, key, {name: self.weights[name] for name in used}, sources)
 
     def _source(self, name: str, spec: EpochSpec) -> Callable[[int], GlobalBatch]:
-        """The source's span for the nth time that it is picked."""
+        """Return the function that gives the source's global batch for the nth time that it is picked."""
 
         @lru_cache(maxsize=2)
         def order_of(number: int) -> Any:
@@ -101,11 +101,11 @@ class Mixture(Sampler):
         if not first.steps:
             raise ValueError(f"the sampler of source {name!r} needs a length of at least one batch")
 
-        def span(count: int) -> GlobalBatch:
+        def batch_at(count: int) -> GlobalBatch:
             order = order_of(count // first.steps)
             return next(order.walk(count % first.steps % order.steps))  # type: ignore[no-any-return]
 
-        return span
+        return batch_at
 
 
 class _Mixed(Order):
@@ -138,6 +138,6 @@ class _Mixed(Order):
             for source in picks.tolist():
                 name = self._names[source]
                 count = int(counts[source])
-                span = self._sources[source](count)
+                batch = self._sources[source](count)
                 counts[source] += 1
-                yield replace(span, source=name, offset=derive(name, count), after=None)
+                yield replace(batch, source=name, offset=derive(name, count), after=None)

@@ -57,15 +57,15 @@ class GlobalBatch:
     stop: int
     source: str | None = None
     size: Size | None = None
-    # Where the ranks' batches begin and end, if the span is not to be cut evenly.
+    # Where the ranks' batches begin and end, if the step is not to be cut evenly.
     cuts: tuple[int, ...] | None = None
-    # Added to positions where they would else repeat within an epoch, and so repeat their augmentation.
+    # Added to positions where they would otherwise repeat within an epoch, and so repeat their augmentation.
     offset: int = 0
     # The position to go on from, if the order can do so at any batch size and world size.
     after: int | None = None
 
     def share(self, rank: int, world_size: int) -> RankBatch:
-        """A run of the span. A rank left without one repeats a real batch, and says so in ``padding``."""
+        """Return one rank's part of the step. A rank that gets no sample repeats another's batch, as ``padding``."""
         ranks = min(world_size, self.stop - self.start) if self.cuts is None else len(self.cuts) - 1
         owner = rank % ranks
         if self.cuts is None:
@@ -90,25 +90,29 @@ class Order(ABC):
 
     @abstractmethod
     def walk(self, step: int = 0, position: int | None = None) -> Iterator[GlobalBatch]:
-        """The spans from ``step`` on. An order that can, goes on from ``position`` instead."""
+        """Yield the global batches from ``step`` on. If the order can go on from ``position``, it does that instead."""
 
     def step_at(self, position: int) -> int | None:
-        """The step number that leaves just enough steps for the rest, or ``None`` if there is none."""
+        """Return the step to resume at, so that the steps left cover the samples from ``position`` on.
+
+        Return ``None`` if the order cannot go on from a position.
+        """
         return None
 
 
 class Stepped(Order):
     """An order whose batches are made whole, and so depend on the global batch size."""
 
-    def __init__(self, steps: int | None, span: Callable[[int], GlobalBatch | None]) -> None:
+    def __init__(self, steps: int | None, batch_at: Callable[[int], GlobalBatch | None]) -> None:
         self.steps = steps
-        self.span = span
+        self.batch_at = batch_at
 
     def walk(self, step: int = 0, position: int | None = None) -> Iterator[GlobalBatch]:
         for number in itertools.count(step) if self.steps is None else range(step, self.steps):
-            if (span := self.span(number)) is None:
+            batch = self.batch_at(number)
+            if batch is None:
                 return
-            yield span
+            yield batch
 
 
 class Flat(Order):
@@ -150,7 +154,7 @@ class Flat(Order):
 
 
 def chain(size: int, one_pass: Callable[[int], Take], first: int = 0) -> Take:
-    """Passes of ``size`` positions each, end to end, counted from position ``first``."""
+    """Join passes of ``size`` positions each, end to end. Position 0 of the result is ``first`` of the whole."""
     cached = lru_cache(maxsize=2)(one_pass)
 
     def take(start: int, stop: int) -> Indices:

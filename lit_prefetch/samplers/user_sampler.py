@@ -140,7 +140,7 @@ class UserSampler(Sampler):
         return bool(self._batches)
 
     def count_steps(self, spec: EpochSpec) -> int | None:
-        """By its ``len``, as in DataLoader: a draw would move a generator of its own on."""
+        """Count by the sampler's ``len``, as DataLoader does. Drawing its order could advance its own generator."""
         if not isinstance(self._sampler, Sized):
             return None
         if self._batches is None and type(self._sampler) not in _PLAIN_SAMPLERS:
@@ -179,7 +179,10 @@ class UserSampler(Sampler):
 
     @contextmanager
     def _at_epoch(self, epoch: int) -> Iterator[None]:
-        """A generator that ran on from epoch to epoch could not be resumed, so a copy stands in for it."""
+        """Bring the sampler to an epoch.
+
+        A generator that ran on from epoch to epoch could not be resumed, so a seeded copy stands in for it.
+        """
         with ExitStack() as stack:
             for layer in _layers(self._sampler):
                 set_epoch = _set_epoch_of(layer)
@@ -257,17 +260,17 @@ class _Lazy(Order):
         self._batches = batches
 
     def walk(self, step: int = 0, position: int | None = None) -> Iterator[GlobalBatch]:
-        return itertools.islice(self._spans(), step, None)
+        return itertools.islice(self._global_batches(), step, None)
 
-    def _spans(self) -> Iterator[GlobalBatch]:
+    def _global_batches(self) -> Iterator[GlobalBatch]:
         count = self._spec.world_size if self._batches else self._spec.global_batch
         position = 0
         while entries := list(itertools.islice(self._entries, count)):
             if len(entries) < count and self._spec.drop_last:
                 return
             if self._batches:
-                span = _whole_batches(entries, position)
+                batch = _whole_batches(entries, position)
             else:
-                span = GlobalBatch(table(_array(entries)), 0, len(entries), offset=position)
-            position += span.stop
-            yield span
+                batch = GlobalBatch(table(_array(entries)), 0, len(entries), offset=position)
+            position += batch.stop
+            yield batch

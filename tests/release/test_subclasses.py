@@ -16,7 +16,7 @@ from tests.samplers.cases import InFiles
 
 COMMON_NAMES = (
     "cache cached config count data load loader name paths prepare read reader records store "
-    "_cache _cached _data _index _labels _load _paths _read _reader _records _sample _store _transform"
+    "_cache _cached _data _index _labels _load _paths _read _reader _records _sample _sizes _store _transform"
 ).split()
 DATASET_NAMES = [
     *COMMON_NAMES,
@@ -230,6 +230,17 @@ def test_a_subclass_may_compute_targets_for_samplers(folder):
     data = Coarse(folder)
     assert data.targets.tolist() == [0] * 12
     assert data[11][1] == 1
+
+
+def test_a_subclass_may_shorten_the_dataset(folder):
+    class FirstFour(datasets.ImageFolder):
+        def __len__(self):
+            return 4
+
+    data = FirstFour(folder, CROP)
+    assert [label for _, label in data] == [0] * 4
+    assert data[-1][1] == 0
+    assert len(data.image_sizes) == 4
 
 
 def test_true_overrides_are_still_called(folder):

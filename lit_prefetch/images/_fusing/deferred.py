@@ -126,7 +126,7 @@ def give_pixels(image: Image.Image) -> None:
 
 
 def end_fetch(fetch: Fetch) -> None:
-    """Nothing deferred outlives its fetch."""
+    """Give pixels to every image that is still deferred, as none may outlive its fetch."""
     for reference in fetch.deferred:
         image = reference()
         if image is not None:
@@ -134,7 +134,10 @@ def end_fetch(fetch: Fetch) -> None:
 
 
 class PixelsOnDemand:
-    """It has no ``__set__``, so Python turns to it only for an image that lacks the attribute."""
+    """Runs a deferred image's plan when its pixels are first read.
+
+    It has no ``__set__``, so Python uses it only for an image that lacks the attribute.
+    """
 
     def __get__(self, image: Image.Image | None, owner: type) -> object:
         if image is None:

@@ -13,7 +13,7 @@ def resizes(view: View) -> bool:
 
 
 def cropped(view: View, top: int, left: int, size: Size) -> View:
-    """The box must lie within the view's result."""
+    """Return the view with a crop after it. The box must lie within the view's result."""
     height, width = size
     if view.upside_down and not view.flips_first:
         top = view.size[0] - top - height

@@ -76,7 +76,10 @@ class Fusing:
                 self.count(fetch.work)
 
     def _keep_wrappers(self) -> None:
-        """Swapping functions at every batch would pull them from under a ``torch.compile`` on another thread."""
+        """Keep the wrappers in place until ``release``.
+
+        Swapping functions at every batch would break a ``torch.compile`` that runs on another thread.
+        """
         with self._lock:
             if self._release is None:
                 wrappers.patches.acquire()

@@ -57,7 +57,7 @@ def expand(batch: object) -> Any:
 
 
 class _Parts(NamedTuple):
-    """``PackedImages`` before it is sent. Small parts are not tensors, for each tensor takes a file descriptor."""
+    """``PackedImages`` before it is sent. Small parts are not tensors, as each tensor takes a file descriptor."""
 
     pixels: torch.Tensor
     table: Table
@@ -124,7 +124,10 @@ def _stackable_images(values: Sequence[object]) -> list[torch.Tensor]:
 
 
 def _has_plain_containers(sample: object) -> bool:
-    """Collation builds a container of the same class around the batch, so a user's own class would see it packed."""
+    """Whether all the sample's containers are standard ones.
+
+    Collation builds a container of the same class around the batch, so a user's own class would see it packed.
+    """
     if isinstance(sample, Mapping):
         return type(sample) in (dict, OrderedDict, defaultdict) and _has_plain_containers([*sample.values()])
     if isinstance(sample, Sequence) and not isinstance(sample, str | bytes):

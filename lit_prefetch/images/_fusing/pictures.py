@@ -17,7 +17,10 @@ _WITHOUT_INFO = Image.new("RGB", (1, 1))
 
 
 def _as_pillow(picture: Picture) -> Image.Image:
-    """A file that may be damaged is decoded now, so that its error does not come from within the transform."""
+    """Return the picture as a Pillow image, deferred if possible.
+
+    A file that may be damaged is decoded now, so that its error does not come from within the transform.
+    """
     fetch = current.fetch
     if fetch is None or not fetch.pillow_is_intact or kernel_for(fetch, Operation.RESIZE) is None:
         return picture.pillow()
@@ -29,7 +32,7 @@ def _as_pillow(picture: Picture) -> Image.Image:
 
 
 def unless_turned_off() -> AbstractContextManager[object]:
-    """Built-in datasets and transforms fuse under any loader, but for one that has ``fuse=False``."""
+    """Return the context in which built-in code fuses. It does so under any loader without ``fuse=False``."""
     return nullcontext() if current.turned_off else in_a_fetch()
 
 

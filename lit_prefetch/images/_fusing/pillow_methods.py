@@ -99,7 +99,7 @@ def _extended(
 def _computed(
     fetch: Fetch, image: Image.Image, operation: Operation, pixels: Pixels | None, mode: str = "RGB"
 ) -> Image.Image | None:
-    """The pixels stay in their array until Pillow needs them, for the next step may be the kernel's too."""
+    """Return a result of the kernel as a deferred image, as the next step may be the kernel's too."""
     if pixels is None:
         return None
     fetch.work.done[operation] += 1
@@ -133,7 +133,7 @@ def copy(fetch: Fetch, image: Image.Image) -> Image.Image | None:
 
 
 def tobytes(fetch: Fetch, image: Image.Image) -> bytes | None:
-    """This is also how numpy reads an image."""
+    """Return the bytes of a deferred image. numpy also reads an image this way."""
     plan = plan_of(image) if image.mode == "RGB" else None
     return None if plan is None else plan.pixels().tobytes()
 

@@ -61,7 +61,7 @@ def to_tensor(fetch: Fetch, pic: Any) -> torch.Tensor | None:
 
 
 def _scaled(fetch: Fetch, image: object, dtype: object, table: Table) -> torch.Tensor | None:
-    """For bytes that are channels last, as those of a decoder or a Pillow image are."""
+    """Convert bytes to floats. They must be channels last, as those of a decoder or a Pillow image are."""
     plain = plain_tensor(image)
     if plain is None or plain.dtype != torch.uint8 or dtype is not torch.float32 or is_planar(plain) is not False:
         return None

@@ -101,7 +101,7 @@ class Library:
         self.operations = Operations(self._c, self.portable)
 
     def cut(self, jobs: Sequence[KernelJob]) -> Sequence[int]:
-        """Write each view into its ``out``. Gives, for each job, whether that was done."""
+        """Write each view into its ``out``. Gives, as each job, whether that was done."""
         sources: list[bytes | int] = []
         images: list[int] = []
         packed: list[int] = []

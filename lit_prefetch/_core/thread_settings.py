@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 
 
-class Ambient:
+class ThreadSettings:
     """Grad mode, inference mode, autocast and the current CUDA device, as they are now."""
 
     def __init__(self, device: torch.device | None = None) -> None:

@@ -34,8 +34,11 @@ def _size(folder: Path) -> int:
     return total
 
 
-class KeptReads:
-    """An entry is its bytes and their CRC, and appears whole or not at all. All jobs count against one total."""
+class ReadCache:
+    """A cache of remote reads on local disk. All jobs count against one total.
+
+    An entry is its bytes and their CRC. It appears whole or not at all.
+    """
 
     def __init__(self, budget: int, dataset: str) -> None:
         self._root = cache_folder() / "reads-v1"
