@@ -67,4 +67,6 @@ def parse_bytes(name: str, size: int | str) -> int:
     if match is None:
         raise ValueError(f"{name} must be a number of bytes or a size such as '8GB', not {size!r}")
     number, prefix, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix or " ")))
+    base = 1024 if binary else 1000
+    power = "kmgt".index(prefix) + 1 if prefix else 0
+    return int(float(number) * base**power)

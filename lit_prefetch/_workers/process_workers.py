@@ -178,8 +178,10 @@ class ProcessWorkers:
         reusable = False
         try:
             sampler: Any = loader.sampler
+            # This counts the tasks that torch has taken.
             issued = itertools.count()
             sampler.tasks = (task for task, _ in zip(tasks, issued, strict=False))
+            # New workers are forked, so other loading threads must pause. Old ones only make us wait.
             with gate.paused() if persistent_iterator(loader) is None else gate.waiting():
                 results = _start_iterator(loader)
                 WorkerIterator(results).silence_sigchld()
@@ -190,7 +192,8 @@ class ProcessWorkers:
                 reusable = False  # Until next returns: a dead worker or a timeout leaves it so.
                 with gate.waiting():
                     result = next(results, _END)
-                if persistent_iterator(loader) is not results and next(issued) > taken:
+                was_shut_down = persistent_iterator(loader) is not results
+                if was_shut_down and next(issued) > taken:
                     raise RuntimeError("the loader was closed")  # Torch would skip what its workers did not finish.
                 reusable = True
                 if result is _END:

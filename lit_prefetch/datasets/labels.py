@@ -104,7 +104,8 @@ def _vector_part(cells: list[Any], name: str, where: Callable[[int], str]) -> ND
         cell: _TRUTHS.get(v.lower(), v) if isinstance(v, str) else v
         for cell, v in _distinct(cells, name, where).items()
     }
-    for row, cell in enumerate(cells) if any(isinstance(value, str) for value in numbers.values()) else ():
-        if isinstance(numbers[cell], str):
-            raise DataError(f"{where(row)}: {name!r} is {cell!r}, not a plain number with a decimal point")
+    texts = {cell for cell, value in numbers.items() if isinstance(value, str)}
+    if texts:
+        row = next(row for row, cell in enumerate(cells) if cell in texts)
+        raise DataError(f"{where(row)}: {name!r} is {cells[row]!r}, not a plain number with a decimal point")
     return np.fromiter(map(numbers.__getitem__, cells), np.float32, len(cells))

@@ -34,7 +34,7 @@ def _members(path: str, file: IO[bytes], size: int) -> list[tuple[str, int, int,
     try:
         with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as archive:
             while (info := archive.next()) is not None:
-                end = info.offset_data + -(-info.size // _BLOCK) * _BLOCK
+                end = info.offset_data + (info.size + _BLOCK - 1) // _BLOCK * _BLOCK
                 if end > size:
                     raise DataError(f"{path} is cut short: {info.name} at offset {info.offset} goes past its end")
                 if info.issym() or info.issparse() or (info.islnk() and info.linkname not in by_name):
@@ -111,10 +111,11 @@ class TarShard:
         signed = "?" in self.path and files.is_url(self.path)
         path = f"{self.path}.lpidx"
         index = _load(self._store.read(path), self._size) if not signed and self._store.find(path) else None
-        for offset, _, crc, _ in index["members"][-1:].tolist() if index else ():
-            if zlib.crc32(self._store.read(self.plain, offset - _BLOCK, offset)) != crc:
-                return None
-        return index
+        if index is None or not len(index["members"]):
+            return index
+        # The last member's header shows whether the index is of this file.
+        offset, _, crc, _ = index["members"][-1].tolist()
+        return index if zlib.crc32(self._store.read(self.plain, offset - _BLOCK, offset)) == crc else None
 
     def _from_cache(self) -> Index:
         with suppress(disk_cache.Unavailable):  # With no cache to write to, the file is scanned each time.

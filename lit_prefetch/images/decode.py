@@ -1,6 +1,7 @@
 """Turn the bytes of an image file into the pixels that a viewer shows."""
 
 import io
+import math
 import os
 import struct
 from collections.abc import Iterator, Sequence
@@ -131,7 +132,7 @@ class Encoded:
         if kernel is not None:
             stored = turned(self.size, self.orientation)
             height, width = stored
-            size = (-(-height // shrink), -(-width // shrink))
+            size = (math.ceil(height / shrink), math.ceil(width / shrink))
             pixels = np.empty((*size, 3), np.uint8)
             if kernel.cut([KernelJob(self.data, stored, 1, shrink, [View(0, 0, *stored, size, size)], [pixels])])[0]:
                 return Decoded(pixels, self.orientation, self.size, shrink)

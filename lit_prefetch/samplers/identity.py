@@ -1,7 +1,5 @@
 """``Identity``: batches of P identities with K samples each."""
 
-from functools import cache
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -36,45 +34,67 @@ class Identity(Sampler):
         if spec.batch_size % each:
             raise ValueError(f"batch_size {spec.batch_size} is not a multiple of samples_per_identity {each}")
         identity: Indices = class_numbers(spec.dataset, self.labels, self)
-        counts = np.bincount(identity)
-        per_step = spec.global_batch // each
-        if per_step > len(counts):
+        rounds = _Rounds(spec, identity, each)
+        return Stepped(rounds.steps, rounds.batch_at)
+
+
+class _Rounds:
+    """One epoch. An identity's samples are cut into groups of ``each``, and round r serves its group r."""
+
+    def __init__(self, spec: EpochSpec, identity: Indices, each: int) -> None:
+        self._spec = spec
+        self._each = each
+        self._counts = np.bincount(identity)
+        self._per_step = spec.global_batch // each
+        if self._per_step > len(self._counts):
             raise ValueError(
-                f"a step of {spec.global_batch} samples needs {per_step} identities, but there are only "
-                f"{len(counts)}; lower batch_size or raise samples_per_identity"
+                f"a step of {spec.global_batch} samples needs {self._per_step} identities, but there are only "
+                f"{len(self._counts)}; lower batch_size or raise samples_per_identity"
             )
-        members = np.lexsort((keys_at(spec.key(spec.epoch), np.arange(len(identity))), identity))
-        firsts = np.cumsum(counts) - counts
-        groups = -(-counts // each)
-        in_round = np.cumsum(np.bincount(groups)[::-1])[::-1][1:]
-        ends = np.cumsum(in_round // per_step if spec.drop_last else -(-in_round // per_step))
-        steps = int(ends[-1])
+        # The samples sorted by identity and shuffled within each, and where each identity starts among them.
+        self._samples = np.lexsort((keys_at(spec.key(spec.epoch), np.arange(len(identity))), identity))
+        self._firsts = np.cumsum(self._counts) - self._counts
+
+        groups = (self._counts + each - 1) // each
+        self._largest_first = np.argsort(-groups, kind="stable")
+        # For each round: how many identities still have a group, which are the first so many of `_largest_first`.
+        with_at_least = np.cumsum(np.bincount(groups)[::-1])[::-1]
+        self._in_round = with_at_least[1:]
+        rounded_up = self._in_round if spec.drop_last else self._in_round + self._per_step - 1
+        self._round_ends = np.cumsum(rounded_up // self._per_step)
+        self.steps = int(self._round_ends[-1])
         # Late rounds hold only the large identities, so the steps of all rounds are mixed.
-        places = shuffled(spec.key(spec.epoch, "steps"), steps)
+        self._places = shuffled(spec.key(spec.epoch, "steps"), self.steps)
+        # By round. Together they hold one entry for each group of samples.
+        self._orders: dict[int, Indices] = {}
 
-        largest_first = np.argsort(-groups, kind="stable")
+    def batch_at(self, step: int) -> GlobalBatch:
+        place = int(self._places[step])
+        number = int(np.searchsorted(self._round_ends, place, "right"))
+        round_start = int(self._round_ends[number - 1]) if number else 0
+        identities = self._identities(number, place - round_start)[:, None]
+        # An identity with too few samples goes round them again.
+        offsets = (number * self._each + np.arange(self._each)) % self._counts[identities]
+        batch = self._samples[self._firsts[identities] + offsets].ravel()
+        start = step * self._spec.global_batch
+        return GlobalBatch(lambda low, high: batch[low - start : high - start], start, start + len(batch))
 
-        def shuffle(turn: int, identities: Indices, most: int) -> Indices:
-            keys = keys_at(spec.key(spec.epoch, "round", turn), identities)
-            kept = np.argpartition(keys, most)[:most] if most < len(keys) else np.arange(len(keys))
-            return np.asarray(identities[kept[np.argsort(keys[kept])]])
+    def _identities(self, number: int, step_in_round: int) -> Indices:
+        in_round = self._in_round[number]
+        if number not in self._orders:
+            self._orders[number] = self._shuffled(number, self._largest_first[:in_round], len(self._counts))
+        order = self._orders[number]
+        first = step_in_round * self._per_step
+        chosen = order[first : first + self._per_step]
+        missing = self._per_step - len(chosen)
+        if not missing:
+            return chosen
+        # Fill the round's last step with identities that are not in the round, and then with its first ones.
+        fillers = self._shuffled(number, self._largest_first[in_round:], missing)
+        return np.concatenate([chosen, fillers, order])[: self._per_step]
 
-        @cache  # All rounds together hold one entry for each group of samples.
-        def line_up(turn: int) -> Indices:
-            return shuffle(turn, largest_first[: in_round[turn]], len(counts))
-
-        def fillers(turn: int, count: int) -> Indices:
-            return shuffle(turn, largest_first[in_round[turn] :], count)
-
-        def batch_at(step: int) -> GlobalBatch:
-            turn = int(np.searchsorted(ends, places[step], "right"))
-            first = (int(places[step]) - (int(ends[turn - 1]) if turn else 0)) * per_step
-            chosen = line_up(turn)[first : first + per_step]
-            if (missing := per_step - len(chosen)) > 0:
-                chosen = np.concatenate([chosen, fillers(turn, missing), line_up(turn)])[:per_step]
-            chosen = chosen[:, None]
-            batch = members[firsts[chosen] + (turn * each + np.arange(each)) % counts[chosen]].ravel()
-            start = step * spec.global_batch
-            return GlobalBatch(lambda low, high: batch[low - start : high - start], start, start + len(batch))
-
-        return Stepped(steps, batch_at)
+    def _shuffled(self, number: int, identities: Indices, most: int) -> Indices:
+        """Return the first ``most`` of the identities, in the random order of this round."""
+        keys = keys_at(self._spec.key(self._spec.epoch, "round", number), identities)
+        kept = np.argpartition(keys, most)[:most] if most < len(keys) else np.arange(len(keys))
+        return np.asarray(identities[kept[np.argsort(keys[kept])]])

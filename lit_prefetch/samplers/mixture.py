@@ -10,7 +10,7 @@ import numpy as np
 from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import Indices, derive, uniform
 from lit_prefetch.samplers.basic import Shuffle
-from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, Sampler, chain
+from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, Sampler, chain, count_batches
 from lit_prefetch.samplers.planner import Planner
 from lit_prefetch.samplers.user_sampler import as_sampler
 from lit_prefetch.samplers.weighted import checked_weights, pick
@@ -78,7 +78,8 @@ class Mixture(Sampler):
 
     def plan(self, spec: EpochSpec) -> Order:
         used = [name for name, weight in self.weights.items() if weight]
-        steps = self.steps_per_epoch or -(-sum(len(spec.dataset[name]) for name in used) // spec.global_batch)
+        samples = sum(len(spec.dataset[name]) for name in used)
+        steps = self.steps_per_epoch or count_batches(samples, spec.global_batch, drop_last=False)
         key = spec.key("sources", "all" if self.keep_order else spec.rank)
         sources = [self._source(name, self._spec_of(name, spec)) for name in used]
         return _Mixed(spec, steps, key, {name: self.weights[name] for name in used}, sources)

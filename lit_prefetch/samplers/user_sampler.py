@@ -111,33 +111,37 @@ class UserSampler(Sampler):
     def __repr__(self) -> str:
         return type(self._sampler).__name__
 
-    @property
-    def given(self) -> object:
-        """The user's object, once there is one."""
-        return self._sampler
-
     def watch_epochs(self) -> list[EpochWatch]:
-        layers = [vars(layer) for layer in _layers(self._sampler) if hasattr(layer, "__dict__")]
+        """Watch the ``set_epoch`` of the sampler and of those that it wraps. Return the watches."""
+        watches = []
         for layer in _layers(self._sampler):
-            if hasattr(layer, "__dict__") and not isinstance(vars(layer).get("set_epoch"), EpochWatch):
-                vars(layer)["set_epoch"] = EpochWatch(layer)
-        return [layer["set_epoch"] for layer in layers]
+            if hasattr(layer, "__dict__"):
+                if not isinstance(vars(layer).get("set_epoch"), EpochWatch):
+                    vars(layer)["set_epoch"] = EpochWatch(layer)
+                watches.append(vars(layer)["set_epoch"])
+        return watches
 
     def is_lazy(self) -> bool:
         return not isinstance(self._sampler, Sized | Sampler)
 
     def _yields_batches(self, head: list[Any]) -> bool:
+        """If the user did not say, the first entry of ``head`` decides it, once."""
         if self._batches is None and head:
-            declared = isinstance(self._sampler, BatchSampler) or hasattr(self._sampler, "batch_size")
-            self._batches = isinstance(head[0], list | range) or getattr(head[0], "ndim", 0) > 0
-            self._batches |= isinstance(head[0], tuple) and declared
-            if not self._batches and isinstance(head[0], tuple) and all(isinstance(n, int) for n in head[0]):
-                warnings.warn(
-                    f"{self!r} yields tuples, and each is taken for one sample's key, as in DataLoader. If they are "
-                    "batches, pass it as batch_sampler=.",
-                    stacklevel=2,
-                )
+            self._batches = self._is_a_batch(head[0])
         return bool(self._batches)
+
+    def _is_a_batch(self, entry: object) -> bool:
+        if not isinstance(entry, tuple):
+            return isinstance(entry, list | range) or getattr(entry, "ndim", 0) > 0
+        if isinstance(self._sampler, BatchSampler) or hasattr(self._sampler, "batch_size"):
+            return True
+        if all(isinstance(number, int) for number in entry):
+            warnings.warn(
+                f"{self!r} yields tuples, and each is taken for one sample's key, as in DataLoader. If they are "
+                "batches, pass it as batch_sampler=.",
+                stacklevel=2,
+            )
+        return False
 
     def count_steps(self, spec: EpochSpec) -> int | None:
         """Count by the sampler's ``len``, as DataLoader does. Drawing its order could advance its own generator."""

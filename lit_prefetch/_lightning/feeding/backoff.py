@@ -90,10 +90,9 @@ class Backoff:
 
     def _end_trial(self, inline: _StepTime) -> None:
         threaded = self._threaded
+        threaded_cpu = threaded.cpu + threaded.load_cpu
         # This compares the wall time for each second of CPU, without a division.
-        thread_hid_nothing = threaded.wall * inline.cpu > _CLEARLY_LESS * inline.wall * (
-            threaded.cpu + threaded.load_cpu
-        )
+        thread_hid_nothing = threaded.wall * inline.cpu > _CLEARLY_LESS * inline.wall * threaded_cpu
         self.backed_off = thread_hid_nothing or inline.wall < _CLEARLY_LESS * threaded.wall
         self.inline = self.backed_off
         self._rest = 4 * self._next_rest if self.inline else self._next_rest
