@@ -180,7 +180,9 @@ class _Scan:
 
     def _check_separator(self, head: list[Line]) -> None:
         # "a.jpg;a cat, asleep" splits at its comma too, into a wrong path and half a prompt.
-        for number, _, _, text in head if len(self._options.fields) > 1 else []:
+        if len(self._options.fields) == 1:
+            return
+        for number, _, _, text in head:
             first = text.split(self.dialect.delimiter, 1)[0]
             for separator in _SEPARATORS:
                 name, found, _ = first.partition(separator)

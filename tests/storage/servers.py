@@ -98,6 +98,8 @@ def s3_server():
             return moto(request, respond)
         status = faults.pop()
         respond(f"{status} Fault", [("Content-Type", "application/xml")])
+        if request["REQUEST_METHOD"] == "HEAD":  # A client that sees a body here may take it for a broken connection.
+            return []
         return [f"<Error><Code>{'AccessDenied' if status == 403 else 'ServiceUnavailable'}</Code></Error>".encode()]
 
     server = make_server("127.0.0.1", 0, app, threaded=True)
