@@ -51,7 +51,9 @@ class _Gate:
             self._changed.notify_all()
             while True:
                 starts = [since for thread, since in self._working.items() if thread not in self._pausing]
-                left = max(starts) + _PATIENCE - time.monotonic() if starts else 0
+                if not starts:
+                    break
+                left = max(starts) + _PATIENCE - time.monotonic()
                 if left <= 0:
                     break
                 self._changed.wait(left)

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import torch
 
 from lit_prefetch._core import gate
+from lit_prefetch._core.errors import explain_thread_error
 from lit_prefetch._core.thread_settings import ThreadSettings
 
 T = TypeVar("T")
@@ -24,8 +25,10 @@ T = TypeVar("T")
 GRACE = 2.0
 
 
-def on_our_thread() -> bool:
-    return threading.current_thread().name.startswith("lit_prefetch")
+def explain_if_read_ahead(error: Exception) -> Exception:
+    """If this is one of our threads, and it may be the cause of ``error``, add how to read without it."""
+    is_our_thread = threading.current_thread().name.startswith("lit_prefetch")
+    return explain_thread_error(error, "depth=0") if is_our_thread else error
 
 
 class Producer(Iterator[T]):

@@ -44,13 +44,19 @@ def enter_sample(key: int, position: int) -> None:
     current.rng = None
 
 
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    """Draw a seed from the generator, or else from torch's global one."""
+    device = "cpu" if generator is None else generator.device
+    return int(torch.randint(1 << 62, (), generator=generator, device=device))
+
+
 def sample_rng() -> np.random.Generator:
     """The generator of the sample being loaded: a function of seed, epoch and global position.
 
     Outside a ``Loader`` each call gives a new generator, seeded from torch's.
     """
     if current.key is None:
-        return np.random.default_rng(int(torch.randint(1 << 62, (), device="cpu")))
+        return np.random.default_rng(draw_seed())
     if current.rng is None:
         current.rng = np.random.Generator(np.random.PCG64(key_at(current.key, current.position)))
     return current.rng
@@ -62,7 +68,7 @@ def sample_words() -> tuple[int, ...]:
     For the built-in crops: between two decodes, building a numpy generator costs a twentieth of a sample.
     """
     if current.key is None:
-        seed = int(torch.randint(1 << 62, (), device="cpu"))
+        seed = draw_seed()
     else:
         current.calls += 1
         seed = key_at(current.key, current.position) + (current.calls << 64)

@@ -57,10 +57,10 @@ class CallbackBase:
         self.timeout = timeout
         self.report = report
         self.trace = trace
-        # Lightning sets `log` on every callback.
         self.fuse = fuse
+        # Lightning sets `log` on every callback.
         self.logs_waits = log
-        Options.of(self)
+        Options.of(self)  # Raises on a wrong value.
         self.stats: dict[str, StageStats] = {}
 
     def setup(self, trainer: "Trainer", pl_module: object, stage: str) -> None:

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Sized
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from lit_prefetch._adapters import hydra, lightning_internals
@@ -13,6 +12,7 @@ from lit_prefetch._core.arguments import FROM_DATALOADER, with_hints
 from lit_prefetch._core.dataset_parts import is_stream
 from lit_prefetch._core.errors import DataError, check_int
 from lit_prefetch._core.keys import derive
+from lit_prefetch._core.sample import draw_seed
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._lightning import splits
 from lit_prefetch._lightning.binding import binding_of
@@ -151,7 +151,7 @@ class DataModuleBase:
         self.trace = trace
         self.fuse = fuse
         self.logs_waits = log
-        Options.of(self)
+        Options.of(self)  # Raises on a wrong value.
         self.stats: dict[str, StageStats] = {}
         # The seed that all ranks use, and the value of `seed` that it was chosen for.
         self._agreed_seed: int | None = None
@@ -219,7 +219,7 @@ class DataModuleBase:
     def _seed(self) -> int:
         if self._agreed_seed is None or self._agreed_for != self.seed:
             seed = global_seed() if self.seed is None else self.seed
-            seed = int(torch.randint(1 << 62, (), device="cpu")) if seed is None else seed
+            seed = draw_seed() if seed is None else seed
             # Even a given seed, as scripts often add the rank to theirs, and ranks must shuffle alike.
             trainer = self._running()
             self._agreed_seed = seed if trainer is None else trainer.strategy.broadcast(seed)

@@ -117,11 +117,11 @@ class Timed(Iterator[Item]):
 
     def __next__(self) -> Item:
         self._meter.begin_wait(self._slot)
-        batch = None
+        received = None
         try:
             item = next(self._items)
             if item.error is None:
-                batch = item
+                received = item
             return item
         finally:
-            self._meter.end_wait(self._slot, batch)
+            self._meter.end_wait(self._slot, received)

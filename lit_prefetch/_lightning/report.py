@@ -1,13 +1,13 @@
 """The few lines at the end of ``fit`` that say whether data was the bottleneck."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._core.traits import BUILT_IN
+from lit_prefetch._lightning.loader_datasets import datasets_of, image_datasets_of
 from lit_prefetch._sources.user_fusing import data_loaders
-from lit_prefetch.datasets.image_records import ImageRecords, image_reader
+from lit_prefetch.datasets.image_records import image_reader
 from lit_prefetch.images._fusing.loader_fusing import Fusing
 from lit_prefetch.images._fusing.state import TENSOR_OPERATIONS, Operation, Work
 from lit_prefetch.images._fusing.wrappers import UNSUITED
@@ -24,26 +24,21 @@ def innermost(loader: object) -> object:
     return next(iter(data_loaders(loader)), loader)
 
 
-def _datasets(loader: object) -> list[Any]:
-    dataset = getattr(loader, "dataset", None)
-    return list(dataset.values()) if type(dataset) is dict else [dataset]
-
-
-def _own_images(loader: object) -> list[ImageRecords]:
-    return [part for data in _datasets(loader) for part in dataset_parts.parts(data) if isinstance(part, ImageRecords)]
-
-
 def advice(stats: StageStats, loader: object, cpus: int, overlaps: bool, fusings: Sequence[Fusing] = ()) -> str:
     """Return the one change most likely to shorten the wait. It never suggests one that alters the batches."""
     loader = innermost(loader)
     workers = getattr(loader, "num_workers", None)
-    images = _own_images(loader)
+    images = image_datasets_of(loader)
     work = _total(fusings)
     if stats.first_batch_seconds > stats.wait_seconds / 2 and stats.steps > stats.epochs:
         if stats.epochs == 1:
             return "none for a longer run, as most of the wait was for the very first batch"
         why = "as most of the wait is at the start of each epoch"
-        if getattr(loader, "persistent_workers", True) is not True and (workers or overlaps) and not _is_ours(loader):
+        if (
+            getattr(loader, "persistent_workers", True) is not True
+            and (workers or overlaps)
+            and not _keeps_its_workers(loader)
+        ):
             return f"set persistent_workers=True if the dataset does not change between epochs, {why}"
         if not overlaps:
             return f"use PrefetchDataModule with overlap_epochs, {why}"
@@ -60,9 +55,9 @@ def advice(stats: StageStats, loader: object, cpus: int, overlaps: bool, fusings
     return "find the slow part with lit_prefetch.diagnose.profile; if it is I/O, use more workers than CPUs"
 
 
-def _is_ours(loader: object) -> bool:
-    """Whether it already keeps its workers, because all its code is known."""
-    known = all(dataset_parts.all_parts_have(dataset, BUILT_IN) for dataset in _datasets(loader))
+def _keeps_its_workers(loader: object) -> bool:
+    """Whether it keeps its workers between epochs unasked, because all its datasets are built in."""
+    known = all(dataset_parts.all_parts_have(dataset, BUILT_IN) for dataset in datasets_of(loader))
     return known and getattr(loader, "persistent_workers", None) == "auto"
 
 
@@ -100,7 +95,7 @@ def _fusing_lines(loader: object, fusings: Sequence[Fusing]) -> list[str]:
         text.append(f"  Fused, with the number of calls: {_counts(work, Operation)}.")
         text += [f"  Not fused: {reason}." for reason in work.declined if reason != UNSUITED]
         text.append(f"  Images went through {path_in_use()}.")
-    elif _own_images(loader) and all(fusing.enabled for fusing in fusings) and not work.declined:
+    elif image_datasets_of(loader) and all(fusing.enabled for fusing in fusings) and not work.declined:
         text.append(f"  Images went through {path_in_use()}.")
     elif fusings:
         text.append(f"  No sample was fused: {_why_nothing_was_fused(loader, fusings, work)}.")

@@ -10,9 +10,10 @@ from torch.utils.data import default_collate, default_convert
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.errors import check_int, check_timeout
+from lit_prefetch._core.sample import draw_seed
 from lit_prefetch._core.traits import Forwarded
 from lit_prefetch._loading.epochs import EpochLoader
-from lit_prefetch._sources.coordinates import Coordinates, draw_seed
+from lit_prefetch._sources.coordinates import Coordinates
 from lit_prefetch._sources.dataset_source import DatasetSource
 from lit_prefetch._sources.settings import Settings
 from lit_prefetch.samplers import Sequential, Shuffle

@@ -6,6 +6,7 @@ import torch
 
 from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import derive
+from lit_prefetch._core.sample import draw_seed
 from lit_prefetch._sources.base import Binding
 from lit_prefetch._sources.item import Cursor
 
@@ -14,11 +15,6 @@ def global_seed() -> int | None:
     """Return the seed that ``seed_everything`` set."""
     text = os.environ.get("PL_GLOBAL_SEED", "")
     return int(text) if text.isdigit() else None
-
-
-def draw_seed(generator: torch.Generator | None = None) -> int:
-    device = "cpu" if generator is None else generator.device
-    return int(torch.randint(1 << 62, (), generator=generator, device=device))
 
 
 def _checked_ranks(rank: int | None, world_size: int | None) -> tuple[int, int] | None:

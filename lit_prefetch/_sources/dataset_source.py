@@ -25,7 +25,7 @@ from lit_prefetch._sources.pool_keeper import PoolKeeper
 from lit_prefetch._sources.settings import Settings
 from lit_prefetch._workers.pool import WorkerPool
 from lit_prefetch._workers.tasks import ReplacedSample
-from lit_prefetch.datasets.base import BuiltIn
+from lit_prefetch.datasets.batch_reader import has_built_in_part
 from lit_prefetch.datasets.identity import fingerprint
 from lit_prefetch.samplers.user_sampler import UserSampler
 
@@ -147,7 +147,7 @@ class DatasetSource(CursorSource):
         )
 
     def fingerprint(self) -> str | None:
-        if not any(isinstance(part, BuiltIn) for part in self.settings.parts()):
+        if not any(map(has_built_in_part, self.settings.datasets().values())):
             return None
         _, sharing_ranks = self._passes.describe_order(self.progress.cursor)
         return self._datasets_fingerprint() if sharing_ranks > 1 else None

@@ -29,12 +29,12 @@ def _hash_of(steps: Iterable[GlobalBatch]) -> int:
 
 
 class _Plan(NamedTuple):
-    # Of the epoch, the sizes and the ranks.
+    # The plan holds while this stays the same. It covers the epoch, the sizes and the ranks.
     key: object
-    # Of the sampler's inputs. It is slower to make.
+    # The same for the sampler's inputs. It is slower to make.
     inputs_key: object
     order: Order
-    # What ranks take their shares by.
+    # The spec by which the ranks take their shares of the order.
     spec: EpochSpec
 
 

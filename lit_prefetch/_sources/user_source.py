@@ -14,10 +14,10 @@ from torch.utils import data
 
 from lit_prefetch._adapters import dali_internals
 from lit_prefetch._adapters.torch_internals import WorkerIterator
-from lit_prefetch._core.errors import describe, explain_thread_error
+from lit_prefetch._core.errors import describe
 from lit_prefetch._core.keys import derive, digest, key_at
 from lit_prefetch._core.private_rng import PrivateRandom
-from lit_prefetch._core.producer import on_our_thread
+from lit_prefetch._core.producer import explain_if_read_ahead
 from lit_prefetch._sources.base import (
     BatchSource,
     Binding,
@@ -190,7 +190,7 @@ class UserSource(BatchSource):
         except StopIteration:
             return None
         except Exception as error:
-            return Item(None, error=explain_thread_error(error, "depth=0") if on_our_thread() else error)
+            return Item(None, error=explain_if_read_ahead(error))
         item.cpu_seconds = time.thread_time() - began_cpu
         if not _has_workers(self._loader):
             item.load_seconds = time.perf_counter() - began

@@ -125,6 +125,7 @@ class Fetcher:
         batch = job.batch
         if batch.collated is not None:
             return LoadedBatch(batch.collated, batch.indices)
+        # Only a user's `collate_fn` is seeded, so the others are spared a hash for each batch.
         key = batch.key if job.entry.collate_fn is None else derive(batch.key, "collate")
         data = self.collate(job.entry, batch.samples, key, batch.position, batch.indices, job.packer)
         end_phase("collate")

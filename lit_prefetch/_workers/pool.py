@@ -9,8 +9,7 @@ from typing import Any
 from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.batch_reader import ReadCost
 from lit_prefetch._core.cpus import auto_workers, usable_cpus
-from lit_prefetch._core.errors import explain_thread_error
-from lit_prefetch._core.producer import on_our_thread
+from lit_prefetch._core.producer import explain_if_read_ahead
 from lit_prefetch._workers.fetch import Fetcher
 from lit_prefetch._workers.process_workers import ProcessWorkers
 from lit_prefetch._workers.seeding import CopiedGenerators
@@ -170,6 +169,6 @@ def _run_inline(tasks: Iterator[Any], handle: Callable[[Any], Any]) -> Iterator[
         try:
             result = handle(task)
         except Exception as error:
-            result = Failure(explain_thread_error(error, "depth=0") if on_our_thread() else error)
+            result = Failure(explain_if_read_ahead(error))
         yield result
         del result

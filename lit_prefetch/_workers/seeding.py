@@ -68,13 +68,16 @@ class Seeder:
 
 def _state_of(value: object) -> bytes | None:
     """Return the state of a random generator. Any other object, and a global generator, gives ``None``."""
-    global_generators = (torch.default_generator, getattr(random.seed, "__self__", None))
+    # `random` and numpy keep their global generators behind bound methods.
+    global_generators = (
+        torch.default_generator,
+        getattr(random.seed, "__self__", None),
+        getattr(np.random.random_sample, "__self__", None),
+    )
     if any(value is generator for generator in global_generators):
         return None
     if isinstance(value, torch.Generator):
         return value.get_state().numpy().tobytes() if value.device.type == "cpu" else None
-    if type(value) is np.random.RandomState and value is getattr(np.random.random_sample, "__self__", None):
-        return None
     return pickle.dumps(value) if type(value) in (np.random.Generator, np.random.RandomState, random.Random) else None
 
 

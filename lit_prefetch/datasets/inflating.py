@@ -21,7 +21,7 @@ def _inflate(store: Store, path: str, target: IO[bytes], limit: int) -> None:
                     block = inflater.decompress(data, _BLOCK)
                 except zlib.error as error:
                     raise DataError(f"{path} is damaged near inflated offset {written} ({error})") from None
-                written = written + len(block)
+                written += len(block)
                 if written > limit:
                     raise DataError(f"{path} inflates to more than {limit:,} bytes; raise max_inflated")
                 target.write(block)

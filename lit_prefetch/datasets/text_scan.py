@@ -88,7 +88,7 @@ class _Scan:
         quoted = self.dialect.quoted
         if raw.startswith(codecs.BOM_UTF8):  # Of a file that was joined to this one.
             raw = raw[3:]
-            offset = offset + 3
+            offset += 3
         try:
             text = raw.decode()
             if quoted and '"' in text:

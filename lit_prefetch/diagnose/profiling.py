@@ -120,7 +120,7 @@ def _phases(loader: Loader, seconds: float, built_in: bool) -> dict[str, float]:
     def end_phase(phase: str) -> None:
         nonlocal last
         now = time.perf_counter()
-        spent[phase] = spent[phase] + now - last
+        spent[phase] += now - last
         last = now
 
     batches = _endless(loader)

@@ -158,8 +158,8 @@ def chain(size: int, one_pass: Callable[[int], Take], first: int = 0) -> Take:
     cached = lru_cache(maxsize=2)(one_pass)
 
     def take(start: int, stop: int) -> Indices:
-        start = start + first
-        stop = stop + first
+        start += first
+        stop += first
         parts = []
         while start < stop:
             number, low = divmod(start, size)

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from lit_prefetch._lightning.checkpoints.resume import Resume
 from lit_prefetch._lightning.trainer_view import TrainerView
-from lit_prefetch._sources.base import BatchSource
 from lit_prefetch._sources.item import Cursor
 from lit_prefetch._sources.own_iterator import OwnIterator
+from lit_prefetch._sources.resume import Resumable
 
 # Besides the batches that are accumulated: the state before them, the step under way, and Lightning's reserve batch.
 _EXTRA_STATES = 3
@@ -21,9 +21,9 @@ class StateSlot(NamedTuple):
 
 
 class TrainedState:
-    def __init__(self, source: BatchSource, view: TrainerView, slot: StateSlot) -> None:
-        self._resumable = source.resumable()
-        self._has_cursor = source.capabilities().has_cursor
+    def __init__(self, resumable: Resumable, has_cursor: bool, view: TrainerView, slot: StateSlot) -> None:
+        self._resumable = resumable
+        self._has_cursor = has_cursor
         self._view = view
         self._slot = slot
         # The source's states before the epoch, and after each of its latest batches.

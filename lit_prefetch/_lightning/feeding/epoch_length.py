@@ -32,8 +32,8 @@ class EpochLength:
             self._usual_val_check_batch = trainer.val_check_batch
             trainer.val_check_batch = steps
 
-    def note_late_end(self, batches: int) -> None:
-        """The loader has ended without warning, so Lightning could not be told in time."""
+    def warn_of_short_epoch(self, batches: int) -> None:
+        """For a loader whose end showed only after its last batch, too late to tell Lightning."""
         self._notices.short_epoch(self._name, batches)
 
     def restore(self) -> None:
@@ -54,7 +54,7 @@ class WatchLength(Iterator[Item]):
         item = next(self._items, None)
         if item is None:
             if self._read_ahead.taken < self._limit < math.inf:
-                self._length.note_late_end(self._read_ahead.taken)
+                self._length.warn_of_short_epoch(self._read_ahead.taken)
             raise StopIteration
         if item.is_last and item.error is None:
             self._length.end_at_this_batch()

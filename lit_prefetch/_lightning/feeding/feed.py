@@ -92,7 +92,9 @@ class Feed:
         self._backoff = Backoff() if self._may_back_off() else None
 
         has_cursor = self.reader.capabilities.has_cursor
-        self.trained = TrainedState(source, services.view, state_slot) if self._training else None
+        self.trained = (
+            TrainedState(source.resumable(), has_cursor, services.view, state_slot) if self._training else None
+        )
         # What a prediction writer takes its indices from.
         self.index_record = None
         if slot.stage == "predict" and has_cursor:
@@ -104,7 +106,7 @@ class Feed:
         ranks_agree = (
             services.ranks.available and slot.alone and (self._training or has_cursor or options.has_datamodule)
         )
-        self.lockstep = Lockstep(loader, source, services.ranks if ranks_agree else None, self._training)
+        self.lockstep = Lockstep(loader, self.reader, services.ranks if ranks_agree else None, self._training)
         if ranks_agree:
             share_caches(loader, services.ranks)
 

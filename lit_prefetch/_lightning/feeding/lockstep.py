@@ -8,7 +8,8 @@ from typing import Any
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.nesting import count_samples
 from lit_prefetch._lightning.collectives import Collectives
-from lit_prefetch._sources.base import BatchSource, length_of
+from lit_prefetch._loading.reader import Reader
+from lit_prefetch._sources.base import length_of
 from lit_prefetch._sources.item import Item
 
 # How many of the dropped batches are read to count them. The stream may be endless.
@@ -22,7 +23,8 @@ class Lockstep:
     If all ranks are known to take equally many steps, it adds no stage and makes no further collective.
     """
 
-    def __init__(self, loader: Iterable[Any], source: BatchSource, ranks: Collectives | None, training: bool) -> None:
+    def __init__(self, loader: Iterable[Any], reader: Reader, ranks: Collectives | None, training: bool) -> None:
+        source = reader.source
         self._name = source.name
         self._training = training
         # The length for all ranks to claim, if theirs differ.
@@ -42,7 +44,7 @@ class Lockstep:
                     "rest are dropped",
                     stacklevel=2,
                 )
-        capabilities = source.capabilities()
+        capabilities = reader.capabilities
         may_end_anywhere = capabilities.is_stream or (own_length is None and not capabilities.has_cursor)
         if self.length is not None or may_end_anywhere:
             self._voters = ranks

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple, TypeVar
 
-from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.traits import BUILT_IN, has_trait
 from lit_prefetch._lightning.collectives import Collectives
+from lit_prefetch._lightning.loader_datasets import image_datasets_of
 from lit_prefetch.datasets.image_records import ImageRecords, image_reader
 from lit_prefetch.images.cache import ImageCache
 
@@ -30,13 +30,11 @@ class _Offer(NamedTuple):
 
 def _own_caches(loader: object) -> list[tuple[ImageCache, object]]:
     """Return the caches of the loader's datasets that can be shared, each with the identity of its records."""
-    dataset = getattr(loader, "dataset", None)
-    roots = dataset.values() if type(dataset) is dict else [dataset]
-    parts = {id(part): part for root in roots for part in dataset_parts.parts(root)}
+    distinct = {id(dataset): dataset for dataset in image_datasets_of(loader)}
     caches = []
-    for part in parts.values():
-        cache = image_reader(part).cache if isinstance(part, ImageRecords) else None
-        identity = None if cache is None else _identity(part)
+    for dataset in distinct.values():
+        cache = image_reader(dataset).cache
+        identity = None if cache is None else _identity(dataset)
         if cache is not None and identity is not None:
             caches.append((cache, identity))
     return caches
