@@ -5,6 +5,8 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
+from lit_prefetch._core.cgroups import MEMBERSHIP, ROOT, cgroup_folders
+
 _MOST_WORKERS = 16
 
 
@@ -19,23 +21,12 @@ def _quota(folder: Path) -> float:
         return math.inf
 
 
-def cgroup_limit(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+def cgroup_limit(root: Path = ROOT, membership: Path = MEMBERSHIP) -> float:
     """The tightest CPU quota on this process's cgroup (v1 or v2) and those above it."""
-    folders = {root, root / "cpu"}
-    try:
-        lines = membership.read_text().splitlines()
-    except OSError:
-        lines = []
-    for line in lines:
-        _, controllers, name = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            base = root / "cpu" if controllers else root
-            own = Path(name.lstrip("/"))
-            folders.update(base / part for part in (own, *own.parents))
-    return min(map(_quota, folders))
+    return min(map(_quota, cgroup_folders("cpu", root, membership)))
 
 
-def cpus_of_job(root: Path = Path("/sys/fs/cgroup")) -> int:
+def cpus_of_job(root: Path = ROOT) -> int:
     """Return the number of CPUs in the container's cpuset, or else in the whole machine."""
     for name in ("cpuset.cpus.effective", "cpuset/cpuset.effective_cpus"):
         with suppress(OSError, ValueError):

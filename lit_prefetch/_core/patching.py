@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 _ABSENT = object()
@@ -61,6 +62,14 @@ class SharedPatches:
                 for patch in self._applied:
                     patch.apply()
             self._users += 1
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        self.acquire()
+        try:
+            yield
+        finally:
+            self.release()
 
     def release(self) -> None:
         with self._lock:

@@ -8,6 +8,7 @@ from lit_prefetch._core.arguments import with_hints
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.session import Session
+from lit_prefetch.images.cache import cache_from
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
@@ -34,6 +35,7 @@ class CallbackBase:
         report: bool = True,
         trace: str | os.PathLike[str] | None = None,
         fuse: bool = True,
+        cache: int | str | None = None,
         log: bool = True,
     ) -> None:
         """
@@ -47,6 +49,8 @@ class CallbackBase:
             report: Whether to say at the end of ``fit`` if data was the bottleneck.
             trace: Where to write a Chrome trace of load, copy, wait and step.
             fuse: Whether to wrap Pillow's and torchvision's functions while batches load. No byte changes.
+            cache: Keep decoded images in memory, up to a size for each node such as ``"8GB"``. ``"auto"`` is half of
+                the available memory. No byte changes.
             log: Whether to send the ``prefetch/*`` values to the trainer's loggers.
         """
         super().__init__()
@@ -58,6 +62,7 @@ class CallbackBase:
         self.report = report
         self.trace = trace
         self.fuse = fuse
+        self._prefetch_cache = cache_from(cache)
         # Lightning sets `log` on every callback.
         self.logs_waits = log
         Options.of(self)  # Raises on a wrong value.

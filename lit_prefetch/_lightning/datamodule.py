@@ -25,6 +25,7 @@ from lit_prefetch._sources.base import Binding
 from lit_prefetch._sources.coordinates import global_seed
 from lit_prefetch._sources.cursor_resume import STATE_VERSION, check_version
 from lit_prefetch.datasets.identity import check_classes
+from lit_prefetch.images.cache import cache_from
 from lit_prefetch.samplers import Mixture, Sequential, Shuffle
 from lit_prefetch.samplers.user_sampler import as_sampler
 
@@ -79,6 +80,7 @@ class DataModuleBase:
         report: bool = True,
         trace: str | os.PathLike[str] | None = None,
         fuse: bool = True,
+        cache: int | str | None = None,
         log: bool = True,
         shard_stream: bool | None = None,
         multiprocessing_context: str | None = None,
@@ -111,6 +113,7 @@ class DataModuleBase:
             report: As in ``PrefetchCallback``.
             trace: As in ``PrefetchCallback``.
             fuse: As in ``PrefetchCallback``.
+            cache: As in ``PrefetchCallback``.
             log: As in ``PrefetchCallback``.
             shard_stream: Whether ranks take turns at the batches of an iterable dataset. ``False`` says that it
                 shards itself.
@@ -150,6 +153,7 @@ class DataModuleBase:
         self.report = report
         self.trace = trace
         self.fuse = fuse
+        self._prefetch_cache = cache_from(cache)
         self.logs_waits = log
         Options.of(self)  # Raises on a wrong value.
         self.stats: dict[str, StageStats] = {}
@@ -270,7 +274,7 @@ class DataModuleBase:
             sampler = Shuffle()
         batch_sampler = self.batch_sampler if training and sampler is None else None
         batch_size = self.batch_size if training else self.eval_batch_size or self.batch_size
-        return Loader(
+        loader = Loader(
             dataset,
             batch_size if batch_sampler is None else 1,
             sampler=sampler,
@@ -285,6 +289,9 @@ class DataModuleBase:
             shard_stream=self.shard_stream,
             fuse=self.fuse,
         )
+        # A trainer does this too. It is for a loader that is iterated without one.
+        source_of(loader).bind(Binding(fuse=self.fuse, cache=Options.of(self).cache))
+        return loader
 
     def _ready(self, name: str, loader: Any) -> Any:
         if not hasattr(loader, "__iter__"):

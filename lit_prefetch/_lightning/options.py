@@ -8,9 +8,10 @@ from lit_prefetch._core.stats import StageStats
 from lit_prefetch._core.transfer import Transform
 from lit_prefetch._loading.device_transforms import transforms_by_stage
 from lit_prefetch._loading.pipeline import Depths
+from lit_prefetch.images.cache import ImageCache
 
-# These options are set by `for_datamodule`, and are no attributes of an owner.
-_DERIVED = ("has_datamodule", "overlaps_epochs")
+# These options are no attributes of an owner. The last two are set by `for_datamodule`.
+_DERIVED = ("cache", "has_datamodule", "overlaps_epochs")
 
 
 class Owner(Protocol):
@@ -28,6 +29,7 @@ class Options:
     timeout: float | None = None
     report: bool = True
     fuse: bool = True
+    cache: ImageCache | None = None
     logs_waits: bool = True
     trace: str | os.PathLike[str] | None = None
     # Whether a PrefetchDataModule serves the data.
@@ -43,7 +45,9 @@ class Options:
     @classmethod
     def of(cls, owner: object) -> "Options":
         names = [field.name for field in fields(cls) if field.name not in _DERIVED]
-        return cls(**{name: getattr(owner, name) for name in names if hasattr(owner, name)})
+        values = {name: getattr(owner, name) for name in names if hasattr(owner, name)}
+        # A subclass may well have a `cache` of its own.
+        return cls(cache=getattr(owner, "_prefetch_cache", None), **values)
 
     def merged(self, other: "Options") -> "Options":
         """Return these options, with those that ``other`` changed from their defaults."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._core.traits import BUILT_IN
-from lit_prefetch._lightning.loader_datasets import datasets_of, image_datasets_of
+from lit_prefetch._loading.loader_datasets import datasets_of, image_datasets_of
 from lit_prefetch._sources.user_fusing import data_loaders
 from lit_prefetch.datasets.image_records import image_reader
 from lit_prefetch.images._fusing.loader_fusing import Fusing

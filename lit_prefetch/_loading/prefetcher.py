@@ -9,6 +9,7 @@ from lit_prefetch._core.cuda import on_device
 from lit_prefetch._core.transfer import Transfer, Transform, resolve_device
 from lit_prefetch._loading.device_transforms import STAGES, DeviceTransform, transforms_by_stage
 from lit_prefetch._loading.epochs import source_of
+from lit_prefetch._loading.loader_datasets import share_caches
 from lit_prefetch._loading.passes import Chain, Pass
 from lit_prefetch._loading.pipeline import Depths, PipelineOptions
 from lit_prefetch._loading.read_ahead import ReadAhead
@@ -16,6 +17,7 @@ from lit_prefetch._loading.reader import Reader
 from lit_prefetch._sources.base import Binding, PassRequest
 from lit_prefetch._sources.own_iterator import OwnIterator
 from lit_prefetch.images._fusing.packing import expand
+from lit_prefetch.images.cache import ImageCache, cache_from
 
 
 class _PrefetcherPass(Pass):
@@ -61,6 +63,8 @@ class Prefetcher:
         stage: One of train, val, test and predict.
         timeout: Seconds to wait for a batch before raising ``TimeoutError``.
         fuse: Whether to wrap Pillow's and torchvision's functions while batches load. No byte changes.
+        cache: Keep decoded images in memory, up to a size for each node such as ``"8GB"``. ``"auto"`` is half of
+            the available memory. No byte changes.
     """
 
     reads_ahead = True
@@ -76,6 +80,7 @@ class Prefetcher:
         stage: str = "train",
         timeout: float | None = None,
         fuse: bool = True,
+        cache: int | str | None = None,
     ) -> None:
         if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
             raise TypeError(f"Prefetcher needs an iterable, not {type(iterable).__name__}")
@@ -86,13 +91,14 @@ class Prefetcher:
         self._depths = Depths(depth, device_depth, timeout)
         self.device = resolve_device(device)
         self._fuse = fuse
+        self._prefetch_cache = cache_from(cache)
         self._transform = transforms_by_stage(device_transform)[stage]
         stays_packed = fuse and self.device.type == "cuda"
         transfer = Transfer(self.device, self._transform, expand if stays_packed else None, stage)
         self._reader = Reader(self._source, PipelineOptions(self._source.name, self._depths, transfer), stays_packed)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, (self._loader, self.device, self._depths, self._transform, self._fuse)
+        return _rebuilt, (self._loader, self.device, self._depths, self._transform, self._fuse, self._prefetch_cache)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_loader":
@@ -118,7 +124,8 @@ class Prefetcher:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        self._source.bind(Binding(fuse=self._fuse))
+        share_caches(self._loader, self._prefetch_cache)
+        self._source.bind(Binding(fuse=self._fuse, cache=self._prefetch_cache))
         return _PrefetcherPass(self._reader, self.device)
 
     def close(self) -> None:
@@ -131,9 +138,14 @@ class Prefetcher:
 
 
 def _rebuilt(
-    loader: Iterable[Any], device: torch.device, depths: Depths, transform: Transform | None, fuse: bool
+    loader: Iterable[Any],
+    device: torch.device,
+    depths: Depths,
+    transform: Transform | None,
+    fuse: bool,
+    cache: ImageCache | None = None,
 ) -> Prefetcher:
-    return Prefetcher(
+    prefetcher = Prefetcher(
         loader,
         device,
         depth=depths.host,
@@ -142,3 +154,5 @@ def _rebuilt(
         timeout=depths.timeout,
         fuse=fuse,
     )
+    prefetcher._prefetch_cache = cache
+    return prefetcher

@@ -11,6 +11,7 @@ from lit_prefetch._sources.item import Cursor, Item
 from lit_prefetch._sources.own_iterator import OwnIterator
 from lit_prefetch._sources.resume import Resumable
 from lit_prefetch.images._fusing.loader_fusing import Fusing
+from lit_prefetch.images.cache import ImageCache
 
 # A collective: it returns each rank's value, in rank order.
 Gather = Callable[[Any], list[Any]]
@@ -52,6 +53,8 @@ class Binding(NamedTuple):
     # The number of ranks on this node.
     local_ranks: int | None = None
     fuse: bool | None = None
+    # It goes with `fuse`: where that is given, `None` means no cache.
+    cache: ImageCache | None = None
 
 
 class PassRequest(NamedTuple):

@@ -9,7 +9,7 @@ from lit_prefetch._adapters.torch_internals import edit_count
 from lit_prefetch._core.dataset_parts import index_bytes, parts
 from lit_prefetch._sources.base import length_of
 from lit_prefetch._sources.settings import Settings
-from lit_prefetch.datasets.image_records import ImageRecords, image_reader
+from lit_prefetch.datasets.image_records import ImageRecords, image_reader, own_cache
 
 # A longer container holds data, and not settings.
 _MOST_SETTINGS = 32
@@ -58,7 +58,7 @@ def _dataset_key(dataset: object) -> object:
             key.append(zlib.crc32(index_bytes(part.indices)))
         if isinstance(part, ImageRecords):
             reader = image_reader(part)
-            key += [attributes_key(reader.records), id(reader.cache)]
+            key += [attributes_key(reader.records), id(own_cache(part))]
             targets = vars(reader.records).get("targets")
             if targets is not None:
                 key.append(zlib.crc32(index_bytes(targets)))

@@ -36,6 +36,8 @@ class Coordinates:
 
     def bind(self, binding: Binding) -> None:
         known = {name: value for name, value in binding._asdict().items() if value is not None}
+        if binding.fuse is not None:
+            known["cache"] = binding.cache
         self.binding = self.binding._replace(**known)
 
     def fix_seed(self, seed: int) -> None:

@@ -17,6 +17,7 @@ from lit_prefetch._sources.settings import Settings
 from lit_prefetch._workers.fetch import Fetcher
 from lit_prefetch._workers.pool import WorkerOptions, WorkerPool, choose_worker_type
 from lit_prefetch.images._fusing.loader_fusing import Fusing
+from lit_prefetch.images.cache import ImageCache
 
 
 class _PoolKey(NamedTuple):
@@ -28,6 +29,7 @@ class _PoolKey(NamedTuple):
     batched: bool
     persistent: bool
     fuse: bool
+    cache: ImageCache | None
     object_ids: list[int]
     traits: list[bool]
     worker_options: list[object]
@@ -51,6 +53,7 @@ class PoolKeeper:
         if self.pool is None or key != self._pool_key:
             self._retire()
             self.fusing.enabled = key.fuse
+            self.fusing.cache = key.cache
             fetcher = self._fetcher(key.device, key.pin)
             self.pool = WorkerPool(fetcher, copy.copy(self._settings), key.persistent, binding.local_ranks)
             self._pool_key = key
@@ -97,6 +100,7 @@ class PoolKeeper:
             batched=settings.batch_size is not None,
             persistent=settings.persistent_workers is not False and settings.changes_are_visible(),
             fuse=settings.fuse and binding.fuse is not False,
+            cache=binding.cache,
             object_ids=[id(thing) for thing in (*datasets, settings.collate_fn)],
             traits=[all_parts_have(dataset, trait) for dataset in datasets for trait in TRAITS],
             worker_options=[getattr(settings, field.name) for field in fields(WorkerOptions)],

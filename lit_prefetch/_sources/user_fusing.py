@@ -64,7 +64,8 @@ class UserLoaderFusing:
             return nullcontext()
         # Built-in datasets fuse by themselves, so their workers must be told not to.
         parts = (part for inner in self._inner for part in dataset_parts.parts(inner.dataset))
-        if not self.fusing.enabled and not any(isinstance(part, ImageRecords) for part in parts):
+        has_work = self.fusing.enabled or self.fusing.cache is not None
+        if not has_work and not any(isinstance(part, ImageRecords) for part in parts):
             return nullcontext()
         self.fusing.begin()
         return starting_workers(self.fusing, stays_packed)

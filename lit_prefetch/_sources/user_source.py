@@ -105,6 +105,7 @@ class UserSource(BatchSource):
     def bind(self, binding: Binding) -> None:
         if binding.fuse is not None:
             self._fusing.fusing.enabled = binding.fuse
+            self._fusing.fusing.cache = binding.cache
 
     def length(self, epoch: int) -> int | None:
         return length_of(self._loader)

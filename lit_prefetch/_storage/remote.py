@@ -29,6 +29,9 @@ class Remote:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_systems": {}}
 
+    def full_name(self, url: str) -> str:
+        return f"{self.secrets.reveal(url)} {self._options!r}"
+
     def _locate(self, url: str) -> tuple[Any, str]:
         from fsspec.core import strip_protocol
 

@@ -125,6 +125,10 @@ class Store:
         self._name = self._name or digest(os.fsencode(path))
         return path
 
+    def full_name(self, path: str) -> str:
+        """Return a text that no other file has, in any store. It may hold secrets, so it is only for hashing."""
+        return self._remote.full_name(path) if "://" in path else path
+
     def _note(self, *facts: object) -> None:
         with self._lock:
             self._seen ^= int(digest(os.fsencode(repr(facts))), 16)

@@ -1,7 +1,7 @@
 """Load the samples of one batch, the same way inline, on a thread or in a worker process."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,9 +83,9 @@ class Fetcher:
         return None
 
     def fetching(self, entry: DatasetEntry, packer: Packer | None) -> AbstractContextManager[None]:
-        """Return the context for loading and collating. The hooks matter only if a user's code runs."""
+        """Return the context for loading and collating."""
         if entry.is_built_in or (type(entry.dataset) in CONTAINERS and entry.collate_fn is None):
-            return nullcontext()
+            return self.hooks.caching()
         return self.hooks.fetch(packer)
 
     def run(self, task: BatchTask) -> LoadedBatch:
@@ -98,7 +98,8 @@ class Fetcher:
         entry = self.entries[task.batch.source]
         count = len(task.batch.indices)
         self.seeder.find_generators(self.user_code, task.key)
-        entry.reader.prefetch(task.batch.indices)
+        with self.hooks.caching():
+            entry.reader.prefetch(task.batch.indices)
         batch = PartialBatch(
             indices=list(task.batch.indices),
             key=task.key,

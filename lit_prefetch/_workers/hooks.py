@@ -19,6 +19,9 @@ class FetchHooks(Protocol):
     def new_packer(self, stays_packed: bool) -> Packer:
         """With ``stays_packed`` the reader of the batch unpacks it. Without, unpickling does."""
 
+    def caching(self) -> AbstractContextManager[None]:
+        """Return the context in which built-in code loads. ``fetch`` includes it."""
+
     def fetch(self, packer: Any) -> AbstractContextManager[None]:
         """Return the context in which a user's code loads and collates. ``packer`` is its own, or ``None``."""
 

@@ -4,11 +4,14 @@ A dataset keeps its own parts under names that start with ``_builtin_``, so no a
 """
 
 import copy
+import uuid
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
 RECORDS = "_builtin_records"
+# A random text that changes whenever the dataset is given other records.
+RECORDS_TOKEN = "_builtin_records_token"
 # On the class: the names of its `RecordsSetting` attributes.
 _SETTINGS = "_builtin_settings"
 
@@ -82,6 +85,7 @@ def set_records(dataset: object, records: object) -> None:
     """Give the dataset these records, and take its settings from them."""
     attributes = vars(dataset)
     attributes[RECORDS] = records
+    attributes[RECORDS_TOKEN] = uuid.uuid4().hex
     for name in getattr(dataset, _SETTINGS, ()):
         attributes.pop(name, None)
         if hasattr(records, name):

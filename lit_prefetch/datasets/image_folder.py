@@ -66,7 +66,7 @@ class ImageFolder(ImageRecords):
         root: A local folder or a URL.
         transform: A built-in crop, or any function of a Pillow image. Without one, the image is a uint8
             tensor of 3 x H x W.
-        cache: A memory budget for decoded images, such as ``"8GB"``.
+        cache: A memory budget for decoded images, such as ``"8GB"`` or ``"auto"``.
         classes: The class names to number by, so that a split which lacks a class keeps the labels.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
         retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.

@@ -9,17 +9,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._core.batch_buffer import BatchBuffer
-from lit_prefetch._core.errors import parse_bytes
 from lit_prefetch._core.overrides import method_of
 from lit_prefetch._core.sample import Indexed
 from lit_prefetch._core.traits import TraitOf
 from lit_prefetch._storage.secrets import shown
-from lit_prefetch.datasets.attributes import RECORDS, PublicName, PublicRecords, current_records, set_records
+from lit_prefetch.datasets.attributes import (
+    RECORDS,
+    RECORDS_TOKEN,
+    PublicName,
+    PublicRecords,
+    current_records,
+    set_records,
+)
 from lit_prefetch.datasets.base import BuiltIn, Transform, checked_index
 from lit_prefetch.datasets.image_reader import ImageReader
 from lit_prefetch.datasets.records import AnySequence, Records
+from lit_prefetch.images._fusing.state import current
 from lit_prefetch.images._kernel.choice import library
-from lit_prefetch.images.cache import ImageCache
+from lit_prefetch.images.cache import ImageCache, cache_from
 
 
 class ImageRecords(BuiltIn):
@@ -28,7 +35,7 @@ class ImageRecords(BuiltIn):
     Args:
         records: A ``Records``, or any sequence of ``(bytes or path, label)``.
         transform: Without one, the image is a uint8 tensor of 3 x H x W.
-        cache: A memory budget for decoded images, such as ``"8GB"``.
+        cache: A memory budget for decoded images, such as ``"8GB"`` or ``"auto"``.
     """
 
     thread_safe = TraitOf(RECORDS, "transform")
@@ -43,7 +50,7 @@ class ImageRecords(BuiltIn):
         records = records if isinstance(records, Records) else AnySequence(records)
         set_records(self, records)
         self.transform = transform
-        self._builtin_cache = None if cache is None else ImageCache(parse_bytes("cache", cache), len(records))
+        self._builtin_cache = cache_from(cache)
         library()  # Check the kernel now, so that forked workers inherit the result.
 
     def __len__(self) -> int:
@@ -80,11 +87,17 @@ class ImageRecords(BuiltIn):
         return image_reader(self).read_run(run, key, position, buffer)
 
 
+def own_cache(dataset: ImageRecords) -> ImageCache | None:
+    return dataset._builtin_cache
+
+
 def image_reader(dataset: ImageRecords) -> ImageReader:
     has_own_path = type(dataset).sample_path is not ImageRecords.sample_path
+    cache = own_cache(dataset)
     return ImageReader(
         records=current_records(dataset),
-        cache=dataset._builtin_cache,
+        cache=current.cache if cache is None else cache,
+        records_token=None if cache is None else vars(dataset).get(RECORDS_TOKEN),
         transform=dataset.transform,
         own_path=dataset.sample_path if has_own_path else None,
         gives_dicts=dataset._builtin_gives_dicts,

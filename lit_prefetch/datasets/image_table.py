@@ -44,7 +44,7 @@ class ImageTable(ImageRecords):
         suffix: Added to each name that does not end in it, such as ``".jpg"``.
         classes: The names or numbers to number by, so that a split which lacks a class keeps the labels.
         encoding: For text files that are neither UTF-8 nor UTF-16.
-        cache: A memory budget for decoded images, such as ``"8GB"``.
+        cache: A memory budget for decoded images, such as ``"8GB"`` or ``"auto"``.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
         retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.
         read_timeout: Seconds after which a request counts as stalled, and is made again.

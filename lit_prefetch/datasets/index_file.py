@@ -96,7 +96,7 @@ class IndexFile(ImageRecords):
         transform: A built-in crop, or any function of a Pillow image.
         encoding: For files that are neither UTF-8 nor UTF-16.
         header: Whether the first line is a header. By default it is one if it names the fields.
-        cache: A memory budget for decoded images, such as ``"8GB"``.
+        cache: A memory budget for decoded images, such as ``"8GB"`` or ``"auto"``.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
         retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.
         read_timeout: Seconds after which a request counts as stalled, and is made again.

@@ -26,7 +26,7 @@ from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.datasets.labels import column_names, numbered
 from lit_prefetch.datasets.patterns import Files, shard_paths
 from lit_prefetch.datasets.reading import read_many
-from lit_prefetch.datasets.records import Record, Records
+from lit_prefetch.datasets.records import Place, Record, ShardRecords
 
 
 def arrow(module: str = "") -> Any:
@@ -191,7 +191,7 @@ def _write_images(table: Any, target: IO[bytes]) -> None:
     target.writelines([np.append(len(rows), edges).astype("<i8").tobytes(), *rows])
 
 
-class _Images(Records):
+class _Images(ShardRecords):
     thread_safe = True
     known_code = True
 
@@ -231,6 +231,10 @@ class _Images(Records):
         value = self.targets[index]
         return value.copy() if isinstance(value, np.ndarray) else int(value)
 
+    def places(self, indices: Sequence[int]) -> list[Place]:
+        located = [(self._files.all[part], row) for part, row in self._files.parts.locate(indices)]
+        return [(file.path, f"{file.stamp} {row} {self._image!r}") for file, row in located]
+
     def where(self, index: int) -> str:
         return self._files.where(index)
 
@@ -247,7 +251,7 @@ class ParquetImages(ImageRecords):
         image: The column of images: Hugging Face's, plain binary, or paths from the file's folder.
         label: As in ``ImageTable``. Class names come from the file's metadata, if they are there.
         classes: As in ``ImageTable``.
-        cache: A memory budget for decoded images, such as ``"8GB"``.
+        cache: A memory budget for decoded images, such as ``"8GB"`` or ``"auto"``.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
         retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.
         read_timeout: Seconds after which a request counts as stalled, and is made again.

@@ -12,6 +12,8 @@ from lit_prefetch._storage.files import PathLike
 from lit_prefetch._storage.store import Span, Store
 
 Record = tuple[bytes | PathLike, Any]
+# A file, and a text for a position in it.
+Place = tuple[str, str]
 
 
 class Records(ABC):
@@ -53,6 +55,17 @@ class Records(ABC):
     def fingerprint(self) -> str:
         """A text that changes with the list of records, and not with where they are mounted. Checkpoints hold it."""
         return ""
+
+
+class ShardRecords(Records):
+    """Built-in records whose images lie in larger files."""
+
+    @abstractmethod
+    def places(self, indices: Sequence[int]) -> list[Place]:
+        """Return each image's shard and its position. Equal places must hold the same image, in any dataset.
+
+        So a position names the version of the shard that was indexed, the record, and which of its images is read.
+        """
 
 
 class AnySequence(Records):

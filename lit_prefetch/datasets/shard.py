@@ -61,10 +61,13 @@ def read_dali_index(text: bytes) -> NDArray[np.int64] | None:
 class Shard:
     """Record i lies between ``edges[i]`` and ``edges[i + 1]`` of the plain, or inflated, file."""
 
+    version = ""  # For shards that were pickled without one.
+
     def __init__(self, store: Store, path: str, max_inflated: int) -> None:
         self._store = store
         self.path = path
         self.plain = path
+        self.version = str(store.stamp(path))
         if _is_compressed(store.read(path, 0, min(_HEADER, store.stamp(path)[0]))):
             self.plain = inflated(store, path, max_inflated)
         self._size = store.stamp(self.plain)[0]

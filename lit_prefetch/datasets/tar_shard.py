@@ -93,10 +93,13 @@ def _dump(index: dict[str, Any]) -> bytes:
 
 
 class TarShard:
+    version = ""  # For shards that were pickled without one.
+
     def __init__(self, store: Store, path: str, max_inflated: int) -> None:
         self._store = store
         self.path = path
         self.plain = path
+        self.version = str(store.stamp(path))
         if store.read(path, 0, min(2, store.stamp(path)[0])) == b"\x1f\x8b":
             self.plain = inflated(store, path, max_inflated)
         self._size = store.stamp(self.plain)[0]

@@ -20,7 +20,7 @@ from lit_prefetch.datasets.image_folder import EXTENSIONS
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.datasets.patterns import Files, shard_paths
 from lit_prefetch.datasets.reading import read_many
-from lit_prefetch.datasets.records import Record, Records
+from lit_prefetch.datasets.records import Place, Record, ShardRecords
 from lit_prefetch.datasets.tar_shard import Member, TarShard
 
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
@@ -139,7 +139,7 @@ class TarRecords(BuiltIn):
         return self._builtin_shards.fingerprint()
 
 
-class _Images(Records):
+class _Images(ShardRecords):
     thread_safe = True
     known_code = True
 
@@ -202,6 +202,10 @@ class _Images(Records):
     def spans(self, indices: Sequence[int]) -> list[Span]:
         return self._shards.spans(indices, self._members)
 
+    def places(self, indices: Sequence[int]) -> list[Place]:
+        located = map(self._shards.locate, indices)
+        return [(shard.path, f"{shard.version} {number} {self._image!r}") for shard, number in located]
+
     def where(self, index: int) -> str:
         return self._shards.where(index)
 
@@ -217,7 +221,7 @@ class TarImages(ImageRecords):
         transform: As in ``ImageFolder``.
         image: The ending of the image's member, such as ``"jpg"``. By default it is the one member that is an image.
         label: A member's ending, such as ``"cls"`` or ``"txt"``, or a key of the ``json`` member. ``None`` gives -1.
-        cache: A memory budget for decoded images, such as ``"8GB"``.
+        cache: A memory budget for decoded images, such as ``"8GB"`` or ``"auto"``.
         max_inflated: The most that one compressed file may inflate to in the cache folder.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
         retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.

@@ -21,7 +21,7 @@ from lit_prefetch.datasets.example_proto import parse, value_of
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.datasets.patterns import Files, shard_paths
 from lit_prefetch.datasets.reading import read_many
-from lit_prefetch.datasets.records import Record, Records
+from lit_prefetch.datasets.records import Place, Record, ShardRecords
 from lit_prefetch.datasets.shard import Shard
 
 
@@ -135,7 +135,7 @@ class TFRecords(BuiltIn):
         return self._builtin_shards.fingerprint()
 
 
-class ExampleImages(Records):
+class ExampleImages(ShardRecords):
     thread_safe = True
     known_code = True
 
@@ -187,6 +187,10 @@ class ExampleImages(Records):
     def spans(self, indices: Sequence[int]) -> list[Span]:
         return self.shards.spans(indices)
 
+    def places(self, indices: Sequence[int]) -> list[Place]:
+        located = [(self.shards.all[part], number) for part, number in self.shards.parts.locate(indices)]
+        return [(shard.path, f"{shard.version} {number} {self.image_key!r}") for shard, number in located]
+
     def where(self, index: int) -> str:
         return self.shards.where(index)
 
@@ -203,7 +207,7 @@ class TFRecordImages(ImageRecords):
         label_offset: Subtracted from each label: 1 turns 1..1000 into 0..999.
         image_key: The feature that holds the image file's bytes.
         label_key: The feature that holds the label.
-        cache: A memory budget for decoded images, such as ``"8GB"``.
+        cache: A memory budget for decoded images, such as ``"8GB"`` or ``"auto"``.
         max_inflated: The most that one compressed file may inflate to in the cache folder.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
         retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.

@@ -17,8 +17,11 @@ from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import files
 from lit_prefetch._storage.secrets import shown
 from lit_prefetch._storage.store import DEFAULT_STORE
+from lit_prefetch.images._caching.decoders import remembered
+from lit_prefetch.images._fusing.state import current, using_cache
 from lit_prefetch.images._kernel.choice import decoder, library
 from lit_prefetch.images._kernel.native import Header, KernelJob, Pixels
+from lit_prefetch.images.cache import content_key, derived_key
 from lit_prefetch.images.orientation import exif_orientation, turned, upright
 from lit_prefetch.images.view import MAX_PIXELS, View
 
@@ -40,7 +43,8 @@ class Decoded(NamedTuple):
 @contextmanager
 def _pillow_errors(name: str) -> Iterator[None]:
     try:
-        yield
+        with using_cache(None):  # Our own callers cache the result, which must not be stored twice.
+            yield
     except DataError:
         raise
     except UnidentifiedImageError:
@@ -216,7 +220,19 @@ def read_image(
         data = source.read()
     else:
         raise TypeError(f"read_image takes a path, a URL, bytes or a binary file, not {type(source).__name__}")
-    encoded = Encoded(data, name, exif=exif, max_pixels=max_pixels)
+
+    def decode() -> NDArray[Any]:
+        return _as_array(Encoded(data, name, exif=exif, max_pixels=max_pixels), mode, background)
+
+    cache = current.cache
+    if cache is None:
+        return decode()
+    key = derived_key(content_key(data), "read_image", mode, exif, background, max_pixels)
+    pixels: NDArray[Any] = remembered(cache, key, decode, is_unchanged=lambda: True)
+    return pixels
+
+
+def _as_array(encoded: Encoded, mode: str, background: Background) -> NDArray[Any]:
     pixels: NDArray[Any]
     if mode in ("RGB", "BGR"):
         pixels = encoded.decode(background=background).pixels[..., :: -1 if mode == "BGR" else 1]

@@ -20,6 +20,12 @@ def epoch(data, **options):
         return plain(list(loader))
 
 
+def hits_of_an_epoch(data):
+    before = data.cache.table.lookups().hits
+    epoch(data)
+    return data.cache.table.lookups().hits - before
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_what_one_worker_decoded_every_later_one_finds(folder, method):
@@ -32,17 +38,15 @@ def test_what_one_worker_decoded_every_later_one_finds(folder, method):
 @pytest.mark.slow
 def test_a_spawned_worker_fills_the_pooled_budget(folder):
     data = ImageFolder(folder, RandomResizedCrop(8), "1kB")
-    path, name = data.cache.offer()
-    data.cache.attach(data.cache.open_offer(path, name), 10_000_000)
+    data.cache.table.grow(10_000_000)
     epoch(data, num_workers=1, worker_type="process", multiprocessing_context="spawn")
-    assert all(data.cache.get(index) is not None for index in range(len(data)))
+    assert hits_of_an_epoch(data) == 12
 
 
 def test_other_ranks_can_open_the_cache_under_condas_python(folder, monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    ours, theirs = (ImageFolder(folder, RandomResizedCrop(8), "1MB").cache for _ in range(2))
-    path, name = ours.offer()
-    assert theirs.open_offer(path, name) is not None
+    cache = ImageFolder(folder, RandomResizedCrop(8), "1MB").cache
+    assert os.readlink(cache.table.address.path).startswith("/memfd:lit_prefetch")
 
 
 def test_a_pickled_copy_has_a_cache_of_its_own(folder):
@@ -53,14 +57,14 @@ def test_a_pickled_copy_has_a_cache_of_its_own(folder):
 
 def test_too_little_memory_gives_a_smaller_cache(folder, monkeypatch):
     def write(descriptor, parts, at, real=os.pwritev):
-        if at > 40_000:
+        if at > data.cache.table._start + 20_000:
             raise OSError(errno.ENOSPC, "No space left on device")
         return real(descriptor, parts, at)
 
     monkeypatch.setattr(os, "pwritev", write)
     data = ImageFolder(folder, RandomResizedCrop(8), "900000TB")
     assert epoch(data) == epoch(data) == epoch(ImageFolder(folder, RandomResizedCrop(8)))
-    assert 0 < sum(data.cache.get(index) is not None for index in range(12)) < 12
+    assert 0 < hits_of_an_epoch(data) < 12
 
 
 @pytest.mark.slow
@@ -70,7 +74,7 @@ import os
 from lit_prefetch.datasets import ImageFolder
 data = ImageFolder({str(folder)!r}, cache="1GB")
 data[0]
-print(data.cache.used > 0, os.fstat(data.cache._descriptor).st_nlink, flush=True)
+print(data.cache.used > 0, os.fstat(data.cache.table.descriptor).st_nlink, flush=True)
 os.kill(os.getpid(), 9)
 """
     done = run("-c", code, check=False)

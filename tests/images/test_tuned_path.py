@@ -6,7 +6,7 @@ from torchvision.transforms import v2
 
 from lit_prefetch import DataError, Loader, read_image
 from lit_prefetch._workers import collate
-from lit_prefetch.datasets import ImageFolder, image_reader
+from lit_prefetch.datasets import ImageFolder, image_files
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
 from lit_prefetch.images.view import on_grid
 from tests.helpers import encode, picture
@@ -93,8 +93,8 @@ def test_odd_files_share_a_batch_that_is_written_in_place(tmp_path, monkeypatch)
 def test_the_cache_changes_no_pixel_and_keeps_its_budget(folder, cache, monkeypatch):
     expected = epochs(ImageFolder(folder, RandomResizedCrop(8)), 3)
     data, reads = ImageFolder(folder, RandomResizedCrop(8), cache), []
-    read = image_reader.read_many
-    monkeypatch.setattr(image_reader, "read_many", lambda store, spans: reads.extend(spans) or read(store, spans))
+    read = image_files.read_many
+    monkeypatch.setattr(image_files, "read_many", lambda store, spans: reads.extend(spans) or read(store, spans))
     assert torch.equal(epochs(data, 3, num_workers=2), expected) and not torch.equal(expected[:12], expected[12:24])
     assert 0 < data.cache.used <= data.cache.budget
     assert len(reads) < 20 if cache == "1GB" else 20 < len(reads) < 36

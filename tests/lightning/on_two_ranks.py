@@ -22,7 +22,9 @@ from lit_prefetch import DataError, PrefetchCallback, PrefetchDataModule
 from lit_prefetch._lightning.collectives import Collectives
 from lit_prefetch.dali import DaliTFRecords
 from lit_prefetch.datasets import ImageFolder
-from lit_prefetch.images import CenterCrop
+from lit_prefetch.images import CenterCrop, RandomResizedCrop
+from lit_prefetch.images._caching.pictures import get_decoded
+from lit_prefetch.images.cache import content_key
 from tests.helpers import Numbers, Recorder, Stream, plain, trainer
 from tests.samplers.cases import CASES
 from tests.samplers.test_orders import TwoByFour
@@ -146,10 +148,11 @@ def others():
 
 def node_cache():
     """Each rank's budget holds over half the images, and so the node's holds them all."""
-    data = ImageFolder("photos", CenterCrop(8), "110kB")
+    data = ImageFolder("photos", RandomResizedCrop(8, reduced_decode=False), "110kB")
     rank = launch("dali", module(data), max_epochs=1).global_rank
     torch.distributed.barrier()
-    Path(f"cached.{rank}.json").write_text(json.dumps([data.cache.get(n) is not None for n in range(len(data))]))
+    keys = [content_key(Path(data.sample_path(index)).read_bytes()) for index in range(len(data))]
+    Path(f"cached.{rank}.json").write_text(json.dumps([get_decoded(data.cache, key) is not None for key in keys]))
 
 
 def _model_parallel(name, **sizes):

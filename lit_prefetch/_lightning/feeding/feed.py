@@ -15,7 +15,6 @@ from lit_prefetch._lightning.feeding.backoff import Backoff, BackOffToInline
 from lit_prefetch._lightning.feeding.early_pass import EarlyPass, PrefetchNextEpoch, PrefetchValidation
 from lit_prefetch._lightning.feeding.epoch_length import EpochLength, WatchLength
 from lit_prefetch._lightning.feeding.lockstep import Lockstep
-from lit_prefetch._lightning.feeding.node_cache import share_caches
 from lit_prefetch._lightning.feeding.pass_plan import PassPlan
 from lit_prefetch._lightning.feeding.peek import Peek
 from lit_prefetch._lightning.feeding.placement import Placement
@@ -107,8 +106,6 @@ class Feed:
             services.ranks.available and slot.alone and (self._training or has_cursor or options.has_datamodule)
         )
         self.lockstep = Lockstep(loader, self.reader, services.ranks if ranks_agree else None, self._training)
-        if ranks_agree:
-            share_caches(loader, services.ranks)
 
     @property
     def runs_user_code_on_threads(self) -> bool:

@@ -14,6 +14,7 @@ from lit_prefetch._lightning.feeding.proxy import Wrapped, behind, proxy_for, un
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.services import Services
 from lit_prefetch._loading.epochs import source_of
+from lit_prefetch._loading.loader_datasets import share_caches
 from lit_prefetch.datasets import ImageRecords
 from lit_prefetch.datasets.identity import check_classes
 
@@ -41,7 +42,8 @@ class Feeds:
 
     def wrap(self, loader: Iterable[Any]) -> Iterable[Any]:
         source = source_of(loader)
-        source.bind(binding_of(self._trainer, fuse=self.options.fuse))
+        share_caches(loader, self.options.cache)
+        source.bind(binding_of(self._trainer, fuse=self.options.fuse, cache=self.options.cache))
         wrapped = Wrapped(loader, source, source.capabilities(), self._iterate)
         self.wrapped.append(wrapped)
         if len(self.wrapped) > 1:

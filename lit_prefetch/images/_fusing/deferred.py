@@ -4,12 +4,14 @@ Such an image lacks the attribute in which Pillow keeps pixels. Whatever reads t
 ``PixelsOnDemand`` on the class, which runs the plan. From then on the image is like any other.
 """
 
+import time
 import weakref
 
 import numpy as np
 from PIL import Image
 
 from lit_prefetch._adapters.pillow_internals import CORE, derived_without_pixels
+from lit_prefetch.images._caching.pictures import bytes_to_keep
 from lit_prefetch.images._fusing import geometry
 from lit_prefetch.images._fusing.state import Fetch, current
 from lit_prefetch.images._kernel.native import Pixels
@@ -38,6 +40,17 @@ class Source:
             self._was_used = True
         return self.picture
 
+    def cut(self, view: View) -> Pixels:
+        fetch = current.fetch
+        if fetch is None or self.picture.is_decoded:
+            return self.use().cut([view])[0]
+        # The kernel decodes and resizes in one call, so both count as decoding.
+        began = time.perf_counter()
+        size = 0 if self._was_used else bytes_to_keep([view], self.picture.size)
+        (pixels,) = self.use().cut([view])
+        fetch.work.count_decode(time.perf_counter() - began, size)
+        return pixels
+
 
 class Plan:
     """How to make one image's pixels. Copies of the image share it, so nobody may change the pixels."""
@@ -59,7 +72,7 @@ class Plan:
     def pixels(self) -> Pixels:
         source, view, pixels = self._state
         if pixels is None:
-            (pixels,) = source.use().cut([view])
+            pixels = source.cut(view)
             self._state = Plan.of_pixels(pixels)._state
         return pixels
 

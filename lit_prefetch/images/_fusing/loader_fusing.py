@@ -1,15 +1,18 @@
 """One loader's use of the wrappers around Pillow and torchvision."""
 
 import threading
+import time
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from lit_prefetch.images._caching import decoders
 from lit_prefetch.images._fusing import wrappers
 from lit_prefetch.images._fusing.packing import Packer
-from lit_prefetch.images._fusing.state import Work, stock_libraries
+from lit_prefetch.images._fusing.state import Work, stock_libraries, using_cache
 from lit_prefetch.images._kernel.choice import wanted_path
+from lit_prefetch.images.cache import ImageCache
 from lit_prefetch.images.recycling import Spares, hold_spares
 
 # By key: who counts the work that worker processes report.
@@ -34,13 +37,15 @@ class _Report:
 
 
 class Fusing:
-    """Whether a loader fuses, and the counters of what that did. A copy in a worker reports under the same ``key``.
+    """Whether a loader fuses, its cache, and the counters of its work. A worker's copy reports under the same ``key``.
 
     From its first fetch until ``release``, the wrappers stay in place. They act only inside a fetch.
     """
 
-    def __init__(self, enabled: bool = True, key: int | None = None) -> None:
+    def __init__(self, enabled: bool = True, key: int | None = None, cache: ImageCache | None = None) -> None:
         self.enabled = enabled
+        self.cache = cache
+        self._in_worker = False
         self.work = Work()
         self._key = id(self) if key is None else key
         self._lock = threading.Lock()
@@ -48,10 +53,12 @@ class Fusing:
         self._spares: Spares | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fusing, (self.enabled, self._key)
+        return Fusing, (self.enabled, self._key, self.cache)
 
     def for_worker(self) -> "Fusing":
-        return Fusing(self.enabled, self._key)
+        fusing = Fusing(self.enabled, self._key, self.cache)
+        fusing._in_worker = True
+        return fusing
 
     def new_packer(self, stays_packed: bool) -> Packer:
         return Packer(stays_packed)
@@ -62,18 +69,30 @@ class Fusing:
         _listeners[self._key] = self
         self._spares = hold_spares()
 
+    def caching(self) -> AbstractContextManager[None]:
+        """Return the context in which built-in datasets find the loader's cache."""
+        return nullcontext() if self.cache is None else using_cache(self.cache)
+
     @contextmanager
     def fetch(self, packer: Packer | None = None) -> Iterator[None]:
+        if self.enabled or self.cache is not None:
+            self._keep_wrappers()
         if not self.enabled:
-            with stock_libraries():
+            with stock_libraries(), self.caching(), self._wrapping_decoders():
                 yield
             return
-        self._keep_wrappers()
-        with wrappers.fetching(packer) as fetch:
+        began = time.perf_counter()
+        with self.caching(), self._wrapping_decoders(), wrappers.fetching(packer) as fetch:
             try:
                 yield
             finally:
+                fetch.work.seconds = time.perf_counter() - began
                 self.count(fetch.work)
+
+    def _wrapping_decoders(self) -> AbstractContextManager[None]:
+        """Without a cache they are wrapped only to be timed, and only where no other thread could notice."""
+        is_wanted = self.cache is not None or (self.enabled and self._in_worker)
+        return decoders.patches.applied() if is_wanted else nullcontext()
 
     def _keep_wrappers(self) -> None:
         """Keep the wrappers in place until ``release``.

@@ -11,10 +11,12 @@ from typing import Any
 from PIL import Image, ImageFilter
 
 from lit_prefetch._adapters.pillow_internals import is_decoded, is_own_filter_class, mark_as_loaded, unread_jpeg
+from lit_prefetch.images._caching.pictures import CachedFile, CachedPicture
+from lit_prefetch.images._caching.pillow_loads import load_key, load_without_pixels
 from lit_prefetch.images._fusing import geometry
 from lit_prefetch.images._fusing.deferred import Plan, attach, derived, pixels_of, plan_of
 from lit_prefetch.images._fusing.self_checks import kernel_for
-from lit_prefetch.images._fusing.state import Fetch, Operation
+from lit_prefetch.images._fusing.state import Fetch, Operation, current
 from lit_prefetch.images._kernel.choice import decoder
 from lit_prefetch.images._kernel.native import Header, Pixels
 from lit_prefetch.images.decode import Encoded
@@ -52,19 +54,37 @@ def _height_and_width(size: Any) -> tuple[int, int] | None:
     return (height, width) if height > 0 and 0 < height * width <= MAX_PIXELS else None
 
 
-def _plan_of_file(fetch: Fetch, image: Image.Image) -> Plan | None:
-    """Defer an opened JPEG. Pillow would load it now, so it must be sure to decode without an error."""
+def _picture_of_jpeg(fetch: Fetch, image: Image.Image) -> Picture | None:
+    """Leave an opened JPEG to the kernel. Pillow would load it now, so it must be sure to decode without an error."""
     data = unread_jpeg(image)
-    width, height = image.size
-    if data is None or height * width > MAX_PIXELS or kernel_for(fetch, Operation.DECODE) is None:
+    size = (image.height, image.width)
+    if data is None or kernel_for(fetch, Operation.DECODE) is None:
         return None
     jpeg = decoder()
-    if jpeg is None or not jpeg.cannot_fail(data, (height, width)):
+    if jpeg is None or not jpeg.cannot_fail(data, size):
         return None
-    plan = Plan.of_picture(Picture(Encoded(data, "the image", Header(height, width, exif=b""))))
+    encoded = Encoded(data, "the image", Header(*size, exif=b""))
+    cache = current.cache
+    if cache is None:
+        picture = Picture(encoded)
+    else:
+        picture = CachedPicture(cache, CachedFile(load_key(image, data), size, encoded))
     mark_as_loaded(image)
-    attach(fetch, image, plan)
     fetch.work.done[Operation.DECODE] += 1
+    return picture
+
+
+def _plan_of_file(fetch: Fetch, image: Image.Image) -> Plan | None:
+    """Defer an opened JPEG. With a cache, defer other files too, as what is cut from them decides what is stored."""
+    if image.height * image.width > MAX_PIXELS:
+        return None
+    picture = _picture_of_jpeg(fetch, image)
+    if picture is None and current.cache is not None and kernel_for(fetch, Operation.RESIZE) is not None:
+        picture = load_without_pixels(current.cache, image)
+    if picture is None:
+        return None
+    plan = Plan.of_picture(picture)
+    attach(fetch, image, plan)
     return plan
 
 

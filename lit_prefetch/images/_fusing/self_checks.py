@@ -11,7 +11,7 @@ from PIL import Image, ImageFilter
 from lit_prefetch._adapters import torchvision_internals
 from lit_prefetch._core.errors import log
 from lit_prefetch.images._fusing.deferred import end_fetch
-from lit_prefetch.images._fusing.state import TENSOR_OPERATIONS, Fetch, Operation, entered, stock_libraries
+from lit_prefetch.images._fusing.state import TENSOR_OPERATIONS, Fetch, Operation, entered, stock_libraries, using_cache
 from lit_prefetch.images._kernel.choice import library, path_in_use
 from lit_prefetch.images._kernel.operations import Operations
 
@@ -154,7 +154,7 @@ def _passes(operation: Operation, pillow_is_intact: bool) -> bool:
     try:
         with stock_libraries():
             expected = [_facts(result) for result in trial()]
-        with entered(fetch):
+        with entered(fetch), using_cache(None):
             found = [_facts(result) for result in trial()]
             end_fetch(fetch)
     except Exception:

@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ from PIL import Image
 
 if TYPE_CHECKING:
     from lit_prefetch.images._fusing.packing import Packer
+    from lit_prefetch.images.cache import ImageCache
 
 
 class Operation(Enum):
@@ -48,12 +49,23 @@ class Work:
     declined: Counter[str] = field(default_factory=Counter)
     fetches: int = 0
     packed_images: int = 0
+    # The time in fetches, the part of it that went into decoding, and the memory that a cache would need for that.
+    seconds: float = 0.0
+    decode_seconds: float = 0.0
+    decoded_bytes: int = 0
+
+    def count_decode(self, seconds: float, size: int) -> None:
+        self.decode_seconds += seconds
+        self.decoded_bytes += size
 
     def add(self, other: "Work") -> None:
         self.done.update(other.done)
         self.declined.update(other.declined)
         self.fetches += other.fetches
         self.packed_images += other.packed_images
+        self.seconds += other.seconds
+        self.decode_seconds += other.decode_seconds
+        self.decoded_bytes += other.decoded_bytes
 
 
 @dataclass
@@ -71,6 +83,8 @@ class Fetch:
 
 class _Current(threading.local):
     fetch: Fetch | None = None
+    # The cache of the loader that this thread works for.
+    cache: "ImageCache | None" = None
     # Whether the loader that this thread works for has `fuse=False`.
     turned_off = False
     # Whether the latest file had several views cut from it.
@@ -91,14 +105,27 @@ def entered(fetch: Fetch | None, turned_off: bool = False) -> Iterator[None]:
         current.fetch, current.turned_off = outer
 
 
-def stock_libraries() -> AbstractContextManager[None]:
+@contextmanager
+def using_cache(cache: "ImageCache | None") -> Iterator[None]:
+    outer = current.cache
+    current.cache = cache
+    try:
+        yield
+    finally:
+        current.cache = outer
+
+
+@contextmanager
+def stock_libraries() -> Iterator[None]:
     """Inside, the wrappers do nothing on this thread."""
-    return entered(None, turned_off=True)
+    with entered(None, turned_off=True), using_cache(None):
+        yield
 
 
 def _after_fork() -> None:
     """A child that is forked during a fetch never reaches the end of it."""
     current.fetch = None
+    current.cache = None
 
 
 if hasattr(os, "register_at_fork"):

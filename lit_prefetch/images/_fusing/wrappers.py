@@ -6,11 +6,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from PIL import Image
+from PIL import Image, ImageFile
 from torch.utils.data import get_worker_info
 
 from lit_prefetch._adapters import pillow_internals, torchvision_internals
 from lit_prefetch._core.patching import Patch, SharedPatches
+from lit_prefetch.images._caching import pillow_loads
 from lit_prefetch.images._fusing import pillow_methods, tensor_functions
 from lit_prefetch.images._fusing.deferred import PixelsOnDemand, end_fetch
 from lit_prefetch.images._fusing.packing import Packer
@@ -75,7 +76,10 @@ def _pillow_patches() -> list[Patch]:
     if not all(map(pillow_internals.is_pillows_own, [*originals.values(), *(entry[2] for entry in skipped)])):
         return []
     wrappers = {name: _pillow_wrapper(originals[name], attempt) for name, attempt in methods.items()}
-    _expected.extend([*skipped, *((Image.Image, name, wrapper) for name, wrapper in wrappers.items())])
+    _expected.extend((Image.Image, name, wrapper) for name, wrapper in wrappers.items())
+    for owner, name, function in skipped:
+        is_wrapped = function is ImageFile.ImageFile.load
+        _expected.append((owner, name, pillow_loads.load_wrapper_of(function) if is_wrapped else function))
     on_demand = Patch(Image.Image, pillow_internals.CORE, PixelsOnDemand())
     return [on_demand, *(Patch(Image.Image, name, wrapper) for name, wrapper in wrappers.items())]
 
@@ -90,14 +94,13 @@ def _pillow_is_intact() -> bool:
     return bool(_expected) and all(getattr(owner, name, None) is function for owner, name, function in _expected)
 
 
-patches = SharedPatches(lambda: [*_pillow_patches(), *_torchvision_patches()])
+patches = SharedPatches(lambda: [*_pillow_patches(), *pillow_loads.patches(), *_torchvision_patches()])
 
 
 @contextmanager
 def fetching(packer: Packer | None = None) -> Iterator[Fetch]:
     """Inside, the wrappers act on this thread."""
-    patches.acquire()
-    try:
+    with patches.applied():
         fetch = Fetch(_pillow_is_intact(), packer)
         if not fetch.pillow_is_intact:
             fetch.work.declined[REPLACED] += 1
@@ -106,8 +109,6 @@ def fetching(packer: Packer | None = None) -> Iterator[Fetch]:
                 yield fetch
         finally:
             end_fetch(fetch)
-    finally:
-        patches.release()
 
 
 @functools.cache

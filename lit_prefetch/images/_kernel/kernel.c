@@ -107,6 +107,21 @@ EXPORT void lp_sizes(int64_t count, const char **paths, int64_t *sizes) {
         sizes[i] = !stat(paths[i], &status) && S_ISREG(status.st_mode) ? status.st_size : -1;
 }
 
+#ifdef __APPLE__
+#define st_ctim st_ctimespec
+#endif
+
+/* The inode, the size and the time of change of each file. Those of a missing file are left as they are. */
+EXPORT void lp_stamps(int64_t count, const char **paths, int64_t *stamps) {
+    struct stat status;
+    for (int64_t i = 0; i < count; i++, stamps += 3) {
+        if (stat(paths[i], &status)) continue;
+        stamps[0] = status.st_ino;
+        stamps[1] = status.st_size;
+        stamps[2] = status.st_ctim.tv_sec * INT64_C(1000000000) + status.st_ctim.tv_nsec;
+    }
+}
+
 /* Read `sizes[i]` bytes at `starts[i]`, or with a start of -1 a whole file of that size. Failures set it to -1. */
 EXPORT void lp_read(int64_t count, const char **paths, const int64_t *starts, int64_t *sizes, char **out) {
     for (int64_t i = 0; i < count; i++) {

@@ -33,7 +33,7 @@
     }
 
 /* `native.py` has the same number. It changes with any exported function or the rows that one takes. */
-#define VERSION 3
+#define VERSION 4
 
 /* Rows of RGB bytes. Vector loads may run past a row, but never past `end`. */
 typedef struct {

@@ -19,7 +19,7 @@ Pixels = NDArray[np.uint8]
 # Whether Pillow resizes vertically first, from the height and width before and after.
 PassOrder = Callable[[int, int, int, int], bool]
 
-VERSION = 3
+VERSION = 4
 FOLDER = Path(__file__).parent
 _RADII = {"bilinear": 1, "bicubic": 2, "lanczos": 3}
 _TURNS = {orientation: (orientation >= 5, *flips(orientation)) for orientation in range(1, 9)}
@@ -51,6 +51,10 @@ def _numbers(values: "array[int]") -> ctypes.c_void_p:
 
 def _pointers(values: Sequence[Any]) -> Any:
     return (ctypes.c_char_p * len(values))(*values)
+
+
+def _paths(paths: Sequence[str]) -> Any:
+    return _pointers([b"" if "\0" in path else os.fsencode(path) for path in paths])
 
 
 def _zeros(count: int) -> "array[int]":
@@ -150,10 +154,16 @@ class Library:
         self._c.lp_cut(count, _pointers(sources), *map(_numbers, tables), portable, decode, _numbers(done))
         return done
 
+    def stamps(self, paths: Sequence[str]) -> bytes:
+        """Return three int64 for each file: its inode, size and time of change in nanoseconds, or else zeros."""
+        stamps = _zeros(3 * len(paths))
+        self._c.lp_stamps(ctypes.c_int64(len(paths)), _paths(paths), _numbers(stamps))
+        return stamps.tobytes()
+
     def read(self, paths: Sequence[str], spans: Sequence[tuple[int, int]] | None = None) -> list[bytes | None]:
         """Whole local files, or the bytes from a start to a stop in each. ``None`` for a read that fails."""
         count = ctypes.c_int64(len(paths))
-        names = _pointers([b"" if "\0" in p else os.fsencode(p) for p in paths])
+        names = _paths(paths)
         if spans is None:
             starts = array("q", [-1]) * len(paths)
             sizes = _zeros(len(paths))

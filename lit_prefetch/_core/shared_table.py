@@ -1,0 +1,231 @@
+"""A hash table in shared memory. It only grows, so any number of processes read it without a lock.
+
+The file holds a header, counters, the offset of each bucket's newest entry, and then the entries.
+It is never stored, so its layout has no version.
+"""
+
+import ctypes
+import mmap
+import os
+import struct
+import tempfile
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+# The header, in words of 8 bytes.
+_NAME = 0
+_BUDGET = 1
+_USED = 2
+_BUCKETS = 3
+_COUNTERS = 8
+# Each process counts in a cache line of its own, chosen by its id.
+_COUNTER_SLOTS = 256
+_WORDS_A_SLOT = 8
+_HEADS = _COUNTERS + _COUNTER_SLOTS * _WORDS_A_SLOT
+
+_BYTES_A_BUCKET = 8192
+_FEWEST_BUCKETS = 4096
+# Before each value: its key, the offset of the next entry in its bucket, and its size.
+_ENTRY = struct.Struct("16sqq")
+_ALIGNMENT = 8
+_FILE_NAME = "lit_prefetch cache"
+_CLOSE_ON_EXEC = 1  # Linux's MFD_CLOEXEC.
+
+
+class Address(NamedTuple):
+    """How another process of the node can open a table, and the name that it must find there."""
+
+    path: str
+    name: int
+
+
+class Lookups(NamedTuple):
+    hits: int
+    misses: int
+
+
+class _Process:
+    """What a forked child must not take over from its parent."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.lock = threading.RLock()
+        self.counters = _COUNTERS + os.getpid() % _COUNTER_SLOTS * _WORDS_A_SLOT
+
+
+_process = _Process()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_process.reset)
+
+# By name. Closing any descriptor of a file drops the process's lock on it, so a process has one table for a file.
+_open_tables: "weakref.WeakValueDictionary[int, SharedTable]" = weakref.WeakValueDictionary()
+
+
+def _nameless_file() -> int:
+    """Return a file in memory without a name. It is freed with its last process, however that ends."""
+    # Unlike /dev/shm, this is not capped at a container's 64 MB. conda's Python has no `os.memfd_create`.
+    with suppress(AttributeError):
+        descriptor: int = ctypes.CDLL(None).memfd_create(_FILE_NAME.encode(), _CLOSE_ON_EXEC)
+        if descriptor >= 0:
+            return descriptor
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+def _header_word(descriptor: int, number: int) -> int:
+    return int(struct.unpack("q", os.pread(descriptor, 8, 8 * number))[0])
+
+
+def new_table(budget: int) -> "SharedTable":
+    buckets = max(_FEWEST_BUCKETS, budget // _BYTES_A_BUCKET)
+    name = int.from_bytes(os.urandom(7), "little")
+    descriptor = _nameless_file()
+    os.ftruncate(descriptor, 8 * (_HEADS + buckets))
+    os.pwrite(descriptor, struct.pack("4q", name, 0, 0, buckets), 0)
+    table = table_of(descriptor)
+    table.grow(budget)
+    return table
+
+
+def table_of(descriptor: int) -> "SharedTable":
+    """Return the table in this file. It takes the descriptor over."""
+    name = _header_word(descriptor, _NAME)
+    with _process.lock:
+        table = _open_tables.get(name)
+        if table is None:
+            table = SharedTable(descriptor)
+            _open_tables[name] = table
+        else:
+            os.close(descriptor)
+    return table
+
+
+def table_at(address: Address) -> "SharedTable | None":
+    """Return ``None`` if the table is gone, or this process may not open it."""
+    table = _open_tables.get(address.name)
+    if table is not None:
+        return table
+    with suppress(OSError):
+        if os.readlink(address.path).startswith(f"/memfd:{_FILE_NAME}"):
+            table = table_of(os.open(address.path, os.O_RDWR))
+    return table if table is not None and table.address.name == address.name else None
+
+
+class SharedTable:
+    """Values by keys of 16 bytes, which must be hashes. Nothing is removed: a later value hides an earlier one.
+
+    An entry is written whole before its bucket points to it. A writer that is killed wastes only that entry's space.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        self._buckets = _header_word(descriptor, _BUCKETS)
+        self._start = 8 * (_HEADS + self._buckets)
+        self._words = memoryview(mmap.mmap(descriptor, self._start)).cast("q")
+        self._maps: list[mmap.mmap] = []
+        self._memory = memoryview(b"")
+
+    @property
+    def address(self) -> Address:
+        return Address(f"/proc/{os.getpid()}/fd/{self.descriptor}", self._words[_NAME])
+
+    @property
+    def budget(self) -> int:
+        return self._words[_BUDGET]
+
+    @property
+    def used(self) -> int:
+        return self._words[_USED]
+
+    def grow(self, budget: int) -> None:
+        """Raise the budget to this, or as near to it as the system allows. Pages cost nothing until written."""
+        while budget > self.budget:
+            try:
+                with self._exclusive():
+                    os.ftruncate(self.descriptor, max(self._start + budget, os.fstat(self.descriptor).st_size))
+                self._map(budget)
+            except (OSError, OverflowError):  # A limit on file sizes, or on the address space.
+                budget //= 2
+            else:
+                with self._exclusive():
+                    self._words[_BUDGET] = max(budget, self.budget)
+
+    def _map(self, size: int) -> None:
+        # A map holds a descriptor of its own. Closing that would drop the lock, so no map is closed.
+        with _process.lock:
+            self._maps.append(mmap.mmap(self.descriptor, self._start + size, access=mmap.ACCESS_READ))
+            self._memory = memoryview(self._maps[-1])
+
+    def stop_growing(self) -> None:
+        with self._exclusive():
+            self._words[_BUDGET] = self.used
+
+    def get(self, key: bytes) -> memoryview | None:
+        """Return the value, read-only. It stays valid for as long as it is referred to."""
+        at = self._words[_HEADS + int.from_bytes(key, "little") % self._buckets]
+        memory = self._memory
+        while at:
+            start = at + _ENTRY.size
+            if start > len(memory):
+                return self._get_after_growth(key)
+            found, at, size = _ENTRY.unpack_from(memory, at)
+            if found == key:
+                return memory[start : start + size] if start + size <= len(memory) else self._get_after_growth(key)
+        return None
+
+    def _get_after_growth(self, key: bytes) -> memoryview | None:
+        """Look again, with all of the file mapped."""
+        try:
+            self._map(max(self.budget, self.used))
+        except OSError:  # This process has a limit on its address space.
+            return None
+        return self.get(key)
+
+    def has_room(self, size: int) -> bool:
+        return self._words[_USED] + _ENTRY.size + size + _ALIGNMENT <= self._words[_BUDGET]
+
+    def put(self, key: bytes, *parts: Any) -> bool:
+        """Store the bytes of these contiguous buffers as one value. Return whether there was room."""
+        size = sum(memoryview(part).nbytes for part in parts)
+        with self._exclusive():
+            if not self.has_room(size):
+                return False
+            at = self._start + self.used
+            self._words[_USED] += _ENTRY.size + size + -size % _ALIGNMENT
+        head = _HEADS + int.from_bytes(key, "little") % self._buckets
+        try:
+            # Not through the map, where a lack of memory is a SIGBUS.
+            if os.pwritev(self.descriptor, parts, at + _ENTRY.size) != size:
+                return False
+            with self._exclusive():
+                os.pwrite(self.descriptor, _ENTRY.pack(key, self._words[head], size), at)
+                self._words[head] = at
+        except OSError:
+            self.stop_growing()
+            return False
+        return True
+
+    def count(self, hits: int = 0, misses: int = 0) -> None:
+        slot = _process.counters
+        self._words[slot] += hits
+        self._words[slot + 1] += misses
+
+    def lookups(self) -> Lookups:
+        """Return what all processes have counted."""
+        counters = self._words[_COUNTERS:_HEADS]
+        return Lookups(sum(counters[::_WORDS_A_SLOT]), sum(counters[1::_WORDS_A_SLOT]))
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        with _process.lock:
+            os.lockf(self.descriptor, os.F_LOCK, 0)  # The system lets go of it if this process is killed.
+            try:
+                yield
+            finally:
+                os.lockf(self.descriptor, os.F_ULOCK, 0)

@@ -1,0 +1,187 @@
+"""Find the images of an ``ImageRecords`` in a cache, without reading their files where that is safe.
+
+Pixels are stored by the content of their file. A note leads to that content from the file's place: its path, or its
+position in a shard. The note holds the local file's stamp, and counts only while the file has that stamp or is gone.
+"""
+
+import os
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from lit_prefetch._core.errors import DataError
+from lit_prefetch._storage.store import Span
+from lit_prefetch.datasets.image_files import ImageFiles
+from lit_prefetch.datasets.records import Place
+from lit_prefetch.datasets.stamps import MISSING, stamps_of, wait_until_settled
+from lit_prefetch.images._caching.pictures import CachedFile, Found, find, keep
+from lit_prefetch.images.cache import ImageCache, content_key
+from lit_prefetch.images.decode import Decoded, Encoded
+from lit_prefetch.images.view import View
+
+# The key of the content, the upright height and width, and the stamp.
+_NOTE = struct.Struct("16sqq24s")
+
+
+class RecordFile(CachedFile):
+    """One record's image file. ``size`` is (0, 0) until it has been found in the cache or read."""
+
+    label: Any = None
+    # The key and the stamp of a note that is still to be written.
+    unnoted: tuple[bytes, bytes] | None = None
+    # Its content, if that has been read and not yet parsed.
+    data: bytes | None = None
+
+    def __init__(self, owner: "CachedFiles", index: int) -> None:
+        self._owner = owner
+        self.index = index
+        self.key = b""
+        self.size = (0, 0)
+
+    def read(self) -> Encoded | Decoded:
+        if self.source is None:
+            self._owner.open([self])
+        return super().read()
+
+    def note_kept(self) -> None:
+        self._owner.write_notes(self)
+
+
+def _size_key(content: bytes) -> bytes:
+    """Return the key of a note that gives a file's size from its content. Parsing a PNG would decode it."""
+    return content_key(content + b"size")
+
+
+class CachedFiles:
+    """Make a new one for each use.
+
+    Args:
+        places_of: Gives where the images of these records lie, if they are not files of their own and that is known.
+    """
+
+    def __init__(
+        self, cache: ImageCache, files: ImageFiles, places_of: Callable[[Sequence[int]], list[Place]] | None
+    ) -> None:
+        self._cache = cache
+        self._files = files
+        self._places_of = places_of
+
+    def find(self, indices: Sequence[int]) -> list[RecordFile]:
+        """Return each record's file with its key, size and label. Only those without a valid note are read."""
+        files = [RecordFile(self, index) for index in indices]
+        unknown = files
+        if self._places_of is not None:
+            unknown = self._follow_notes(files, self._places_of(indices))
+            known = [file for file in files if file.key]
+            for file, label in zip(known, self._files.records.labels([file.index for file in known]), strict=True):
+                file.label = label
+        if unknown:
+            self._read_records(unknown)
+        return files
+
+    def _read_records(self, files: list[RecordFile]) -> None:
+        sources, labels = self._files.sources([file.index for file in files])
+        with_paths = []
+        places = []
+        for file, source, label in zip(files, sources, labels, strict=True):
+            file.label = label
+            if isinstance(source, str):
+                with_paths.append(file)
+                places.append((source, ""))
+        if len(self._follow_notes(with_paths, places)) == 0 and len(with_paths) == len(files):
+            return
+        unread = [(file, source) for file, source in zip(files, sources, strict=True) if not file.key]
+        unparsed = []
+        for (file, _), data in zip(unread, self._files.read([source for _, source in unread]), strict=True):
+            file.data = data
+            file.key = content_key(data)
+            note = self._cache.table.get(_size_key(file.key))
+            if note is None:
+                unparsed.append(file)
+            else:
+                _, height, width, _ = _NOTE.unpack(note)
+                file.size = (height, width)
+        self._parse(unparsed)
+
+    def images(
+        self, files: Sequence[RecordFile], shrinks: Sequence[int], views: Sequence[Sequence[View]]
+    ) -> list[Found]:
+        """Return what to cut each file's views from. The files that the cache lacks are read together, and stored."""
+        cache = self._cache
+        found = [
+            find(cache, file.key, file.size, shrink, its_views)
+            for file, shrink, its_views in zip(files, shrinks, views, strict=True)
+        ]
+        missing = [file for file, image in zip(files, found, strict=True) if image is None]
+        cache.table.count(hits=len(files) - len(missing), misses=len(missing))
+        self.open(missing)
+        images = []
+        for file, image, shrink, its_views in zip(files, found, shrinks, views, strict=True):
+            is_kept = True
+            if image is None:
+                image, is_kept = keep(cache, file.key, file.read(), shrink, its_views)
+            if is_kept and file.data is not None:
+                self.write_notes(file)
+            images.append(image)
+        return images
+
+    def open(self, files: Sequence[RecordFile]) -> None:
+        """Give each file its ``source``, as the cache lacks the pixels that are wanted of it."""
+        unread = [file for file in files if file.data is None and file.source is None]
+        if unread:
+            sources, _ = self._files.sources([file.index for file in unread])
+            for file, data in zip(unread, self._files.read(sources), strict=True):
+                file.data = data
+                file.key = content_key(data)
+        self._parse([file for file in files if file.source is None])
+
+    def _parse(self, files: Sequence[RecordFile]) -> None:
+        contents = [file.data or b"" for file in files]
+        for file, encoded in zip(files, self._files.parse([file.index for file in files], contents), strict=True):
+            if file.size not in ((0, 0), encoded.size):
+                raise DataError(f"{self._files.name_of(file.index)} has changed its size since it was cached")
+            file.size = encoded.size
+            file.source = encoded
+
+    def _note_keys(self, places: Sequence[Place]) -> list[bytes]:
+        name_of = self._files.records.store.full_name
+        return [content_key(os.fsencode(f"{name_of(path)}\0{position}")) for path, position in places]
+
+    def _follow_notes(self, files: Sequence[RecordFile], places: Sequence[Place]) -> list[RecordFile]:
+        """Give each file that has a valid note its key and size, and return the others."""
+        get = self._cache.table.get
+        stamps = stamps_of([path for path, _ in places])
+        unknown = []
+        for file, key, stamp in zip(files, self._note_keys(places), stamps, strict=True):
+            note = get(key)
+            if note is not None:
+                content, height, width, noted_stamp = _NOTE.unpack(note)
+                if stamp in (noted_stamp, MISSING):
+                    file.key = content
+                    file.size = (height, width)
+                    file.unnoted = None
+                    continue
+            file.unnoted = (key, stamp)
+            unknown.append(file)
+        if unknown:
+            wait_until_settled(stamps)
+        return unknown
+
+    def write_notes(self, file: RecordFile) -> None:
+        """Call once the cache has pixels of the file. A note for any other would make its read a late one."""
+        if file.unnoted is not None:
+            key, stamp = file.unnoted
+            self._cache.put(key, _NOTE.pack(file.key, *file.size, stamp))
+            file.unnoted = None
+        if file.source is not None and self._cache.table.get(_size_key(file.key)) is None:
+            self._cache.put(_size_key(file.key), _NOTE.pack(file.key, *file.size, MISSING))
+
+    def missing_spans(self, indices: Sequence[int], spans: list[Span]) -> list[Span]:
+        """Return those of the records' remote reads that no note spares."""
+        get = self._cache.table.get
+        if self._places_of is not None:
+            keys = self._note_keys(self._places_of(indices))
+            missing = [index for index, key in zip(indices, keys, strict=True) if get(key) is None]
+            spans = spans if len(missing) == len(indices) else self._files.records.spans(missing)
+        keys = self._note_keys([(path, "") for path, _, _ in spans])
+        return [span for span, key in zip(spans, keys, strict=True) if get(key) is None]

@@ -1,0 +1,1 @@
+"""What goes into an ``ImageCache``, and how the decoders of Pillow, OpenCV and torchvision are answered from it."""
