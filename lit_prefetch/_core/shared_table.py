@@ -46,6 +46,9 @@ class Lookups(NamedTuple):
     hits: int
     misses: int
 
+    def since(self, earlier: "Lookups") -> "Lookups":
+        return Lookups(self.hits - earlier.hits, self.misses - earlier.misses)
+
 
 class _Process:
     """What a forked child must not take over from its parent."""

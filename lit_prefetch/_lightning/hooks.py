@@ -67,6 +67,7 @@ class Hooks:
     def on_train_epoch_end(self, *_: object) -> None:
         self._end_epoch("train")
         self._view.note_train_epoch_end()
+        self._feeds.cache_use.note_epoch_end()
 
     def on_train_end(self, trainer: Trainer, _: object) -> None:
         self._requeue.release()
@@ -89,9 +90,13 @@ class Hooks:
             loader = train_loaders[0].loader
             fusings = train_loaders[0].source.fusings
             cpus = auto_workers(trainer.num_devices)
-            advice = report.advice(stats["train"], loader, cpus, self._feeds.options.overlaps_epochs, fusings)
+            on_cache = report.cache_advice(stats["train"], loader, fusings, trainer.world_size)
+            advice = report.advice(stats["train"], loader, cpus, self._feeds.options.overlaps_epochs, fusings, on_cache)
             if trainer.is_global_zero:
                 work = report.work_done(stats["train"], loader, fusings)
+                work += self._feeds.cache_use.lines(stats["train"].epochs)
+                if on_cache not in (None, advice):
+                    work.append(f"  Decoding is a large part of loading: {on_cache}.")
         stats_by_rank, advice_by_rank = zip(*self._ranks.gather((stats, advice)), strict=True)
         return report.lines(list(stats_by_rank), list(advice_by_rank), work)
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._core.traits import BUILT_IN
+from lit_prefetch._lightning import cache_report
 from lit_prefetch._loading.loader_datasets import datasets_of, image_datasets_of
 from lit_prefetch._sources.user_fusing import data_loaders
-from lit_prefetch.datasets.image_records import image_reader
 from lit_prefetch.images._fusing.loader_fusing import Fusing
 from lit_prefetch.images._fusing.state import TENSOR_OPERATIONS, Operation, Work
 from lit_prefetch.images._fusing.wrappers import UNSUITED
@@ -24,8 +24,24 @@ def innermost(loader: object) -> object:
     return next(iter(data_loaders(loader)), loader)
 
 
-def advice(stats: StageStats, loader: object, cpus: int, overlaps: bool, fusings: Sequence[Fusing] = ()) -> str:
-    """Return the one change most likely to shorten the wait. It never suggests one that alters the batches."""
+def cache_advice(stats: StageStats, loader: object, fusings: Sequence[Fusing], ranks: int = 1) -> str | None:
+    if stats.wait_fraction < DATA_BOUND or any(fusing.cache is not None for fusing in fusings):
+        return None
+    return cache_report.suggestion(stats, innermost(loader), _total(fusings), ranks)
+
+
+def advice(
+    stats: StageStats,
+    loader: object,
+    cpus: int,
+    overlaps: bool,
+    fusings: Sequence[Fusing] = (),
+    on_cache: str | None = None,
+) -> str:
+    """Return the one change most likely to shorten the wait. It never suggests one that alters the batches.
+
+    ``on_cache`` is what ``cache_advice`` gave.
+    """
     loader = innermost(loader)
     workers = getattr(loader, "num_workers", None)
     images = image_datasets_of(loader)
@@ -50,9 +66,7 @@ def advice(stats: StageStats, loader: object, cpus: int, overlaps: bool, fusings
         return "leave fuse on, which gives the same batches sooner if the dataset uses Pillow"
     if (images or work.done or work.declined) and wanted_path() != "pillow" and decoder() is None:
         return f"build the whole image kernel, as images went through {path_in_use()}"
-    if any(image_reader(part).cache is None for part in images):
-        return "keep decoded images in memory, with cache='8GB' or what fits"
-    return "find the slow part with lit_prefetch.diagnose.profile; if it is I/O, use more workers than CPUs"
+    return on_cache or "find the slow part with lit_prefetch.diagnose.profile; if it is I/O, use more workers than CPUs"
 
 
 def _keeps_its_workers(loader: object) -> bool:

@@ -20,15 +20,13 @@ def image_datasets_of(loader: object) -> list[ImageRecords]:
     return [part for part in parts if isinstance(part, ImageRecords)]
 
 
-def dataset_caches(loader: object) -> list[ImageCache]:
-    """Return the caches that the loader's built-in datasets have of their own, each once."""
-    caches = (own_cache(dataset) for dataset in image_datasets_of(loader))
-    return list(dict.fromkeys(cache for cache in caches if cache is not None))
+def caches_of(loader: object, cache: ImageCache | None) -> list[ImageCache]:
+    """Return the loader's cache, and those that its built-in datasets have of their own, each once."""
+    caches = [cache, *map(own_cache, image_datasets_of(loader))]
+    return list(dict.fromkeys(found for found in caches if found is not None))
 
 
 def share_caches(loader: object, cache: ImageCache | None) -> None:
     """Share the loader's cache, and those of its datasets, with the other ranks of the node."""
-    if cache is not None:
-        share_with_node(cache, size_is_per_rank=False)
-    for of_dataset in dataset_caches(loader):
-        share_with_node(of_dataset, size_is_per_rank=True)
+    for found in caches_of(loader, cache):
+        share_with_node(found, size_is_per_rank=found is not cache)

@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from lit_prefetch import Loader, PrefetchCallback, PrefetchDataModule
 from lit_prefetch._core.stats import StageStats
-from lit_prefetch._lightning.report import advice, lines
+from lit_prefetch._lightning.report import advice, cache_advice, lines
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop
 from tests.helpers import Numbers, Recorder, trainer
@@ -64,4 +64,5 @@ def test_the_slowest_rank_and_the_gain():
 )
 def test_the_advice(folder, loader, first_batch, expected):
     stats = StageStats(steps=20, epochs=2, seconds=2, wait_seconds=1, first_batch_seconds=first_batch)
-    assert expected in advice(stats, loader(folder), cpus=2, overlaps=False)
+    loader = loader(folder)
+    assert expected in advice(stats, loader, cpus=2, overlaps=False, on_cache=cache_advice(stats, loader, []))

@@ -8,13 +8,14 @@ from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._adapters.lightning_internals import LoopSlot
 from lit_prefetch._core import dataset_parts
 from lit_prefetch._lightning.binding import binding_of
+from lit_prefetch._lightning.cache_report import CacheUse
 from lit_prefetch._lightning.checkpoints.trained_state import StateSlot
 from lit_prefetch._lightning.feeding.feed import Feed
 from lit_prefetch._lightning.feeding.proxy import Wrapped, behind, proxy_for, unwrap
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.services import Services
 from lit_prefetch._loading.epochs import source_of
-from lit_prefetch._loading.loader_datasets import share_caches
+from lit_prefetch._loading.loader_datasets import caches_of, share_caches
 from lit_prefetch.datasets import ImageRecords
 from lit_prefetch.datasets.identity import check_classes
 
@@ -37,12 +38,14 @@ class Feeds:
         # The session replaces these as callbacks and DataModules join. A feed keeps those that it was made with.
         self.options = Options()
         self.wrapped: list[Wrapped] = []
+        self.cache_use = CacheUse()
         self._services = services
         self._trainer = services.view.trainer
 
     def wrap(self, loader: Iterable[Any]) -> Iterable[Any]:
         source = source_of(loader)
         share_caches(loader, self.options.cache)
+        self.cache_use.note_start(caches_of(loader, self.options.cache))
         source.bind(binding_of(self._trainer, fuse=self.options.fuse, cache=self.options.cache))
         wrapped = Wrapped(loader, source, source.capabilities(), self._iterate)
         self.wrapped.append(wrapped)

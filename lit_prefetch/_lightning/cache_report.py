@@ -1,0 +1,107 @@
+"""What the report says about caches of decoded images: how they did, or which size would help."""
+
+import math
+from collections.abc import Sequence, Sized
+from contextlib import suppress
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from lit_prefetch._core.memory import available_memory, size_text
+from lit_prefetch._core.shared_table import Lookups
+from lit_prefetch._core.stats import StageStats
+from lit_prefetch._loading.loader_datasets import datasets_of, image_datasets_of
+from lit_prefetch.datasets.image_records import ImageRecords, image_reader, own_cache
+from lit_prefetch.images._caching.pictures import bytes_to_keep
+from lit_prefetch.images._fusing.state import Work
+from lit_prefetch.images.cache import ImageCache
+from lit_prefetch.images.picture import reduction_for
+
+# Below this share of the loading time, decoding is not what a run waits on.
+_DECODE_BOUND = 0.3
+# How many files of a built-in dataset are read to estimate its size.
+_SAMPLED_FILES = 16
+# A suggested size is this much above the estimate.
+_MARGIN = 1.1
+
+
+def _rate(lookups: Lookups) -> str:
+    total = lookups.hits + lookups.misses
+    return f"{lookups.hits / total:.0%} of {total:,} images"
+
+
+class CacheUse:
+    """The lookups of one run in some caches. A cache counts for its whole node, and for every run that has used it."""
+
+    def __init__(self) -> None:
+        # Weak, as a dataset that is made anew for each epoch has a new cache.
+        self._at_start: WeakKeyDictionary[ImageCache, Lookups] = WeakKeyDictionary()
+        self._after_first_epoch: WeakKeyDictionary[ImageCache, Lookups] = WeakKeyDictionary()
+
+    def note_start(self, caches: Sequence[ImageCache]) -> None:
+        for cache in caches:
+            self._at_start.setdefault(cache, cache.table.lookups())
+
+    def note_epoch_end(self) -> None:
+        for cache in self._at_start:
+            self._after_first_epoch.setdefault(cache, cache.table.lookups())
+
+    def lines(self, epochs: int) -> list[str]:
+        return [self._line(cache, epochs) for cache in list(self._at_start)]
+
+    def _line(self, cache: ImageCache, epochs: int) -> str:
+        now = cache.table.lookups()
+        whole_run = now.since(self._at_start[cache])
+        if not any(whole_run):
+            return "  The cache was not used: it answers the decoders of Pillow, OpenCV and torchvision.io."
+        hits = _rate(whole_run)
+        later = now.since(self._after_first_epoch.get(cache, now))
+        if epochs > 1 and any(later):
+            hits += f", and {_rate(later)} after the first epoch"
+        return f"  Cache hits: {hits}. Memory used: {size_text(cache.used)} of {size_text(cache.budget)}."
+
+
+def _bytes_of_built_in(dataset: ImageRecords) -> float:
+    """Estimate the size of all its images from the headers of a few. Loaders do not time its decodes."""
+    reader = image_reader(dataset)
+    if not reader.reads_images or not len(dataset):
+        return 0
+    sizes = []
+    for index in np.unique(np.linspace(0, len(dataset) - 1, _SAMPLED_FILES, dtype=int)).tolist():
+        with suppress(Exception):  # A bad sample must not fail a run that has ended.
+            size = reader.encoded(index)[0].size
+            sizes.append(bytes_to_keep((), size, reduction_for(reader.transform, size)))
+    return sum(sizes) / max(1, len(sizes)) * len(dataset)
+
+
+def _samples_of_an_epoch(stats: StageStats, loader: object, ranks: int) -> float:
+    datasets = datasets_of(loader)
+    if all(isinstance(dataset, Sized) for dataset in datasets):
+        with suppress(TypeError, NotImplementedError):  # Some streams have a `__len__` that only raises.
+            return sum(map(len, datasets))
+    return ranks * stats.samples / max(1, stats.epochs)
+
+
+def _bytes_to_cache(stats: StageStats, loader: object, work: Work, ranks: int) -> float:
+    """Return 0 unless decoding is a large part of loading."""
+    built_in = dict.fromkeys(image_datasets_of(loader))
+    if built_in:
+        return sum(_bytes_of_built_in(dataset) for dataset in built_in if own_cache(dataset) is None)
+    if not stats.samples or work.decode_seconds < _DECODE_BOUND * work.seconds:
+        return 0
+    return work.decoded_bytes / stats.samples * _samples_of_an_epoch(stats, loader, ranks)
+
+
+def _rounded_up(size: float) -> str:
+    """Return a size of two digits, such as ``1.3GB``."""
+    step = 10 ** (math.floor(math.log10(size)) - 1)
+    size = math.ceil(size / step) * step
+    return f"{size / 1e9:g}GB" if size >= 1e9 else f"{max(1, size / 1e6):g}MB"
+
+
+def suggestion(stats: StageStats, loader: object, work: Work, ranks: int) -> str | None:
+    """For a loader without a cache: suggest one, if it spends its time decoding images that would fit in memory."""
+    size = _MARGIN * _bytes_to_cache(stats, loader, work, ranks)
+    if not 0 < size <= available_memory():
+        return None
+    return f"pass cache='{_rounded_up(size)}', so that later epochs decode nothing"
