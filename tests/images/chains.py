@@ -15,7 +15,7 @@ import PIL
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from lit_prefetch.images._fusing import pillow_methods, wrappers
-from lit_prefetch.images._fusing.state import Work
+from lit_prefetch.images._fusing.state import Work, using_cache
 from lit_prefetch.images._kernel.choice import path_in_use
 
 BUILT_IN_FILTERS = "CONTOUR DETAIL EDGE_ENHANCE EDGE_ENHANCE_MORE EMBOSS FIND_EDGES SHARPEN SMOOTH BLUR".split()
@@ -153,7 +153,7 @@ def _chain(seed):
     return errors, _facts(images[-1]), rng.sample(images, min(2, len(images)))
 
 
-def compare(rounds, first_seed=0):
+def compare(rounds, first_seed=0, cache=None):
     """Gives the counters of what was fused. Small images go to the kernel too."""
     total, usual = Work(), pillow_methods.FEWEST_PIXELS
     pillow_methods.FEWEST_PIXELS = 1
@@ -162,7 +162,7 @@ def compare(rounds, first_seed=0):
             with warnings.catch_warnings(record=True) as stock_warnings:
                 warnings.simplefilter("always", UserWarning)
                 *expected, kept_by_stock = _chain(seed)
-            with warnings.catch_warnings(record=True) as our_warnings, wrappers.fetching() as fetch:
+            with warnings.catch_warnings(record=True) as our_warnings, using_cache(cache), wrappers.fetching() as fetch:
                 warnings.simplefilter("always", UserWarning)
                 *found, kept = _chain(seed)
             assert found == expected, f"seed {seed}"

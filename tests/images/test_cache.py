@@ -3,16 +3,18 @@
 import errno
 import os
 import pickle
+import re
 import shutil
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 from lit_prefetch import Loader
 from lit_prefetch.datasets import ImageFolder
-from lit_prefetch.images import RandomResizedCrop
-from tests.helpers import plain, run
+from lit_prefetch.images import CenterCrop, RandomResizedCrop, cache
+from tests.helpers import picture, plain, run
 
 
 def epoch(data, **options):
@@ -45,8 +47,8 @@ def test_a_spawned_worker_fills_the_pooled_budget(folder):
 
 def test_other_ranks_can_open_the_cache_under_condas_python(folder, monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    cache = ImageFolder(folder, RandomResizedCrop(8), "1MB").cache
-    assert os.readlink(cache.table.address.path).startswith("/memfd:lit_prefetch")
+    table = ImageFolder(folder, RandomResizedCrop(8), "1MB").cache.table
+    assert os.readlink(table.address.path).startswith("/memfd:lit_prefetch")
 
 
 def test_a_pickled_copy_has_a_cache_of_its_own(folder):
@@ -65,6 +67,51 @@ def test_too_little_memory_gives_a_smaller_cache(folder, monkeypatch):
     data = ImageFolder(folder, RandomResizedCrop(8), "900000TB")
     assert epoch(data) == epoch(data) == epoch(ImageFolder(folder, RandomResizedCrop(8)))
     assert 0 < hits_of_an_epoch(data) < 12
+
+
+def test_a_size_that_cannot_fit_names_the_memory_there_is(folder, caplog):
+    ImageFolder(folder, cache="10MB")
+    assert not caplog.text
+    data = ImageFolder(folder, cache=10 * psutil.virtual_memory().total)
+    assert re.search(r"cache= asks for \S+B on this node, but only \S+B of memory is available", caplog.text)
+    assert data.cache.budget < psutil.virtual_memory().total
+
+
+def test_auto_takes_half_of_the_available_memory(folder, monkeypatch):
+    monkeypatch.setattr(cache, "available_memory", lambda: 1_000_000)
+    assert ImageFolder(folder, cache=" Auto").cache.budget == 500_000
+
+
+def test_the_cache_stops_growing_when_others_take_the_memory(monkeypatch, caplog):
+    images = cache.ImageCache("200MB")
+    monkeypatch.setattr(cache, "available_memory", lambda: 1000)
+    stored = [images.put(cache.content_key(bytes([number])), bytes(20_000_000)) for number in range(4)]
+    assert stored == [True, True, False, False]
+    assert caplog.text.count("the cache stops growing at 40.0MB") == 1
+
+
+def test_a_new_transform_is_cached_again(tmp_path):
+    (tmp_path / "large/all").mkdir(parents=True)
+    for number in range(8):
+        picture(1200, 1600, number).save(tmp_path / f"large/all/{number}.jpg")
+    data = ImageFolder(tmp_path / "large", cache="200MB")
+    hits = []
+    for side in (64, 64, 448, 448, 448):
+        data.transform = CenterCrop(side, side)
+        hits.append(hits_of_an_epoch(data))
+    assert hits == [0, 8, 0, 8, 8]
+    shutil.rmtree(tmp_path / "large")
+    assert hits_of_an_epoch(data) == 8
+
+
+@pytest.mark.parametrize("transform", [CenterCrop(8, 8), None])
+def test_a_file_that_is_rewritten_is_read_again(folder, transform):
+    data = ImageFolder(folder, transform, "10MB")
+    path = data.sample_path(0)
+    for seed in range(3):
+        picture(seed=seed).save(path)
+        os.utime(path, (0, 0))
+        assert plain(next(iter(Loader(data, 1)))) == plain(next(iter(Loader(ImageFolder(folder, transform), 1))))
 
 
 @pytest.mark.slow

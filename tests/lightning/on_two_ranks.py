@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 from torchmetrics import CatMetric, MeanMetric
 from torchvision import datasets
 from torchvision import transforms as t
@@ -21,10 +21,11 @@ from torchvision import transforms as t
 from lit_prefetch import DataError, PrefetchCallback, PrefetchDataModule
 from lit_prefetch._lightning.collectives import Collectives
 from lit_prefetch.dali import DaliTFRecords
-from lit_prefetch.datasets import ImageFolder
+from lit_prefetch.datasets import ImageFolder, ParquetImages
 from lit_prefetch.images import CenterCrop, RandomResizedCrop
 from lit_prefetch.images._caching.pictures import get_decoded
 from lit_prefetch.images.cache import content_key
+from lit_prefetch.samplers import Sequential
 from tests.helpers import Numbers, Recorder, Stream, plain, trainer
 from tests.samplers.cases import CASES
 from tests.samplers.test_orders import TwoByFour
@@ -153,6 +154,24 @@ def node_cache():
     torch.distributed.barrier()
     keys = [content_key(Path(data.sample_path(index)).read_bytes()) for index in range(len(data))]
     Path(f"cached.{rank}.json").write_text(json.dumps([get_decoded(data.cache, key) is not None for key in keys]))
+
+
+def two_columns():
+    """Each dataset reads another image of the same rows."""
+    parts = [ParquetImages("rows.parquet", CenterCrop(8, 8), image=name, cache="10MB") for name in ("dark", "light")]
+    launch("images-columns", module(ConcatDataset(parts), sampler=Sequential(), device_transform=_as_floats))
+
+
+def _as_floats(batch):
+    return [batch[0].float(), batch[1]]
+
+
+def callbacks_cache():
+    callback = PrefetchCallback(cache="10MB")
+    data = datasets.ImageFolder("photos", t.Compose([t.RandomResizedCrop(8), t.ToTensor()]))
+    loader = DataLoader(data, 2, shuffle=True, num_workers=1)
+    rank = launch("images-cached", loader, callbacks=[callback], max_epochs=3).global_rank
+    Path(f"lookups.{rank}.json").write_text(json.dumps(callback._prefetch_cache.table.lookups()))
 
 
 def _model_parallel(name, **sizes):

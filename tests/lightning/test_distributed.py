@@ -2,11 +2,14 @@ import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import torch
+from PIL import Image
 
 from lit_prefetch import PrefetchDataModule
-from tests.helpers import ROOT, Recorder, flat, free_port, ids, run, trainer, write_image_records
+from tests.helpers import ROOT, Recorder, encode, flat, free_port, ids, run, trainer, write_image_records
 from tests.samplers.cases import CASES, DEPEND_ON_WORLD_SIZE
 
 pytestmark = pytest.mark.slow
@@ -36,11 +39,22 @@ def check_callback_and_exactness():
     assert (first["mean_epoch"], first["metric"], first["sum"], first["all"]) == (4, 4, 36, list(range(9)))
 
 
+def test_caches(folder):
+    greys = {"dark": 10, "light": 200}
+    columns = {name: [encode(Image.new("L", (16, 16), grey), "PNG")] * 16 for name, grey in greys.items()}
+    pq.write_table(pa.table({**columns, "label": [0] * 16}), "rows.parquet")
+    run(SCRIPT, "ddp", 1, "node_cache", "two_columns", "callbacks_cache")
+    assert results("cached") == ([True] * 12, [True] * 12)
+    for rank in results("images-columns"):
+        assert flat(rank["train"]) == ([10] * 8 + [200] * 8) * 2
+    # The ranks swap images from epoch to epoch, and still each is decoded once.
+    assert results("lookups") == ([24, 12], [24, 12])
+
+
 def test_ddp(folder):
-    done = run(SCRIPT, "ddp", 1, "callback", "exact", "padding", "streams", "node_cache", "fused")
+    done = run(SCRIPT, "ddp", 1, "callback", "exact", "padding", "streams", "fused")
     for stock, ours in zip(results("images-stock"), results("images-fused"), strict=True):
         assert (ours["train"], ours["weights"]) == (stock["train"], stock["weights"])
-    assert results("cached") == ([True] * 12, [True] * 12)
     check_callback_and_exactness()
     assert "was the slowest" in done.stdout
 
