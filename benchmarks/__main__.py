@@ -93,7 +93,7 @@ def main():
         print(f"| {name} | {spread([run['rate'] for run in runs], int(':' in name))} | {' | '.join(extra)} |")
     print("\n| Against | Ratio within a round | Target |\n|---|---|---|")
     rows = [
-        (row, [a["rate"] / b["rate"] for a, b in zip(results[row.ours], results[row.peer], strict=True)])
+        (row, [a[row.rate] / b[row.rate] for a, b in zip(results[row.ours], results[row.peer], strict=True)])
         for row in comparisons
         if row.ours in results and row.peer in results
     ]

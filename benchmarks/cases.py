@@ -45,7 +45,18 @@ class Comparison(NamedTuple):
     ours: str
     peer: str
     target: float | None = None
+    # Which of the two runs' rates are compared.
+    rate: str = "rate"
 
+
+CACHED_SCRIPTS = (
+    ("own dataset; crop and flip", "own_dataset", 3),
+    ("own dataset; resize and centre crop", "own_validation", 4),
+    ("torchvision's reference recipe", "reference_recipe", 2.3),
+    ("timm with RandAugment", "timm", 2.5),
+    ("lightly's SimCLR", "simclr", 2),
+    ("OpenCV with albumentations", "albumentations", 2),
+)
 
 SUITES = {
     "photos": [
@@ -83,6 +94,16 @@ SUITES = {
             ("fit: OpenCV with albumentations", "albumentations", 0.97),
         )
     ],
+    "cache": [
+        *(
+            Comparison(f"cache=, later epochs: {title}", f"cached:{name}", f"stock:{name}", target, "later_epochs")
+            for title, name, target in CACHED_SCRIPTS
+        ),
+        *(
+            Comparison(f"first epoch, against no cache: {title}", f"cached:{name}", f"ours:{name}", 0.9, "first_epoch")
+            for title, name, _ in CACHED_SCRIPTS
+        ),
+    ],
     "storage": [
         Comparison("Our ImageFolder, from tar shards", "ours_tar", "ours", 0.9),
         Comparison("Our ImageFolder, from Parquet", "ours_parquet", "ours", 0.9),
@@ -109,7 +130,7 @@ def run(name, work, seconds):
     if ":" in name:
         side, case = name.split(":")
         if case in (scripts := import_module("benchmarks.fused")).SCRIPTS:
-            return scripts.measure(case, work, side == "ours")
+            return scripts.measure(case, work, side)
         return getattr(import_module("benchmarks.fit"), case)(work, side == "ours")
     os.environ["LIT_PREFETCH_CACHE"] = str(work / "cache")
     if name in FIGURES:

@@ -20,6 +20,15 @@ def _link(photos, root, count):
         os.symlink(photos[number % len(photos)], root / "all" / f"{number:06}.jpg")
 
 
+def _copy(photos, root, count):
+    """Each copy has a comment of its own, as a cache would know a file that is only repeated."""
+    (root / "all").mkdir(parents=True)
+    for number in range(count):
+        data = photos[number % len(photos)].read_bytes()
+        comment = b"\xff\xfe\x00\x08%06d" % number
+        (root / "all" / f"{number:06}.jpg").write_bytes(data[:2] + comment + data[2:])
+
+
 def _mosaic(photos, rng):
     """12 megapixels with the detail of real photos, which an enlarged one would lack."""
     sheet = Image.new("RGB", (4000, 3000))
@@ -45,11 +54,11 @@ def prepare(source, work):
     photos = photos[: 4 * AT_LEAST]
     # A small set is repeated, so that an epoch is more than its start and end.
     count = -(-AT_LEAST // len(photos)) * len(photos) // 64 * 64
-    _link(photos, work / "photos", count)
+    _copy(photos, work / "photos", count)
     _link(photos, work / "tenfold", 10 * count)
     names = sorted(path.relative_to(work) for path in (work / "photos/all").iterdir())
     (work / "index.csv").write_text("".join(f"{name},a photo\n" for name in names))
-    with tarfile.open(work / "photos.tar", "w", dereference=True) as shard:
+    with tarfile.open(work / "photos.tar", "w") as shard:
         for name in names:
             shard.add(work / name, name.name)
     _export_release(work / "release")
@@ -58,6 +67,6 @@ def prepare(source, work):
         _mosaic(photos, rng).save(path, quality=90)
     _link(large, work / "large", 128)
     with open(work / "records", "wb") as records, open(work / "records.idx", "w") as index:
-        for number in range(count):
-            features = {"image/encoded": [photos[number % len(photos)].read_bytes()], "image/class/label": [0]}
+        for name in names:
+            features = {"image/encoded": [(work / name).read_bytes()], "image/class/label": [0]}
             print(records.tell(), records.write(framed([example(features)])), file=index)

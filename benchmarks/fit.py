@@ -6,6 +6,7 @@ import warnings
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
 from benchmarks import loaders
@@ -59,8 +60,8 @@ def small_operations():
         value = value + 1
 
 
-def timed_fit(model, *data, epochs=1, **options):
-    """Steps a second, over all of `fit`, start-up included."""
+def timed_fit(model, *data, epochs=1, callbacks=(), **options):
+    """Steps a second: over all of `fit` with its start-up, up to the end of the first epoch, and from there on."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     quiet = {
@@ -71,10 +72,19 @@ def timed_fit(model, *data, epochs=1, **options):
     }
     # The first fit in a process spends a second on imports, whichever the loader.
     Trainer(accelerator="cpu", max_epochs=1, **quiet).fit(Steps(int), DataLoader(Work(2, int)))
-    trainer = Trainer(accelerator="cpu", max_epochs=epochs, num_sanity_val_steps=0, **quiet, **options)
+    ends = []
+    callbacks = [*callbacks, LambdaCallback(on_train_epoch_end=lambda *_: ends.append(time.perf_counter()))]
+    trainer = Trainer(
+        accelerator="cpu", max_epochs=epochs, num_sanity_val_steps=0, callbacks=callbacks, **quiet, **options
+    )
     began = time.perf_counter()
     trainer.fit(model, *data)
-    return {"rate": trainer.global_step / (time.perf_counter() - began)}
+    rates = {"rate": trainer.global_step / (time.perf_counter() - began)}
+    if epochs > 1:
+        steps = trainer.global_step / epochs
+        rates["first_epoch"] = steps / (ends[0] - began)
+        rates["later_epochs"] = steps * (epochs - 1) / (ends[-1] - ends[0])
+    return rates
 
 
 def _with_callback(ours, batches, load, step):

@@ -118,15 +118,28 @@ class Model(Steps):
         return self.layer(tensors[0][:, 0, 0, :4]).sum()
 
 
-def _run(name, work, ours, checks=False, **options):
+def _callbacks(side):
+    return [] if side == "stock" else [PrefetchCallback(report=False, cache="auto" if side == "cached" else None)]
+
+
+def _run(name, work, callbacks, checks=False, **options):
     seed_everything(0, workers=True, verbose=False)
-    loader = (SCRIPTS if ours else STOCK_SCRIPTS)[name](work / "photos")
+    loader = (SCRIPTS if callbacks else STOCK_SCRIPTS)[name](work / "photos")
     model = Model(checks)
-    return timed_fit(model, loader, callbacks=[PrefetchCallback(report=False)] * ours, **options), model.sums
+    return timed_fit(model, loader, callbacks=callbacks, **options), model.sums
 
 
-def measure(name, work, ours):
+def _first_batches(name, work, callbacks):
+    return _run(name, work, callbacks, True, limit_train_batches=3)[1]
+
+
+def measure(name, work, side):
+    """`side` is "stock", "ours" or "cached"."""
     torch.set_num_threads(1)
-    stock, fused = (_run(name, work, side, True, limit_train_batches=3)[1] for side in (False, True))
-    assert stock and stock == fused, "the batches differ"
-    return _run(name, work, ours, epochs=3)[0]
+    stock = _first_batches(name, work, [])
+    assert stock and stock == _first_batches(name, work, _callbacks("ours" if side == "stock" else side))
+    callbacks = _callbacks(side)
+    rates, _ = _run(name, work, callbacks, epochs=3)
+    if side == "cached":
+        assert stock == _first_batches(name, work, callbacks), "the batches from a full cache differ"
+    return rates

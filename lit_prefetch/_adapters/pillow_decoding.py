@@ -69,10 +69,25 @@ def decoder_settings(image: Any) -> tuple[object, ...]:
 
 
 def keeps_decoded_pixels(image: Any) -> bool:
-    """Whether ``load`` leaves the decoders' pixels as they are."""
+    """Whether the image has the decoders' pixels for good: ``load`` does not turn them, and there is no other frame."""
+    if getattr(image, "is_animated", False):
+        return False
     if image.format == "TIFF":
-        return bool(image.getexif().get(_ORIENTATION, 1) == 1 and image.tell() == 0)
-    return image.format in ("JPEG", "MPO", "PNG", "BMP", "PPM", *_FRAME_FORMATS) and image.tell() == 0
+        return bool(image.getexif().get(_ORIENTATION, 1) == 1)
+    return image.format in ("JPEG", "PNG", "BMP", "PPM", *_FRAME_FORMATS)
+
+
+@contextmanager
+def accepting_truncated_files(accepts: bool) -> Iterator[None]:
+    """For a load that was put off, while the script had Pillow's global flag set."""
+    if not accepts or ImageFile.LOAD_TRUNCATED_IMAGES:
+        yield
+        return
+    ImageFile.LOAD_TRUNCATED_IMAGES = True
+    try:
+        yield
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = False
 
 
 def pixel_memory(image: Any) -> Image.Image:

@@ -95,7 +95,17 @@ def _edited(image):
 
 def _drafted(image):
     image.draft("L", (16, 12))
-    return image
+    return image.convert("RGB"), image
+
+
+def _lenient_for_a_moment(image):
+    before = ImageFile.LOAD_TRUNCATED_IMAGES
+    ImageFile.LOAD_TRUNCATED_IMAGES = True
+    try:
+        converted = image.convert("RGB")
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = before
+    return converted.resize((10, 10))
 
 
 def _second_frame_first(image):
@@ -117,6 +127,7 @@ def _in_a_block(image):
 
 
 USES = {
+    "lenient for a moment": _lenient_for_a_moment,
     "convert": lambda image: (image.convert("RGB"), image),
     "resize": lambda image: image.convert("RGB").resize((32, 24), Image.Resampling.BILINEAR),
     "resize in its mode": lambda image: image.resize((32, 24)),
@@ -151,12 +162,13 @@ def outcome(use, source):
             result = _facts(use(Image.open(io.BytesIO(source) if isinstance(source, bytes) else source)))
         except Exception as error:
             result = (type(error), str(error).split(" <")[0])
-    return result, [str(warning.message) for warning in caught if warning.category is UserWarning]
+    # A file may be opened twice. Python shows the same warning once.
+    return result, {str(warning.message) for warning in caught if warning.category is UserWarning}
 
 
-def compare(name, source, fuse=True):
+def compare(name, source, fuse=True, size="10MB"):
     """Give the hits of the second round of uses."""
-    fusing = Fusing(fuse, cache=ImageCache("10MB"))
+    fusing = Fusing(fuse, cache=ImageCache(size))
     hits = 0
     try:
         for lenient in (False, True, False):
@@ -180,6 +192,8 @@ def compare_all(fuse=True):
         path = Path(folder, "image")
         for name, data in files().items():
             path.write_bytes(data)
+            if fuse and " RGB" in name:
+                compare(name, data, fuse, "2kB")  # This holds what is noted about a file, but not its pixels.
             compare(name, path, fuse)
             if compare(name, data, fuse):
                 answered.add(name)

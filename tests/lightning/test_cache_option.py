@@ -142,7 +142,7 @@ def large(tmp_path):
     """Eight photos of 4.5 MB each, once decoded."""
     (tmp_path / "large/all").mkdir(parents=True)
     for number in range(8):
-        picture(1000, 1500, number).save(tmp_path / f"large/all/{number}.jpg", progressive=True)
+        picture(1000, 1500, number).save(tmp_path / f"large/all/{number}.jpg")
     return tmp_path / "large"
 
 

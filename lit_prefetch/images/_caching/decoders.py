@@ -101,10 +101,6 @@ class _Wrapper:
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (self.__wrapped__,)
 
-    def __prepare_scriptable__(self) -> _Function:
-        """Return what ``torch.jit.script`` compiles in its place."""
-        return self.__wrapped__
-
     def _key(self, args: tuple[object, ...], kwargs: dict[str, object]) -> bytes | None:
         try:
             key: bytes | None = self._key_of(*args, **kwargs)
@@ -128,6 +124,14 @@ class _Wrapper:
         return image
 
 
+class _OperatorWrapper(_Wrapper):
+    """``torch.jit.script`` compiles a call to the operator itself, if ``isinstance`` takes this for one."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.__wrapped__)
+
+
 def _patches() -> list[Patch]:
     found = []
     for name, key_of in _OPENCV_KEYS.items():
@@ -137,7 +141,7 @@ def _patches() -> list[Patch]:
             found += [Patch(module, name, wrapper) for module in opencv.modules_with(name, function)]
     for place in torchvision_internals.decoder_places():
         key_of = functools.partial(_torchvision_key, str(place.key))
-        found.append(Patch(place.owner, place.key, _Wrapper(place.function, key_of)))
+        found.append(Patch(place.owner, place.key, _OperatorWrapper(place.function, key_of)))
     return found
 
 

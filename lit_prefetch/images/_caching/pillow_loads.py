@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFile
 
 from lit_prefetch._adapters import pillow_decoding
 from lit_prefetch._adapters.pillow_decoding import Load, pixel_memory
@@ -131,18 +131,32 @@ class _OpenedFile(CachedFile):
     def __init__(self, image: Image.Image, data: bytes) -> None:
         super().__init__(load_key(image, data), (image.height, image.width), None)
         self._data = data
-        self._format = "JPEG" if image.format == "MPO" else str(image.format)
-        self.answers: list[object] = []
+        self._format = str(image.format)
+        self._may_be_truncated = ImageFile.LOAD_TRUNCATED_IMAGES
+
+    def _open(self) -> Image.Image:
+        return Image.open(io.BytesIO(self._data), formats=[self._format])
+
+    def _keep_pixels(self, image: Image.Image) -> Decoded:
+        decoded = _as_decoded(image if image.mode == "RGB" else image.convert("RGB"))
+        self.source = decoded
+        return decoded
+
+    def load_now(self) -> list[object]:
+        """Return the decoders' answers. There are none if the user's image was changed, as by ``draft``."""
+        answers: list[object] = []
+        with stock_libraries():
+            image = self._open()
+            if load_key(image, self._data) == self.key:
+                pillow_decoding.record(image, type(image).load, answers, lambda: None)
+                self._keep_pixels(image)
+        return answers
 
     def read(self) -> Encoded | Decoded:
-        if self.source is None:
-            with stock_libraries():
-                image = Image.open(io.BytesIO(self._data), formats=[self._format])
-                if load_key(image, self._data) != self.key:
-                    raise ValueError("the image was changed after it was opened")
-                pillow_decoding.record(image, type(image).load, self.answers, lambda: None)
-                self.source = _as_decoded(image if image.mode == "RGB" else image.convert("RGB"))
-        return self.source
+        if self.source is not None:
+            return self.source
+        with stock_libraries(), pillow_decoding.accepting_truncated_files(self._may_be_truncated):
+            return self._keep_pixels(self._open())
 
 
 def load_without_pixels(cache: ImageCache, image: Image.Image) -> CachedPicture | None:
@@ -158,13 +172,14 @@ def load_without_pixels(cache: ImageCache, image: Image.Image) -> CachedPicture 
     if data is None:
         return None
     file = _OpenedFile(image, data)
-    answers = _get_answers(cache, file.key)
+    # Answers under this key also prove that the file can be opened again and read later, without an error.
+    key = derived_key(file.key, "opened again")
+    answers = _get_answers(cache, key)
     if answers is None:
-        file.read()
-        answers = file.answers
+        answers = file.load_now()
         if not pillow_decoding.can_replay(answers):
             return None
-        _put_answers(cache, file.key, answers)
+        _put_answers(cache, key, answers)
     with stock_libraries():
         pillow_decoding.replay(image, type(image).load, answers, lambda: None)
     pillow_decoding.drop_pixels(image)
