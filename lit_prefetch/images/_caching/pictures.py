@@ -24,10 +24,15 @@ Found = tuple[Encoded | Decoded, int, Sequence[View]]
 class _Resize(NamedTuple):
     scaled: Size
     interpolation: str
+    # How much of the result is kept, around its centre.
+    size: Size
 
 
 def _whole_resize(views: Sequence[View], size: Size, shrink: int) -> _Resize | None:
-    """Return the resize that the only view starts with, if it is of the whole image and leaves fewer pixels."""
+    """Return the resize that the only view starts with, if it is of the whole image and leaves fewer pixels.
+
+    A crop of its centre is taken to be fixed too. Any other crop may be random.
+    """
     if len(views) != 1:
         return None
     (view,) = views
@@ -37,7 +42,10 @@ def _whole_resize(views: Sequence[View], size: Size, shrink: int) -> _Resize | N
     scaled_height, scaled_width = view.scaled
     if scaled_height * scaled_width * shrink**2 >= height * width:
         return None
-    return _Resize((int(scaled_height), int(scaled_width)), view.interpolation)
+    scaled = (int(scaled_height), int(scaled_width))
+    is_central = view.corner is None or view.corner == view._replace(corner=None).window
+    kept_height, kept_width = view.size if is_central else scaled
+    return _Resize(scaled, view.interpolation, (int(kept_height), int(kept_width)))
 
 
 def bytes_to_keep(views: Sequence[View], size: Size, shrink: int = 1) -> int:
@@ -45,12 +53,13 @@ def bytes_to_keep(views: Sequence[View], size: Size, shrink: int = 1) -> int:
     resize = _whole_resize(views, size, shrink)
     if resize is None:
         return 3 * size[0] * size[1] // shrink**2
-    return 3 * resize.scaled[0] * resize.scaled[1]
+    return 3 * resize.size[0] * resize.size[1]
 
 
-def _after_resize(view: View) -> View:
-    """Return what is left of a view once its resize is done."""
-    return View(*view.window, *view.size, view.size, view.size, view.flip, upside_down=view.upside_down)
+def _after_resize(view: View, resized: Decoded) -> Found:
+    """Return what is left to do of a view, once its resize is done."""
+    corner = (0, 0) if resized.size == view.size else view.window
+    return resized, 1, [View(*corner, *view.size, view.size, view.size, view.flip, upside_down=view.upside_down)]
 
 
 def _get(cache: ImageCache, key: bytes, shrink: int) -> Decoded | None:
@@ -80,9 +89,10 @@ def find(cache: ImageCache, key: bytes, size: Size, shrink: int, views: Sequence
     """Return what the cache has of a file, if these views can be cut from it."""
     resize = _whole_resize(views, size, shrink)
     if resize is not None:
-        resized = _get(cache, derived_key(key, shrink, *resize), 1)
-        if resized is not None:
-            return resized, 1, [_after_resize(views[0])]
+        for size_kept in (resize.size, resize.scaled):
+            resized = _get(cache, derived_key(key, shrink, resize.scaled, resize.interpolation, size_kept), 1)
+            if resized is not None:
+                return _after_resize(views[0], resized)
     decoded = get_decoded(cache, key, shrink)
     return None if decoded is None else (decoded, shrink, views)
 
@@ -92,20 +102,26 @@ def keep(
 ) -> tuple[Found, bool]:
     """Store as little of a file as serves these views. Return what to cut them from, and whether it was stored.
 
-    A file that is wanted at a second size is stored whole, as its sizes may be random.
+    What is wanted of a file for a second time may be random. For another crop of the same resize, all of that resize
+    is stored. For another resize, the whole decode is.
     """
     resize = _whole_resize(views, image.size, shrink)
-    was_resized = derived_key(key, shrink, "was resized")
-    if resize is not None and cache.table.get(was_resized) is None:
-        if not cache.table.has_room(bytes_to_keep(views, image.size, shrink)):
-            return (image, shrink, views), False
-        whole = View(0, 0, *image.size, resize.scaled, resize.scaled, False, resize.interpolation)
-        (pixels,) = Picture(image, shrink).cut([whole])
-        resized = Decoded(pixels, 1, resize.scaled)
-        is_stored = _put(cache, derived_key(key, shrink, *resize), resized)
-        if is_stored:
-            cache.put(was_resized)
-        return (resized, 1, [_after_resize(views[0])]), is_stored
+    if resize is not None:
+        first_resize_key = derived_key(key, shrink, "first resize")
+        first_resize = cache.table.get(first_resize_key)
+        this_resize = derived_key(b"", resize.scaled, resize.interpolation)
+        if first_resize is None or first_resize == this_resize:
+            if first_resize is not None:
+                resize = resize._replace(size=resize.scaled)
+            if not cache.table.has_room(3 * resize.size[0] * resize.size[1]):
+                return (image, shrink, views), False
+            whole = View(0, 0, *image.size, resize.scaled, resize.size, False, resize.interpolation)
+            (pixels,) = Picture(image, shrink).cut([whole])
+            resized = Decoded(pixels, 1, resize.size)
+            is_stored = _put(cache, derived_key(key, shrink, *resize), resized)
+            if is_stored:
+                cache.put(first_resize_key, this_resize)
+            return _after_resize(views[0], resized), is_stored
     if not cache.table.has_room(bytes_to_keep((), image.size, shrink)):
         return (image, shrink, views), False
     decoded = image.decode(shrink) if isinstance(image, Encoded) else image

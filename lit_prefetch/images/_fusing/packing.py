@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import default_collate, get_worker_info
 
 from lit_prefetch._adapters.torch_internals import bytes_for_collate, collate_with, collates_as_stock, stack_for_collate
@@ -146,10 +148,16 @@ class Packer:
     def __init__(self, stays_packed: bool) -> None:
         self._stays_packed = stays_packed
         self._origins: weakref.WeakKeyDictionary[torch.UntypedStorage, _Origin] = weakref.WeakKeyDictionary()
+        # By the address of a numpy array, which `torch.from_numpy` keeps.
+        self._array_origins: dict[int, _Origin] = {}
 
     def note_conversion(self, result: torch.Tensor, pixels: Pixels, table: Table) -> None:
         if pixels.size >= 3 * _FEWEST_PIXELS:
             self._origins[result.untyped_storage()] = _Origin(pixels, table)
+
+    def note_array(self, result: NDArray[np.float32], pixels: Pixels, table: Table) -> None:
+        if pixels.size >= 3 * _FEWEST_PIXELS:
+            self._array_origins[result.ctypes.data] = _Origin(pixels, table)
 
     def note_normalization(self, result: torch.Tensor, source: torch.Tensor, constants: tuple[float, ...]) -> None:
         origin = self._origins.get(source.untyped_storage()) if self._origins else None
@@ -158,12 +166,12 @@ class Packer:
             self._origins[result.untyped_storage()] = longer
 
     def may_pack(self, samples: object) -> bool:
-        if not self._origins or not isinstance(samples, list) or not samples:
+        if not (self._origins or self._array_origins) or not isinstance(samples, list) or not samples:
             return False
         return _has_plain_containers(samples[0]) and collates_as_stock()
 
     def _origin_of(self, image: torch.Tensor) -> _Origin | None:
-        origin = self._origins.get(image.untyped_storage())
+        origin = self._origins.get(image.untyped_storage()) or self._array_origins.get(image.data_ptr())
         return origin if origin is not None and origin.pixels.shape[:2] == image.shape[1:] else None
 
     def _unchanged_pixels(self, image: torch.Tensor, table: Table) -> Pixels | None:

@@ -12,7 +12,7 @@ from torch.utils.data import get_worker_info
 from lit_prefetch._adapters import pillow_internals, torchvision_internals
 from lit_prefetch._core.patching import Patch, SharedPatches
 from lit_prefetch.images._caching import pillow_loads
-from lit_prefetch.images._fusing import pillow_methods, tensor_functions
+from lit_prefetch.images._fusing import albumentations, pillow_methods, tensor_functions
 from lit_prefetch.images._fusing.deferred import PixelsOnDemand, end_fetch
 from lit_prefetch.images._fusing.packing import Packer
 from lit_prefetch.images._fusing.state import Fetch, current, entered
@@ -94,7 +94,9 @@ def _pillow_is_intact() -> bool:
     return bool(_expected) and all(getattr(owner, name, None) is function for owner, name, function in _expected)
 
 
-patches = SharedPatches(lambda: [*_pillow_patches(), *pillow_loads.patches(), *_torchvision_patches()])
+patches = SharedPatches(
+    lambda: [*_pillow_patches(), *pillow_loads.patches(), *_torchvision_patches(), *albumentations.patches()]
+)
 
 
 @contextmanager

@@ -1,0 +1,42 @@
+"""Let the floats of albumentations' ``Normalize`` travel as bytes. The library still computes them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from lit_prefetch._adapters import albucore
+from lit_prefetch._core.patching import Patch
+from lit_prefetch.images._fusing.state import current
+from lit_prefetch.images._kernel.table import Table
+
+# An image of one row, with each byte in each channel.
+_EVERY_BYTE = np.arange(256, dtype=np.uint8).repeat(3).reshape(1, 256, 3)
+
+
+def _is_colour_image(array: object, dtype: type) -> bool:
+    return type(array) is np.ndarray and array.dtype == dtype and array.ndim == 3 and array.shape[2] == 3
+
+
+@functools.cache
+def _wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def normalize(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        packer = None if current.fetch is None else current.fetch.packer
+        if packer is not None and args and _is_colour_image(args[0], np.uint8) and _is_colour_image(result, np.float32):
+            # The packer checks each image against this table before it relies on it.
+            values = original(_EVERY_BYTE, *args[1:], **kwargs)
+            packer.note_array(result, np.ascontiguousarray(args[0]), Table(values[0].T))
+        return result
+
+    return normalize
+
+
+def patches() -> list[Patch]:
+    place = albucore.normalize_place()
+    if place is None:
+        return []
+    module, function = place
+    return [Patch(module, albucore.NORMALIZE, _wrapper(function))]
