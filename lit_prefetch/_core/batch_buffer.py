@@ -47,6 +47,11 @@ class BatchBuffer:
             raise ValueError("the images of a batch differ in size")
         return self._blocks[view]
 
+    def rows(self, view: int, numbers: Sequence[int]) -> list[Row]:
+        """Return the places of these rows in the block of a view that has one."""
+        block = self._blocks[view]
+        return [Row(block, number) for number in numbers]
+
 
 def as_image(value: Row | torch.Tensor) -> torch.Tensor:
     return value.block.tensor()[value.number] if isinstance(value, Row) else value

@@ -9,8 +9,9 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from lit_prefetch._core.keys import key_at
+from lit_prefetch._core.keys import key_at, keys_at
 
 Size = tuple[int, int]
 
@@ -73,6 +74,15 @@ def sample_words() -> tuple[int, ...]:
         current.calls += 1
         seed = key_at(current.key, current.position) + (current.calls << 64)
     return _WORDS.unpack(hashlib.shake_128(seed.to_bytes(16, "little")).digest(_WORDS.size))
+
+
+def words_of_samples(key: int, positions: NDArray[np.int64], call: int) -> NDArray[np.uint32]:
+    """Return a row for each sample, with what its ``call``-th ``sample_words`` gives."""
+    seeds = np.empty((len(positions), 2), "<u8")
+    seeds[:, 0] = keys_at(key, positions)
+    seeds[:, 1] = call
+    words = [hashlib.shake_128(seed).digest(_WORDS.size) for seed in seeds.view("V16").ravel().tolist()]
+    return np.frombuffer(b"".join(words), "<u4").reshape(len(positions), -1)
 
 
 @contextmanager

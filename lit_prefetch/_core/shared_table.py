@@ -11,7 +11,7 @@ import struct
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -171,24 +171,35 @@ class SharedTable:
 
     def get(self, key: bytes) -> memoryview | None:
         """Return the value, read-only. It stays valid for as long as it is referred to."""
-        at = self._words[_HEADS + int.from_bytes(key, "little") % self._buckets]
-        memory = self._memory
-        while at:
-            start = at + _ENTRY.size
-            if start > len(memory):
-                return self._get_after_growth(key)
-            found, at, size = _ENTRY.unpack_from(memory, at)
-            if found == key:
-                return memory[start : start + size] if start + size <= len(memory) else self._get_after_growth(key)
-        return None
-
-    def _get_after_growth(self, key: bytes) -> memoryview | None:
-        """Look again, with all of the file mapped."""
-        try:
-            self._map(max(self.budget, self.used))
-        except OSError:  # This process has a limit on its address space.
+        memory, (start,) = self.locate([key])
+        if not start:
             return None
-        return self.get(key)
+        _, _, size = _ENTRY.unpack_from(memory, start - _ENTRY.size)
+        return memory[start : start + size]
+
+    def locate(self, keys: Iterable[bytes]) -> tuple[memoryview, list[int]]:
+        """Return the table's memory, and where in it each key's value starts: a multiple of 8, or 0 for none."""
+        words = self._words
+        if self._start + words[_USED] > len(self._memory):  # Another process has raised the budget.
+            with suppress(OSError):  # This process has a limit on its address space.
+                self._map(max(self.budget, self.used))
+        buckets = self._buckets
+        memory = self._memory
+        header_size = _ENTRY.size
+        read_header = _ENTRY.unpack_from
+        last = len(memory) - header_size
+        starts = []
+        for key in keys:
+            at = words[_HEADS + int.from_bytes(key, "little") % buckets]
+            start = 0
+            while 0 < at <= last:
+                found, following, size = read_header(memory, at)
+                if found == key:
+                    start = at + header_size if at + size <= last else 0
+                    break
+                at = following
+            starts.append(start)
+        return memory, starts
 
     def has_room(self, size: int) -> bool:
         return self._words[_USED] + _ENTRY.size + size + _ALIGNMENT <= self._words[_BUDGET]

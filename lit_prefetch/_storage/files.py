@@ -2,9 +2,14 @@
 
 import os
 import posixpath
+import sys
 from pathlib import Path
 
 PathLike = str | os.PathLike[str]
+
+
+# What `os.fsencode` and `os.fsdecode` use. `str.encode` and `bytes.decode` take a third of their time.
+FILE_NAME_CODEC = (sys.getfilesystemencoding(), sys.getfilesystemencodeerrors())
 
 
 def is_url(path: str) -> bool:

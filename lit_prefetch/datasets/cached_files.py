@@ -4,12 +4,12 @@ Pixels are stored by the content of their file. A note leads to that content fro
 position in a shard. The note holds the local file's stamp, and counts only while the file has that stamp or is gone.
 """
 
-import os
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from lit_prefetch._core.errors import DataError
+from lit_prefetch._storage.files import FILE_NAME_CODEC
 from lit_prefetch._storage.store import Span
 from lit_prefetch.datasets.image_files import ImageFiles
 from lit_prefetch.datasets.records import Place
@@ -26,6 +26,8 @@ _NOTE = struct.Struct("16sqq24s")
 class RecordFile(CachedFile):
     """One record's image file. ``size`` is (0, 0) until it has been found in the cache or read."""
 
+    key = b""
+    size = (0, 0)
     label: Any = None
     # The key and the stamp of a note that is still to be written.
     unnoted: tuple[bytes, bytes] | None = None
@@ -35,8 +37,6 @@ class RecordFile(CachedFile):
     def __init__(self, owner: "CachedFiles", index: int) -> None:
         self._owner = owner
         self.index = index
-        self.key = b""
-        self.size = (0, 0)
 
     def read(self) -> Encoded | Decoded:
         if self.source is None:
@@ -81,16 +81,13 @@ class CachedFiles:
 
     def _read_records(self, files: list[RecordFile]) -> None:
         sources, labels = self._files.sources([file.index for file in files])
-        with_paths = []
-        places = []
-        for file, source, label in zip(files, sources, labels, strict=True):
+        for file, label in zip(files, labels, strict=True):
             file.label = label
-            if isinstance(source, str):
-                with_paths.append(file)
-                places.append((source, ""))
-        if len(self._follow_notes(with_paths, places)) == 0 and len(with_paths) == len(files):
-            return
+        with_paths = [file for file, source in zip(files, sources, strict=True) if isinstance(source, str)]
+        self._follow_notes(with_paths, [(source, "") for source in sources if isinstance(source, str)])
         unread = [(file, source) for file, source in zip(files, sources, strict=True) if not file.key]
+        if not unread:
+            return
         unparsed = []
         for (file, _), data in zip(unread, self._files.read([source for _, source in unread]), strict=True):
             file.data = data
@@ -120,6 +117,8 @@ class CachedFiles:
             is_kept = True
             if image is None:
                 image, is_kept = keep(cache, file.key, file.read(), shrink, its_views)
+                # With the cache's copy, a run of large photos is not held in memory a second time.
+                image = find(cache, file.key, file.size, shrink, its_views) or image
             if is_kept and file.data is not None:
                 self.write_notes(file)
             images.append(image)
@@ -145,17 +144,17 @@ class CachedFiles:
 
     def _note_keys(self, places: Sequence[Place]) -> list[bytes]:
         name_of = self._files.records.store.full_name
-        return [content_key(os.fsencode(f"{name_of(path)}\0{position}")) for path, position in places]
+        return [content_key(f"{name_of(path)}\0{position}".encode(*FILE_NAME_CODEC)) for path, position in places]
 
     def _follow_notes(self, files: Sequence[RecordFile], places: Sequence[Place]) -> list[RecordFile]:
         """Give each file that has a valid note its key and size, and return the others."""
-        get = self._cache.table.get
+        keys = self._note_keys(places)
+        memory, starts = self._cache.table.locate(keys)
         stamps = stamps_of([path for path, _ in places])
         unknown = []
-        for file, key, stamp in zip(files, self._note_keys(places), stamps, strict=True):
-            note = get(key)
-            if note is not None:
-                content, height, width, noted_stamp = _NOTE.unpack(note)
+        for file, key, start, stamp in zip(files, keys, starts, stamps, strict=True):
+            if start:
+                content, height, width, noted_stamp = _NOTE.unpack_from(memory, start)
                 if stamp in (noted_stamp, MISSING):
                     file.key = content
                     file.size = (height, width)

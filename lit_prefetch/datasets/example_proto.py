@@ -3,6 +3,7 @@
 The schema is built at run time: generated code would tie us to a narrow range of protobuf versions.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -57,13 +58,22 @@ def value_of(feature: Any) -> Any:
     return list(feature.bytes.value)
 
 
-def parse(payload: bytes | memoryview, where: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """A record's features and its feature lists, by name, still as messages."""
+def _record(payload: bytes | memoryview, where: Callable[[], str]) -> Any:
     record_class, decode_error = _protobuf()
     try:
-        record = record_class.FromString(payload)
+        return record_class.FromString(payload)
     except (decode_error, UnicodeDecodeError):
-        raise DataError(f"{where} is not an Example or SequenceExample; read it with TFRecords.payload") from None
+        raise DataError(f"{where()} is not an Example or SequenceExample; read it with TFRecords.payload") from None
+
+
+def features_of(payload: bytes | memoryview, where: Callable[[], str]) -> dict[str, Any]:
+    """A record's features by name, still as messages. ``where`` names the record, in an error."""
+    return {entry.key: entry.value for entry in _record(payload, where).context.entry}
+
+
+def parse(payload: bytes | memoryview, where: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A record's features and its feature lists, by name, still as messages."""
+    record = _record(payload, lambda: where)
     return (
         {entry.key: entry.value for entry in record.context.entry},
         {entry.key: entry.value.step for entry in record.sequences.entry},

@@ -1,14 +1,14 @@
 """Read, decode and transform the images of an ``ImageRecords``: one at a time, or a run of rows in the kernel."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.batch_buffer import BatchBuffer, Row
+from lit_prefetch._core.batch_buffer import BatchBuffer
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.sample import end_phase
 from lit_prefetch._core.traits import BUILT_IN, has_trait
@@ -17,14 +17,15 @@ from lit_prefetch.datasets.base import Transform, checked_index
 from lit_prefetch.datasets.cached_files import CachedFiles
 from lit_prefetch.datasets.image_files import ImageFiles
 from lit_prefetch.datasets.records import Place, Records, ShardRecords
-from lit_prefetch.images._caching.pictures import CachedPicture, Found
+from lit_prefetch.images._caching.pictures import CachedPicture
 from lit_prefetch.images._fusing.pictures import transformed
 from lit_prefetch.images._kernel.choice import decoder
 from lit_prefetch.images.cache import ImageCache
+from lit_prefetch.images.crop_run import CropRun
 from lit_prefetch.images.decode import Encoded
 from lit_prefetch.images.fused import unfused
-from lit_prefetch.images.multi_view import Views, plain_crops, plan_views
-from lit_prefetch.images.picture import Picture, PictureTransform, as_tensor, cut, reduction_for
+from lit_prefetch.images.multi_view import Views, plain_crops
+from lit_prefetch.images.picture import Picture, as_tensor, reduction_for
 
 _SIZE_THREADS = 8
 
@@ -108,34 +109,49 @@ class ImageReader:
             return None
         count = len(self.records)
         indices = [n if type(n) is int and 0 <= n < count else checked_index(n, count) for n in run.values()]
-        files = ImageFiles(self.records, self.own_path, names_files=False)
-        if self.cache is None:
-            sources, labels = files.sources(indices)
-            encoded = files.parse(indices, files.read(sources))
-            sizes = [image.size for image in encoded]
-        else:
-            cached_files = self._cached_files(self.cache, names_files=False)
-            cached = cached_files.find(indices)
-            labels = [file.label for file in cached]
-            sizes = [file.size for file in cached]
+        plan = CropRun(list(run), crops, key, position, buffer)
+        labels = self._cut_files(plan, indices) if self.cache is None else self._cut_cached(plan, indices, self.cache)
+        if labels is None:
+            return None
+        end_phase("decode")
+        rows = [buffer.rows(number, plan.rows) for number in range(len(crops))]
+        images = map(list, zip(*rows, strict=True)) if isinstance(self.transform, Views) else rows[0]
+        if self.gives_dicts:
+            return list(map(self._make_sample, images, labels))
+        return list(zip(images, labels, strict=True))
 
-        views = plan_views(crops, sizes, key, [position + row for row in run])
+    def _cut_files(self, run: CropRun, indices: list[int]) -> list[Any] | None:
+        """Return the labels, or ``None`` if the views differ in size."""
+        files = ImageFiles(self.records, self.own_path, names_files=False)
+        sources, labels = files.sources(indices)
+        encoded = files.parse(indices, files.read(sources))
+        shrinks = run.shrinks([image.size for image in encoded])
+        left = run.cut_from_files(encoded, shrinks)
+        if not left:
+            return labels
+        run = run.part(left)
+        views = run.views([encoded[number].size for number in left])
         if views is None:
             return None
-        shrinks = list(map(cast(PictureTransform, self.transform).reduction, sizes))
-        if self.cache is None:
-            images: Iterable[Found] = zip(encoded, shrinks, views, strict=True)
-        else:
-            images = cached_files.images(cached, shrinks, views)
+        run.cut([(encoded[number], shrinks[number], its) for number, its in zip(left, views, strict=True)], views)
+        return labels
 
-        blocks = [buffer.block(number, view.size) for number, view in enumerate(views[0])]
-        cut([(*image, [block.pixels[row] for block in blocks]) for row, image in zip(run, images, strict=True)])
-        end_phase("decode")
-        if isinstance(self.transform, Views):
-            rows: list[object] = [[Row(block, row) for block in blocks] for row in run]
-        else:
-            rows = [Row(blocks[0], row) for row in run]
-        return list(map(self._make_sample, rows, labels))
+    def _cut_cached(self, run: CropRun, indices: list[int], cache: ImageCache) -> list[Any] | None:
+        cached_files = self._cached_files(cache, names_files=False)
+        files = cached_files.find(indices)
+        labels = [file.label for file in files]
+        shrinks = run.shrinks([file.size for file in files])
+        # A file that had to be read still needs a note.
+        left = run.cut_from_cache(cache, [b"" if file.data else file.key for file in files], shrinks)
+        if not left:
+            return labels
+        run = run.part(left)
+        files = [files[number] for number in left]
+        views = run.views([file.size for file in files])
+        if views is None:
+            return None
+        run.cut(cached_files.images(files, [shrinks[number] for number in left], views), views)
+        return labels
 
     def _cached_files(self, cache: ImageCache, names_files: bool) -> CachedFiles:
         records = self.records

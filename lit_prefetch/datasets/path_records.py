@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from lit_prefetch._core.keys import digest
 from lit_prefetch._storage import files
 from lit_prefetch._storage.store import Span, Store
-from lit_prefetch.datasets.records import Records
+from lit_prefetch.datasets.records import Record, Records
 
 
 class PathRecords(Records):
@@ -33,9 +33,23 @@ class PathRecords(Records):
     def __getitem__(self, index: int) -> tuple[str, Any]:
         return self.where(index), self.label(index)
 
+    def many(self, indices: Sequence[int]) -> list[Record]:
+        return list(zip(self._paths(indices), self.labels(indices), strict=True))
+
     def where(self, index: int) -> str:
-        name = os.fsdecode(self._names[self._ends.item(index) : self._ends.item(index + 1)])
-        return name if name[0] == "/" or (self._names_urls and files.is_url(name)) else f"{self.root}/{name}"
+        return self._paths([index])[0]
+
+    def _paths(self, indices: Sequence[int]) -> list[str]:
+        ends = self._ends.data
+        names = [self._names[ends[index] : ends[index + 1]].decode(*files.FILE_NAME_CODEC) for index in indices]
+        root = f"{self.root}/"
+        has_urls = self._names_urls
+        return [name if name[0] == "/" or (has_urls and files.is_url(name)) else root + name for name in names]
+
+    def labels(self, indices: Sequence[int]) -> list[Any]:
+        if type(self.targets) is np.ndarray and self.targets.ndim == 1 and self.targets.dtype == np.int64:
+            return list(map(self.targets.item, indices))
+        return super().labels(indices)
 
     def label(self, index: int) -> Any:
         value = self.targets[index]

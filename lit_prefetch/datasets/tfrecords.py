@@ -1,7 +1,8 @@
 """``TFRecords`` and ``TFRecordImages``: shards read by record number, without TensorFlow."""
 
 import importlib
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -17,7 +18,7 @@ from lit_prefetch._storage.files import is_url
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Span, Store, in_parallel
 from lit_prefetch.datasets.attributes import PublicName, RecordsSetting, current_records
 from lit_prefetch.datasets.base import BuiltIn, Parts, Transform
-from lit_prefetch.datasets.example_proto import parse, value_of
+from lit_prefetch.datasets.example_proto import features_of, parse, value_of
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.datasets.patterns import Files, shard_paths
 from lit_prefetch.datasets.reading import read_many
@@ -44,10 +45,11 @@ class _Shards:
         self.parts = Parts(self.records_per_file)
         self._is_remote = any(is_url(shard.plain) for shard in self.all)
 
-    def payloads(self, indices: Sequence[int]) -> list[memoryview]:
+    def payloads(self, indices: Sequence[int]) -> Iterator[memoryview]:
+        """Each is checked as it is asked for, and then let go of. Its parser so finds it in the CPU's cache."""
         places = [(self.all[part], number) for part, number in self.parts.locate(indices)]
-        records = read_many(self.store, [shard.span(number) for shard, number in places])
-        return [shard.payload(number, record) for (shard, number), record in zip(places, records, strict=True)]
+        records = deque(read_many(self.store, [shard.span(number) for shard, number in places]))
+        return (shard.payload(number, records.popleft()) for shard, number in places)
 
     def spans(self, indices: Sequence[int]) -> list[Span]:
         return [self.all[part].span(number) for part, number in self.parts.locate(indices)] if self._is_remote else []
@@ -116,7 +118,7 @@ class TFRecords(BuiltIn):
         return bytes(method_of(self, TFRecords.payloads)([index])[0])
 
     def payloads(self, indices: Sequence[int]) -> list[memoryview]:
-        return self._builtin_shards.payloads(indices)
+        return list(self._builtin_shards.payloads(indices))
 
     def spans(self, indices: Sequence[int]) -> list[Span]:
         return self._builtin_shards.spans(indices)
@@ -156,29 +158,32 @@ class ExampleImages(ShardRecords):
         return self.shards.parts.total
 
     def __getitem__(self, index: int) -> tuple[bytes, int]:
-        return self._parsed(index, self.shards.payloads([index])[0])
+        return self._parsed(index, next(self.shards.payloads([index])))
 
     def many(self, indices: Sequence[int]) -> list[Record]:
         return list(map(self._parsed, indices, self.shards.payloads(indices)))
 
     def _parsed(self, index: int, payload: bytes | memoryview) -> tuple[bytes, int]:
-        where = self.where(index)
-        features, _ = parse(payload, where)
-        values = []
-        for option, kind in (("image_key", "bytes"), ("label_key", "ints")):
-            key = getattr(self, option)
-            if key not in features:
-                raise DataError(f"{where} has no {key!r}; set {option} to one of {', '.join(sorted(features))}")
-            found = getattr(features[key], kind).value
-            if len(found) != 1:
-                raise DataError(f"{where}: {key!r} holds {len(found)} values of {kind}, not one; check {option}")
-            values.append(found[0])
-        data = values[0]
-        label = values[1] - self.label_offset
-        if label < 0 <= values[1]:
-            raise DataError(f"{where} has the label {values[1]}, which label_offset={self.label_offset} makes negative")
-        self._stored_labels[index] = values[1]
+        features = features_of(payload, lambda: self.where(index))
+        data = self._only_value(index, features, "image_key", "bytes")
+        stored = self._only_value(index, features, "label_key", "ints")
+        label = stored - self.label_offset
+        if label < 0 <= stored:
+            problem = f"has the label {stored}, which label_offset={self.label_offset} makes negative"
+            raise DataError(f"{self.where(index)} {problem}")
+        self._stored_labels[index] = stored
         return data, label
+
+    def _only_value(self, index: int, features: dict[str, Any], option: str, kind: str) -> Any:
+        key = getattr(self, option)
+        if key not in features:
+            raise DataError(f"{self.where(index)} has no {key!r}; set {option} to one of {', '.join(sorted(features))}")
+        found = getattr(features[key], kind).value
+        if len(found) != 1:
+            raise DataError(
+                f"{self.where(index)}: {key!r} holds {len(found)} values of {kind}, not one; check {option}"
+            )
+        return found[0]
 
     def label(self, index: int) -> int:
         stored = int(self._stored_labels[index])

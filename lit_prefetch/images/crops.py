@@ -5,14 +5,17 @@ from abc import abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.sample import Size, sample_words, target_size
 from lit_prefetch.images.transform import ImageTransform
-from lit_prefetch.images.view import View, filter_name
+from lit_prefetch.images.view import Boxes, View, filter_name
 
 # A reduced decode must leave this many pixels for each one of the output, along each side.
 _OVERSAMPLING = 1.75
+# Far more than the last bit of a side can change it by.
+_NEAR = 1e-6
 
 
 def _interval(name: str, values: Sequence[float]) -> tuple[float, float]:
@@ -41,7 +44,7 @@ class Crop(ImageTransform):
 
     def reduction(self, size: Size) -> int:
         out = target_size() or self.size
-        if not self.reduced_decode or min(size) < 2 * _OVERSAMPLING * min(out):
+        if min(size) < least_side_to_reduce(self):
             return 1
         room = self._least_zoom(size, out) / _OVERSAMPLING
         return next((factor for factor in (8, 4, 2) if factor <= room), 1)
@@ -51,6 +54,11 @@ class Crop(ImageTransform):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(f'{k}={v}' for k, v in vars(self).items())})"
+
+
+def least_side_to_reduce(crop: Crop) -> float:
+    """An image with a shorter side than this is decoded at its full size."""
+    return 2 * _OVERSAMPLING * min(target_size() or crop.size) if crop.reduced_decode else math.inf
 
 
 class RandomResizedCrop(Crop):
@@ -121,6 +129,34 @@ class RandomResizedCrop(Crop):
         return View(
             (full_height - height) // 2, (full_width - width) // 2, height, width, out, out, flip, self.interpolation
         )
+
+
+def random_boxes(
+    crop: RandomResizedCrop, sizes: NDArray[np.int64], words: NDArray[np.uint32]
+) -> tuple[Boxes, NDArray[np.bool_]]:
+    """Return the boxes that ``crop`` draws from these words for N images, and which of the images have one.
+
+    An image has none if no attempt fits, or if a side is so near a half that numpy's power might round it otherwise.
+    """
+    narrow, wide = crop._ratios(target_size() or crop.size)
+    small, large = crop.scale
+    unit = 2.0**-32
+    area = (sizes[:, :1] * sizes[:, 1:]) * (small + (large - small) * words[:, 3:23:2] * unit)
+    ratio = narrow * (wide / narrow) ** (words[:, 4:24:2] * unit)
+    heights = np.sqrt(area / ratio)
+    widths = np.sqrt(area * ratio)
+    # How far inside its limits each attempt is. An attempt fits if both sides round to between 1 and the image's.
+    room = np.minimum(
+        np.minimum(heights, widths) - 0.5, np.minimum(sizes[:, :1] - heights, sizes[:, 1:] - widths) + 0.5
+    )
+    attempt = (room > -_NEAR).argmax(axis=1)
+    images = np.arange(len(sizes))
+    exact = np.array([heights[images, attempt], widths[images, attempt]]).T
+    size = np.rint(exact)
+    has_box = (room[images, attempt] > _NEAR) & (np.abs(exact - size).max(axis=1) < 0.5 - _NEAR)
+    size = size.astype(np.int64)
+    corner = words[:, 1:3] * (sizes - size + 1) >> 32
+    return Boxes(corner, size, words[:, 0] * unit < crop.flip), has_box
 
 
 class CenterCrop(Crop):

@@ -5,13 +5,12 @@ from typing import Any
 
 from PIL import Image
 
-from lit_prefetch._core.sample import Size, enter_sample
+from lit_prefetch._core.sample import Size
 from lit_prefetch._core.traits import BUILT_IN, TraitOf, has_trait
 from lit_prefetch.images._fusing import steps
 from lit_prefetch.images._fusing.pictures import transformed, unless_turned_off
 from lit_prefetch.images.crops import Crop
 from lit_prefetch.images.picture import Picture, PictureTransform, as_tensor, reduction_for
-from lit_prefetch.images.view import View, check_view
 
 
 def plain_crops(transform: object) -> list[Crop] | None:
@@ -19,21 +18,6 @@ def plain_crops(transform: object) -> list[Crop] | None:
     parts = transform.transforms if isinstance(transform, Views) else [transform]
     crops = [part for part in parts if isinstance(part, Crop)]
     return crops if len(crops) == len(parts) and has_trait(transform, BUILT_IN) else None
-
-
-def plan_views(
-    crops: Sequence[Crop], sizes: Sequence[Size], key: int, positions: Sequence[int]
-) -> list[list[View]] | None:
-    """Return each sample's view from each crop, or ``None`` unless a crop gives all samples the same size."""
-    planned = []
-    for size, position in zip(sizes, positions, strict=True):
-        enter_sample(key, position)
-        planned.append([crop.views(size)[0] for crop in crops])
-    for number, first in enumerate(planned[0]):
-        check_view(first, sizes[0])
-        if any(views[number].size != first.size for views in planned):
-            return None
-    return planned
 
 
 class Views(PictureTransform):

@@ -4,6 +4,8 @@ import math
 import operator
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from lit_prefetch._core.sample import Size
@@ -51,6 +53,14 @@ class View(NamedTuple):
     def window(self) -> tuple[int, int]:
         """``corner``, or else that of the central ``size``, rounded as torchvision rounds it."""
         return self.corner or (round((self.scaled[0] - self.size[0]) / 2), round((self.scaled[1] - self.size[1]) / 2))
+
+
+class Boxes(NamedTuple):
+    """A box in each of N images. ``corner`` is N x (top, left), and ``size`` is N x (height, width)."""
+
+    corner: NDArray[np.int64]
+    size: NDArray[np.int64]
+    flip: NDArray[np.bool_]
 
 
 def _lies_within(start: int, length: int, end: int) -> bool:
@@ -113,3 +123,11 @@ def stored_box(view: View, size: Size, orientation: int, shrink: int) -> tuple[i
     if columns_reversed:
         left = full_width - left - width
     return top // shrink, math.ceil((top + height) / shrink), left // shrink, math.ceil((left + width) / shrink)
+
+
+def reduced_boxes(boxes: Boxes, sizes: NDArray[np.int64], shrinks: NDArray[np.int64]) -> Boxes:
+    """Return the boxes among the decoded pixels of upright images, as ``on_grid`` and then ``stored_box`` do."""
+    is_whole = (boxes.size == sizes).all(axis=1, keepdims=True)
+    shrinks = shrinks[:, None]
+    size = np.where(is_whole, boxes.size + shrinks - 1, boxes.size) // shrinks
+    return Boxes(boxes.corner // shrinks, size, boxes.flip)

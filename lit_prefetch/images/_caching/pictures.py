@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lit_prefetch._core.sample import Size, end_phase
 from lit_prefetch.images._kernel.native import Pixels
@@ -15,6 +16,7 @@ from lit_prefetch.images.view import View, check_view
 
 # Before the pixels: their height and width, their orientation, and the full upright size.
 _HEADER = struct.Struct("5q")
+_HEADER_WORDS = np.arange(5)
 _SHRINK_NAMES = {shrink: b"decoded at 1/%d" % shrink for shrink in (1, 2, 4, 8)}
 
 # An image, by how much it is or is to be reduced, and the views of it that give the pixels asked for.
@@ -79,6 +81,29 @@ def _put(cache: ImageCache, key: bytes, image: Decoded) -> bool:
 def get_decoded(cache: ImageCache, key: bytes, shrink: int = 1) -> Decoded | None:
     """Return the whole decode of the file that has this key. Its pixels are read-only."""
     return _get(cache, content_key(key + _SHRINK_NAMES[shrink]), shrink)
+
+
+class Located(NamedTuple):
+    """The whole decodes of N files. A file that the cache lacks has an orientation of 0."""
+
+    # The addresses hold for as long as this is referred to.
+    memory: NDArray[np.int64]
+    address: NDArray[np.int64]
+    orientation: NDArray[np.int64]
+    # Each is N x (height, width).
+    size: NDArray[np.int64]
+    full_size: NDArray[np.int64]
+
+
+def locate_decoded(cache: ImageCache, keys: Sequence[bytes], shrinks: Sequence[int]) -> Located:
+    """Do what ``get_decoded`` does, for many files."""
+    entry_keys = [content_key(key + _SHRINK_NAMES[shrink]) for key, shrink in zip(keys, shrinks, strict=True)]
+    memory, found = cache.table.locate(entry_keys)
+    words = np.frombuffer(memory, np.int64, len(memory) // 8)
+    starts = np.array(found)[:, None]
+    headers = np.where(starts, words[starts // 8 + _HEADER_WORDS], 0) if len(words) else starts * _HEADER_WORDS
+    addresses = starts[:, 0] + (words.ctypes.data + _HEADER.size)
+    return Located(words, addresses, headers[:, 2], headers[:, :2], headers[:, 3:])
 
 
 def put_decoded(cache: ImageCache, key: bytes, image: Decoded) -> bool:

@@ -17,8 +17,10 @@ from lit_prefetch.images.view import FILTERS, View
 
 # The order of Pillow's two passes changes its rounding, and has changed between its versions.
 PASS_ORDERS: tuple[PassOrder, ...] = (
-    lambda height, width, new_height, new_width: new_height < height and height - new_height > 2 * (width - new_width),
-    lambda height, width, new_height, new_width: new_height < height and height > 100 * width,
+    lambda height, width, new_height, new_width: (
+        (new_height < height) & (height - new_height > 2 * (width - new_width))
+    ),
+    lambda height, width, new_height, new_width: (new_height < height) & (height > 100 * width),
     lambda height, width, new_height, new_width: False,
 )
 # A box's height and width, before and after: both sides of each border in those rules, and every direction.

@@ -1,7 +1,6 @@
 """The C kernel through ctypes. Each call takes a run of images, and holds the GIL only to pack its arguments."""
 
 import ctypes
-import os
 from array import array
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._core.sample import Size
+from lit_prefetch._storage.files import FILE_NAME_CODEC
 from lit_prefetch.images._kernel.operations import Operations
 from lit_prefetch.images.orientation import flips, turned
-from lit_prefetch.images.view import View, stored_box
+from lit_prefetch.images.view import Boxes, View, stored_box
 
 Pixels = NDArray[np.uint8]
-# Whether Pillow resizes vertically first, from the height and width before and after.
-PassOrder = Callable[[int, int, int, int], bool]
+# Whether Pillow resizes vertically first, from the height and width before and after. These are numbers or arrays.
+PassOrder = Callable[[Any, Any, int, int], Any]
 
 VERSION = 4
 FOLDER = Path(__file__).parent
@@ -45,16 +45,58 @@ class KernelJob(NamedTuple):
     outs: Sequence[Pixels]
 
 
+class Sources(NamedTuple):
+    """N images as arrays: JPEG files, or the addresses of contiguous RGB pixels."""
+
+    data: Sequence[bytes] | Sequence[int]
+    byte_counts: NDArray[np.int64]
+    # N x (height, width), as stored.
+    sizes: NDArray[np.int64]
+    # By how much to reduce each JPEG as it is decoded. It is 0 for pixels.
+    shrinks: NDArray[np.int64] | int
+
+
+class BoxCuts(NamedTuple):
+    """A box among the decoded pixels of each of N upright images, to be resized into its one of the ``rows``."""
+
+    boxes: Boxes
+    interpolation: str
+    out: Pixels
+    rows: NDArray[np.int64]
+
+
+# The kernel's two structures.
+_IMAGE = np.dtype([("bytes", "q"), ("size", "q", 2), ("shrink", "q"), ("views", "q")])
+_VIEW = np.dtype(
+    [
+        ("corner", "q", 2),
+        ("size", "q", 2),
+        ("turn", "q", 3),
+        ("scaled", "q", 2),
+        ("window", "q", 2),
+        ("kept", "q", 2),
+        *((name, "q") for name in ("upside_down", "mirror", "filter", "vertical_first", "out")),
+    ]
+)
+
+
+def _address(values: NDArray[Any]) -> int:
+    """Of a writable, contiguous array. This takes half the time of ``values.ctypes.data``."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(values))  # type: ignore[arg-type]
+
+
 def _numbers(values: "array[int]") -> ctypes.c_void_p:
     return ctypes.c_void_p(values.buffer_info()[0])
 
 
 def _pointers(values: Sequence[Any]) -> Any:
-    return (ctypes.c_char_p * len(values))(*values)
+    pointers: Any = (ctypes.c_char_p * len(values))()
+    pointers[:] = values  # This takes half the time of passing them to the constructor.
+    return pointers
 
 
 def _paths(paths: Sequence[str]) -> Any:
-    return _pointers([b"" if "\0" in path else os.fsencode(path) for path in paths])
+    return _pointers([b"" if "\0" in path else path.encode(*FILE_NAME_CODEC) for path in paths])
 
 
 def _zeros(count: int) -> "array[int]":
@@ -139,13 +181,7 @@ class Library:
                 )
                 row, column = (0, 0) if scaled == kept else view.window
                 packed += (top, left, height, width, swap, rows_back, columns_back, *scaled, row, column, *kept)
-                packed += (
-                    upside_down,
-                    mirror,
-                    _RADII[interpolation],
-                    order,
-                    ctypes.addressof(ctypes.c_char.from_buffer(out.data)),
-                )
+                packed += (upside_down, mirror, _RADII[interpolation], order, _address(out))
         tables = (array("q", images), array("q", packed))
         done = _zeros(len(jobs))
         count = ctypes.c_int64(len(jobs))
@@ -153,6 +189,39 @@ class Library:
         decode = None if self.decoder is None else self.decoder.decode_region
         self._c.lp_cut(count, _pointers(sources), *map(_numbers, tables), portable, decode, _numbers(done))
         return done
+
+    def cut_boxes(self, sources: Sources, cuts: Sequence[BoxCuts], is_wanted: NDArray[np.bool_]) -> NDArray[np.int64]:
+        """Do what ``cut`` does, for the images that are wanted. Each is decoded once for all ``cuts``."""
+        count = len(is_wanted)
+        images = np.empty(count, _IMAGE)
+        images["bytes"] = sources.byte_counts
+        images["size"] = sources.sizes
+        images["shrink"] = sources.shrinks
+        images["views"] = is_wanted * len(cuts)  # The kernel leaves an image that has none.
+        views = np.zeros((count, len(cuts)), _VIEW)
+        for number, its_cuts in enumerate(cuts):
+            self._fill(views[:, number], its_cuts)
+        views = views.take(np.flatnonzero(is_wanted), axis=0)
+        done = np.zeros(count, np.int64)
+        if len(views):
+            tables = [ctypes.c_void_p(_address(table)) for table in (images, views, done)]
+            portable = ctypes.c_int64(self.portable)
+            decode = None if self.decoder is None else self.decoder.decode_region
+            self._c.lp_cut(ctypes.c_int64(count), _pointers(sources.data), *tables[:2], portable, decode, tables[2])
+        return done
+
+    def _fill(self, views: NDArray[Any], cuts: BoxCuts) -> None:
+        boxes = cuts.boxes
+        count, height, width, _ = cuts.out.shape
+        views["corner"] = boxes.corner
+        views["size"] = boxes.size
+        views["scaled"] = (height, width)
+        views["kept"] = (height, width)
+        views["mirror"] = boxes.flip
+        views["filter"] = _RADII[cuts.interpolation]
+        views["vertical_first"] = self._vertical_first(boxes.size[:, 0], boxes.size[:, 1], height, width)
+        row_addresses = _address(cuts.out) + 3 * height * width * np.arange(count)
+        views["out"] = row_addresses[cuts.rows]
 
     def stamps(self, paths: Sequence[str]) -> bytes:
         """Return three int64 for each file: its inode, size and time of change in nanoseconds, or else zeros."""
