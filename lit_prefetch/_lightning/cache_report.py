@@ -5,22 +5,16 @@ from collections.abc import Sequence, Sized
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
-import numpy as np
-
 from lit_prefetch._core.memory import available_memory, size_text
 from lit_prefetch._core.shared_table import Lookups
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._loading.loader_datasets import datasets_of, image_datasets_of
-from lit_prefetch.datasets.image_records import ImageRecords, image_reader, own_cache
-from lit_prefetch.images._caching.pictures import bytes_to_keep
+from lit_prefetch.datasets.image_records import own_cache
 from lit_prefetch.images._fusing.state import Work
 from lit_prefetch.images.cache import ImageCache
-from lit_prefetch.images.picture import reduction_for
 
 # Below this share of the loading time, decoding is not what a run waits on.
 _DECODE_BOUND = 0.3
-# How many files of a built-in dataset are read to estimate its size.
-_SAMPLED_FILES = 16
 # A suggested size is this much above the estimate.
 _MARGIN = 1.1
 
@@ -61,19 +55,6 @@ class CacheUse:
         return f"  Cache hits: {hits}. Memory used: {size_text(cache.used)} of {size_text(cache.budget)}."
 
 
-def _bytes_of_built_in(dataset: ImageRecords) -> float:
-    """Estimate the size of all its images from the headers of a few. Loaders do not time its decodes."""
-    reader = image_reader(dataset)
-    if not reader.reads_images or not len(dataset):
-        return 0
-    sizes = []
-    for index in np.unique(np.linspace(0, len(dataset) - 1, _SAMPLED_FILES, dtype=int)).tolist():
-        with suppress(Exception):  # A bad sample must not fail a run that has ended.
-            size = reader.encoded(index)[0].size
-            sizes.append(bytes_to_keep((), size, reduction_for(reader.transform, size)))
-    return sum(sizes) / max(1, len(sizes)) * len(dataset)
-
-
 def _samples_of_an_epoch(stats: StageStats, loader: object, ranks: int) -> float:
     datasets = datasets_of(loader)
     if all(isinstance(dataset, Sized) for dataset in datasets):
@@ -84,9 +65,10 @@ def _samples_of_an_epoch(stats: StageStats, loader: object, ranks: int) -> float
 
 def _bytes_to_cache(stats: StageStats, loader: object, work: Work, ranks: int) -> float:
     """Return 0 unless decoding is a large part of loading."""
-    built_in = dict.fromkeys(image_datasets_of(loader))
-    if built_in:
-        return sum(_bytes_of_built_in(dataset) for dataset in built_in if own_cache(dataset) is None)
+    if work.record_images:  # The kernel decodes and resizes these in one call, so their decodes are not timed.
+        built_in = dict.fromkeys(image_datasets_of(loader))
+        images = sum(len(dataset) for dataset in built_in if own_cache(dataset) is None)
+        return work.record_bytes / work.record_images * (images or _samples_of_an_epoch(stats, loader, ranks))
     if not stats.samples or work.decode_seconds < _DECODE_BOUND * work.seconds:
         return 0
     return work.decoded_bytes / stats.samples * _samples_of_an_epoch(stats, loader, ranks)

@@ -19,6 +19,7 @@ from lit_prefetch.datasets.image_files import ImageFiles
 from lit_prefetch.datasets.records import Place, Records, ShardRecords
 from lit_prefetch.images._caching.pictures import CachedPicture
 from lit_prefetch.images._fusing.pictures import transformed
+from lit_prefetch.images._fusing.state import count_record_images
 from lit_prefetch.images._kernel.choice import decoder
 from lit_prefetch.images.cache import ImageCache
 from lit_prefetch.images.crop_run import CropRun
@@ -54,7 +55,9 @@ class ImageReader:
             return self.records.label(index)
         if self.cache is None:
             encoded, label = self.encoded(index)
-            picture = Picture(encoded, reduction_for(self.transform, encoded.size))
+            shrink = reduction_for(self.transform, encoded.size)
+            count_record_images([encoded.size], [shrink])
+            picture = Picture(encoded, shrink)
         else:
             (file,) = self._cached_files(self.cache, names_files=True).find([index])
             label = file.label
@@ -125,12 +128,14 @@ class ImageReader:
         files = ImageFiles(self.records, self.own_path, names_files=False)
         sources, labels = files.sources(indices)
         encoded = files.parse(indices, files.read(sources))
-        shrinks = run.shrinks([image.size for image in encoded])
+        sizes = [image.size for image in encoded]
+        shrinks = run.shrinks(sizes)
+        count_record_images(sizes, shrinks)
         left = run.cut_from_files(encoded, shrinks)
         if not left:
             return labels
         run = run.part(left)
-        views = run.views([encoded[number].size for number in left])
+        views = run.views([sizes[number] for number in left])
         if views is None:
             return None
         run.cut([(encoded[number], shrinks[number], its) for number, its in zip(left, views, strict=True)], views)

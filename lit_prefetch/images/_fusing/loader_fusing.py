@@ -10,7 +10,7 @@ from typing import Any
 from lit_prefetch.images._caching import decoders
 from lit_prefetch.images._fusing import wrappers
 from lit_prefetch.images._fusing.packing import Packer
-from lit_prefetch.images._fusing.state import Work, stock_libraries, using_cache
+from lit_prefetch.images._fusing.state import Work, current, stock_libraries, using_cache
 from lit_prefetch.images._kernel.choice import wanted_path
 from lit_prefetch.images.cache import ImageCache
 from lit_prefetch.images.recycling import Spares, hold_spares
@@ -70,8 +70,8 @@ class Fusing:
         self._spares = hold_spares()
 
     def caching(self) -> AbstractContextManager[None]:
-        """Return the context in which built-in datasets find the loader's cache."""
-        return nullcontext() if self.cache is None else using_cache(self.cache)
+        """Return the context in which built-in datasets find the loader's cache and its counters."""
+        return using_cache(self.cache or current.cache, self.work)
 
     @contextmanager
     def fetch(self, packer: Packer | None = None) -> Iterator[None]:

@@ -4,13 +4,15 @@ import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import TYPE_CHECKING
 
 from PIL import Image
+
+from lit_prefetch._core.sample import Size
 
 if TYPE_CHECKING:
     from lit_prefetch.images._fusing.packing import Packer
@@ -53,6 +55,9 @@ class Work:
     seconds: float = 0.0
     decode_seconds: float = 0.0
     decoded_bytes: int = 0
+    # The images that built-in datasets read without a cache, and the memory that their decodes would take.
+    record_images: int = 0
+    record_bytes: int = 0
 
     def count_decode(self, seconds: float, size: int) -> None:
         self.decode_seconds += seconds
@@ -66,6 +71,8 @@ class Work:
         self.seconds += other.seconds
         self.decode_seconds += other.decode_seconds
         self.decoded_bytes += other.decoded_bytes
+        self.record_images += other.record_images
+        self.record_bytes += other.record_bytes
 
 
 @dataclass
@@ -83,8 +90,9 @@ class Fetch:
 
 class _Current(threading.local):
     fetch: Fetch | None = None
-    # The cache of the loader that this thread works for.
+    # The cache and the counters of the loader that this thread works for.
     cache: "ImageCache | None" = None
+    work: Work | None = None
     # Whether the loader that this thread works for has `fuse=False`.
     turned_off = False
     # Whether the latest file had several views cut from it.
@@ -106,13 +114,22 @@ def entered(fetch: Fetch | None, turned_off: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def using_cache(cache: "ImageCache | None") -> Iterator[None]:
-    outer = current.cache
+def using_cache(cache: "ImageCache | None", work: Work | None = None) -> Iterator[None]:
+    outer = (current.cache, current.work)
     current.cache = cache
+    current.work = work
     try:
         yield
     finally:
-        current.cache = outer
+        current.cache, current.work = outer
+
+
+def count_record_images(sizes: Sequence[Size], shrinks: Sequence[int]) -> None:
+    work = current.work
+    if work is not None:
+        work.record_images += len(sizes)
+        pixels = [height * width // shrink**2 for (height, width), shrink in zip(sizes, shrinks, strict=True)]
+        work.record_bytes += 3 * sum(pixels)
 
 
 @contextmanager
@@ -126,6 +143,7 @@ def _after_fork() -> None:
     """A child that is forked during a fetch never reaches the end of it."""
     current.fetch = None
     current.cache = None
+    current.work = None
 
 
 if hasattr(os, "register_at_fork"):
