@@ -9,7 +9,7 @@ from lit_prefetch._core.batch_buffer import BatchBuffer
 from lit_prefetch._core.sample import Size
 
 # The most rows that a native reader takes in one call. Their files are in memory together.
-LONGEST_RUN = 32
+LONGEST_RUN = 64
 
 
 class ReadCost(Enum):

@@ -205,6 +205,20 @@ def test_a_resize_of_the_whole_image_is_kept_in_place_of_it(fusing, name):
     assert 60 * 80 * 3 < fusing.cache.used < 60 * 80 * 3 + 2000
 
 
+def test_of_a_resize_that_is_cropped_at_its_centre_only_the_centre_is_kept(fusing):
+    saved("a.jpg", size=(600, 800))
+    central = v1.Compose([v1.Resize(60), v1.CenterCrop(40)])
+    elsewhere = v1.Compose([v1.Resize(60), lambda image: image.crop((1, 2, 41, 42))])
+    wider = v1.Compose([v1.Resize(60), v1.CenterCrop((40, 50))])
+    used = []
+    for pipeline in (central, central, elsewhere, wider, central):
+        image = fetched(fusing, lambda pipeline=pipeline: pipeline(Image.open("a.jpg").convert("RGB")))
+        assert facts(image) == facts(pipeline(Image.open("a.jpg").convert("RGB")))
+        used.append(fusing.cache.used // 1000)
+    assert lookups(fusing) == (3, 2)
+    assert used == [4, 4, 19, 19, 19]  # 4,800 bytes for the centre, and 14,400 for all of the resize.
+
+
 def test_a_file_that_is_resized_to_random_sizes_is_kept_whole(fusing):
     saved("a.jpg", size=(300, 400))
     for side in range(50, 60):

@@ -1,7 +1,9 @@
 """An unchanged script under the callback: stock's batches and weights, bit for bit."""
 
 import os
+import re
 
+import numpy as np
 import pytest
 import timm.data
 import torch
@@ -98,6 +100,22 @@ def simclr(root):
     return folder_of(root, SimCLRTransform(64))
 
 
+class Albumented(Own):
+    """Some of its images are edited after they became floats."""
+
+    def __init__(self, root, edited):
+        import albumentations as a
+
+        super().__init__(root, a.Compose([a.Resize(64, 72), a.Normalize()]))
+        self.edited = edited
+
+    def __getitem__(self, index):
+        image = self.transform(image=np.array(Image.open(self.paths[index])))["image"]
+        if index in self.edited:
+            image[5, 7, 1] += 1
+        return torch.from_numpy(image).permute(2, 0, 1), 0
+
+
 WORKERS, KEPT = {"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}
 AUGMENTED = {"is_training": True, "auto_augment": "rand-m9", "re_prob": 1.0, "interpolation": "random"}
 # The dataset, DataLoader's options, the trainer's, and how the fused images must have travelled.
@@ -171,6 +189,15 @@ def test_batches_and_weights_are_stocks(folder, name, fused):
     assert fused() == expected
     changed = [key for key, value in vars(data).items() if value is not before[key]]
     assert loader.dataset is data and changed == {"swapped": ["transform"], "own_inline": ["calls"]}.get(name, [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("edited", "packed"), [((), ["24"]), ((0, 5), ["20"]), (range(12), [])])
+@pytest.mark.usefixtures("forked")
+def test_the_floats_of_albumentations_travel_as_bytes(folder, capsys, edited, packed):
+    loader = DataLoader(Albumented(folder, edited), 4, **WORKERS)
+    assert fit(loader, [PrefetchCallback()]) == fit(loader, [])
+    assert re.findall(r"(\d+) float images travelled as bytes", capsys.readouterr().out) == packed
 
 
 def timms_loader(root, **options):

@@ -1,6 +1,7 @@
 import json
 import time
 
+import numpy as np
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
@@ -52,17 +53,26 @@ def test_the_slowest_rank_and_the_gain():
     assert all(part in text for part in ("data-bound", "75%", "4.00x", "Rank 1", "buy disks"))
 
 
+def small(image):
+    return np.array(image.resize((8, 8)))
+
+
 @pytest.mark.parametrize(
     ("loader", "first_batch", "expected"),
     [
         (lambda _: DataLoader([0], num_workers=2), 0.9, "persistent_workers"),
         (lambda _: DataLoader([0], num_workers=1), 0, "from 1 to 2"),
-        (lambda root: Loader(ImageFolder(root, abs), num_workers=2), 0, "cache="),
-        (lambda root: Loader(ImageFolder(root, abs, "1GB"), num_workers=2), 0, "profile"),
+        (lambda root: Loader(ImageFolder(root, small), num_workers=2), 0, "cache="),
+        (lambda root: Loader(ImageFolder(root, small, "1GB"), num_workers=2), 0, "profile"),
         (lambda root: Loader(ImageFolder(root, CenterCrop(8)), num_workers=2), 0, "cache="),
     ],
 )
 def test_the_advice(folder, loader, first_batch, expected):
     stats = StageStats(steps=20, epochs=2, seconds=2, wait_seconds=1, first_batch_seconds=first_batch)
     loader = loader(folder)
-    assert expected in advice(stats, loader, cpus=2, overlaps=False, on_cache=cache_advice(stats, loader, []))
+    fusings = []
+    if isinstance(loader, Loader):
+        with loader:
+            list(loader)
+        fusings = loader._source.fusings
+    assert expected in advice(stats, loader, cpus=2, overlaps=False, on_cache=cache_advice(stats, loader, fusings))
