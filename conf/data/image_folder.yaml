@@ -7,7 +7,7 @@ _target_: lit_prefetch.app.data.image_folder
 root: null
 val_fraction: 0.1
 image_size: 224
-# Memory for decoded training images, such as 8GB.
+# Memory for decoded training images: auto, or a size such as 8GB.
 cache: null
 # For data behind a URL, such as s3://bucket/train: +data.storage_options.endpoint_url=...
 storage_options: {}

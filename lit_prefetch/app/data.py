@@ -50,13 +50,20 @@ def _sampler(config: Any) -> Any:
     return instantiate(config, _convert_="all", _partial_=not ours)
 
 
-def _datamodule(splits: Callable[[], tuple[Any, Any]], options: dict[str, Any], normalize: bool = True) -> Any:
-    """The built-in train and val splits, unless the config has a user's own train set."""
+def _datamodule(
+    splits: Callable[[], tuple[Any, Any]], options: dict[str, Any], cache: int | str | None, normalize: bool = True
+) -> Any:
+    """The built-in train and val splits, unless the config has a user's own train set.
+
+    ``splits`` gives ``cache`` to the built-in train set. For a user's own, the DataModule takes it.
+    """
     sampler = _sampler(options.pop("sampler", None))
     options = _build(options)
     configured = {name: options.pop(name, None) for name in _SPLITS}
     given = {name: split for name, split in configured.items() if split is not None}
-    if "train" not in given:
+    if "train" in given:
+        options["cache"] = cache
+    else:
         built = dict(zip(_SPLITS, splits(), strict=False))
         if normalize:
             stages = [name for name in _SPLITS if name not in given and (name == "train" or "val" not in given)]
@@ -124,7 +131,7 @@ def _folders(
 
 def demo(image_size: int = 32, cache: int | str | None = None, **options: Any) -> Any:
     crops = RandomResizedCrop(image_size, scale=(0.6, 1.0)), CenterCrop(image_size)
-    return _datamodule(lambda: _folders(str(shapes_folder()), 0, *crops, cache), options)
+    return _datamodule(lambda: _folders(str(shapes_folder()), 0, *crops, cache), options, cache)
 
 
 def image_folder(
@@ -137,7 +144,7 @@ def image_folder(
     crops = (RandomResizedCrop(image_size), CenterCrop(image_size))
     storage = _storage(options)
     return _datamodule(
-        lambda: _folders(str(_required("root", root, "FOLDER")), val_fraction, *crops, cache, **storage), options
+        lambda: _folders(str(_required("root", root, "FOLDER")), val_fraction, *crops, cache, **storage), options, cache
     )
 
 
@@ -179,7 +186,7 @@ def index_file(
             return {name: index(file, **training) for name, file in sources.items()}, val
         return index(_required("path", path, "FILE"), **training), val
 
-    datamodule = _datamodule(splits, options)
+    datamodule = _datamodule(splits, options, cache)
     if sources and not isinstance(datamodule.sampler, Mixture):
         raise ValueError("data.sources needs sampler=mixture, with a weight for each source")
     return datamodule
@@ -215,7 +222,7 @@ def _shards(
         same = {"classes": train.classes} if getattr(train, "classes", None) else {}
         return train, None if val_files is None else images(val_files, CenterCrop(image_size), **same)
 
-    return _datamodule(splits, options)
+    return _datamodule(splits, options, cache)
 
 
 def tar(*, image: str | None = None, label: str | None = "cls", **options: Any) -> Any:
@@ -249,7 +256,7 @@ def table(
         val = partial(images, val_table or table, CenterCrop(image_size), classes=train.classes)
         return (train, val()) if val_table else _divided(train, val, val_fraction)
 
-    return _datamodule(splits, options)
+    return _datamodule(splits, options, cache)
 
 
 def dali_tfrecord(
@@ -289,4 +296,4 @@ def dali_tfrecord(
             return train, None
         return train, loader(val_files, CenterCrop(image_size), batch_size=options.get("eval_batch_size") or batch_size)
 
-    return _datamodule(splits, options, normalize=False)
+    return _datamodule(splits, options, options.get("cache"), normalize=False)

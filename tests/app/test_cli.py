@@ -98,6 +98,14 @@ def test_a_users_module_dataset_and_sampler(cli):
     assert status is None and "step=2" in checkpoint_in(output)
 
 
+@pytest.mark.parametrize("data", ["demo", "image_folder", "table", "tar", "parquet", "index_file", "tfrecord"])
+def test_a_users_own_dataset_gets_the_cache(data):
+    own = ["data.train._target_=tests.helpers.Numbers", "+data.train.size=12"]
+    with initialize_config_module("lit_prefetch.conf", version_base="1.3"):
+        config = compose("config", [f"data={data}", "data.cache=10MB", *own])
+    assert instantiate(config.data)._prefetch_cache.budget == 10_000_000
+
+
 @pytest.mark.parametrize("with_val", [True, False])
 def test_train_and_val_folders_or_a_fraction(tmp_path, with_val):
     write_folder(tmp_path / "root/train")
