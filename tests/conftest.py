@@ -3,6 +3,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 from lightning_utilities.core.inheritance import get_all_subclasses
 from torch.utils.data import BatchSampler, DataLoader
 
-from tests.helpers import write_folder
+from tests.helpers import ROOT, write_folder
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Otherwise importing it asks the internet for a newer version.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -76,3 +77,12 @@ def real_data():
 @pytest.fixture
 def folder(tmp_path):
     return write_folder(tmp_path / "photos")
+
+
+@pytest.fixture(params=["10.3.0", "11.3.0"])
+def older_pillow(request):
+    """A version of Pillow, and the environment in which a new process imports it."""
+    folder = Path(sys.prefix, f"pillow-{request.param}")
+    if not folder.is_dir():
+        pytest.skip(f"`make test` installs Pillow {request.param} beside the tests")
+    return request.param, {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}

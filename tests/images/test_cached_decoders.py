@@ -17,7 +17,7 @@ from torchvision import transforms as v1
 from lit_prefetch.images._fusing.loader_fusing import Fusing
 from lit_prefetch.images._kernel import choice
 from lit_prefetch.images.cache import ImageCache
-from tests.helpers import ROOT, encode, picture, run
+from tests.helpers import encode, picture, run
 from tests.images import chains, every_format
 from tests.images.test_fuse import facts
 
@@ -60,12 +60,9 @@ def test_random_chains_of_calls():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", ["10.3.0", "11.3.0"])
-def test_an_older_pillow(version):
-    folder = Path(sys.prefix, f"pillow-{version}")
-    if not folder.is_dir():
-        pytest.skip(f"`make test` installs Pillow {version} beside the tests")
-    text = run("-m", "tests.images.every_format", 600, env={"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}).stdout
+def test_an_older_pillow(older_pillow):
+    version, env = older_pillow
+    text = run("-m", "tests.images.every_format", 600, env=env).stdout
     assert f"Pillow {version} agrees" in text
     assert "'PNG RGB'" not in text
 

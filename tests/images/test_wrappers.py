@@ -5,7 +5,6 @@ import io
 import os
 import pickle
 import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -62,12 +61,9 @@ def test_random_chains_of_calls(unchecked, monkeypatch, path, seed):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", ["10.3.0", "11.3.0"])
-def test_random_chains_on_an_older_pillow(version):
-    folder = Path(sys.prefix, f"pillow-{version}")
-    if not folder.is_dir():
-        pytest.skip(f"`make test` installs Pillow {version} beside the tests")
-    text = run("-m", "tests.images.chains", 1200, 20_000, env={"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}).stdout
+def test_random_chains_on_an_older_pillow(older_pillow):
+    version, env = older_pillow
+    text = run("-m", "tests.images.chains", 1200, 20_000, env=env).stdout
     assert f"Pillow {version} and the native kernel" in text
     assert all(repr(operation.value) in text for operation in PILLOW_OPERATIONS)
 
