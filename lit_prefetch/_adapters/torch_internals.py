@@ -1,12 +1,15 @@
 """Every use of a private part of torch, and a check at import that those parts are still there."""
 
+import inspect
+import itertools
 import math
 import operator
 import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 from types import FrameType, ModuleType
 from typing import Any
@@ -26,10 +29,13 @@ _NEEDED = (
     "utils.data._utils.collate.collate utils.data._utils.collate.collate_tensor_fn "
     "utils.data._utils.collate.default_collate_fn_map utils.data._utils.signal_handling._remove_worker_pids "
     "utils.data._utils.fetch._MapDatasetFetcher.fetch utils.data._utils.fetch._IterableDatasetFetcher.fetch "
+    "utils.data.DataLoader._get_iterator utils.data.DataLoader._index_sampler utils.data._utils.worker._worker_loop "
     "UntypedStorage._new_shared UntypedStorage._get_shared_fd "
     f"{_ITERATOR}._shutdown_workers {_ITERATOR}._next_data"
 )
 _ITERATOR_FIELDS = "_data_queue _persistent_workers _worker_pids_set _workers _workers_done_event _workers_status"
+# The bytes at the start of a CPU generator's state that hold `torch.initial_seed()`.
+_SEED_BYTES = 8
 
 
 def check() -> None:
@@ -93,11 +99,26 @@ def fetcher_of(iterator: Any) -> object:
     return iterator._dataset_fetcher
 
 
-def wrap_worker_loop(process: Any, wrap: Callable[[Callable[..., None]], object]) -> None:
-    """If this process, which has not started, is a DataLoader's worker, make it run ``wrap`` of its loop."""
+def wrap_worker_loop(process: Any, wrappers: Iterable[Callable[[Callable[..., None]], object]]) -> None:
+    """If this process, which has not started, is a DataLoader's worker, wrap its loop in each of ``wrappers``."""
     target = getattr(process, "_target", None)
     if getattr(target, "__name__", None) == _WORKER_LOOP:
-        process._target = wrap(process._target)
+        for wrap in wrappers:
+            process._target = wrap(process._target)
+
+
+class WorkerArguments:
+    """The arguments that a DataLoader gives to the loop of a worker."""
+
+    def __init__(self, arguments: tuple[object, ...]) -> None:
+        self._named = inspect.signature(_utils.worker._worker_loop).bind(*arguments).arguments
+        self.id: int = self._named["worker_id"]
+        self.collate_fn = self._named["collate_fn"]
+        self.tasks = self._named["index_queue"]
+        self.replies = self._named["data_queue"]
+
+    def with_queues(self, both: object) -> list[object]:
+        return list({**self._named, "index_queue": both, "data_queue": both}.values())
 
 
 def is_called_by_worker_loop(frame: FrameType | None) -> bool:
@@ -130,6 +151,13 @@ def route_seeding(generator: object) -> None:
     """Choose what ``torch.manual_seed`` and ``torch.set_rng_state`` act on."""
     torch.random.__class__ = ModuleType if generator is torch.default_generator else _RandomModule
     vars(torch.random)["default_generator"] = generator
+
+
+def jump_generator(seed: int) -> None:
+    """Move torch's CPU generator to the numbers of another seed, and leave ``torch.initial_seed()`` as it is."""
+    state = torch.Generator("cpu").manual_seed(seed).get_state()
+    state[:_SEED_BYTES] = torch.get_rng_state()[:_SEED_BYTES]
+    torch.set_rng_state(state)
 
 
 def job_store() -> Any:
@@ -165,6 +193,55 @@ def persistent_iterator(loader: DataLoader[Any], *, detach: bool = False) -> Ite
     return iterator
 
 
+def iterates_as_data_loader(loader: object) -> bool:
+    """Whether this is a DataLoader, or a subclass that leaves the iterator to it."""
+    kind = type(loader)
+    return all(getattr(kind, name, None) is getattr(DataLoader, name) for name in ("__iter__", "_get_iterator"))
+
+
+def keeps_workers(loader: Any) -> bool:
+    return iterates_as_data_loader(loader) and bool(loader.persistent_workers and loader.num_workers)
+
+
+def has_kept_workers(loader: Any) -> bool:
+    """Whether the next ``iter`` reuses running workers, and so draws no seed for them."""
+    return keeps_workers(loader) and loader._iterator is not None
+
+
+def end_kept_workers(loader: Any) -> None:
+    if has_kept_workers(loader):
+        WorkerIterator(persistent_iterator(loader, detach=True)).shut_down()
+
+
+def index_sampler(loader: DataLoader[Any]) -> object:
+    """Return the batch sampler, or without batching the sampler."""
+    return loader._index_sampler
+
+
+@contextmanager
+def index_sampler_replaced(loader: DataLoader[Any], replacement: object) -> Iterator[None]:
+    """A pass that begins inside takes its indices from ``replacement``."""
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    original = vars(loader)[name]
+
+    def use(sampler: Any) -> None:
+        vars(loader)[name] = sampler
+        if loader._iterator is not None:
+            loader._iterator._index_sampler = sampler
+
+    use(replacement)
+    try:
+        yield
+    finally:
+        use(original)
+
+
+def draw_first_indices(iterator: Any) -> None:
+    """Make the sampler of a DataLoader's iterator draw its first batch now, if it has not yet."""
+    first = list(itertools.islice(iterator._sampler_iter, 1))
+    iterator._sampler_iter = itertools.chain(first, iterator._sampler_iter)
+
+
 class WorkerIterator:
     """Access to the private parts of a DataLoader's multi-process iterator."""
 
@@ -178,6 +255,11 @@ class WorkerIterator:
     def needed_workers(self) -> list[BaseProcess]:
         pairs = zip(self._inner._workers, self._inner._workers_status, strict=True)
         return [worker for worker, needed in pairs if needed or self._inner._persistent_workers]
+
+    @property
+    def tasks_left(self) -> int:
+        """How many tasks were sent whose batches have not been returned."""
+        return int(self._inner._send_idx - self._inner._rcvd_idx)
 
     @property
     def results(self) -> Any:

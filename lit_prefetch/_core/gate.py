@@ -9,6 +9,7 @@ import logging  # noqa: F401  Fork hooks run newest first, and ours must run bef
 import os
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,7 +27,7 @@ class _Gate:
         self._pausing: list[int] = []
 
     def after_fork(self) -> None:
-        if self._pausing.count(threading.get_ident()) > 1:  # Forked inside paused(), as loaders' workers are.
+        if self._pausing.count(threading.get_ident()) > 1:  # Forked inside forking(), as loaders' workers are.
             # Collecting the parent's garbage would run destructors that wait for the parent's threads.
             gc.freeze()
         self.reset()
@@ -44,7 +45,8 @@ class _Gate:
             if self._pausing:
                 self._changed.notify_all()
 
-    def pause(self) -> None:
+    def pause(self) -> bool:
+        """Return whether every other loading thread has finished its item."""
         me = threading.get_ident()
         with self._changed:
             self._pausing.append(me)
@@ -52,10 +54,10 @@ class _Gate:
             while True:
                 starts = [since for thread, since in self._working.items() if thread not in self._pausing]
                 if not starts:
-                    break
+                    return True
                 left = max(starts) + _PATIENCE - time.monotonic()
                 if left <= 0:
-                    break
+                    return False
                 self._changed.wait(left)
 
     def resume(self) -> None:
@@ -93,7 +95,26 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def paused() -> Iterator[None]:
-    """Let every loading thread finish its item, and hold them all until the block ends."""
+    """Let every loading thread finish its item, and hold them all until the block ends.
+
+    An item that takes over five seconds may never come. The block then begins without it, with a warning.
+    """
+    try:
+        if not working.pause():
+            warnings.warn(
+                f"lit_prefetch could not pause a loading thread: its batch has taken over {_PATIENCE:g} s, and goes "
+                "on loading during the pause. With depth=0 no thread loads.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        yield
+    finally:
+        working.resume()
+
+
+@contextmanager
+def forking() -> Iterator[None]:
+    """As ``paused``, without its warning: a thread that is blocked on I/O holds no lock that a worker needs."""
     try:
         working.pause()
         yield

@@ -14,6 +14,7 @@ from lit_prefetch._core.producer import Producer
 from lit_prefetch._core.trace import Trace
 from lit_prefetch._core.transfer import Sent, Transfer
 from lit_prefetch._sources.item import Item
+from lit_prefetch._sources.turns import Turns
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,11 @@ class Pipeline(Iterator[Item]):
     Until ``start``, each batch is loaded by whoever asks for it. The threads read at most ``budget`` batches.
     """
 
-    def __init__(self, items: Iterator[Item], options: PipelineOptions, budget: float = math.inf) -> None:
+    def __init__(
+        self, items: Iterator[Item], options: PipelineOptions, budget: float = math.inf, turns: Turns | None = None
+    ) -> None:
+        # If there are any, they limit the threads too.
+        self.turns = turns
         depths = options.depths
         transfer = options.transfer
         device = None if transfer is None else transfer.device

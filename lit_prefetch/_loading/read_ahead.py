@@ -39,15 +39,22 @@ class ReadAhead(Iterator[Item]):
             pipeline = reader.open(self._request, self._budget - self.taken)
             self._use(pipeline)
         queue_fill = pipeline.fill
+        turns = pipeline.turns
+        if turns is not None:
+            turns.await_batch()
         try:
             item = next(pipeline)
         except StopIteration:
+            if turns is not None:
+                turns.hand_over()
             reader.source.deliver(None)
             release_wrappers(reader.source)
             raise
         if not self.taken:
             reader.refresh_capabilities()
         self.taken += 1
+        if turns is not None and (turns.hand_over() or self.taken == 1):
+            pipeline.allow(min(turns.allowed, self._budget - self.taken))
         if reader.capabilities.needs_inline:
             pipeline.set_inline(True)
         elif not reader.capabilities.reads_ahead:

@@ -43,11 +43,13 @@ class Reader:
         self._passes.add(new)
 
     def open(self, request: PassRequest, budget: float = math.inf) -> Pipeline:
-        """Return a pipeline for the pass. Its threads read at most ``budget`` batches."""
+        """Return a pipeline for the pass. Its threads read at most ``budget`` batches, or with turns none yet."""
         if self.shared_pipeline is not None:
-            self.shared_pipeline.allow(budget)
+            self.shared_pipeline.allow(budget if self.shared_pipeline.turns is None else 0)
             return self.shared_pipeline
-        pipeline = Pipeline(self.source.open(request), self.options, budget)
+        turns = self.source.new_turns(request)
+        items = self.source.open(request._replace(turns=turns))
+        pipeline = Pipeline(items, self.options, budget if turns is None else 0, turns)
         self._latest_host = weakref.ref(pipeline.host)
         if self.capabilities.one_shot:
             self.shared_pipeline = pipeline

@@ -10,6 +10,7 @@ import torch
 from lit_prefetch._sources.item import Cursor, Item
 from lit_prefetch._sources.own_iterator import OwnIterator
 from lit_prefetch._sources.resume import Resumable
+from lit_prefetch._sources.turns import TurnRules, Turns
 from lit_prefetch.images._fusing.loader_fusing import Fusing
 from lit_prefetch.images.cache import ImageCache
 
@@ -72,6 +73,9 @@ class PassRequest(NamedTuple):
     # The rest is for a source that reads through its loader's own iterator.
     iterator: OwnIterator | None = None
     rank: int = 0
+    turn_rules: TurnRules = TurnRules()
+    # From the source's `new_turns`.
+    turns: Turns | None = None
     # Makes the pass a function of this seed and the cursor, and not of torch's generator.
     seed: int | None = None
 
@@ -117,6 +121,10 @@ class BatchSource(ABC):
 
     def own_iterator(self, stays_packed: bool) -> OwnIterator | None:
         """Return a new ``iter(loader)`` for one pass to read through, if the source works that way."""
+        return None
+
+    def new_turns(self, request: PassRequest) -> Turns | None:
+        """Return what keeps a pass's draws in order, if the source draws from the process's generators."""
         return None
 
     def cache_key(self, transform: object) -> object:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from lit_prefetch._sources.replaying.recording import Recording
+
 
 class OwnIterator:
     """``iter(loader)``, called once, when it is first needed.
@@ -10,11 +12,13 @@ class OwnIterator:
     The moment matters: ``iter`` draws from torch's generator, and reads the loader's epoch and state.
     """
 
-    def __init__(self, start: Callable[[], Iterator[Any]]) -> None:
+    def __init__(self, start: Callable[[], tuple[Iterator[Any], Recording | None]]) -> None:
         self._start = start
         self._iterator: Iterator[Any] | None = None
+        # Set with the iterator, if the pass can be resumed by replaying it.
+        self.recording: Recording | None = None
 
     def get(self) -> Iterator[Any]:
         if self._iterator is None:
-            self._iterator = self._start()
+            self._iterator, self.recording = self._start()
         return self._iterator

@@ -75,13 +75,18 @@ class UserLoaderFusing:
         # In any other class, a user's code may stand between the workers and the reader.
         stays_packed = stays_packed and self.fusing.enabled and type(self._loader) is DataLoader
         # Pause the loading threads once for all the workers that may be forked, and not once for each.
-        pause = gate.paused() if getattr(self._loader, "num_workers", 0) else nullcontext()
+        pause = gate.forking() if getattr(self._loader, "num_workers", 0) else nullcontext()
         with pause, self.starting_workers(stays_packed):
             iterator: Iterator[Any] = iter(self._loader)
         if stays_packed and torch_internals.WorkerIterator.is_one(iterator):
             # Persistent workers serve whoever iterates the loader, in this run and after it.
             torch_internals.WorkerIterator(iterator).map_batches(_expand_for_other_readers)
         return iterator
+
+    def start_idle_workers(self, stays_packed: bool) -> None:
+        """Start a DataLoader's persistent workers, and leave its sampler alone."""
+        with torch_internals.index_sampler_replaced(self._loader, []):
+            self.start(stays_packed)
 
     def reader(self, iterator: Iterator[Any], stays_packed: bool) -> Callable[[], Any]:
         """Return the function that takes the next batch."""

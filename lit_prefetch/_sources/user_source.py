@@ -4,17 +4,18 @@ import copy
 import inspect
 import itertools
 import time
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils import data
 
-from lit_prefetch._adapters import dali_internals
+from lit_prefetch._adapters import dali_internals, torch_internals
 from lit_prefetch._adapters.torch_internals import WorkerIterator
 from lit_prefetch._core.errors import describe
+from lit_prefetch._core.generators import Generators
 from lit_prefetch._core.keys import derive, digest, key_at
 from lit_prefetch._core.private_rng import PrivateRandom
 from lit_prefetch._core.producer import explain_if_read_ahead
@@ -29,11 +30,20 @@ from lit_prefetch._sources.base import (
 )
 from lit_prefetch._sources.item import Item
 from lit_prefetch._sources.own_iterator import OwnIterator
+from lit_prefetch._sources.replaying.recording import Recording
+from lit_prefetch._sources.replaying.replay import Replay, Subject
+from lit_prefetch._sources.turns import Habits, Turns
 from lit_prefetch._sources.user_fusing import UserLoaderFusing, data_loaders
 from lit_prefetch._sources.user_resume import UserLoaderResume
 from lit_prefetch._workers import liveness
 
-_SAMPLERS_THAT_DRAW_ONCE = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
+_SAMPLERS_THAT_DRAW_ONCE = (
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.DistributedSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+)
 
 
 def _is_one_shot(loader: object) -> bool:
@@ -63,13 +73,19 @@ def _user_code(loader: object) -> tuple[object, ...]:
     return () if loader.num_workers else (loader.dataset, loader.collate_fn, loader.sampler, loader.batch_sampler)
 
 
-def _draws_nothing(loader: object) -> bool:
-    """Whether, after its first batch, the loader is known to leave torch's generator alone."""
-    if type(loader) is not data.DataLoader:
-        return type(loader) in (list, tuple, range)
-    batch_sampler = loader.batch_sampler
-    if type(batch_sampler) is not data.BatchSampler or type(batch_sampler.sampler) not in _SAMPLERS_THAT_DRAW_ONCE:
+def _shuffles_once(loader: Any) -> bool:
+    """Whether this is a DataLoader whose sampler draws from the process's generators only for its first batch."""
+    if not torch_internals.iterates_as_data_loader(loader):
         return False
+    sampler = torch_internals.index_sampler(loader)
+    inner = sampler.sampler if type(sampler) is data.BatchSampler else sampler
+    return isinstance(loader.dataset, data.IterableDataset) or type(inner) in _SAMPLERS_THAT_DRAW_ONCE
+
+
+def _draws_nothing(loader: Any) -> bool:
+    """Whether, after its first batch, the loader is known to leave the process's generators alone."""
+    if not _shuffles_once(loader):
+        return type(loader) in (list, tuple, range)
     only_stacks_tensors = type(loader.dataset) is data.TensorDataset and loader.collate_fn is data.default_collate
     return only_stacks_tensors or loader.num_workers > 0
 
@@ -87,6 +103,9 @@ class UserSource(BatchSource):
         self.fusings = () if self._reads_ahead else (self._fusing.fusing,)
         self._resume = UserLoaderResume(loader, self._fusing)
         self._passes = 0
+        self._habits = Habits(self.name)
+        self._device: torch.device | None = None
+        self._replay: Replay | None = None
 
     def capabilities(self) -> Capabilities:
         loader = self._loader
@@ -102,7 +121,18 @@ class UserSource(BatchSource):
             user_code=_user_code(loader),
         )
 
+    def record_with(self, replay: Replay, stays_packed: bool) -> None:
+        """Make a loader without a state of its own resumable."""
+        replay.attach(Subject(self._loader, self._fusing, stays_packed, self._habits, self._one_shot))
+        self._replay = replay
+
+    def start_kept_workers(self, stays_packed: bool) -> None:
+        """Start the loader's persistent workers, if it has any that are not running. This draws their seed."""
+        if torch_internals.keeps_workers(self._loader) and not torch_internals.has_kept_workers(self._loader):
+            self._fusing.start_idle_workers(stays_packed)
+
     def bind(self, binding: Binding) -> None:
+        self._device = binding.device or self._device
         if binding.fuse is not None:
             self._fusing.fusing.enabled = binding.fuse
             self._fusing.fusing.cache = binding.cache
@@ -113,17 +143,34 @@ class UserSource(BatchSource):
     def own_iterator(self, stays_packed: bool) -> OwnIterator:
         return OwnIterator(partial(self._start_iterator, stays_packed))
 
+    def new_turns(self, request: PassRequest) -> Turns | None:
+        rules = request.turn_rules
+        if request.inline:
+            return None
+        if _draws_nothing(self._loader):
+            # It may still share a generator of its own with a validation loader.
+            return Turns(self._habits, rules, Generators({})) if rules.exact else None
+        return Turns(self._habits, rules, Generators.of_process(self._device if rules.exact else None))
+
     def open(self, request: PassRequest) -> Iterator[Item]:
         own_iterator = request.iterator or self.own_iterator(stays_packed=False)
-        if request.seed is None:
-            self._passes += 1
-            return self._items(own_iterator.get(), request)
-        self._resume.set_epoch(request.cursor.epoch)
-        with PrivateRandom(derive(request.seed, "iter")):
-            return self._items(own_iterator.get(), request)
+        if request.seed is not None:
+            self._resume.set_epoch(request.cursor.epoch)
+            with PrivateRandom(derive(request.seed, "iter")):
+                return self._seeded_items(own_iterator.get(), request, request.seed)
+        self._passes += 1
+        iterator = own_iterator.get()
+        if self._replay is not None and own_iterator.recording is not None:
+            self._replay.follow(own_iterator.recording)
+        return self._items(iterator, request, own_iterator.recording)
 
     def deliver(self, item: Item | None) -> None:
-        self._resume.delivered = None if item is None else item.state
+        if self._replay is None:
+            self._resume.delivered = None if item is None else item.state
+        elif item is None:
+            self._replay.has_ended = True
+        else:
+            self._replay.deliver(item.state)
 
     def resumable(self) -> UserLoaderResume:
         return self._resume
@@ -131,54 +178,83 @@ class UserSource(BatchSource):
     def close(self) -> None:
         release_wrappers(self)
 
-    def _start_iterator(self, stays_packed: bool) -> Iterator[Any]:
+    def _start_iterator(self, stays_packed: bool) -> tuple[Iterator[Any], Recording | None]:
+        if self._replay is not None:
+            return self._replay.start()
         if not self._one_shot:
             self._resume.delivered = None
-        return self._fusing.start(stays_packed)
+        return self._fusing.start(stays_packed), None
 
-    def _items(self, iterator: Iterator[Any], request: PassRequest) -> Iterator[Item]:
-        """Without a seed in ``request``, the first batch must be taken while the training thread waits.
+    def _seeded_items(self, iterator: Iterator[Any], request: PassRequest, seed: int) -> Iterator[Item]:
+        """Such a pass is a function of the seed. It reaches its cursor by reading the batches before it again."""
+        private = PrivateRandom(seed)
+        read = partial(self._read, self._fusing.reader(iterator, request.stays_packed), saves_state=False)
 
-        That batch draws from torch's own generator, so a shuffle gets the seed that it always would. Later batches
-        draw from a private one, which is seeded from the state of torch's without a draw.
-        """
+        def read_privately() -> Item | None:
+            with private:
+                return read()
+
+        items = self._numbered(iterator, read_privately, seed, request.limit)
+        with closing(items):
+            yield from itertools.islice(items, request.cursor.step, None)
+
+    def _items(self, iterator: Iterator[Any], request: PassRequest, recording: Recording | None) -> Iterator[Item]:
+        """The first batch must be taken while the training thread waits, so that a shuffle gets stock's seed."""
         loader = self._loader
-        is_seeded = request.seed is not None
-        key = request.seed
-        if key is None:
-            key = derive(digest(torch.get_rng_state().numpy()), self._passes, request.rank)
-        needs_private = is_seeded or not (request.inline or _draws_nothing(loader))
-        private = PrivateRandom(key) if needs_private else nullcontext()
-        saves_states = is_stateful(loader) and request.training and not is_seeded
+        key = derive(digest(torch.get_rng_state().numpy()), self._passes, request.rank)
+        next_batch = self._fusing.reader(iterator, request.stays_packed)
+        if recording is None:
+            read = partial(self._read, next_batch, saves_state=is_stateful(loader) and request.training)
+        else:
+            key = derive(recording.point.start.key, request.rank)
+            last_batch = None if request.limit is None else recording.begun + request.limit
+            read = partial(self._read_recorded, next_batch, recording, iterator, last_batch)
+        turns = request.turns
+        if turns is not None:
+            turns.key = key
+            read = partial(turns.read, read)
+            if _shuffles_once(loader) and not loader.num_workers:
+                torch_internals.draw_first_indices(iterator)
+                turns.first_batch_may_shuffle = False
+        yield from self._numbered(iterator, read, key, request.limit, 0 if recording is None else recording.begun)
+
+    def _numbered(
+        self, iterator: Iterator[Any], read: Callable[[], Item | None], key: int, limit: int | None, first: int = 0
+    ) -> Generator[Item, None, None]:
+        """Give each item its seed, and clean up after the pass."""
         is_resumed = self._resume.is_resuming
         self._resume.is_resuming = False
         liveness.watch(iterator)
-        next_batch = self._fusing.reader(iterator, request.stays_packed)
         has_failed = False
         batches_read = 0
         try:
-            for number in itertools.count():
-                with private if number or is_seeded else nullcontext():
-                    item = self._read(next_batch, saves_states)
-                if item is None:
-                    return
+            while (item := read()) is not None:
                 if item.error is not None:
                     has_failed = True
                     if WorkerIterator.is_one(iterator) and liveness.death(iterator):
                         item.raise_error()  # The pass cannot go on without that worker.
-                item.seed = key_at(key, number)
+                item.seed = key_at(key, first + batches_read)
                 batches_read += 1
-                # A seeded pass reaches its cursor by reading the batches before it again.
-                if not is_seeded or number >= request.cursor.step:
-                    yield item
+                yield item
                 del item
         finally:
             # Torch's error holds its iterator in a cycle, and so the workers, until a slow collection.
-            if has_failed and WorkerIterator.is_one(iterator) and not getattr(loader, "persistent_workers", True):
+            keeps_workers = getattr(self._loader, "persistent_workers", True)
+            if has_failed and WorkerIterator.is_one(iterator) and not keeps_workers:
                 WorkerIterator(iterator).shut_down()
             # Lightning stops at the length, where such a loader has not yet noted that its resumed pass is over.
-            if is_resumed and batches_read == request.limit and inspect.isgenerator(iterator):
+            if is_resumed and batches_read == limit and inspect.isgenerator(iterator):
                 next(iterator, None)
+
+    def _read_recorded(
+        self, next_batch: Callable[[], Any], recording: Recording, iterator: Iterator[Any], last_batch: int | None
+    ) -> Item | None:
+        item = self._read(partial(recording.read, next_batch), saves_state=False)
+        if item is not None:
+            item.state = recording.point
+            if recording.begun == last_batch and torch_internals.keeps_workers(self._loader):
+                recording.finish_tasks(iterator)
+        return item
 
     def _read(self, next_batch: Callable[[], Any], saves_state: bool) -> Item | None:
         """Return the next batch or its error, or ``None`` at the end."""

@@ -1,12 +1,13 @@
-"""Carry fusing into the workers of a user's loader, and leave the loader and its dataset as they are."""
+"""Carry our code into the workers of a user's loader, and leave the loader and its dataset as they are."""
 
 import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import default_collate
 
@@ -15,16 +16,14 @@ from lit_prefetch._core.patching import Patch, SharedPatches
 from lit_prefetch.images._fusing.loader_fusing import Fusing
 from lit_prefetch.images._fusing.packing import Packer, collate_packed
 
-
-class _Settings(NamedTuple):
-    fusing: Fusing
-    stays_packed: bool
+WorkerLoop = Callable[..., None]
+# It returns what a worker runs in place of its loop, which must pickle.
+WrapLoop = Callable[[WorkerLoop], WorkerLoop]
 
 
 class _Starting(threading.local):
-    """For the workers that this thread starts."""
-
-    settings: _Settings | None = None
+    # For the workers that this thread starts.
+    wrappers: tuple[WrapLoop, ...] = ()
 
 
 _starting = _Starting()
@@ -51,10 +50,10 @@ def _fusing_fetch(original: Callable[..., Any], fusing: Fusing, stays_packed: bo
     return fetch
 
 
-def _run_worker(loop: Callable[..., None], settings: _Settings, *args: object, **kwargs: object) -> None:
-    fusing = settings.fusing.for_worker()
+def _run_fusing(loop: WorkerLoop, fusing: Fusing, stays_packed: bool, *args: object, **kwargs: object) -> None:
+    fusing = fusing.for_worker()
     for kind in torch_internals.FETCHERS:
-        kind.fetch = _fusing_fetch(kind.fetch, fusing, settings.stays_packed)
+        kind.fetch = _fusing_fetch(kind.fetch, fusing, stays_packed)
     loop(*args, **kwargs)
 
 
@@ -64,14 +63,13 @@ def _start_patch() -> list[Patch]:
 
     @functools.wraps(original)
     def start(process: BaseProcess) -> None:
-        settings = _starting.settings
-        _starting.settings = None
+        wrappers = _starting.wrappers
+        _starting.wrappers = ()
         try:
-            if settings is not None:
-                torch_internals.wrap_worker_loop(process, lambda loop: functools.partial(_run_worker, loop, settings))
+            torch_internals.wrap_worker_loop(process, wrappers)
             original(process)
         finally:
-            _starting.settings = settings
+            _starting.wrappers = wrappers
 
     return [Patch(BaseProcess, "start", start)]
 
@@ -80,13 +78,31 @@ _patches = SharedPatches(_start_patch)
 
 
 @contextmanager
-def starting_workers(fusing: Fusing, stays_packed: bool = False) -> Iterator[None]:
-    """Any DataLoader worker that this thread starts inside uses ``fusing``. See ``Packer`` for ``stays_packed``."""
-    outer = _starting.settings
-    _patches.acquire()
-    _starting.settings = _Settings(fusing, stays_packed)
+def _using(wrappers: tuple[WrapLoop, ...]) -> Iterator[None]:
+    outer = _starting.wrappers
+    _starting.wrappers = wrappers
     try:
-        yield
+        with _patches.applied():
+            yield
     finally:
-        _starting.settings = outer
-        _patches.release()
+        _starting.wrappers = outer
+
+
+def wrapping_workers(wrap: WrapLoop) -> AbstractContextManager[None]:
+    """Any DataLoader worker that this thread starts inside runs ``wrap`` of its loop."""
+    return _using((*_starting.wrappers, wrap))
+
+
+@dataclass(frozen=True)
+class _Fuse:
+    fusing: Fusing
+    stays_packed: bool
+
+    def __call__(self, loop: WorkerLoop) -> WorkerLoop:
+        return functools.partial(_run_fusing, loop, self.fusing, self.stays_packed)
+
+
+def starting_workers(fusing: Fusing, stays_packed: bool = False) -> AbstractContextManager[None]:
+    """Any DataLoader worker that this thread starts inside uses ``fusing``. See ``Packer`` for ``stays_packed``."""
+    others = (wrap for wrap in _starting.wrappers if not isinstance(wrap, _Fuse))
+    return _using((*others, _Fuse(fusing, stays_packed)))

@@ -182,7 +182,7 @@ class ProcessWorkers:
             issued = itertools.count()
             sampler.tasks = (task for task, _ in zip(tasks, issued, strict=False))
             # New workers are forked, so other loading threads must pause. Old ones only make us wait.
-            with gate.paused() if persistent_iterator(loader) is None else gate.waiting():
+            with gate.forking() if persistent_iterator(loader) is None else gate.waiting():
                 results = _start_iterator(loader)
                 WorkerIterator(results).silence_sigchld()
                 liveness.watch(results, _Died)

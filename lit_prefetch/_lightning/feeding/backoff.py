@@ -114,7 +114,8 @@ class BackOffToInline(Iterator[Item]):
         backoff = self._backoff
         pipeline = self._read_ahead.pipeline
         if pipeline is not None:
-            if self._meter.was_interrupted():
+            is_held = pipeline.turns is not None and not pipeline.turns.allowed
+            if self._meter.was_interrupted() or is_held:
                 backoff.interrupt()
             backoff.step(pipeline.queued)
             self._read_ahead.set_inline(backoff.inline)

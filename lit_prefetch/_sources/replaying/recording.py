@@ -1,0 +1,167 @@
+"""One pass over a user's loader, with all that it takes to go on from any of its batches."""
+
+import zlib
+from collections.abc import Callable, Iterator, Sized
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple, cast
+
+from lit_prefetch._adapters import torch_internals
+from lit_prefetch._core.generators import Generators, States
+from lit_prefetch._sources.replaying.draw_log import DrawLog, Draws
+from lit_prefetch._sources.replaying.sampler_memory import Memory
+from lit_prefetch._sources.replaying.worker_states import EmptyTask, StatesByWorker, WorkerStates
+
+_END = object()
+
+
+class PassStart(NamedTuple):
+    """How things stood just before ``iter(loader)``."""
+
+    generators: States
+    memory: Memory
+    # Whether the pass was served by the persistent workers of an earlier one.
+    reuses_workers: bool
+    # Seeds the device transform. It differs from pass to pass.
+    key: int
+
+
+class Order(NamedTuple):
+    """Checksums of a sampler's batches, to notice another order."""
+
+    of_all: int = 0
+    of_last: int = 0
+
+    def after(self, indices: object) -> "Order":
+        text = repr(indices).encode()
+        return Order(zlib.crc32(text, self.of_all), zlib.crc32(text))
+
+
+class Point(NamedTuple):
+    """The point after some batches of a pass."""
+
+    start: PassStart
+    batches: int
+    draws: Draws
+    order: Order
+    workers: StatesByWorker
+    # All generators before the last of the batches was read, and the loader's own ones after it.
+    before_last: States
+    own_generators: States
+
+
+class Recording:
+    """A sampler's batches can be skipped without loading them. Any other pass is read again up to its point."""
+
+    def __init__(self, start: PassStart, process: Generators, own: Generators, earlier: Draws) -> None:
+        self.own_generators = own
+        self.point = Point(start, 0, earlier, Order(), {}, {}, {})
+        # How many batches have begun to be read.
+        self.begun = 0
+        # The states to read the next batch with, if the interrupted run had already taken that batch.
+        self.next_read_from: States | None = None
+        self._generators = process | own
+        self._log = DrawLog(self._generators, earlier)
+        self._workers: WorkerStates | None = None
+        self._has_sampler = False
+        # By the number of batches that the sampler had given, until the last of them is loaded.
+        self._orders: dict[int, Order] = {}
+        # A task's number less its batch's.
+        self._task_offset = 0
+        self._sends_tasks = True
+        self._batches: Iterator[object] = iter(())
+        self._order = Order()
+        self._drawn = 0
+        self._skipped = 0
+
+    def tap(self, sampler: Any, skipped: int, empty_tasks: int) -> "_Tap":
+        """Return what stands for the index sampler. It begins with the empty tasks, and then the batch ``skipped``."""
+        self._has_sampler = True
+        self._skipped = skipped
+        self._task_offset = empty_tasks - skipped
+        return _Tap(sampler, partial(self._watch, empty_tasks))
+
+    def _watch(self, empty_tasks: int, batches: Iterator[object]) -> Iterator[object]:
+        self._batches = batches
+        return self._tasks(empty_tasks)
+
+    def _tasks(self, empty_tasks: int) -> Iterator[object]:
+        self.skip_batches()
+        for _ in range(empty_tasks):
+            yield EmptyTask()
+        while self._sends_tasks and (indices := self._draw_batch()) is not _END:
+            yield indices
+
+    def skip_batches(self) -> None:
+        """Draw the sampler's batches that are skipped, unless that has been done."""
+        while self._drawn < self._skipped and self._draw_batch() is not _END:
+            pass
+
+    def _draw_batch(self) -> object:
+        indices = self._log.read(partial(next, self._batches, _END))
+        if indices is not _END:
+            self._order = self._order.after(indices)
+            self._drawn += 1
+            if self._drawn >= self._skipped:
+                self._orders[self._drawn] = self._order
+        return indices
+
+    def begin(self, batches: int, workers: WorkerStates | None, worker_states: StatesByWorker) -> None:
+        """Call once the iterator is at its first batch that is not skipped."""
+        self._workers = workers
+        self.begun = batches
+        self._advance(batches, worker_states, {})
+
+    def read(self, next_batch: Callable[[], Any]) -> Any:
+        states = self.next_read_from
+        self.next_read_from = None
+        if states is None:
+            return self._read(next_batch)
+        with self._generators.kept():
+            self._generators.restore(states)
+            return self._read(next_batch)
+
+    def _read(self, next_batch: Callable[[], Any]) -> Any:
+        before = self._generators.capture()
+        number = self.begun
+        self.begun += 1
+        try:
+            return next_batch() if self._has_sampler else self._log.read(next_batch)
+        finally:  # A batch that fails counts too.
+            self._advance(number + 1, {**self.point.workers, **self._worker_after(number)}, before)
+
+    def _worker_after(self, number: int) -> StatesByWorker:
+        if self._workers is None:
+            return {}
+        if self._has_sampler:
+            return self._workers.after_task(number + self._task_offset)
+        self._workers.forget_tasks()  # A stream's workers go back to the start of the pass.
+        return {}
+
+    def _advance(self, batches: int, workers: StatesByWorker, before: States) -> None:
+        order = self._orders.pop(batches, Order())
+        own = self.own_generators.capture()
+        self.point = Point(self.point.start, batches, self._log.draws, order, workers, before, own)
+
+    def finish_tasks(self, iterator: Iterator[Any]) -> None:
+        """Wait for the tasks that the workers were sent past the last batch, and send no more.
+
+        Persistent workers run those before their next pass, which therefore begins with the states after them.
+        """
+        self._sends_tasks = False
+        for _ in range(torch_internals.WorkerIterator(iterator).tasks_left):
+            with suppress(Exception):  # Torch drops the errors of these tasks too.
+                next(iterator, None)
+
+
+class _Tap:
+    def __init__(self, sampler: Any, watch: Callable[[Iterator[object]], Iterator[object]]) -> None:
+        self._sampler = sampler
+        self._watch = watch
+
+    def __len__(self) -> int:
+        return len(cast(Sized, self._sampler))
+
+    def __iter__(self) -> Iterator[object]:
+        # This is no generator, because a sampler may draw in its `__iter__`, before torch draws the workers' seed.
+        return self._watch(iter(self._sampler))
