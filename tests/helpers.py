@@ -4,6 +4,7 @@ import contextlib
 import io
 import multiprocessing
 import os
+import random
 import socket
 import struct
 import subprocess
@@ -49,6 +50,26 @@ class Numbers(Dataset):
             raise ValueError("broken on purpose")
         noise = [torch.rand(()).item(), sample_rng().random()] if self.noisy else [0.0, 0.0]
         return torch.tensor([self.first + index, *noise])
+
+
+class Drawing(Dataset):
+    """Sample i is i, and draws from all three of the process's generators."""
+
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return torch.tensor([index, torch.rand(()).item(), random.random() + np.random.rand()])
+
+
+def seed_all(seed):
+    """Unlike `seed_everything`, it leaves nothing in the environment."""
+    torch.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
 
 
 class Stream(IterableDataset):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import math
 import operator
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -47,9 +48,18 @@ _NEEDED = (
     "_logger_connector.epoch_end_reached",
     "lightning_module._call_batch_hook",
     "_signal_connector._slurm_sigusr_handler_fn",
+    "_checkpoint_connector.dump_checkpoint",
+    "fit_loop._last_train_dl_reload_epoch",
+    "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
+    "fit_loop.on_advance_start",
+    "fit_loop.on_advance_end",
+    "fit_loop.epoch_loop.on_advance_end",
     "strategy.process_dataloader",
     "strategy.batch_to_device",
 )
+# The functions through which Lightning calls the hooks of all callbacks.
+CALL_HOOKS = "_call_callback_hooks"
+CALL_LOAD_HOOKS = "_call_callbacks_on_load_checkpoint"
 _STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
 
 
@@ -72,11 +82,20 @@ def _require(owner: object, paths: tuple[str, ...], trainer: Trainer) -> None:
 
 def check(trainer: Trainer) -> None:
     _require(trainer, _NEEDED, trainer)
+    _require(hook_caller(trainer), (CALL_HOOKS, CALL_LOAD_HOOKS), trainer)
     combined = package(trainer, ".utilities").CombinedLoader([[]])
     iter(combined)
     _require(combined, ("_mode", "_iterator._idx", "_iterator.iterators"), trainer)
     _require(package(trainer, ".loops.fetchers"), ("_PrefetchDataFetcher",), trainer)
     _require(package(trainer, ".loops.fetchers")._PrefetchDataFetcher(), ("fetched", "batches", "length"), trainer)
+
+
+def hook_caller(trainer: Trainer) -> Any:
+    return package(trainer, ".trainer.call")
+
+
+def checkpoint_maker(trainer: Trainer) -> tuple[Any, str]:
+    return trainer._checkpoint_connector, "dump_checkpoint"
 
 
 class LoopSlot(NamedTuple):
@@ -169,11 +188,56 @@ def batches_processed(trainer: Trainer) -> int:
 
 
 def validation_follows(trainer: Trainer) -> bool:
-    """Whether the latest train batch is done, and is one that Lightning validates after."""
+    """Whether the latest train batch is done, and is one that a run which does not stop validates after."""
     loop = trainer.fit_loop.epoch_loop
     fetcher = trainer.fit_loop._data_fetcher
     done = loop.batch_progress.current.ready == loop.batch_progress.current.processed > 0
-    return bool(done and fetcher is not None and not trainer.should_stop and loop._should_check_val_fx(fetcher))
+    if not done or fetcher is None:
+        return False
+    should_stop = trainer.should_stop
+    trainer.should_stop = False
+    try:
+        return bool(loop._should_check_val_fx(fetcher))
+    finally:
+        trainer.should_stop = should_stop
+
+
+def batches_until_validation(trainer: Trainer) -> float:
+    """Call as a train batch is fetched. Return how many more are fetched before the next validation."""
+    interval = trainer.val_check_batch
+    if interval is None or math.isinf(interval) or not trainer.enable_validation:
+        return math.inf
+    progress = trainer.fit_loop.epoch_loop.batch_progress
+    begun = progress.total.ready if trainer.check_val_every_n_epoch is None else progress.current.ready
+    return float(interval - begun % interval - 1)
+
+
+def batches_in_epoch(trainer: Trainer) -> int:
+    """Return how many batches of this epoch were trained on."""
+    return int(trainer.fit_loop.epoch_loop.batch_progress.current.processed)
+
+
+def is_last_batch(trainer: Trainer) -> bool:
+    return bool(trainer.fit_loop.epoch_loop.batch_progress.is_last_batch)
+
+
+def reload_epochs(trainer: Trainer) -> tuple[float, float]:
+    """Return the epochs in which the train and the validation loaders were last made."""
+    return trainer.fit_loop._last_train_dl_reload_epoch, trainer.fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch
+
+
+def set_reload_epochs(trainer: Trainer, train: float, validation: float) -> None:
+    trainer.fit_loop._last_train_dl_reload_epoch = train
+    trainer.fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch = validation
+
+
+def set_up_validation(trainer: Trainer) -> None:
+    """Make the validation loaders of a fit, unless there are some. A collective."""
+    loop = trainer.fit_loop.epoch_loop.val_loop
+    if loop._combined_loader is None and trainer.enable_validation:
+        trainer.validating = True
+        loop.setup_data()
+        trainer.training = True
 
 
 def logger_step(trainer: Trainer) -> int:
@@ -203,6 +267,11 @@ def begin_epoch_afresh(trainer: Trainer) -> None:
     trainer.fit_loop.restarting = False
     trainer.fit_loop._restarting = False
     trainer.fit_loop.epoch_loop.restarting = False
+
+
+def start_iterator_as_usual(trainer: Trainer) -> None:
+    """Make a resumed epoch start its loaders' iterators as every epoch after the first does."""
+    trainer.fit_loop._resuming_from_checkpoint = False
 
 
 def restart_train_iterator(trainer: Trainer) -> None:
@@ -261,6 +330,8 @@ def requeue_handler(trainer: Trainer) -> tuple[Any, str]:
     return trainer._signal_connector, "_slurm_sigusr_handler_fn"
 
 
+# The start of Lightning's warning about a resume in mid-epoch, with a loader that has no state.
+NOT_RESUMABLE = "You're resuming from a checkpoint that ended before the epoch ended"
 # The method by which DeepSpeed's strategy learns the batch size.
 BATCH_SIZE_PROBE = "_auto_select_batch_size"
 
@@ -288,10 +359,6 @@ def is_trainer(value: object) -> bool:
 def is_framework_class(kind: type) -> bool:
     """Whether torch or Lightning defines this base class of a user's module."""
     return kind.__module__.startswith(("torch", "lightning", "pytorch_lightning"))
-
-
-def is_tuner_callback(callback: object) -> bool:
-    return ".tuner." in type(callback).__module__
 
 
 def is_seeding_worker_init(function: object) -> bool:

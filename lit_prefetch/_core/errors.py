@@ -23,6 +23,12 @@ def check_int(name: str, value: object, minimum: int = 1) -> int:
     return number
 
 
+def check_bool(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
 def check_timeout(name: str, value: float | None) -> float | None:
     if value is not None and not (isinstance(value, int | float) and value > 0):
         raise ValueError(f"{name} must be a positive number of seconds or None, not {value!r}")

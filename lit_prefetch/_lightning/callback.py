@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from lit_prefetch._core.arguments import with_hints
+from lit_prefetch._core.errors import check_bool
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.session import Session
@@ -37,6 +38,7 @@ class CallbackBase:
         fuse: bool = True,
         cache: int | str | None = None,
         log: bool = True,
+        resume: bool = False,
     ) -> None:
         """
         Args:
@@ -52,6 +54,8 @@ class CallbackBase:
             cache: Keep decoded images in memory, up to a size for each node such as ``"8GB"``. ``"auto"`` is half of
                 the available memory. No byte changes.
             log: Whether to send the ``prefetch/*`` values to the trainer's loggers.
+            resume: Whether checkpoints hold all that it takes to go on with an unbroken run's batches and random
+                draws, for any loader.
         """
         super().__init__()
         self.depth = depth
@@ -63,6 +67,7 @@ class CallbackBase:
         self.trace = trace
         self.fuse = fuse
         self._prefetch_cache = cache_from(cache)
+        self._prefetch_resume = check_bool("resume", resume)
         # Lightning sets `log` on every callback.
         self.logs_waits = log
         Options.of(self)  # Raises on a wrong value.

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from lit_prefetch._adapters.torch_internals import job_store
+from lit_prefetch._core import rank_exchange
 
 _YES = 1 << 24
 
@@ -22,14 +23,10 @@ class Collectives:
 
     @property
     def available(self) -> bool:
-        return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        return rank_exchange.has_several_ranks()
 
     def gather(self, value: Any) -> list[Any]:
-        if not self.available:
-            return [value]
-        values: list[Any] = [None] * dist.get_world_size()
-        dist.all_gather_object(values, value)
-        return values
+        return rank_exchange.gather(value)
 
     def vote(self, yes: bool) -> tuple[bool, bool]:
         """Whether any rank says yes, and whether all do."""

@@ -10,8 +10,10 @@ from lit_prefetch._loading.device_transforms import transforms_by_stage
 from lit_prefetch._loading.pipeline import Depths
 from lit_prefetch.images.cache import ImageCache
 
-# These options are no attributes of an owner. The last two are set by `for_datamodule`.
-_DERIVED = ("cache", "has_datamodule", "overlaps_epochs")
+# These options are no attributes of an owner.
+_DERIVED = ("has_datamodule", "overlaps_epochs")
+# A subclass of the DataModule may well have attributes with these names.
+_PREFIXED = ("cache", "resume")
 
 
 class Owner(Protocol):
@@ -32,6 +34,7 @@ class Options:
     cache: ImageCache | None = None
     logs_waits: bool = True
     trace: str | os.PathLike[str] | None = None
+    resume: bool = False
     # Whether a PrefetchDataModule serves the data.
     has_datamodule: bool = False
     # Whether validation and the next epoch are prefetched.
@@ -44,10 +47,12 @@ class Options:
 
     @classmethod
     def of(cls, owner: object) -> "Options":
-        names = [field.name for field in fields(cls) if field.name not in _DERIVED]
-        values = {name: getattr(owner, name) for name in names if hasattr(owner, name)}
-        # A subclass may well have a `cache` of its own.
-        return cls(cache=getattr(owner, "_prefetch_cache", None), **values)
+        values = {}
+        for field in fields(cls):
+            attribute = f"_prefetch_{field.name}" if field.name in _PREFIXED else field.name
+            if field.name not in _DERIVED and hasattr(owner, attribute):
+                values[field.name] = getattr(owner, attribute)
+        return cls(**values)
 
     def merged(self, other: "Options") -> "Options":
         """Return these options, with those that ``other`` changed from their defaults."""
@@ -61,11 +66,34 @@ class Options:
                 changed[field.name] = value
         return replace(self, **changed)
 
-    def for_datamodule(self, overlaps_epochs: bool) -> "Options":
-        return replace(self, has_datamodule=True, overlaps_epochs=overlaps_epochs)
-
     def depths(self) -> Depths:
         return Depths(self.depth, self.device_depth, self.timeout)
 
     def transform_for(self, stage: str) -> Transform | None:
         return transforms_by_stage(self.device_transform)[stage]
+
+
+class Owners:
+    """Those that have joined a run. A callback's options win over the DataModule's, whichever came first."""
+
+    def __init__(self) -> None:
+        self._ids: set[int] = set()
+        self._of_datamodule = Options()
+        self._of_callbacks = Options()
+
+    def add(self, owner: Owner, is_datamodule: bool) -> bool:
+        """Return whether the owner is new."""
+        if id(owner) in self._ids:
+            return False
+        self._ids.add(id(owner))
+        if is_datamodule:
+            self._of_datamodule = self._of_datamodule.merged(Options.of(owner))
+        else:
+            self._of_callbacks = self._of_callbacks.merged(Options.of(owner))
+        return True
+
+    def use_datamodule(self, overlaps_epochs: bool) -> None:
+        self._of_datamodule = replace(self._of_datamodule, has_datamodule=True, overlaps_epochs=overlaps_epochs)
+
+    def options(self) -> Options:
+        return self._of_datamodule.merged(self._of_callbacks)

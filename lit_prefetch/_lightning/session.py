@@ -2,41 +2,27 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._core.gate import paused
+from lit_prefetch._lightning.checkpoints.checkpointing import Checkpointing
 from lit_prefetch._lightning.checkpoints.requeue import Requeue
 from lit_prefetch._lightning.feeding.feeds import Feeds
 from lit_prefetch._lightning.feeding.proxy import behind, feed_behind, unwrap
-from lit_prefetch._lightning.hooks import hooks_class
-from lit_prefetch._lightning.options import Options, Owner
+from lit_prefetch._lightning.hooks import Hooks
+from lit_prefetch._lightning.interception import Interception, SaveHook
+from lit_prefetch._lightning.options import Owner, Owners
 from lit_prefetch._lightning.services import Services
 from lit_prefetch._storage import files
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
-
-
-class _Callbacks(list[Any]):
-    """The user's callbacks, at their own indices. Iterating over them also gives ``hooks``, first or nearly so."""
-
-    def __init__(self, callbacks: list[Any], hooks: object) -> None:
-        super().__init__(callbacks)
-        self._hooks = hooks
-
-    def __iter__(self) -> Iterator[Any]:
-        own = self[:]
-        # The Tuner's callback needs to stay first.
-        at = 1 if own and lightning_internals.is_tuner_callback(own[0]) else 0
-        return iter([*own[:at], self._hooks, *own[at:]])
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return list, (self[:],)
 
 
 def _has_pending_transform(loader: object) -> bool:
@@ -64,78 +50,78 @@ class Session:
         self._view = services.view
         self._meter = services.meter
         self._feeds = Feeds(services)
-        self._owner_ids: set[int] = set()
-        self._undo = ExitStack()
+        self._owners = Owners()
         self._has_checked_precision = False
 
         signal_connector, handler = lightning_internals.requeue_handler(trainer)
         requeue = Requeue(services.view, services.ranks, getattr(signal_connector, handler))
-        self._patch(signal_connector, handler, requeue.on_signal)
-        callback_class = lightning_internals.package(trainer).Callback
-        self._hooks: Any = hooks_class(callback_class)(services, self._feeds, requeue, self.close)
+        self._checkpointing = Checkpointing(services, self._feeds)
+        self._hooks = Hooks(services, self._feeds, self._checkpointing, requeue, self.close)
+        self._interception = Interception(trainer, self._hooks)
+        replace = self._interception.replace
+        replace(signal_connector, handler, requeue.on_signal)
+        if trainer.state.fn == "fit":
+            self._enter_fit_loop()
 
         strategy = trainer.strategy
         # Every loader passes here, after Lightning has sharded it and before it seeds the workers.
-        self._stock_process_dataloader = self._patch(strategy, "process_dataloader", self._process_dataloader)
-        self._stock_batch_to_device = self._patch(strategy, "batch_to_device", self._batch_to_device)
+        self._stock_process_dataloader = replace(strategy, "process_dataloader", self._process_dataloader)
+        self._stock_batch_to_device = replace(strategy, "batch_to_device", self._batch_to_device)
         logger_connector, method = lightning_internals.before_epoch_results(trainer)
-        self._stock_before_results = self._patch(logger_connector, method, self._before_results)
+        self._stock_before_results = replace(logger_connector, method, self._before_results)
         if hasattr(strategy, lightning_internals.BATCH_SIZE_PROBE):
-            self._stock_batch_size = self._patch(strategy, lightning_internals.BATCH_SIZE_PROBE, self._batch_size)
+            self._stock_batch_size = replace(strategy, lightning_internals.BATCH_SIZE_PROBE, self._batch_size)
+
+    def _enter_fit_loop(self) -> None:
+        """Add the hooks that Lightning has no callback hook for."""
+        fit_loop = self._trainer.fit_loop
+        hooks = self._hooks
+        surround = self._interception.surround
+        surround(fit_loop, "on_advance_start", before=hooks.before_epoch)
+        surround(fit_loop, "advance", before=hooks.before_first_step)
+        surround(fit_loop, "on_advance_end", after=hooks.after_epoch)
+        surround(fit_loop.epoch_loop, "on_advance_end", before=hooks.after_step, after=hooks.after_step_and_validation)
+        self._stock_reset = self._interception.replace(fit_loop.epoch_loop, "reset", self._reset_epoch_loop)
+        SaveHook.install(self._trainer, self._checkpointing.save)
 
     @classmethod
-    def join(cls, trainer: Trainer, owner: Owner) -> Session:
+    def join(cls, trainer: Trainer, owner: Owner, is_datamodule: bool = False) -> Session:
         """Return the trainer's session, with ``owner``'s options merged in and its ``stats`` connected."""
         session = getattr(vars(trainer.strategy).get("process_dataloader"), "__self__", None)
         if not isinstance(session, cls):
             session = cls(trainer)
-        session._add(owner)
+        session._add(owner, is_datamodule)
         return session
 
     def use_datamodule(self, overlap_epochs: bool) -> None:
         """Note that a PrefetchDataModule serves the data."""
         overlaps = overlap_epochs and not self._trainer.reload_dataloaders_every_n_epochs
-        self._feeds.options = self._feeds.options.for_datamodule(overlaps)
+        self._owners.use_datamodule(overlaps)
+        self._update_options()
 
     def close(self, failed: bool = False) -> None:
         trainer = self._trainer
         if self._view.is_closed:
             return
+        self._interception.close()
+        self._checkpointing.note_close(failed)
         self._view.note_close()
         self._meter.pause()
-        self._undo.close()
-        # After an error, or in the middle of an accumulation, a later checkpoint still needs the hooks to fix it.
-        is_accumulating = trainer.should_stop and trainer.accumulate_grad_batches > 1
-        if not failed and not is_accumulating:
-            trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self._hooks]
         self._feeds.close()
         self._meter.close()
         trace_file = self._feeds.options.trace
         if self._meter.trace is not None and trace_file is not None:
             self._meter.trace.write(files.for_rank(trace_file, trainer.global_rank), trainer.global_rank)
 
-    def _add(self, owner: Owner) -> None:
-        trainer = self._trainer
-        if not any(callback is self._hooks for callback in trainer.callbacks):
-            # Make a new list, as Lightning may be iterating over the old one.
-            others = [callback for callback in trainer.callbacks if type(callback) is not type(self._hooks)]
-            trainer.callbacks = _Callbacks(others, self._hooks)
-        if id(owner) not in self._owner_ids:
-            self._feeds.options = self._feeds.options.merged(Options.of(owner))
-            self._owner_ids.add(id(owner))
+    def _add(self, owner: Owner, is_datamodule: bool) -> None:
+        if self._owners.add(owner, is_datamodule):
             self._meter.share(owner.stats)
-            if self._feeds.options.trace is not None:
-                self._meter.start_trace()
+            self._update_options()
 
-    def _patch(self, owner: object, name: str, method: object) -> Any:
-        """Replace a method on one instance until the session closes, and return the one it had."""
-        original = getattr(owner, name)
-        if name in vars(owner):
-            self._undo.callback(setattr, owner, name, original)
-        else:
-            self._undo.callback(delattr, owner, name)
-        setattr(owner, name, method)
-        return original
+    def _update_options(self) -> None:
+        self._feeds.options = self._owners.options()
+        if self._feeds.options.trace is not None:
+            self._meter.start_trace()
 
     def _check_precision(self) -> None:
         """Wrap the precision's ``forward_context`` if it changes the process's default dtype."""
@@ -144,7 +130,7 @@ class Session:
         with plugin.forward_context():
             changes_dtype = torch.get_default_dtype() != usual_dtype
         if changes_dtype:
-            self._stock_forward_context = self._patch(plugin, "forward_context", self._forward_context)
+            self._stock_forward_context = self._interception.replace(plugin, "forward_context", self._forward_context)
 
     # The rest stand in for Lightning's own methods.
 
@@ -167,8 +153,17 @@ class Session:
         return lightning_internals.call_batch_hook(trainer, "on_after_batch_transfer", batch, dataloader_idx)
 
     def _before_results(self) -> None:
-        self._hooks.before_results(self._trainer)
+        self._hooks.before_results()
         self._stock_before_results()
+
+    def _reset_epoch_loop(self) -> None:
+        resume = self._view.resume
+        if resume is None or not resume.has_replays:
+            self._stock_reset()
+            return
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", lightning_internals.NOT_RESUMABLE)
+            self._stock_reset()
 
     def _batch_size(self) -> int:
         """DeepSpeed only logs with it. Lightning reads it from a batch sampler, which not every loader has."""

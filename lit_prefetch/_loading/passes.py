@@ -27,7 +27,8 @@ class Pass(Iterator[Any]):
     def __init__(self, reader: Reader, *, defer_iter: bool = False) -> None:
         self._chain: Chain | None = None
         self._is_closed = False
-        self._own_iterator = reader.source.own_iterator(reader.stays_packed)
+        iterators = reader.source.own_iterators()
+        self._own_iterator = None if iterators is None else iterators.new_iterator(reader.stays_packed)
         reader.add_pass(self)
         if self._own_iterator is not None and not defer_iter:
             self._own_iterator.get()

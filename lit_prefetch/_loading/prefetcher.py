@@ -5,17 +5,23 @@ from typing import Any, cast
 
 import torch
 
+from lit_prefetch._adapters import fabric_internals
+from lit_prefetch._adapters.fabric_internals import Fabric
 from lit_prefetch._core.cuda import on_device
+from lit_prefetch._core.errors import check_bool
 from lit_prefetch._core.transfer import Transfer, Transform, resolve_device
 from lit_prefetch._loading.device_transforms import STAGES, DeviceTransform, transforms_by_stage
 from lit_prefetch._loading.epochs import source_of
 from lit_prefetch._loading.loader_datasets import share_caches
 from lit_prefetch._loading.passes import Chain, Pass
 from lit_prefetch._loading.pipeline import Depths, PipelineOptions
+from lit_prefetch._loading.prefetcher_state import PrefetcherState
 from lit_prefetch._loading.read_ahead import ReadAhead
 from lit_prefetch._loading.reader import Reader
-from lit_prefetch._sources.base import Binding, PassRequest
+from lit_prefetch._sources.base import BatchSource, Binding, PassRequest
+from lit_prefetch._sources.cursor_source import CursorSource
 from lit_prefetch._sources.own_iterator import OwnIterator
+from lit_prefetch._sources.turns import TurnRules
 from lit_prefetch.images._fusing.packing import expand
 from lit_prefetch.images.cache import ImageCache, cache_from
 
@@ -23,15 +29,23 @@ from lit_prefetch.images.cache import ImageCache, cache_from
 class _PrefetcherPass(Pass):
     """It runs with the device current, because a DataLoader's pin thread takes the device that is current."""
 
-    def __init__(self, reader: Reader, device: torch.device) -> None:
+    def __init__(self, reader: Reader, device: torch.device, state: PrefetcherState) -> None:
         self._reader = reader
         self._device = device
-        with on_device(device):
+        self._state = state
+        with on_device(device), state.starting_pass():
             super().__init__(reader)
+        state.follow(self._own_iterator)
 
     def __next__(self) -> Any:
-        with on_device(self._device):
-            return super().__next__()
+        was_open = not self._is_closed
+        try:
+            with on_device(self._device):
+                return super().__next__()
+        except StopIteration:
+            if was_open:
+                self._state.note_end()
+            raise
 
     def _build_chain(self, own_iterator: OwnIterator | None) -> Chain:
         reader = self._reader
@@ -42,20 +56,22 @@ class _PrefetcherPass(Pass):
             stays_packed=reader.stays_packed,
             inline=reader.options.depths.host == 0,
             iterator=own_iterator,
+            turn_rules=TurnRules(exact=self._state.resume),
         )
         read_ahead = ReadAhead(reader, request)
-        return Chain(read_ahead, read_ahead)
+        return Chain(map(self._state.count, read_ahead), read_ahead)
 
 
 class Prefetcher:
     """Wraps any loader, and yields its batches already on ``device``.
 
-    It has the loader's length and attributes, and can be iterated again. A ``state_dict`` counts the
-    batches that were handed over, not those read ahead.
+    It has the loader's length and attributes, and can be iterated again. It has ``state_dict`` and
+    ``load_state_dict`` if the loader does, and with ``fabric`` or ``resume``. A state counts the batches that were
+    handed over, not those read ahead.
 
     Args:
         iterable: A ``DataLoader``, a ``Loader`` or any other iterable of batches.
-        device: The default is the current accelerator, or the CPU.
+        device: The default is Fabric's device, or else the current accelerator, or the CPU.
         depth: The most batches held on the host. ``None`` sets no bound, and 0 reads inline.
         device_depth: The most batches held on the device.
         device_transform: A function of the batch, run after the copy and on its stream; or a dict of them by stage,
@@ -65,6 +81,10 @@ class Prefetcher:
         fuse: Whether to wrap Pillow's and torchvision's functions while batches load. No byte changes.
         cache: Keep decoded images in memory, up to a size for each node such as ``"8GB"``. ``"auto"`` is half of
             the available memory. No byte changes.
+        fabric: A launched ``lightning.Fabric``. The loader is sharded as by ``setup_dataloaders``, and each pass takes
+            the next epoch.
+        resume: Whether the state holds all that it takes to go on with an unbroken run's batches and random draws,
+            for any loader. Loading it sets the process's generators too.
     """
 
     reads_ahead = True
@@ -81,13 +101,23 @@ class Prefetcher:
         timeout: float | None = None,
         fuse: bool = True,
         cache: int | str | None = None,
+        fabric: Fabric | None = None,
+        resume: bool = False,
     ) -> None:
         if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
             raise TypeError(f"Prefetcher needs an iterable, not {type(iterable).__name__}")
         if stage not in STAGES:
             raise ValueError(f"stage must be one of {', '.join(STAGES)}, not {stage!r}")
+        check_bool("resume", resume)
+        if fabric is not None:
+            fabric_internals.check(fabric)
+            iterable = fabric_internals.set_up(fabric, iterable)
+            device = fabric.device if device is None else device
+        self._fabric = fabric
         self._loader = iterable
         self._source = source_of(iterable)
+        if fabric is not None:
+            _take_ranks(self._source, fabric)
         self._depths = Depths(depth, device_depth, timeout)
         self.device = resolve_device(device)
         self._fuse = fuse
@@ -96,20 +126,20 @@ class Prefetcher:
         stays_packed = fuse and self.device.type == "cuda"
         transfer = Transfer(self.device, self._transform, expand if stays_packed else None, stage)
         self._reader = Reader(self._source, PipelineOptions(self._source.name, self._depths, transfer), stays_packed)
+        self._state = PrefetcherState(self._reader, self.device, fabric, resume)
+        # Checkpointing code looks for these two without `__getattr__`, and a stateless loader must not have them.
+        for name in ("state_dict", "load_state_dict"):
+            if self._state.exists and not hasattr(type(self), name):
+                setattr(self, name, getattr(self._state, name))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, (self._loader, self.device, self._depths, self._transform, self._fuse, self._prefetch_cache)
+        loading = (self._loader, self.device, self._depths, self._transform, self._fuse, self._prefetch_cache)
+        return _rebuilt, (*loading, self._fabric, self._state.resume, self._state.next_epoch)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_loader":
             raise AttributeError(name)
-        found = getattr(self._loader, name)
-        # These two are not methods, so that we have them only if the loader does.
-        if name == "state_dict":
-            return self._source.resumable().state_dict
-        if name == "load_state_dict":
-            return self._load_state_dict
-        return found
+        return getattr(self._loader, name)
 
     def __enter__(self) -> "Prefetcher":
         return self
@@ -126,15 +156,23 @@ class Prefetcher:
     def __iter__(self) -> Iterator[Any]:
         share_caches(self._loader, self._prefetch_cache)
         self._source.bind(Binding(fuse=self._fuse, cache=self._prefetch_cache))
-        return _PrefetcherPass(self._reader, self.device)
+        if self._state.goes_on_from_last_batch:  # As with a `Loader`, the next epoch follows, and no empty pass.
+            next(_PrefetcherPass(self._reader, self.device, self._state), None)
+        return _PrefetcherPass(self._reader, self.device, self._state)
 
     def close(self) -> None:
         """End every pass and its threads. The loader can be iterated again."""
         self._reader.close()
 
-    def _load_state_dict(self, state: object) -> None:
-        self.close()
-        self._source.resumable().load_state_dict(state)
+
+def _take_ranks(source: BatchSource, fabric: Fabric) -> None:
+    ranks = fabric_internals.data_ranks(fabric)
+    source.bind(Binding(ranks=ranks, local_ranks=fabric_internals.local_ranks(fabric)))
+    if isinstance(source, CursorSource) and fabric.world_size > 1:
+        coordinates = source.coordinates
+        if coordinates.given_seed is None and coordinates.binding.seed is None:
+            # Scripts often add the rank to the global seed, and ranks must shuffle alike.
+            source.bind(Binding(seed=fabric.broadcast(coordinates.seed)))
 
 
 def _rebuilt(
@@ -144,6 +182,9 @@ def _rebuilt(
     transform: Transform | None,
     fuse: bool,
     cache: ImageCache | None = None,
+    fabric: Fabric | None = None,
+    resume: bool = False,
+    next_epoch: int = 0,
 ) -> Prefetcher:
     prefetcher = Prefetcher(
         loader,
@@ -153,6 +194,9 @@ def _rebuilt(
         device_transform=transform,
         timeout=depths.timeout,
         fuse=fuse,
+        fabric=fabric,
+        resume=resume,
     )
+    prefetcher._state.next_epoch = next_epoch
     prefetcher._prefetch_cache = cache
     return prefetcher

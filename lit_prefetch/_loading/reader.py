@@ -47,7 +47,8 @@ class Reader:
         if self.shared_pipeline is not None:
             self.shared_pipeline.allow(budget if self.shared_pipeline.turns is None else 0)
             return self.shared_pipeline
-        turns = self.source.new_turns(request)
+        iterators = self.source.own_iterators()
+        turns = None if iterators is None else iterators.new_turns(request)
         items = self.source.open(request._replace(turns=turns))
         pipeline = Pipeline(items, self.options, budget if turns is None else 0, turns)
         self._latest_host = weakref.ref(pipeline.host)

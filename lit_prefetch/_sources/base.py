@@ -1,14 +1,15 @@
 """``BatchSource``: what the rest of the package knows of a loader, whoever wrote it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from lit_prefetch._sources.item import Cursor, Item
 from lit_prefetch._sources.own_iterator import OwnIterator
+from lit_prefetch._sources.replaying.replay import Replay
 from lit_prefetch._sources.resume import Resumable
 from lit_prefetch._sources.turns import TurnRules, Turns
 from lit_prefetch.images._fusing.loader_fusing import Fusing
@@ -74,10 +75,26 @@ class PassRequest(NamedTuple):
     iterator: OwnIterator | None = None
     rank: int = 0
     turn_rules: TurnRules = TurnRules()
-    # From the source's `new_turns`.
+    # From `OwnIterators.new_turns`.
     turns: Turns | None = None
     # Makes the pass a function of this seed and the cursor, and not of torch's generator.
     seed: int | None = None
+
+
+class OwnIterators(Protocol):
+    """The iterators of a user's loader. They draw from the process's generators, so it matters when each is used."""
+
+    def new_iterator(self, stays_packed: bool) -> OwnIterator:
+        """Return an ``iter(loader)`` for one pass to read through."""
+
+    def new_turns(self, request: PassRequest) -> Turns | None:
+        """Return what keeps a pass's draws in order, if it needs that."""
+
+    def record_with(self, replay: Replay, stays_packed: bool) -> None:
+        """Make a loader that has no state resumable."""
+
+    def start_kept_workers(self, stays_packed: bool) -> None:
+        """Start the loader's persistent workers, if it has any that are not running. This draws their seed."""
 
 
 class BatchSource(ABC):
@@ -119,12 +136,8 @@ class BatchSource(ABC):
     def close(self) -> None:
         """End the workers that are ours. The next pass starts new ones."""
 
-    def own_iterator(self, stays_packed: bool) -> OwnIterator | None:
-        """Return a new ``iter(loader)`` for one pass to read through, if the source works that way."""
-        return None
-
-    def new_turns(self, request: PassRequest) -> Turns | None:
-        """Return what keeps a pass's draws in order, if the source draws from the process's generators."""
+    def own_iterators(self) -> OwnIterators | None:
+        """Return ``None``, unless the source reads through ``iter`` of a user's loader."""
         return None
 
     def cache_key(self, transform: object) -> object:
@@ -147,10 +160,3 @@ def release_wrappers(source: BatchSource) -> None:
 
 def is_stateful(thing: object) -> bool:
     return callable(getattr(thing, "state_dict", None)) and callable(getattr(thing, "load_state_dict", None))
-
-
-def length_of(loader: object) -> int | None:
-    try:
-        return len(cast(Sized, loader))
-    except (TypeError, NotImplementedError):
-        return None

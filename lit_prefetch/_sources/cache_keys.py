@@ -7,7 +7,7 @@ from torch.utils.data import Dataset, Subset
 
 from lit_prefetch._adapters.torch_internals import edit_count
 from lit_prefetch._core.dataset_parts import index_bytes, parts
-from lit_prefetch._sources.base import length_of
+from lit_prefetch._core.lengths import length_of
 from lit_prefetch._sources.settings import Settings
 from lit_prefetch.datasets.image_records import ImageRecords, image_reader, own_cache
 

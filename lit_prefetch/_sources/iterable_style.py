@@ -7,9 +7,10 @@ from functools import partial
 from lit_prefetch._adapters import hugging_face
 from lit_prefetch._core.closing import close, started
 from lit_prefetch._core.keys import derive
+from lit_prefetch._core.lengths import length_of
 from lit_prefetch._core.reach import reachable
 from lit_prefetch._sources import stream_sharding
-from lit_prefetch._sources.base import PassRequest, is_stateful, length_of
+from lit_prefetch._sources.base import PassRequest, is_stateful
 from lit_prefetch._sources.coordinates import Coordinates
 from lit_prefetch._sources.item import Cursor, Item
 from lit_prefetch._sources.round_robin import RoundRobin

@@ -17,15 +17,16 @@ from lit_prefetch._adapters.torch_internals import WorkerIterator
 from lit_prefetch._core.errors import describe
 from lit_prefetch._core.generators import Generators
 from lit_prefetch._core.keys import derive, digest, key_at
+from lit_prefetch._core.lengths import length_of
 from lit_prefetch._core.private_rng import PrivateRandom
 from lit_prefetch._core.producer import explain_if_read_ahead
 from lit_prefetch._sources.base import (
     BatchSource,
     Binding,
     Capabilities,
+    OwnIterators,
     PassRequest,
     is_stateful,
-    length_of,
     release_wrappers,
 )
 from lit_prefetch._sources.item import Item
@@ -122,12 +123,12 @@ class UserSource(BatchSource):
         )
 
     def record_with(self, replay: Replay, stays_packed: bool) -> None:
-        """Make a loader without a state of its own resumable."""
-        replay.attach(Subject(self._loader, self._fusing, stays_packed, self._habits, self._one_shot))
+        replay.attach(
+            Subject(self._loader, self._fusing, stays_packed, self._habits, self._one_shot, self._reads_ahead)
+        )
         self._replay = replay
 
     def start_kept_workers(self, stays_packed: bool) -> None:
-        """Start the loader's persistent workers, if it has any that are not running. This draws their seed."""
         if torch_internals.keeps_workers(self._loader) and not torch_internals.has_kept_workers(self._loader):
             self._fusing.start_idle_workers(stays_packed)
 
@@ -140,7 +141,10 @@ class UserSource(BatchSource):
     def length(self, epoch: int) -> int | None:
         return length_of(self._loader)
 
-    def own_iterator(self, stays_packed: bool) -> OwnIterator:
+    def own_iterators(self) -> OwnIterators:
+        return self
+
+    def new_iterator(self, stays_packed: bool) -> OwnIterator:
         return OwnIterator(partial(self._start_iterator, stays_packed))
 
     def new_turns(self, request: PassRequest) -> Turns | None:
@@ -153,7 +157,7 @@ class UserSource(BatchSource):
         return Turns(self._habits, rules, Generators.of_process(self._device if rules.exact else None))
 
     def open(self, request: PassRequest) -> Iterator[Item]:
-        own_iterator = request.iterator or self.own_iterator(stays_packed=False)
+        own_iterator = request.iterator or self.new_iterator(stays_packed=False)
         if request.seed is not None:
             self._resume.set_epoch(request.cursor.epoch)
             with PrivateRandom(derive(request.seed, "iter")):

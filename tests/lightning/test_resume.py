@@ -24,8 +24,8 @@ def module(train=None, val=None, **options):
 
 
 class Model(Recorder):
-    def __init__(self, one_cycle=False):
-        super().__init__()
+    def __init__(self, one_cycle=False, dropout=0.0):
+        super().__init__(dropout)
         self.one_cycle = one_cycle
 
     def configure_optimizers(self):
@@ -36,9 +36,9 @@ class Model(Recorder):
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
 
-def fit(data, checkpoint=None, one_cycle=False, save=None, **options):
+def fit(data, checkpoint=None, one_cycle=False, save=None, dropout=0.0, **options):
     torch.manual_seed(int(checkpoint is not None))
-    model, runner = Model(one_cycle), trainer(**options)
+    model, runner = Model(one_cycle, dropout), trainer(**options)
     with nothing_left():
         runner.fit(model, data, ckpt_path=checkpoint)
     if save:
@@ -88,6 +88,8 @@ POINTS = {
     "cycled": (lambda: module({"a": Numbers(6, True), "b": Numbers(18, True)}), {}),
     "combined": (lambda: module(combined()), {}),
     "loader_and_callback": (lambda: Loader(Numbers(10, True), 4, True), {"ours": True}),
+    "loader_and_option": (lambda: Loader(Numbers(10, True), 4, True), {"exact": True}),
+    "stateful_and_option": (stateful, {"exact": True}),
     "stateful": (stateful, {"ours": True}),
     "stateful_one_cycle": (stateful, {"ours": True, "one_cycle": True}),
     "stateful_stream": (lambda: StatefulDataLoader(Stream(10), 4), {"ours": True}),
@@ -97,7 +99,12 @@ POINTS = {
 @pytest.mark.parametrize("name", POINTS)
 def test_every_point_of_a_run_resumes_exactly(name):
     data, options = POINTS[name][0], dict(POINTS[name][1])
-    ours, saver = [PrefetchCallback()] * options.pop("ours", False), SaveEverywhere()
+    ours = [PrefetchCallback(resume=True)] if options.pop("exact", False) else []
+    if options.pop("ours", False):
+        ours = [PrefetchCallback()]
+    else:  # The generators are restored too.
+        options["dropout"] = 0.5
+    saver = SaveEverywhere()
     unbroken = fit(data(), callbacks=[saver, *ours], **options)
     for path, trained in saver.saved:
         resumed = fit(data(), path, callbacks=ours, **options)

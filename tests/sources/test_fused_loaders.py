@@ -76,7 +76,9 @@ def test_a_wrong_kernel_setting_is_not_raised_inside_the_dataset(folder, monkeyp
 def for_a_device(loader):
     """The batches as a pipeline to a GPU gets them."""
     source = source_of(loader)
-    request = PassRequest(source.resumable().begin_pass(), stays_packed=True, iterator=source.own_iterator(True))
+    iterators = source.own_iterators()
+    iterator = iterators and iterators.new_iterator(True)
+    request = PassRequest(source.resumable().begin_pass(), stays_packed=True, iterator=iterator)
     batches = [item.batch() for item in source.open(request)]
     release_wrappers(source)
     return batches

@@ -1,55 +1,159 @@
-"""What the trainer's checkpoint hooks do for the train loaders."""
+"""What the trainer's checkpoints hold of the train loaders and of the random generators, and when it is restored."""
 
 from typing import Any
 
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._lightning.checkpoints import progress, resume
+from lit_prefetch._core.rank_exchange import RankExchange
+from lit_prefetch._lightning.checkpoints import progress, restoring, resume
+from lit_prefetch._lightning.checkpoints.snapshots import Snapshots
 from lit_prefetch._lightning.checkpoints.trained_state import TrainedState
-from lit_prefetch._lightning.trainer_view import TrainerView
+from lit_prefetch._lightning.feeding.feeds import Feeds
+from lit_prefetch._lightning.services import Services
 from lit_prefetch._sources.item import Cursor
+from lit_prefetch._sources.replaying import run_state
 
 
 class Checkpointing:
-    def __init__(self, view: TrainerView) -> None:
-        self._view = view
-        self._trainer = view.trainer
+    def __init__(self, services: Services, feeds: Feeds) -> None:
+        self._services = services
+        self._view = services.view
+        self._trainer = services.view.trainer
+        self._feeds = feeds
+        self._snapshots = Snapshots(services.view, feeds)
+        self._exchange = RankExchange()
         # How many train batches there had been at the end of the latest validation.
         self._validated_after: int | None = None
+        # Whether a validation followed the latest step.
+        self._was_validation_due = False
         # Whether Lightning iterated the train loaders before it loaded the checkpoint.
         self._loaders_came_first = False
+        # How many train batches there had been at the end of the run.
+        self._closed_after: int | None = None
+        # After a run that ended well, Lightning's own record of the loop and the loaders is right.
+        self._needs_correcting = True
+
+    @property
+    def _keeps_random_state(self) -> bool:
+        return self._feeds.options.resume or self._feeds.options.has_datamodule
+
+    def _trained_states(self) -> list[TrainedState]:
+        return [feed.trained for feed in self._feeds.running("train") if feed.trained is not None]
+
+    def _is_validation_due(self) -> bool:
+        if self._validated_after == lightning_internals.batches_processed(self._trainer):
+            return False
+        if self._view.is_closed:
+            return self._was_validation_due
+        return lightning_internals.validation_follows(self._trainer)
+
+    # Following the loop
+
+    def before_epoch(self) -> None:
+        resumed = self._view.resume
+        if resumed is not None and resumed.is_aligned and resumed.progress.step:
+            return  # The loop is not at the start of an epoch.
+        self._restore()
+        if self._keeps_random_state:
+            self._snapshots.note_epoch_start()
+
+    def before_first_step(self) -> None:
+        resumed = self._view.resume
+        if resumed is not None and resumed.is_aligned and resumed.progress.step:
+            self._restore()
+            self.after_step()
+
+    def after_step(self) -> None:
+        if self._keeps_random_state:
+            self._was_validation_due = self._is_validation_due()
+            self._snapshots.note_step(self._was_validation_due)
 
     def note_validation_end(self) -> None:
         self._validated_after = lightning_internals.batches_processed(self._trainer)
 
-    def save(self, checkpoint: dict[str, Any], states: list[TrainedState], has_datamodule: bool) -> None:
+    def after_step_and_validation(self) -> None:
         trainer = self._trainer
-        saved = [state for state in states if state.is_saved]
-        fit_loop = resume.fit_state(checkpoint)
-        if not saved or not fit_loop:
-            return
-        has_validated = self._validated_after == lightning_internals.batches_processed(trainer)
-        is_validation_due = not has_validated and lightning_internals.validation_follows(trainer)
-        batches_back = progress.rewind_to_optimizer_step(fit_loop, trainer.accumulate_grad_batches)
-        if is_validation_due and not batches_back:
-            progress.set_validation_due(fit_loop)
-        resume.store(checkpoint, [state.state_dict(batches_back) for state in saved], has_datamodule)
+        if self._was_validation_due:
+            self.after_step()
+        elif trainer.should_stop and self._validated_after == lightning_internals.batches_processed(trainer):
+            # A run validates when it stops early. An unbroken one would not, so those draws are left out.
+            self._snapshots.end_with_latest_step()
 
-    def load(self, checkpoint: dict[str, Any], has_datamodule: bool, has_train_loaders: bool) -> None:
+    def after_epoch(self) -> None:
+        if self._keeps_random_state:
+            self._snapshots.note_epoch_start()
+
+    def note_close(self, failed: bool) -> None:
+        """Call before the view notes it."""
+        trainer = self._trainer
+        self._was_validation_due = self._is_validation_due()
+        self._closed_after = lightning_internals.batches_processed(trainer)
+        self._needs_correcting = failed or (trainer.should_stop and trainer.accumulate_grad_batches > 1)
+        if self._snapshots.has_begun:
+            self._snapshots.note_close()
+
+    # Saving
+
+    def save(self, checkpoint: dict[str, Any]) -> None:
+        fit_loop = resume.fit_state(checkpoint)
+        has_trained_since = self._closed_after not in (None, lightning_internals.batches_processed(self._trainer))
+        if not fit_loop or has_trained_since:
+            return
+        if self._needs_correcting:
+            self._save_loaders(checkpoint, fit_loop)
+        resumed = self._view.resume
+        if resumed is not None and resumed.random_state is not None:  # It has not been restored yet.
+            checkpoint[resume.RANDOM_KEY] = resumed.random_state
+        elif self._snapshots.has_begun:
+            checkpoint[resume.RANDOM_KEY] = self._random_state(fit_loop)
+
+    def _save_loaders(self, checkpoint: dict[str, Any], fit_loop: dict[str, Any]) -> None:
+        saved = [state for state in self._trained_states() if state.is_saved]
+        if not saved and not self._keeps_random_state:
+            return
+        batches_back = progress.rewind_to_optimizer_step(fit_loop, self._trainer.accumulate_grad_batches)
+        if self._is_validation_due() and not batches_back:
+            progress.set_validation_due(fit_loop)
+        if saved:
+            state_dicts = [state.state_dict(batches_back) for state in saved]
+            resume.store(checkpoint, state_dicts, self._feeds.options.has_datamodule)
+
+    def _random_state(self, fit_loop: dict[str, Any]) -> dict[str, Any]:
+        trainer = self._trainer
+        position = progress.read(fit_loop)
+        is_validation_due = progress.is_validation_due(fit_loop)
+        snapshot = self._snapshots.at(position, is_validation_due)
+        own = snapshot.rank_state(position.is_between_passes)._asdict()
+        states = self._exchange.collect((position.epoch, position.step, is_validation_due), trainer.global_rank, own)
+        return {
+            **run_state.to_store(states, trainer.world_size),
+            "reload_epochs": snapshot.reload_epochs,
+            "validation_workers": snapshot.validation_workers,
+        }
+
+    # Resuming
+
+    def load(self, checkpoint: dict[str, Any], is_from_tuner: bool) -> None:
         fit_loop = resume.fit_state(checkpoint)
         if not fit_loop:
             return
-        self._view.note_resume(resume.Resume(checkpoint, fit_loop, has_datamodule))
+        options = self._feeds.options
+        resumed = resume.Resume(checkpoint, fit_loop, options, is_from_tuner)
+        self._view.note_resume(resumed)
         self._validated_after = progress.validated_after(fit_loop)
-        self._loaders_came_first = has_train_loaders
+        self._loaders_came_first = bool(self._feeds.of("train"))
 
-    def align_loop(self, states: list[TrainedState]) -> None:
+    def align_loop(self) -> None:
         """At the start of training: make the loop go on from where the loaders do."""
         trainer = self._trainer
         resumed = self._view.resume
-        if resumed is None or not resumed.is_aligned:
+        if resumed is None:
+            return
+        if trainer.is_global_zero and not resumed.is_from_tuner:
+            self._say_what_is_missing(resumed)
+        if not resumed.is_aligned:
             return
         stored_step = resumed.progress.step
-        restored = [state.restored() for state in states]
+        restored = [state.restored() for state in self._trained_states()]
         if not stored_step:
             lightning_internals.begin_epoch_afresh(trainer)
         elif len(restored) == 1 and isinstance(restored[0], Cursor) and not resumed.progress.is_over:
@@ -58,3 +162,18 @@ class Checkpointing:
             lightning_internals.shift_batch_index(trainer, resumed.step - stored_step)
         if self._loaders_came_first or resumed.step != stored_step:
             lightning_internals.restart_train_iterator(trainer)
+
+    def _say_what_is_missing(self, resumed: resume.Resume) -> None:
+        stateless = [wrapped.source.name for wrapped in self._feeds.of("train") if not wrapped.capabilities.stateful]
+        if stateless and resumed.point.mid_epoch and not self._feeds.options.resume:
+            self._services.notices.resume_option(stateless[0])
+        if self._keeps_random_state and resumed.random_state is None:
+            lost = "the random generators"
+            if stateless:
+                lost += f", and the order and draws of {', '.join(stateless)}"
+            restoring.report([f"{lost}, as the checkpoint was saved without them"], self._feeds)
+
+    def _restore(self) -> None:
+        resumed = self._view.resume
+        if resumed is not None and resumed.random_state is not None:
+            restoring.restore(resumed, self._feeds, self._services)

@@ -20,6 +20,11 @@ class FitProgress(NamedTuple):
     # Whether they were all its batches, so that only its validation and closing hooks are left.
     is_over: bool = False
 
+    @property
+    def is_between_passes(self) -> bool:
+        """Lightning starts the loaders' passes for epoch 0 before its hooks, and for any later epoch after them."""
+        return self.is_over if self.step else self.epoch > 0
+
 
 def _set(counters: dict[str, int], value: int) -> None:
     counters.update(dict.fromkeys(counters, value))
@@ -46,7 +51,7 @@ def batches_done(state: dict[str, Any]) -> int:
     return int(state[_BATCHES]["current"]["processed"])
 
 
-def _is_validation_due(state: dict[str, Any]) -> bool:
+def is_validation_due(state: dict[str, Any]) -> bool:
     return bool(state["state_dict"].get(_DUE))
 
 
@@ -59,7 +64,7 @@ def read(state: dict[str, Any]) -> FitProgress:
     next_epoch_is_ready = epochs["ready"] > epochs["started"]
     if not step or (is_counted_as_done and (is_over or next_epoch_is_ready)):
         return FitProgress(epoch, 0)
-    if is_over and _in_batch_end_hook(state) and not _is_validation_due(state):
+    if is_over and _in_batch_end_hook(state) and not is_validation_due(state):
         return FitProgress(epoch + 1, 0)
     if is_counted_as_done:  # `max_steps` stopped it.
         return FitProgress(epoch - 1, step, is_over)
@@ -76,7 +81,7 @@ def align(state: dict[str, Any], position: FitProgress) -> None:
         _settle_batches(state)
     # A validation that was interrupted starts over, so none of its batches count as done.
     _set(state[_VALIDATION]["current"], 0)
-    if position.step and _is_validation_due(state):
+    if position.step and is_validation_due(state):
         _settle_batches(state)
         state[_BATCHES]["is_last_batch"] = position.is_over
         # Lightning runs the validation only if it seems to have stopped inside a step.
@@ -117,4 +122,4 @@ def rewind_to_optimizer_step(state: dict[str, Any], accumulate: int) -> int:
 
 
 def validated_after(state: dict[str, Any]) -> int | None:
-    return None if _is_validation_due(state) else int(state[_BATCHES]["total"]["processed"])
+    return None if is_validation_due(state) else int(state[_BATCHES]["total"]["processed"])

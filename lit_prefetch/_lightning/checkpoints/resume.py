@@ -4,11 +4,14 @@ import warnings
 from typing import Any
 
 from lit_prefetch._lightning.checkpoints import progress
+from lit_prefetch._lightning.options import Options
 from lit_prefetch._sources.cursor_resume import STATE_VERSION, check_version
 from lit_prefetch._sources.item import Cursor
+from lit_prefetch._sources.replaying import run_state
 from lit_prefetch._sources.resume import ResumePoint
 
 KEY = "lit_prefetch"
+RANDOM_KEY = "lit_prefetch_resume"
 
 
 def fit_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
@@ -32,7 +35,20 @@ class Resume:
     Lightning would load their states too early or not at all, so making this takes them out of ``fit_loop``.
     """
 
-    def __init__(self, checkpoint: dict[str, Any], fit_loop: dict[str, Any], has_datamodule: bool) -> None:
+    def __init__(
+        self, checkpoint: dict[str, Any], fit_loop: dict[str, Any], options: Options, is_from_tuner: bool
+    ) -> None:
+        # The Tuner goes back to a checkpoint of its own after its trials.
+        self.is_from_tuner = is_from_tuner
+        # The generators and the replays, until they are restored.
+        self.random_state: dict[str, Any] | None = None
+        # Whether any train loader is resumed by replaying it.
+        self.has_replays = False
+        if RANDOM_KEY in checkpoint and (options.resume or options.has_datamodule) and not is_from_tuner:
+            self.random_state = checkpoint[RANDOM_KEY]
+            run_state.check_version(checkpoint[RANDOM_KEY])
+            self.has_replays = options.resume and any(run_state.any_rank(checkpoint[RANDOM_KEY]).loaders)
+        self.has_random_state = self.random_state is not None
         self._state_dicts: list[Any] = fit_loop["state_dict"].pop("combined_loader", [])
         if KEY in checkpoint:
             check_version(checkpoint[KEY])
@@ -43,7 +59,7 @@ class Resume:
         # Whether `on_train_start` has run. Before that, Lightning's counters may not be restored.
         self.has_started = False
         # Whether Lightning's progress is rewritten to fit the loaders. If none has a state, it stays as in stock.
-        self.is_aligned = bool(self._state_dicts) or has_datamodule
+        self.is_aligned = bool(self._state_dicts) or options.has_datamodule or self.has_replays
         self.point = ResumePoint(
             Cursor(self.progress.epoch, step=self.step if self.is_aligned else 0),
             mid_epoch=self.step > 0 and not self.progress.is_over,
@@ -51,6 +67,10 @@ class Resume:
         )
         if self.is_aligned:
             progress.align(fit_loop, self.progress)
+
+    @property
+    def awaits_replays(self) -> bool:
+        return self.has_replays and self.random_state is not None
 
     def state_dict_of(self, number: int, total: int) -> Any:
         """Return the state dict of one of ``total`` stateful loaders, or ``None`` if the checkpoint has none."""

@@ -1,8 +1,10 @@
 """A train loader's state as of the last batch that was trained on, however far it has been read ahead."""
 
 from collections import deque
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
+from lit_prefetch._core.generators import Generators
 from lit_prefetch._lightning.checkpoints.resume import Resume
 from lit_prefetch._lightning.trainer_view import TrainerView
 from lit_prefetch._sources.item import Cursor
@@ -53,7 +55,11 @@ class TrainedState:
         state = self.restored()
         if view.resume is not None and not view.resume.has_started and not self._has_cursor:
             self._resumable.set_epoch(view.epoch())  # Lightning reads an unsized loader before it calls set_epoch.
-        cursor, state = self._resumable.seek(state, cursor, iterator)
+        resume = view.resume
+        # The restored generators are from after the draws that the interrupted run made for this pass's iterator.
+        has_drawn = resume is not None and resume.has_random_state and not resume.progress.is_between_passes
+        with Generators.of_process().kept() if has_drawn else nullcontext():
+            cursor, state = self._resumable.seek(state, cursor, iterator)
         self._history = deque([state], view.trainer.accumulate_grad_batches + _EXTRA_STATES)
         return cursor
 

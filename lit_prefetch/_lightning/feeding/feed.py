@@ -30,6 +30,7 @@ from lit_prefetch._loading.reader import Reader
 from lit_prefetch._sources.base import BatchSource, PassRequest
 from lit_prefetch._sources.item import Cursor, Item
 from lit_prefetch._sources.own_iterator import OwnIterator
+from lit_prefetch._sources.turns import TurnRules
 
 
 class _LoopPass(NamedTuple):
@@ -112,9 +113,11 @@ class Feed:
         return self.reader.capabilities.runs_user_code or self.placement.runs_user_code_on_a_thread
 
     def new_pass(self, prefetch_validation: Callable[[], None]) -> Pass:
+        resume = self._services.view.resume if self._training else None
+        is_replayed = resume is not None and resume.has_replays and not self.reader.capabilities.stateful
         # On resume, `set_epoch` and the stored state must reach the loader before its `iter()`.
-        is_resuming = self._training and self._services.view.resume is not None
-        return _TrainerPass(self, prefetch_validation, defer_iter=is_resuming)
+        defer_iter = resume is not None and (resume.awaits_replays or not is_replayed)
+        return _TrainerPass(self, prefetch_validation, defer_iter=defer_iter)
 
     def build_chain(
         self, iterator: Pass, own_iterator: OwnIterator | None, prefetch_validation: Callable[[], None]
@@ -126,6 +129,8 @@ class Feed:
         if view.is_closed or not slot.owns(iterator):
             request = PassRequest(Cursor(self._epoch()), training=self._training, iterator=own_iterator)
             return Chain(Peek(self.reader, request))
+        if self._training and view.resume is not None and view.resume.awaits_replays:
+            return Chain(iter(()))  # Lightning reads an unsized loader early. The loop starts over once it is restored.
 
         plan = self._begin_loop_pass(iterator, own_iterator)
         read_ahead = self._read_ahead(plan, own_iterator)
@@ -209,8 +214,15 @@ class Feed:
             inline=self._is_inline,
             iterator=own_iterator,
             rank=data_rank,
+            turn_rules=self._turn_rules(),
         )
         return ReadAhead(self.reader, request, plan.thread_budget(self.reader), self._early.claim(plan))
+
+    def _turn_rules(self) -> TurnRules:
+        if not self._training:
+            return TurnRules(self._options.resume, beside_others=not self.slot.alone)
+        until_validation = partial(lightning_internals.batches_until_validation, self._services.view.trainer)
+        return TurnRules(self._options.resume, not self.slot.alone, until_validation)
 
     def _hand_over(self, item: Item) -> Item:
         """The last stage: record what the loop is about to get."""

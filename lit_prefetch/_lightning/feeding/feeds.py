@@ -16,6 +16,8 @@ from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.services import Services
 from lit_prefetch._loading.epochs import source_of
 from lit_prefetch._loading.loader_datasets import caches_of, share_caches
+from lit_prefetch._sources.replaying.replay import Replay
+from lit_prefetch._sources.replaying.run_state import warn_of_losses
 from lit_prefetch.datasets import ImageRecords
 from lit_prefetch.datasets.identity import check_classes
 
@@ -41,6 +43,8 @@ class Feeds:
         self.cache_use = CacheUse()
         self._services = services
         self._trainer = services.view.trainer
+        # By the number of the train loader.
+        self._replays: dict[int, Replay] = {}
 
     def wrap(self, loader: Iterable[Any]) -> Iterable[Any]:
         source = source_of(loader)
@@ -64,6 +68,14 @@ class Feeds:
     def run_user_code_on_threads(self) -> bool:
         return any(wrapped.feed is not None and wrapped.feed.runs_user_code_on_threads for wrapped in self.wrapped)
 
+    def start_validation_workers(self, were_running: list[bool]) -> None:
+        """Start the persistent workers that an interrupted run had, so that no later pass draws a seed for them."""
+        for wrapped, slot in self._slots().items():
+            iterators = wrapped.source.own_iterators()
+            was_running = slot.stage == "val" and slot.number < len(were_running) and were_running[slot.number]
+            if was_running and iterators is not None:
+                iterators.start_kept_workers(self._feed(wrapped, slot).reader.stays_packed)
+
     def close(self) -> None:
         with ExitStack() as releases:  # Release all of them, even if a signal handler raises during one.
             for wrapped in reversed(self.wrapped):
@@ -86,7 +98,18 @@ class Feeds:
             stateful = [other for other in self.of(slot.stage) if other.capabilities.stateful]
             state_slot = StateSlot(stateful.index(wrapped) if wrapped in stateful else None, len(stateful))
             wrapped.feed = Feed(wrapped.loader, wrapped.source, slot, state_slot, self.options, self._services)
+            if self.options.resume and slot.stage == "train":
+                self._record(wrapped, slot.number, wrapped.feed.reader.stays_packed)
         return wrapped.feed
+
+    def _record(self, wrapped: Wrapped, number: int, stays_packed: bool) -> None:
+        iterators = wrapped.source.own_iterators()
+        if iterators is None or wrapped.capabilities.stateful:
+            return
+        if number not in self._replays:
+            self._replays[number] = Replay(self._trainer.strategy.root_device, warn_of_losses)
+        wrapped.replay = self._replays[number]
+        iterators.record_with(wrapped.replay, stays_packed)
 
     def _iterate(self, wrapped: Wrapped) -> Iterator[Any]:
         """Answer ``iter(proxy)``."""

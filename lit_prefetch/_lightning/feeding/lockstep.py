@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from lit_prefetch._core.errors import DataError
+from lit_prefetch._core.lengths import length_of
 from lit_prefetch._core.nesting import count_samples
 from lit_prefetch._lightning.collectives import Collectives
 from lit_prefetch._loading.reader import Reader
-from lit_prefetch._sources.base import length_of
 from lit_prefetch._sources.item import Item
 
 # How many of the dropped batches are read to count them. The stream may be endless.

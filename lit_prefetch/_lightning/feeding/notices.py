@@ -45,6 +45,13 @@ class Notices:
                 stacklevel=2,
             )
 
+    def resume_option(self, name: str) -> None:
+        warnings.warn(
+            f"{name} has no state, so the interrupted epoch may repeat or miss samples. With "
+            "PrefetchCallback(resume=True), later checkpoints go on from the next batch.",
+            stacklevel=2,
+        )
+
     def padding(self, name: str, slot: LoopSlot) -> None:
         if not self._is_new(f"padding {slot.stage} {slot.number}"):
             return

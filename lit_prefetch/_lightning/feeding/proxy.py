@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from lit_prefetch._lightning.feeding.feed import Feed
 from lit_prefetch._sources.base import BatchSource, Capabilities
+from lit_prefetch._sources.replaying.replay import Replay
 
 
 @dataclass(eq=False)
@@ -18,6 +19,8 @@ class Wrapped:
     capabilities: Capabilities
     iterate: Callable[["Wrapped"], Iterator[Any]]
     feed: Feed | None = None
+    # With `resume=True`, for a train loader that has no state.
+    replay: Replay | None = None
 
 
 def _itself(loader: object) -> object:

@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 from lit_prefetch._adapters import torch_internals
 from lit_prefetch._core.generators import Generators, States
 from lit_prefetch._core.keys import derive, digest
-from lit_prefetch._sources.base import length_of
+from lit_prefetch._core.lengths import length_of
 from lit_prefetch._sources.replaying.draw_log import MOST_ENTRIES, Draws
 from lit_prefetch._sources.replaying.recording import PassStart, Point, Recording
 from lit_prefetch._sources.replaying.sampler_memory import SamplerMemory
@@ -30,6 +30,7 @@ class Subject(NamedTuple):
     stays_packed: bool
     habits: Habits
     one_shot: bool
+    reads_ahead: bool
 
 
 class Place(NamedTuple):
@@ -178,7 +179,7 @@ class Replay:
             return Place(None, self._own_generators().capture(), None)
         last = self._delivered[-1]
         own = recording.own_generators.capture()
-        if recording.begun > last.batches:  # They are ahead of the consumer.
+        if recording.begun > last.batches and not self.has_ended:  # They are ahead of the consumer.
             own = last.own_generators
         if untrained and last.batches:
             return Place(self._delivered[0], own, last.before_last)
@@ -218,6 +219,8 @@ class Replay:
         return {"count": self._it.loader.num_workers, "states": states, "seeded_from": seeded_from}
 
     def _lost_in_workers(self) -> list[str]:
+        if self._it.reads_ahead:
+            return ["its order and draws, as it loads ahead by itself"]
         if self._workers is not None or self._latest is None:
             return []
         if not any(map(torch_internals.keeps_workers, data_loaders(self._it.loader))):
