@@ -10,6 +10,7 @@ sampler: ${oc.select:sampler,null}
 batch_size: 64
 eval_batch_size: null
 drop_last: false
+pad_ranks: false
 seed: null
 num_workers: auto
 worker_type: auto

@@ -60,6 +60,7 @@ _NEEDED = (
 # The functions through which Lightning calls the hooks of all callbacks.
 CALL_HOOKS = "_call_callback_hooks"
 CALL_LOAD_HOOKS = "_call_callbacks_on_load_checkpoint"
+_DATA_CONNECTOR = ".trainer.connectors.data_connector"
 _STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
 
 
@@ -83,6 +84,7 @@ def _require(owner: object, paths: tuple[str, ...], trainer: Trainer) -> None:
 def check(trainer: Trainer) -> None:
     _require(trainer, _NEEDED, trainer)
     _require(hook_caller(trainer), (CALL_HOOKS, CALL_LOAD_HOOKS), trainer)
+    _require(package(trainer, _DATA_CONNECTOR), ("_parse_num_batches",), trainer)
     combined = package(trainer, ".utilities").CombinedLoader([[]])
     iter(combined)
     _require(combined, ("_mode", "_iterator._idx", "_iterator.iterators"), trainer)
@@ -134,9 +136,10 @@ class LoopSlot(NamedTuple):
         return float((self.combined.limits or [])[self.number] if self.sequential else self.round.__len__())
 
     @property
-    def validation_limit(self) -> float:
-        """The limit of a real validation, even during the sanity check."""
-        return float(self.loop._max_batches[self.number])
+    def epoch_limit(self) -> float:
+        """The most batches that the loop means to take from this loader in an epoch, even during the sanity check."""
+        limits = self.combined.limits if self.stage == "train" else self.loop._max_batches
+        return float((limits or [])[self.number])
 
 
 def slots(trainer: Trainer) -> list[tuple[Any, LoopSlot]]:
@@ -183,6 +186,30 @@ def end_fetching_here(trainer: Trainer) -> int:
     return int(fetcher.length)
 
 
+def limit_for(trainer: Trainer, stage: str, length: int) -> float:
+    """Return how many of a loader's batches ``limit_train_batches`` or ``limit_val_batches`` leaves."""
+    parse = package(trainer, _DATA_CONNECTOR)._parse_num_batches
+    running_stage = package(trainer, ".trainer.states").RunningStage("train" if stage == "train" else "validate")
+    limit: float = parse(running_stage, length, getattr(trainer, f"limit_{stage}_batches"))
+    return limit
+
+
+def set_limit(trainer: Trainer, slot: LoopSlot, limit: float) -> None:
+    """Make a fit's loop take so many batches from a loader, and validate after the same share of the epoch."""
+    if slot.stage == "val":
+        slot.loop._max_batches[slot.number] = limit
+        return
+    limits: Any = slot.combined.limits  # The running iterator has the same list.
+    limits[slot.number] = limit
+    steps = min(limits) if slot.combined._mode == "min_size" else max(limits)
+    if slot.loop._data_fetcher.length is None or math.isinf(steps):  # Another loader has no length.
+        return
+    slot.loop.max_batches = steps
+    slot.loop._data_fetcher.length = steps
+    if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
+        trainer.val_check_batch = max(1, int(steps * trainer.val_check_interval))
+
+
 def batches_processed(trainer: Trainer) -> int:
     return int(trainer.fit_loop.epoch_loop.batch_progress.total.processed)
 
@@ -210,6 +237,11 @@ def batches_until_validation(trainer: Trainer) -> float:
     progress = trainer.fit_loop.epoch_loop.batch_progress
     begun = progress.total.ready if trainer.check_val_every_n_epoch is None else progress.current.ready
     return float(interval - begun % interval - 1)
+
+
+def is_in_train_step(trainer: Trainer) -> bool:
+    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    return bool(trainer.training and progress.ready > progress.completed)
 
 
 def batches_in_epoch(trainer: Trainer) -> int:

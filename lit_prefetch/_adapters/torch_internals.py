@@ -60,8 +60,9 @@ check()
 _utils: Any = torch.utils.data._utils
 DISTRIBUTION_SAMPLERS = [torch._standard_gamma, torch._sample_dirichlet]
 stack_for_collate: Callable[[list[torch.Tensor]], torch.Tensor] = _utils.collate.collate_tensor_fn
+STREAM_FETCHER: Any = _utils.fetch._IterableDatasetFetcher
 # Every DataLoader, and torchdata's, loads and collates a batch in the `fetch` of one of these.
-FETCHERS: tuple[Any, ...] = (_utils.fetch._MapDatasetFetcher, _utils.fetch._IterableDatasetFetcher)
+FETCHERS: tuple[Any, ...] = (_utils.fetch._MapDatasetFetcher, STREAM_FETCHER)
 # The function that a worker process runs, and the modules that have one.
 _WORKER_LOOP = "_worker_loop"
 _WORKER_MODULES = ("torch.utils.data._utils.worker", torchdata.WORKER_MODULE)

@@ -3,11 +3,11 @@
 A collective would hang where only some ranks save, as after an error. So the states go through the job's store.
 """
 
-import itertools
 import math
 import pickle
 import sys
 import time
+import uuid
 from collections import Counter
 from contextlib import suppress
 from typing import Any
@@ -24,8 +24,6 @@ _POLL_SECONDS = 0.005
 # Torch's store refuses a value of over 8 MB.
 _CHUNK_BYTES = 4 << 20
 
-_numbers = itertools.count()
-
 
 def has_several_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
@@ -41,10 +39,10 @@ def gather(value: object) -> list[Any]:
 
 
 class RankExchange:
-    """All ranks must make their exchanges in the same order."""
+    """Making one is a collective."""
 
     def __init__(self) -> None:
-        self._prefix = f"lit_prefetch/exchange/{next(_numbers)}"
+        self._prefix = gather(f"lit_prefetch/{uuid.uuid4()}")[0]
         self._uses: Counter[object] = Counter()
         self._has_waited_in_vain = False
 

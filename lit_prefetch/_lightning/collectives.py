@@ -3,6 +3,7 @@
 They use the job's own process group: a second one, over gloo, fails to connect on many NCCL clusters.
 """
 
+import math
 import uuid
 from functools import cached_property
 from typing import Any
@@ -16,17 +17,33 @@ from lit_prefetch._core import rank_exchange
 _YES = 1 << 24
 
 
+def check_shapes_for_all_gather(tensor: torch.Tensor, group: "dist.ProcessGroup | None") -> None:
+    """With unequal shapes, the backends return junk or abort the process. A collective."""
+    shapes: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(shapes, list(tensor.shape), group)
+    if len(set(map(math.prod, shapes))) > 1:
+        other = next(rank for rank, shape in enumerate(shapes) if math.prod(shape) != math.prod(shapes[0]))
+        raise ValueError(
+            f"all_gather needs tensors of one size, but rank 0 has {shapes[0]} and rank {other} has {shapes[other]}. "
+            "lit_prefetch serves each sample once, so the ranks' shares of a dataset can differ. Pass pad_ranks=True "
+            "to the PrefetchDataModule or the Loader to repeat samples as DistributedSampler does, or gather with "
+            "torchmetrics' CatMetric or torch.distributed.all_gather_object."
+        )
+
+
 class Collectives:
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, is_alone: bool = False) -> None:
+        """``is_alone`` is for a trainer on one device, which may well run on one rank of a larger job."""
+        self._is_alone = is_alone
         self._device = device
         self._votes = 0
 
     @property
     def available(self) -> bool:
-        return rank_exchange.has_several_ranks()
+        return not self._is_alone and rank_exchange.has_several_ranks()
 
     def gather(self, value: Any) -> list[Any]:
-        return rank_exchange.gather(value)
+        return rank_exchange.gather(value) if self.available else [value]
 
     def vote(self, yes: bool) -> tuple[bool, bool]:
         """Whether any rank says yes, and whether all do."""

@@ -5,12 +5,12 @@ import warnings
 from collections.abc import Callable, Sized
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
-from lit_prefetch._adapters import hydra, lightning_internals
+from lit_prefetch._adapters import hydra, jsonargparse, lightning_internals
 from lit_prefetch._core.arguments import FROM_DATALOADER, with_hints
 from lit_prefetch._core.dataset_parts import is_stream
-from lit_prefetch._core.errors import DataError, check_int
+from lit_prefetch._core.errors import DataError, check_bool, check_int
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.sample import draw_seed
 from lit_prefetch._core.stats import StageStats
@@ -19,21 +19,26 @@ from lit_prefetch._lightning.binding import binding_of
 from lit_prefetch._lightning.callback import DeviceTransform
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.session import Session
-from lit_prefetch._loading.epochs import source_of
+from lit_prefetch._loading.epochs import EpochLoader, source_of
 from lit_prefetch._loading.loader import Loader, check_workers
+from lit_prefetch._loading.prefetcher import Prefetcher
 from lit_prefetch._sources.base import Binding
 from lit_prefetch._sources.coordinates import global_seed
 from lit_prefetch._sources.cursor_resume import STATE_VERSION, check_version
 from lit_prefetch.datasets.identity import check_classes
 from lit_prefetch.images.cache import cache_from
 from lit_prefetch.samplers import Mixture, Sequential, Shuffle
-from lit_prefetch.samplers.user_sampler import as_sampler
+from lit_prefetch.samplers.user_sampler import AnySampler, as_sampler
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
 
 _SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 _SAVED = ("batch_size", "eval_batch_size", "drop_last", "seed", "num_workers", "worker_type", "max_bad_samples")
+
+# With these classes named, LightningCLI can override one argument of a dataset.
+_Source = Dataset | EpochLoader | Prefetcher  # type: ignore[type-arg]
+Split = _Source | dict[str, _Source] | list[_Source] | Any
 
 
 def refuse_multirun_with_subprocesses(trainer: "Trainer") -> None:
@@ -57,14 +62,14 @@ class DataModuleBase:
     @with_hints("PrefetchDataModule", FROM_DATALOADER)
     def __init__(
         self,
-        train: Any = None,
-        val: Any = None,
-        test: Any = None,
-        predict: Any = None,
+        train: Split = None,
+        val: Split = None,
+        test: Split = None,
+        predict: Split = None,
         *,
         batch_size: int | None = 32,
         eval_batch_size: int | None = None,
-        sampler: Any = None,
+        sampler: AnySampler = None,
         drop_last: bool = False,
         seed: int | None = None,
         num_workers: int | str = "auto",
@@ -85,7 +90,8 @@ class DataModuleBase:
         shard_stream: bool | None = None,
         multiprocessing_context: str | None = None,
         persistent_workers: bool | str = "auto",
-        batch_sampler: Any = None,
+        batch_sampler: AnySampler = None,
+        pad_ranks: bool = False,
     ) -> None:
         """
         Args:
@@ -120,8 +126,12 @@ class DataModuleBase:
             multiprocessing_context: How worker processes are started.
             persistent_workers: As in ``Loader``.
             batch_sampler: In place of ``sampler`` and ``batch_size``, for ``train``.
+            pad_ranks: Whether to repeat samples as ``DistributedSampler`` does, so that all ranks get equally many.
+                Prediction never does.
         """
         super().__init__()
+        for name, split in {"train": train, "val": val, "test": test, "predict": predict}.items():
+            jsonargparse.refuse_unapplied_override(name, split)
         self.train = train
         self.val = val
         self.test = test
@@ -137,6 +147,7 @@ class DataModuleBase:
             as_sampler(batch_sampler if sampler is None else sampler)
         self.persistent_workers = persistent_workers
         self.batch_sampler = batch_sampler
+        self.pad_ranks = check_bool("pad_ranks", pad_ranks)
         self.sampler = sampler
         self.drop_last = drop_last
         self.collate_fn = collate_fn
@@ -288,6 +299,7 @@ class DataModuleBase:
             max_bad_samples=self.max_bad_samples if training else 0,
             shard_stream=self.shard_stream,
             fuse=self.fuse,
+            pad_ranks=self.pad_ranks and name != "predict",
         )
         # A trainer does this too. It is for a loader that is iterated without one.
         source_of(loader).bind(Binding(fuse=self.fuse, cache=Options.of(self).cache))
@@ -302,7 +314,7 @@ class DataModuleBase:
         if name != "train" and isinstance(loader, DataLoader) and trainer is not None and trainer.world_size > 1:
             _, world_size = lightning_internals.data_ranks(trainer)
             uneven = isinstance(loader.dataset, Sized) and len(loader.dataset) % world_size
-            if uneven and name != "predict":
+            if uneven and name != "predict" and not self.pad_ranks:
                 warnings.warn(
                     f"{name} is a DataLoader, which Lightning pads with repeated samples; pass its dataset to "
                     "count each sample once",

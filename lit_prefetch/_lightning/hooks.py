@@ -48,13 +48,19 @@ class Hooks:
             self._checkpointing.load(checkpoint, is_from_tuner)
 
     def on_train_start(self) -> None:
+        if self._view.resume is not None:
+            self._feeds.update_lengths("train", of_users_loaders=False)
         self._checkpointing.align_loop()
         self._view.note_train_start()
 
     def before_epoch(self) -> None:
         self._checkpointing.before_epoch()
 
+    def on_train_epoch_start(self) -> None:
+        self._feeds.update_lengths("train", of_users_loaders=False)  # For progress bars.
+
     def before_first_step(self) -> None:
+        self._feeds.update_lengths("train")
         self._checkpointing.before_first_step()
 
     def on_train_batch_end(self, *_: object) -> None:
@@ -109,6 +115,9 @@ class Hooks:
         return report.lines(list(stats_by_rank), list(advice_by_rank), work)
 
     # Evaluation
+
+    def before_validation(self) -> None:
+        self._feeds.update_lengths("val")
 
     def on_validation_start(self) -> None:
         self._requeue.release()

@@ -25,5 +25,5 @@ class Services(NamedTuple):
 
     @classmethod
     def of(cls, trainer: Trainer) -> Services:
-        ranks = Collectives(trainer.strategy.root_device)
+        ranks = Collectives(trainer.strategy.root_device, is_alone=trainer.world_size == 1)
         return cls(TrainerView(trainer), Meter(trainer), ranks, Notices(trainer), DatasetLocks())

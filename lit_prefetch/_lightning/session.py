@@ -13,6 +13,7 @@ from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._core.gate import paused
 from lit_prefetch._lightning.checkpoints.checkpointing import Checkpointing
 from lit_prefetch._lightning.checkpoints.requeue import Requeue
+from lit_prefetch._lightning.collectives import check_shapes_for_all_gather
 from lit_prefetch._lightning.feeding.feeds import Feeds
 from lit_prefetch._lightning.feeding.proxy import behind, feed_behind, unwrap
 from lit_prefetch._lightning.hooks import Hooks
@@ -22,6 +23,8 @@ from lit_prefetch._lightning.services import Services
 from lit_prefetch._storage import files
 
 if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
     from lit_prefetch._adapters.lightning_internals import Trainer
 
 
@@ -49,6 +52,7 @@ class Session:
         self._trainer = trainer
         self._view = services.view
         self._meter = services.meter
+        self._ranks = services.ranks
         self._feeds = Feeds(services)
         self._owners = Owners()
         self._has_checked_precision = False
@@ -67,6 +71,7 @@ class Session:
         # Every loader passes here, after Lightning has sharded it and before it seeds the workers.
         self._stock_process_dataloader = replace(strategy, "process_dataloader", self._process_dataloader)
         self._stock_batch_to_device = replace(strategy, "batch_to_device", self._batch_to_device)
+        self._stock_all_gather = replace(strategy, "all_gather", self._all_gather)
         logger_connector, method = lightning_internals.before_epoch_results(trainer)
         self._stock_before_results = replace(logger_connector, method, self._before_results)
         if hasattr(strategy, lightning_internals.BATCH_SIZE_PROBE):
@@ -81,6 +86,7 @@ class Session:
         surround(fit_loop, "advance", before=hooks.before_first_step)
         surround(fit_loop, "on_advance_end", after=hooks.after_epoch)
         surround(fit_loop.epoch_loop, "on_advance_end", before=hooks.after_step, after=hooks.after_step_and_validation)
+        surround(fit_loop.epoch_loop.val_loop, "reset", before=hooks.before_validation)
         self._stock_reset = self._interception.replace(fit_loop.epoch_loop, "reset", self._reset_epoch_loop)
         SaveHook.install(self._trainer, self._checkpointing.save)
 
@@ -151,6 +157,11 @@ class Session:
         loaders = slot.combined.flattened[dataloader_idx] if slot.sequential else slot.combined.iterables
         batch = trainer.precision_plugin.convert_input(_finish_transforms(loaders, batch))
         return lightning_internals.call_batch_hook(trainer, "on_after_batch_transfer", batch, dataloader_idx)
+
+    def _all_gather(self, tensor: torch.Tensor, group: ProcessGroup | None = None, sync_grads: bool = False) -> Any:
+        if self._ranks.available and self._feeds.may_be_uneven():
+            check_shapes_for_all_gather(tensor, group)
+        return self._stock_all_gather(tensor, group=group, sync_grads=sync_grads)
 
     def _before_results(self) -> None:
         self._hooks.before_results()

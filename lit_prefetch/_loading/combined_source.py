@@ -96,7 +96,8 @@ class CombinedSource(CursorSource):
         super().bind(binding)
         has_several_ranks = binding.ranks is not None and binding.ranks[1] > 1
         for name, loader in self.sources.items():
-            self._parts[name].bind(self.coordinates.binding._replace(seed=derive(self.coordinates.seed, name)))
+            seed = derive(self.coordinates.seed, name)
+            self._parts[name].bind(self.coordinates.binding._replace(seed=seed, phase_log=None))
             if has_several_ranks:
                 _check_is_sharded(name, loader)
 
@@ -231,6 +232,7 @@ class CombinedSource(CursorSource):
             samples=first.samples,
             indices=first.indices,
             padding=first.padding,
+            is_uneven=any(part.is_uneven for part in parts.values()),
             parts=parts,
         )
 

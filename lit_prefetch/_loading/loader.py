@@ -5,11 +5,11 @@ from multiprocessing.context import BaseContext
 from typing import Any
 
 import torch
-from torch.utils.data import default_collate, default_convert
+from torch.utils.data import Dataset, default_collate, default_convert
 
-from lit_prefetch._adapters import lightning_internals
+from lit_prefetch._adapters import jsonargparse, lightning_internals
 from lit_prefetch._core import dataset_parts
-from lit_prefetch._core.errors import check_int, check_timeout
+from lit_prefetch._core.errors import check_bool, check_int, check_timeout
 from lit_prefetch._core.sample import draw_seed
 from lit_prefetch._core.traits import Forwarded
 from lit_prefetch._loading.epochs import EpochLoader
@@ -17,7 +17,7 @@ from lit_prefetch._sources.coordinates import Coordinates
 from lit_prefetch._sources.dataset_source import DatasetSource
 from lit_prefetch._sources.settings import Settings
 from lit_prefetch.samplers import Sequential, Shuffle
-from lit_prefetch.samplers.user_sampler import EpochWatch, as_sampler
+from lit_prefetch.samplers.user_sampler import AnySampler, EpochWatch, as_sampler
 
 _PROTOCOLS = ("getitem", "getitems", "iter")
 _SETTINGS = "_source.settings"
@@ -84,6 +84,7 @@ class Loader(EpochLoader):
         shard_stream: Whether ranks take turns at the batches of an iterable dataset. ``False`` says that the dataset
             shards itself. By default a trainer compares the ranks' first batches.
         fuse: Whether to wrap Pillow's and torchvision's functions while batches load. No byte changes.
+        pad_ranks: Whether to repeat samples as ``DistributedSampler`` does, so that all ranks get equally many.
     """
 
     _source: DatasetSource
@@ -99,11 +100,11 @@ class Loader(EpochLoader):
 
     def __init__(
         self,
-        dataset: object,
+        dataset: Dataset | dict[str, Dataset] | Any,  # type: ignore[type-arg]
         batch_size: int | None = 1,
         shuffle: bool | None = False,
-        sampler: object = None,
-        batch_sampler: object = None,
+        sampler: AnySampler = None,
+        batch_sampler: AnySampler = None,
         num_workers: int | str = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
@@ -125,9 +126,11 @@ class Loader(EpochLoader):
         device: torch.device | str | None = None,
         shard_stream: bool | None = None,
         fuse: bool = True,
+        pad_ranks: bool = False,
     ) -> None:
         coordinates = Coordinates(draw_seed(generator) if seed is None and generator else seed, rank, world_size)
         check_workers(num_workers, worker_type, persistent_workers)
+        jsonargparse.refuse_unapplied_override("dataset", dataset)
         if isinstance(dataset, str | bytes) or not any(hasattr(dataset, f"__{n}__") for n in _PROTOCOLS):
             raise TypeError(f"dataset must have __getitem__ or __iter__, but it is {dataset!r:.80}")
         orders_given = [bool(shuffle), sampler is not None, batch_sampler is not None]
@@ -161,6 +164,7 @@ class Loader(EpochLoader):
             device=None if device is None else torch.device(device),
             shard_stream=shard_stream,
             fuse=fuse,
+            pad_ranks=check_bool("pad_ranks", pad_ranks),
         )
         super().__init__(DatasetSource(settings, coordinates))
         self.generator = generator

@@ -41,7 +41,9 @@ class PrefetcherState:
         # From a state dict that was saved during a pass, until the next pass begins.
         self._interrupted: StateDict | None = None
         self._generators_for_pass: States = {}
-        self._exchange = rank_exchange.RankExchange() if resume and fabric is not None else None
+        self._exchange: rank_exchange.RankExchange | None = None
+        if resume and fabric is not None and fabric.world_size > 1:
+            self._exchange = rank_exchange.RankExchange()
         self._replay: Replay | None = None
         iterators = self._source.own_iterators()
         if resume and iterators is not None and not self._is_stateful:
@@ -118,7 +120,9 @@ class PrefetcherState:
         replayed = None if replay is None else replay.state_dict(replay.place(), is_over=not self._is_in_pass)
         own = RankState(self._process().capture(), [replayed])._asdict()
         rank, world_size = self._ranks
-        states = {rank: own} if self._exchange is None else self._exchange.collect(self.next_epoch, rank, own)
+        states = {rank: own}
+        if self._exchange is not None:
+            states = self._exchange.collect((self.next_epoch, self._is_in_pass and self._batches), rank, own)
         return run_state.to_store(states, world_size)
 
     def load_state_dict(self, state_dict: Any) -> None:
@@ -153,7 +157,7 @@ class PrefetcherState:
     def _load_random_state(self, stored: StateDict) -> bool:
         """Return whether the loader is replayed."""
         rank, world_size = self._ranks
-        gather = rank_exchange.gather if self._fabric is not None else lambda value: [value]
+        gather = rank_exchange.gather if self._exchange is not None else lambda value: [value]
         state, losses = run_state.own_state(stored, rank, world_size, gather)
         (replayed,) = state.loaders
         if self._replay is not None and replayed is not None:

@@ -14,6 +14,7 @@ from lit_prefetch._sources.resume import Resumable
 from lit_prefetch._sources.turns import TurnRules, Turns
 from lit_prefetch.images._fusing.loader_fusing import Fusing
 from lit_prefetch.images.cache import ImageCache
+from lit_prefetch.samplers.phases import PhaseLog
 
 # A collective: it returns each rank's value, in rank order.
 Gather = Callable[[Any], list[Any]]
@@ -57,6 +58,7 @@ class Binding(NamedTuple):
     fuse: bool | None = None
     # It goes with `fuse`: where that is given, `None` means no cache.
     cache: ImageCache | None = None
+    phase_log: PhaseLog | None = None
 
 
 class PassRequest(NamedTuple):

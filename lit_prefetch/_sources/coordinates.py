@@ -1,5 +1,6 @@
 """A loader's seed and ranks. They come from its arguments, or else from the trainer, or else from the process."""
 
+import copy
 import os
 
 import torch
@@ -9,6 +10,7 @@ from lit_prefetch._core.keys import derive
 from lit_prefetch._core.sample import draw_seed
 from lit_prefetch._sources.base import Binding
 from lit_prefetch._sources.item import Cursor
+from lit_prefetch.samplers.phases import PhaseLog
 
 
 def global_seed() -> int | None:
@@ -39,6 +41,17 @@ class Coordinates:
         if binding.fuse is not None:
             known["cache"] = binding.cache
         self.binding = self.binding._replace(**known)
+
+    @property
+    def phase_log(self) -> PhaseLog:
+        if self.binding.phase_log is None:
+            self.bind(Binding(phase_log=PhaseLog()))
+        assert self.binding.phase_log is not None
+        return self.binding.phase_log
+
+    def __getstate__(self) -> dict[str, object]:
+        # A copy of a loader goes its own way.
+        return {**vars(self), "binding": self.binding._replace(phase_log=copy.copy(self.binding.phase_log))}
 
     def fix_seed(self, seed: int) -> None:
         self.given_seed = seed

@@ -96,15 +96,19 @@ class CursorResume:
         self._take_seeds(stored)
         cursor = Cursor(stored["epoch"], stored["lap"], stored["step"], stored["position"], stored.get("stream"))
         now = self._source.identity()
-        changes = _changes(stored, now)
+        is_interrupted = mid_epoch and cursor.step > 0
+        changes = []
+        if stored["dataset"] != now.dataset:
+            changes.append(f"the dataset has changed from {stored['dataset']} to {now.dataset}")
+        if not self._take_sampler(stored, now):
+            changes.append(f"the sampler has changed from {stored['sampler']} to {now.sampler}")
         if changes:
+            effect = ", so the interrupted epoch may repeat or miss samples" if is_interrupted else ""
             warnings.warn(
-                f"Since the checkpoint, {' and '.join(changes)}. Training goes on in the new order, so the interrupted "
-                "epoch may repeat or miss samples.",
+                f"Since the checkpoint, {' and '.join(changes)}. Training goes on in the new order{effect}.",
                 stacklevel=3,
             )
             return cursor._replace(position=None, stream=None)
-        is_interrupted = mid_epoch and cursor.step > 0
         if is_interrupted:
             self._check_order(stored.get("order"), cursor, now)
         step = self._source.step_at(cursor)
@@ -125,6 +129,10 @@ class CursorResume:
             warnings.warn(message, stacklevel=4)
         coordinates.fix_seed(stored["seed"])
 
+    def _take_sampler(self, stored: dict[str, Any], now: Identity) -> bool:
+        """Return whether the present sampler can go on from where the stored one was."""
+        return bool(stored["sampler"] == now.sampler)
+
     def _check_order(self, stored_hash: int | None, cursor: Cursor, now: Identity) -> None:
         hashes = {stored_hash, self._source.order_hash(cursor)}
         if None not in hashes and len(hashes) > 1:
@@ -134,11 +142,3 @@ class CursorResume:
                 "the generators of torch, numpy or random.",
                 stacklevel=4,
             )
-
-
-def _changes(stored: dict[str, Any], now: Identity) -> list[str]:
-    changes = []
-    for name, value in (("dataset", now.dataset), ("sampler", now.sampler)):
-        if stored[name] != value:
-            changes.append(f"the {name} has changed from {stored[name]} to {value}")
-    return changes

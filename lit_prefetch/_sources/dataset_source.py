@@ -15,18 +15,20 @@ from lit_prefetch._core.transfer import pin_batch
 from lit_prefetch._sources.base import Capabilities, PassRequest, release_wrappers
 from lit_prefetch._sources.cache_keys import attributes_key, data_key
 from lit_prefetch._sources.coordinates import Coordinates
-from lit_prefetch._sources.cursor_resume import Identity
+from lit_prefetch._sources.cursor_resume import CursorResume, Identity
 from lit_prefetch._sources.cursor_source import CursorSource
 from lit_prefetch._sources.epoch_progress import EpochProgress
 from lit_prefetch._sources.item import Cursor, Item
 from lit_prefetch._sources.iterable_style import IterableStylePasses
 from lit_prefetch._sources.map_style import MapStylePasses
+from lit_prefetch._sources.mixture_resume import MixtureResume
 from lit_prefetch._sources.pool_keeper import PoolKeeper
 from lit_prefetch._sources.settings import Settings
 from lit_prefetch._workers.pool import WorkerPool
 from lit_prefetch._workers.tasks import ReplacedSample
 from lit_prefetch.datasets.batch_reader import has_built_in_part
 from lit_prefetch.datasets.identity import fingerprint
+from lit_prefetch.samplers import Mixture
 from lit_prefetch.samplers.user_sampler import UserSampler
 
 
@@ -121,7 +123,13 @@ class DatasetSource(CursorSource):
                 self._count_bad_sample(sample)
             if item.used_copied_generator:
                 self._warn_of_repeated_draws()
+            if item.phases is not None:
+                self.coordinates.phase_log.phases = item.phases
         super().deliver(item)
+
+    def resumable(self) -> CursorResume:
+        sampler = self.settings.sampler
+        return MixtureResume(self, sampler) if isinstance(sampler, Mixture) else CursorResume(self)
 
     def close(self) -> None:
         self._pools.close()

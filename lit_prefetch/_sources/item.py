@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lit_prefetch._workers.tasks import ReplacedSample
+from lit_prefetch.samplers.phases import Phases
 
 
 class Cursor(NamedTuple):
@@ -36,6 +37,10 @@ class Item:
     indices: list[Any] | None = None
     # How many of the samples only repeat another rank's.
     padding: int = 0
+    # Whether the ranks' batches may differ in size at this step. It is the same on all ranks.
+    is_uneven: bool = False
+    # For a `Mixture`: its weights so far.
+    phases: Phases | None = None
     replaced: list[ReplacedSample] = field(default_factory=list)
     used_copied_generator: bool = False
     # The items that this one was merged from, by source.

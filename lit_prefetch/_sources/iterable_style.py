@@ -69,6 +69,7 @@ class IterableStylePasses:
             if item.error is None:
                 step += 1
                 item.seed = derive(key, "device", step, self._coordinates.rank)
+                item.is_uneven = self._coordinates.world_size > 1
                 item.state = cursor._replace(step=step, stream=item.state)
                 if step <= cursor.step:
                     continue

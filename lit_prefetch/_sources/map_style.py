@@ -14,7 +14,9 @@ from lit_prefetch._sources.settings import Settings
 from lit_prefetch._workers.pool import WorkerPool
 from lit_prefetch._workers.tasks import BatchTask, Failure
 from lit_prefetch.samplers import Mixture
-from lit_prefetch.samplers.order import EpochSpec, GlobalBatch, Order, RankBatch
+from lit_prefetch.samplers.mixture import MixedOrder
+from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, PaddedForRanks, RankBatch
+from lit_prefetch.samplers.phases import Phases
 from lit_prefetch.samplers.user_sampler import UserSampler
 
 # How many indices go into an order's hash. It is part of the stored format.
@@ -55,7 +57,7 @@ class MapStylePasses:
         sharding_spec = planner.sharding_spec(spec)
         if isinstance(self._settings.sampler, UserSampler) and planner.is_lazy():
             return None
-        if self._running_plan(_key_of(spec)) is None:
+        if self._running_plan(_key_of(spec)) is None and not self._settings.pad_ranks:
             steps = planner.count_steps(sharding_spec)
             if steps is not None:
                 return steps
@@ -68,7 +70,8 @@ class MapStylePasses:
         plan = self._plan(cursor)
         if plan.order.steps is None:
             raise TypeError("this order has no length")
-        return (step.share(plan.spec.rank, plan.spec.world_size).indices for step in plan.order.walk())
+        order, _ = self._continued(plan.order, Cursor(cursor.epoch))
+        return (step.share(plan.spec.rank, plan.spec.world_size).indices for step in order.walk())
 
     def describe_order(self, cursor: Cursor) -> tuple[str, int]:
         planner = self._settings.planner
@@ -103,24 +106,27 @@ class MapStylePasses:
         shards_itself = spec.world_size < world_size and not self._settings.planner.is_pure()
         key = derive(spec.seed, "sample", cursor.epoch, request.training, rank if shards_itself else "all")
 
-        shares = ((step.share(spec.rank, spec.world_size), step.after) for step in self._steps(plan, request))
+        order, phases = self._continued(plan.order, cursor)
+        shares = ((step.share(spec.rank, spec.world_size), step) for step in self._steps(plan, order, request))
         for_tasks, for_items = itertools.tee(shares)
         tasks = (self._task(share, key, request) for share, _ in for_tasks)
         results = pool.run(tasks, derive(key, "workers", rank))
         self._running_plans.append(plan)
         try:
             yield None
-            for step, (loaded, (share, position)) in enumerate(zip(results, for_items, strict=False), cursor.step + 1):
+            for step, (loaded, (share, whole)) in enumerate(zip(results, for_items, strict=False), cursor.step + 1):
                 if isinstance(loaded, Failure):
                     yield Item(None, error=loaded.error)
                     continue
                 yield Item(
                     loaded.data,
                     seed=derive(key, "device", share.position),
-                    state=cursor._replace(step=step, position=position),
+                    state=cursor._replace(step=step, position=whole.after),
                     samples=len(share.indices),
                     indices=loaded.indices,
                     padding=share.padding,
+                    is_uneven=whole.is_uneven(spec.world_size),
+                    phases=phases,
                     replaced=loaded.replaced,
                     used_copied_generator=loaded.used_copied_generator,
                     retried_reads=loaded.retried_reads,
@@ -128,6 +134,13 @@ class MapStylePasses:
         finally:
             self._running_plans = [other for other in self._running_plans if other is not plan]
             close(results)
+
+    def _continued(self, order: Order, cursor: Cursor) -> tuple[Order, Phases | None]:
+        """Make a mixture's sources go on from where any earlier weights left them."""
+        if not isinstance(order, MixedOrder):
+            return order, None
+        phases = self._coordinates.phase_log.phases.going_on(order.blend, cursor.epoch, cursor.step)
+        return order.after(phases.ended), phases
 
     def _task(self, share: RankBatch, key: int, request: PassRequest) -> BatchTask:
         return BatchTask(
@@ -139,10 +152,10 @@ class MapStylePasses:
             stays_packed=request.stays_packed,
         )
 
-    def _steps(self, plan: _Plan, request: PassRequest) -> Iterator[GlobalBatch]:
+    def _steps(self, plan: _Plan, order: Order, request: PassRequest) -> Iterator[GlobalBatch]:
         """Return the steps that the pass will take. This is a collective if the sampler is a user's."""
         cursor = request.cursor
-        steps = plan.order.walk(cursor.step, cursor.position)
+        steps = order.walk(cursor.step, cursor.position)
         if self._settings.planner.is_pure():
             return itertools.islice(steps, request.limit)
         if not cursor.step:
@@ -193,6 +206,9 @@ class MapStylePasses:
                 if plan.key == key and plan.inputs_key == inputs_key:
                     return plan
         order, sharding_spec = planner.plan_epoch(spec)
+        pads = self._settings.pad_ranks and sharding_spec.world_size > 1
+        if pads and type(order) is Flat and order.size:
+            order = PaddedForRanks(sharding_spec, order.size, order.take)
         plan = _Plan(key, inputs_key, order, sharding_spec)
         # Keep the one before too: the next epoch may be planned while this one runs.
         before = [old for old in self._recent_plans[-1:] if old.spec.dataset is spec.dataset]

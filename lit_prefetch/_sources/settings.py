@@ -26,6 +26,7 @@ class Settings(WorkerOptions):
     device: torch.device | None
     shard_stream: bool | None
     fuse: bool
+    pad_ranks: bool = False
 
     @property
     def planner(self) -> Planner:

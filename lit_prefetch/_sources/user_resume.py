@@ -1,13 +1,39 @@
 """Save and restore the state of a user's loader, through its own ``state_dict``."""
 
 import copy
+import functools
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
+from lit_prefetch._adapters import datasets_internals, lightning_internals, torch_internals
+from lit_prefetch._core.reach import reachable
 from lit_prefetch._sources.base import is_stateful
 from lit_prefetch._sources.item import Cursor
 from lit_prefetch._sources.own_iterator import OwnIterator
 from lit_prefetch._sources.resume import ResumePoint
 from lit_prefetch._sources.user_fusing import UserLoaderFusing
+from lit_prefetch._sources.user_workers import WorkerLoop, wrapping_workers
+
+
+def _forget_loaded_state(owner: object) -> None:
+    """For a Hugging Face stream."""
+    datasets_internals.forget_loaded_state(reachable([owner], lightning_internals.is_trainer))
+
+
+def _run_forgetting(loop: WorkerLoop, passes_with_state: int, *args: object, **kwargs: object) -> None:
+    """Run a worker, which may be persistent. It makes a new fetcher for each pass."""
+    kind = torch_internals.STREAM_FETCHER
+    stock_init = kind.__init__
+    passes = itertools.count()
+
+    def init(fetcher: object, dataset: object, *others: object) -> None:
+        if next(passes) >= passes_with_state:
+            _forget_loaded_state(dataset)
+        stock_init(fetcher, dataset, *others)
+
+    kind.__init__ = init
+    loop(*args, **kwargs)
 
 
 class UserLoaderResume:
@@ -20,6 +46,30 @@ class UserLoaderResume:
         self.delivered: object = None
         # Whether the next pass goes on from a checkpoint's state.
         self.is_resuming = False
+        # How many passes have begun since a state was loaded, if one was.
+        self._passes_since_load: int | None = None
+        self._is_at_epoch_start = False
+
+    def start_iterator(self, stays_packed: bool) -> Iterator[Any]:
+        """Return ``iter(loader)``. A state that was loaded holds for one pass."""
+        passes = self._passes_since_load
+        self._passes_since_load = None if passes is None else passes + 1
+        if passes == 1:
+            _forget_loaded_state(self._loader)
+        if passes != 0:
+            return self._fusing.start(stays_packed)
+        # Until its first sample, a Hugging Face stream reports the end of the pass before as its state.
+        passes_with_state = 0 if self._is_at_epoch_start else 1
+        self._is_at_epoch_start = False
+        with wrapping_workers(lambda loop: functools.partial(_run_forgetting, loop, passes_with_state)):
+            iterator = self._fusing.start(stays_packed)
+        if not passes_with_state:
+            _forget_loaded_state(self._loader)
+        return iterator
+
+    def _load(self, state_dict: object) -> None:
+        self._loader.load_state_dict(state_dict)
+        self._passes_since_load = 0
 
     def set_epoch(self, epoch: int) -> None:
         """Reach the samplers that Lightning would, once each."""
@@ -40,20 +90,21 @@ class UserLoaderResume:
 
     def load_state_dict(self, state_dict: object) -> None:
         self.delivered = None
-        self._loader.load_state_dict(state_dict)
+        self._load(state_dict)
 
     def restore(self, state_dict: object, point: ResumePoint) -> object:
+        self._is_at_epoch_start = not point.cursor.step
         if state_dict is None or not point.after_a_pass:
             return state_dict
-        self._loader.load_state_dict(state_dict)
+        self._load(state_dict)
         # This iterator takes the finished pass with it, so that the next is a full one.
-        self._fusing.start(stays_packed=False)
+        self.start_iterator(stays_packed=False)
         return None
 
     def seek(self, state: object, cursor: Cursor, iterator: OwnIterator | None) -> tuple[Cursor, object]:
         assert iterator is not None
         if state is not None:
-            self._loader.load_state_dict(copy.deepcopy(state))
+            self._load(copy.deepcopy(state))
             self.is_resuming = True
             iterator.get()
             # Do not ask for the state before the first batch: that disturbs a loader which restores lazily.

@@ -187,7 +187,7 @@ class UserSource(BatchSource):
             return self._replay.start()
         if not self._one_shot:
             self._resume.delivered = None
-        return self._fusing.start(stays_packed), None
+        return self._resume.start_iterator(stays_packed), None
 
     def _seeded_items(self, iterator: Iterator[Any], request: PassRequest, seed: int) -> Iterator[Item]:
         """Such a pass is a function of the seed. It reaches its cursor by reading the batches before it again."""

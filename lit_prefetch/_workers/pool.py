@@ -159,6 +159,7 @@ class WorkerPool:
             self._first_count,
             worker.start,
             persistent=self.persistent,
+            is_default=self._options.num_workers == "auto",
             prefetch_factor=self._options.prefetch_factor,
             multiprocessing_context=self._options.multiprocessing_context,
         )

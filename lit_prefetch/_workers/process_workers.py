@@ -22,6 +22,7 @@ from lit_prefetch._workers import liveness
 from lit_prefetch._workers.tasks import Failure
 
 _END = object()
+_MOST_BYTES_BY_VALUE = 16 << 10
 _OPEN_FILES = "/proc/self/fd"
 
 
@@ -44,14 +45,29 @@ class _PickledError:
         if not intact:
             self._pickled = pickle.dumps(RuntimeError(f"{type(error).__name__}: {error}"))
 
-    def unpickle(self) -> Failure:
+    def unpickle(self) -> Exception:
         error = pickle.loads(self._pickled)
         error.__cause__ = WorkerTraceback(f"in a worker process:\n{self._trace}")
         if not isinstance(error, Exception):
             raise error
         if "daemonic processes" in str(error):
             error = explain(error, "a dataset that starts processes of its own needs num_workers=0")
-        return Failure(error)
+        return error
+
+
+def _storage_from(data: bytearray) -> torch.UntypedStorage:
+    return torch.frombuffer(data, dtype=torch.uint8).clone().untyped_storage()
+
+
+class _SmallByValue(ForkingPickler):
+    """A tensor in shared memory holds a file descriptor for as long as the user keeps it, as many do with labels."""
+
+    def reducer_override(self, value: object) -> Any:
+        if type(value) is not torch.UntypedStorage or value.device.type != "cpu":
+            return NotImplemented
+        if not 0 < value.nbytes() <= _MOST_BYTES_BY_VALUE:
+            return NotImplemented
+        return _storage_from, (bytearray(torch.empty(0, dtype=torch.uint8, device="cpu").set_(value).numpy()),)
 
 
 class _Pickled:
@@ -61,7 +77,7 @@ class _Pickled:
     """
 
     def __init__(self, value: object) -> None:
-        self._data = bytes(ForkingPickler.dumps(value))
+        self._data = bytes(_SmallByValue.dumps(value))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self._data,)
@@ -149,9 +165,12 @@ class ProcessWorkers:
         init: Callable[[int], None] | None,
         *,
         persistent: bool,
+        is_default: bool = False,
         **options: Any,
     ) -> None:
+        """``is_default`` says that the user did not ask for workers, and so may not suspect them of an error."""
         self.count = count
+        self._is_default = is_default
         self._tasks = _TaskDataset(handle, dataset, init)
         self._persistent = persistent
         self._options = options
@@ -198,9 +217,12 @@ class ProcessWorkers:
                 reusable = True
                 if result is _END:
                     return
-                yield result.unpickle() if isinstance(result, _PickledError) else result
+                yield Failure(self._explained(result.unpickle())) if isinstance(result, _PickledError) else result
         except _Died as died:
-            raise RuntimeError(*died.args) from None
+            raise self._explained(RuntimeError(*died.args)) from None
+        except Exception as error:
+            explained = self._explained(error)
+            raise explained from explained.__cause__
         finally:
             with self._lock:
                 keep = reusable and self._persistent and not self._idle and loader in self._all
@@ -208,6 +230,12 @@ class ProcessWorkers:
                     self._idle.append(loader)
             if not keep:
                 self._shut_down(loader)
+
+    def _explained(self, error: Exception) -> Exception:
+        if not self._is_default or "num_workers=0" in str(error):
+            return error
+        note = "worker processes load this data, as num_workers is 'auto'; num_workers=0 loads it in this process"
+        return explain(error, note)
 
     def _free_loader(self, timeout: float | None, seed: int) -> DataLoader[Any]:
         with self._lock:

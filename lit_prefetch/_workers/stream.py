@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
+from lit_prefetch._adapters import datasets_internals
 from lit_prefetch._adapters.torch_internals import on_worker_id_read, set_worker_info
 from lit_prefetch._core.errors import explain
 from lit_prefetch._core.keys import derive
@@ -75,6 +76,8 @@ class StreamReader:
                 return None
             key = derive(task.key, 0 if task.is_probe else worker_id)
             samples = self._read_samples(task, worker_id, key)
+            if task.is_first and task.start is not None:
+                datasets_internals.forget_loaded_state([entry.dataset])
             shards_by_worker = self._worker_id_was_read and not self._reads_alone
             if len(samples) < task.batch_size:
                 return Piece(leftovers=samples, shards_by_worker=shards_by_worker)

@@ -1,5 +1,6 @@
 """``Mixture``: each batch whole from one of several sources."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
@@ -11,17 +12,20 @@ from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import Indices, derive, uniform
 from lit_prefetch.samplers.basic import Shuffle
 from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, Sampler, chain, count_batches
+from lit_prefetch.samplers.phases import Blend, Phase
 from lit_prefetch.samplers.planner import Planner
-from lit_prefetch.samplers.user_sampler import as_sampler
+from lit_prefetch.samplers.user_sampler import AnySampler, as_sampler
 from lit_prefetch.samplers.weighted import checked_weights, pick
 
 _CHUNK = 1 << 16
+# An epoch and a step.
+_Point = tuple[int, int]
 
 
 class Mixture(Sampler):
     """Picks a source by weight for each step. The data is a dict of datasets with the same names.
 
-    Each source runs on from epoch to epoch, and is reshuffled when it runs out.
+    Each source runs on from epoch to epoch, and is reshuffled when it runs out. It also does if the weights change.
 
     Args:
         weights: Each source's share of the steps, by name. They need not sum to 1.
@@ -34,7 +38,7 @@ class Mixture(Sampler):
         self,
         weights: Mapping[str, float],
         *,
-        samplers: Mapping[str, Any] | None = None,
+        samplers: Mapping[str, AnySampler] | None = None,
         keep_order: bool = True,
         steps_per_epoch: int | None = None,
     ) -> None:
@@ -78,11 +82,8 @@ class Mixture(Sampler):
 
     def plan(self, spec: EpochSpec) -> Order:
         used = [name for name, weight in self.weights.items() if weight]
-        samples = sum(len(spec.dataset[name]) for name in used)
-        steps = self.steps_per_epoch or count_batches(samples, spec.global_batch, drop_last=False)
-        key = spec.key("sources", "all" if self.keep_order else spec.rank)
-        sources = [self._source(name, self._spec_of(name, spec)) for name in used]
-        return _Mixed(spec, steps, key, {name: self.weights[name] for name in used}, sources)
+        sources = {name: self._source(name, self._spec_of(name, spec)) for name in used}
+        return MixedOrder(spec, blend_of(self), sources)
 
     def _source(self, name: str, spec: EpochSpec) -> Callable[[int], GlobalBatch]:
         """Return the function that gives the source's global batch for the nth time that it is picked."""
@@ -109,36 +110,62 @@ class Mixture(Sampler):
         return batch_at
 
 
-class _Mixed(Order):
+def blend_of(mixture: Mixture) -> Blend:
+    return Blend(dict(mixture.weights), mixture.keep_order, mixture.steps_per_epoch)
+
+
+class _Picks:
+    """Which source each step takes, under one blend."""
+
+    def __init__(self, spec: EpochSpec, blend: Blend) -> None:
+        self._names = [name for name, weight in blend.weights.items() if weight]
+        self._cumulative = np.cumsum([blend.weights[name] for name in self._names])
+        self._key = spec.key("sources", "all" if blend.keep_order else spec.rank)
+        samples = sum(len(spec.dataset[name]) for name in self._names if name in spec.dataset)
+        self.steps = blend.steps_per_epoch or count_batches(samples, spec.global_batch, drop_last=False)
+
+    def _chunks(self, start: _Point, stop: _Point) -> Iterator[Indices]:
+        first, last = (epoch * self.steps + min(step, self.steps) for epoch, step in (start, stop))
+        for low in range(first, last, _CHUNK):
+            yield pick(self._cumulative, uniform(self._key, low, min(last, low + _CHUNK)))
+
+    def count(self, start: _Point, stop: _Point) -> Counter[str]:
+        counts = np.zeros(len(self._names), np.int64)
+        for picks in self._chunks(start, stop):
+            counts += np.bincount(picks, minlength=len(counts))
+        return Counter(dict(zip(self._names, counts.tolist(), strict=True)))
+
+    def between(self, start: _Point, stop: _Point) -> Iterator[str]:
+        return (self._names[source] for picks in self._chunks(start, stop) for source in picks.tolist())
+
+
+class MixedOrder(Order):
     def __init__(
         self,
         spec: EpochSpec,
-        steps: int,
-        key: int,
-        weights: dict[str, float],
-        sources: list[Callable[[int], GlobalBatch]],
+        blend: Blend,
+        sources: dict[str, Callable[[int], GlobalBatch]],
+        earlier: tuple[Phase, ...] = (),
     ) -> None:
-        self.steps = steps
-        self._key = key
+        self.blend = blend
+        self._spec = spec
         self._sources = sources
-        self._first = spec.epoch * steps
-        self._last = (spec.epoch + 1) * steps
-        self._names = list(weights)
-        self._cumulative = np.cumsum(list(weights.values()))
+        self._earlier = earlier
+        self._picks = _Picks(spec, blend)
+        self.steps = self._picks.steps
 
-    def _picks(self, start: int, stop: int) -> Iterator[Indices]:
-        for low in range(start, stop, _CHUNK):
-            yield pick(self._cumulative, uniform(self._key, low, min(stop, low + _CHUNK)))
+    def after(self, earlier: tuple[Phase, ...]) -> "MixedOrder":
+        return MixedOrder(self._spec, self.blend, self._sources, earlier)
 
     def walk(self, step: int = 0, position: int | None = None) -> Iterator[GlobalBatch]:
         # How far each source has run follows from the picks so far, so no state holds it.
-        counts = np.zeros(len(self._names), np.int64)
-        for picks in self._picks(0, self._first + step):
-            counts += np.bincount(picks, minlength=len(counts))
-        for picks in self._picks(self._first + step, self._last):
-            for source in picks.tolist():
-                name = self._names[source]
-                count = int(counts[source])
-                batch = self._sources[source](count)
-                counts[source] += 1
-                yield replace(batch, source=name, offset=derive(name, count), after=None)
+        here = (self._spec.epoch, step)
+        counts: Counter[str] = Counter()
+        start = (0, 0)
+        for phase in (*self._earlier, Phase(self.blend, here)):
+            counts += _Picks(self._spec, phase.blend).count(start, phase.end)
+            start = phase.end
+        for name in self._picks.between(here, (self._spec.epoch + 1, 0)):
+            count = counts[name]
+            counts[name] += 1
+            yield replace(self._sources[name](count), source=name, offset=derive(name, count), after=None)

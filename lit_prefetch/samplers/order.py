@@ -77,6 +77,13 @@ class GlobalBatch:
         padding = high - low if rank >= ranks else 0
         return RankBatch(self.take(low, high).tolist(), low + self.offset, padding, self.source, self.size)
 
+    def is_uneven(self, world_size: int) -> bool:
+        """Whether the ranks' shares differ in size."""
+        if self.cuts is not None:
+            return len({high - low for low, high in itertools.pairwise(self.cuts)}) > 1
+        samples = self.stop - self.start
+        return samples > world_size and samples % world_size > 0
+
 
 def count_batches(samples: int, batch_size: int, drop_last: bool) -> int:
     full, rest = divmod(samples, batch_size)
@@ -151,6 +158,23 @@ class Flat(Order):
             # Too few are left for every rank to get one: the last two steps share them evenly.
             return self.size - (spec.global_batch + rest) // 2
         return min(edge, self.size)
+
+
+class PaddedForRanks(Flat):
+    """Divides a flat order as ``DistributedSampler`` does: in turns, and the first samples fill the last turn."""
+
+    def __init__(self, spec: EpochSpec, size: int, take: Take) -> None:
+        padded_size = count_batches(size, spec.world_size, drop_last=False) * spec.world_size
+        super().__init__(spec, padded_size, chain(size, lambda _: take))
+
+    def walk(self, step: int = 0, position: int | None = None) -> Iterator[GlobalBatch]:
+        world_size = self._spec.world_size
+        for batch in super().walk(step, position):
+            # Only a resume on another number of ranks leaves a step that they do not divide.
+            turns = count_batches(batch.stop - batch.start, world_size, drop_last=False)
+            indices = self.take(batch.start, batch.start + turns * world_size)
+            by_rank = indices.reshape(turns, world_size).T.ravel()
+            yield GlobalBatch(table(by_rank), 0, len(by_rank), offset=batch.start, after=batch.after)
 
 
 def chain(size: int, one_pass: Callable[[int], Take], first: int = 0) -> Take:

@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils import data
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
+from lit_prefetch._adapters import jsonargparse
 from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.private_rng import seeded
@@ -24,8 +26,12 @@ from lit_prefetch.samplers.planner import Planner
 _CHUNK = 1 << 14
 _PLAIN_SAMPLERS = (RandomSampler, SequentialSampler, WeightedRandomSampler, SubsetRandomSampler, range)
 
+# With these classes named, LightningCLI can override one argument of a sampler.
+AnySampler = Sampler | data.Sampler | Any  # type: ignore[type-arg]
+
 
 def as_sampler(sampler: object, *, batches: bool | None = None) -> Sampler:
+    jsonargparse.refuse_unapplied_override("sampler", sampler)
     if isinstance(sampler, type) and issubclass(sampler, Sampler):
         sampler = sampler()
     if isinstance(sampler, Sampler):

@@ -3,13 +3,16 @@
 Usage: on_two_ranks.py STRATEGY NODES [SCENARIO ...]. Each rank writes SCENARIO.RANK.json.
 """
 
+import itertools
 import json
 import signal
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import torch
+from lightning.fabric import Fabric
 from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
@@ -18,7 +21,8 @@ from torchmetrics import CatMetric, MeanMetric
 from torchvision import datasets
 from torchvision import transforms as t
 
-from lit_prefetch import DataError, PrefetchCallback, PrefetchDataModule
+from lit_prefetch import DataError, Loader, PrefetchCallback, PrefetchDataModule, Prefetcher
+from lit_prefetch._core import rank_exchange
 from lit_prefetch._lightning.collectives import Collectives
 from lit_prefetch.dali import DaliTFRecords
 from lit_prefetch.datasets import ImageFolder, ParquetImages
@@ -26,7 +30,7 @@ from lit_prefetch.images import CenterCrop, RandomResizedCrop
 from lit_prefetch.images._caching.pictures import get_decoded
 from lit_prefetch.images.cache import content_key
 from lit_prefetch.samplers import Sequential
-from tests.helpers import Numbers, Recorder, Stream, plain, trainer
+from tests.helpers import Drawing, Numbers, Recorder, Stream, flat, plain, seed_all, trainer
 from tests.samplers.cases import CASES
 from tests.samplers.test_orders import TwoByFour
 
@@ -215,6 +219,103 @@ def resume():
         launch(f"unbroken-{name}", module(train, sampler=sampler))
         launch("stopped", module(again, sampler=same), max_steps=7).save_checkpoint(f"{name}.ckpt")
         launch(f"resumed-{name}", module(again, sampler=same), checkpoint=f"{name}.ckpt")
+
+
+class ByRankSeed(Model):
+    def __init__(self, name, seed):
+        super().__init__(name)
+        self.dropout, self.seed = 0.5, seed
+
+    def setup(self, stage):
+        super().setup(stage)
+        seed_all(self.seed + self.global_rank)
+
+
+def _fit_by_rank(name, data, checkpoint=None, callbacks=()):
+    seed_everything(0)
+    runner = trainer(strategy=STRATEGY, devices=2, max_epochs=3, callbacks=[*callbacks, PrefetchCallback(resume=True)])
+    runner.fit(ByRankSeed(name, 10 if checkpoint else 0), data, ckpt_path=checkpoint)
+
+
+def _save_at_13(runner, *_):
+    if runner.global_step == 13:
+        runner.save_checkpoint("13.ckpt")
+
+
+def _save_on_rank_0_alone(runner, *_):
+    """As after an error there. Lightning's own `save_checkpoint` would then wait for the other rank."""
+    if runner.global_step == 13 and runner.is_global_zero:
+        torch.save(runner._checkpoint_connector.dump_checkpoint(), "alone.ckpt")
+
+
+EXACT = {
+    "inline": lambda: DataLoader(Drawing(80), 4, shuffle=True),
+    "workers": lambda: DataLoader(Drawing(80), 4, shuffle=True, num_workers=1, persistent_workers=True),
+    "datamodule": lambda: module(Numbers(80, True), batch_size=4),
+}
+
+
+def exact_resume():
+    for name, data in EXACT.items():
+        _fit_by_rank(f"whole-{name}", data(), callbacks=[LambdaCallback(on_train_batch_end=_save_at_13)])
+        _fit_by_rank(f"rest-{name}", data(), "13.ckpt")
+
+
+def lone_checkpoint():
+    with mock.patch.object(rank_exchange, "_PATIENCE", 0.1):
+        _fit_by_rank("lone", EXACT["inline"](), callbacks=[LambdaCallback(on_train_batch_end=_save_on_rank_0_alone)])
+    _fit_by_rank("after-lone", EXACT["inline"](), "alone.ckpt")
+
+
+class Gathering(Model):
+    def training_step(self, batch):
+        self.all_gather(batch)
+        return super().training_step(batch)
+
+    def on_validation_epoch_end(self):
+        self.results["gathered"] = self.all_gather(torch.tensor(flat(self.seen["val"]))).tolist()
+
+
+def gathering():
+    errors = []
+    cases = {
+        "gather-stock": ("validate", DataLoader(Numbers(11), 4)),
+        "gather-padded": ("validate", module(val=Numbers(11), batch_size=4, pad_ranks=True)),
+        "gather-even": ("validate", module(val=Numbers(12), batch_size=4)),
+        "gather-padded-train": ("fit", module(Numbers(9), pad_ranks=True)),
+        "gather-uneven": ("validate", module(val=Numbers(11), batch_size=4)),
+        "gather-uneven-train": ("fit", module(Numbers(11))),
+    }
+    for name, (method, data) in cases.items():
+        try:
+            getattr(trainer(strategy="ddp", devices=2, max_epochs=1), method)(Gathering(name), data)
+        except ValueError as error:
+            errors.append(str(error))
+    Path(f"gather-errors.{torch.distributed.get_rank()}.json").write_text(json.dumps(errors))
+
+
+def with_fabric():
+    fabric = Fabric(accelerator="cpu", strategy="ddp", devices=2)
+    fabric.launch()
+    found = {}
+    for kind in (Loader, DataLoader):
+        seed_everything(fabric.global_rank if kind is Loader else 0)
+        loader = Prefetcher(kind(Drawing(40), 4, shuffle=True), fabric=fabric)
+        found[kind.__name__] = {"length": len(loader), "passes": [flat(loader), flat(loader)]}
+    stock = fabric.setup_dataloaders(DataLoader(Drawing(40), 4, shuffle=True))
+    found["stock"] = [flat(stock), flat(stock)]
+
+    for name, seed in (("whole", 0), ("rest", 10)):
+        seed_all(seed + fabric.global_rank)
+        loader = Prefetcher(DataLoader(Drawing(40), 4, shuffle=True), fabric=fabric, resume=True)
+        if name == "rest":
+            fabric.load("fabric.ckpt", {"loader": loader})
+        found[name] = []
+        for batch in itertools.chain(loader, loader):
+            found[name].append([plain(batch), torch.rand(()).item()])
+            if name == "whole" and len(found[name]) == 3:
+                fabric.save("fabric.ckpt", {"loader": loader})
+    Path(f"fabric.{fabric.global_rank}.json").write_text(json.dumps(found))
 
 
 if __name__ == "__main__":

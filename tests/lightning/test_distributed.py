@@ -7,9 +7,10 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from PIL import Image
+from torch.utils.data import DataLoader
 
-from lit_prefetch import PrefetchDataModule
-from tests.helpers import ROOT, Recorder, encode, flat, free_port, ids, run, trainer, write_image_records
+from lit_prefetch import PrefetchCallback, PrefetchDataModule
+from tests.helpers import ROOT, Drawing, Recorder, encode, flat, free_port, ids, run, trainer, write_image_records
 from tests.samplers.cases import CASES, DEPEND_ON_WORLD_SIZE
 
 pytestmark = pytest.mark.slow
@@ -124,3 +125,39 @@ def test_every_sampler_resumes_on_two_ranks_and_on_one():
             trainer().fit(model, data, ckpt_path=f"{name}.ckpt")
             joined = [a + b for a, b in zip(unbroken[0]["train"], unbroken[1]["train"], strict=True)]
             assert model.seen["train"] == joined[7:], name
+
+
+def test_each_rank_resumes_with_its_own_draws():
+    run(SCRIPT, "ddp", 1, "exact_resume", "lone_checkpoint", "gathering", "with_fabric")
+    for name in ("inline", "workers", "datamodule"):
+        for whole, rest in zip(results(f"whole-{name}"), results(f"rest-{name}"), strict=True):
+            assert len(rest["train"]) == 17
+            assert (rest["train"], rest["weights"]) == (whole["train"][13:], whole["weights"]), name
+        assert not warned(f"rest-{name}", "could not be restored")
+
+    for whole, rest in zip(results("lone"), results("after-lone"), strict=True):
+        assert flat(rest["train"]) == flat(whole["train"][13:])
+    assert warned("after-lone", "the checkpoint lacks the state of rank 1")
+
+    with pytest.warns(UserWarning, match="the checkpoint is from 2 ranks, and there are now 1"):
+        loader = DataLoader(Drawing(80), 8, shuffle=True)
+        trainer(callbacks=[PrefetchCallback(resume=True)]).fit(Recorder(), loader, ckpt_path="alone.ckpt")
+
+    for stock, padded in zip(results("gather-stock"), results("gather-padded"), strict=True):
+        assert (padded["val"], padded["gathered"]) == (stock["val"], stock["gathered"])
+    assert sorted(torch.tensor(results("gather-even")[0]["gathered"]).flatten().tolist()) == list(range(12))
+    assert len(both("gather-padded-train", "train")) == 10
+    assert set(both("gather-padded-train", "train")) == set(range(9))
+    for in_validation, in_training in results("gather-errors"):
+        assert "all_gather needs tensors of one size, but rank 0 has [6] and rank 1 has [5]" in in_validation
+        assert "pad_ranks=True" in in_training
+
+    first, second = results("fabric")
+    for kind in ("Loader", "DataLoader"):
+        assert first[kind]["length"] == 5
+        assert first[kind]["passes"][0] != first[kind]["passes"][1]
+        for own, other in zip(first[kind]["passes"], second[kind]["passes"], strict=True):
+            assert sorted(own + other) == list(range(40))
+    for rank in (first, second):
+        assert rank["DataLoader"]["passes"] == rank["stock"]
+        assert rank["rest"] == rank["whole"][3:]

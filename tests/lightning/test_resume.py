@@ -305,3 +305,35 @@ def test_litdatas_loader_resumes_from_every_point(workers, tmp_path):
         assert fit(loader(), path, callbacks=[PrefetchCallback()], max_epochs=3).seen["train"] == unbroken[trained:], (
             path
         )
+
+
+def row_of(example):
+    return torch.tensor([example["n"], 0.0, 0.0])
+
+
+def stack_rows(examples):
+    return torch.stack([row_of(example) for example in examples])
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "persistent_workers": True}])
+def test_a_hugging_face_stream_is_whole_again_in_the_next_epoch(workers):
+    datasets = pytest.importorskip("datasets")
+
+    def loader():
+        stream = datasets.Dataset.from_dict({"n": range(40)}).to_iterable_dataset(num_shards=4)
+        return StatefulDataLoader(stream, 4, collate_fn=stack_rows, **workers)
+
+    saver = SaveEverywhere()
+    unbroken = fit(loader(), callbacks=[saver, PrefetchCallback()], max_epochs=3).seen["train"]
+    assert flat(unbroken) == list(range(40)) * 3
+    # Step 4, and from the end of epoch 0 into epoch 1.
+    for path, trained in (saver.saved[8], *saver.saved[20:25]):
+        assert fit(loader(), path, callbacks=[PrefetchCallback()], max_epochs=3).seen["train"] == unbroken[trained:], (
+            path
+        )
+
+
+def test_a_change_at_the_end_of_an_epoch_speaks_of_no_interrupted_epoch():
+    fit(module(Numbers(8)), max_epochs=1, save="one.ckpt")
+    with pytest.warns(UserWarning, match=r"Training goes on in the new order\.$"):
+        fit(module(Numbers(9)), "one.ckpt")

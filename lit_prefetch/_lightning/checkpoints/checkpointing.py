@@ -20,7 +20,7 @@ class Checkpointing:
         self._trainer = services.view.trainer
         self._feeds = feeds
         self._snapshots = Snapshots(services.view, feeds)
-        self._exchange = RankExchange()
+        self._exchange: RankExchange | None = None
         # How many train batches there had been at the end of the latest validation.
         self._validated_after: int | None = None
         # Whether a validation followed the latest step.
@@ -49,6 +49,8 @@ class Checkpointing:
     # Following the loop
 
     def before_epoch(self) -> None:
+        if self._exchange is None and self._keeps_random_state and self._services.ranks.available:
+            self._exchange = RankExchange()
         resumed = self._view.resume
         if resumed is not None and resumed.is_aligned and resumed.progress.step:
             return  # The loop is not at the start of an epoch.
@@ -123,7 +125,10 @@ class Checkpointing:
         is_validation_due = progress.is_validation_due(fit_loop)
         snapshot = self._snapshots.at(position, is_validation_due)
         own = snapshot.rank_state(position.is_between_passes)._asdict()
-        states = self._exchange.collect((position.epoch, position.step, is_validation_due), trainer.global_rank, own)
+        states = {trainer.global_rank: own}
+        if self._exchange is not None:
+            point = (position.epoch, position.step, is_validation_due)
+            states = self._exchange.collect(point, trainer.global_rank, own)
         return {
             **run_state.to_store(states, trainer.world_size),
             "reload_epochs": snapshot.reload_epochs,

@@ -1,4 +1,4 @@
-"""The stage for a train loader that ends before its length says."""
+"""Keep Lightning up to date with a loader whose length changes, or that ends before its length says."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from lit_prefetch._adapters import lightning_internals
+from lit_prefetch._adapters.lightning_internals import LoopSlot
 from lit_prefetch._lightning.feeding.notices import Notices
 from lit_prefetch._loading.read_ahead import ReadAhead
 from lit_prefetch._sources.item import Item
@@ -16,13 +17,28 @@ if TYPE_CHECKING:
 
 
 class EpochLength:
-    """Lightning validates after the batch that the length calls the last. So it must learn of an earlier end."""
+    """Lightning asks for a length once. It stops, and validates, after the batch that this length calls the last."""
 
     def __init__(self, trainer: Trainer, notices: Notices, name: str) -> None:
         self._trainer = trainer
         self._notices = notices
         self._name = name
         self._usual_val_check_batch: float | None = None
+
+    def follow(self, slot: LoopSlot, length: int | None, is_ours: bool) -> None:
+        """A user's own loader is left as Lightning has it."""
+        trainer = self._trainer
+        if not length or math.isinf(slot.epoch_limit):  # At a limit of 0, Lightning would end the whole fit.
+            return
+        limit = lightning_internals.limit_for(trainer, slot.stage, length)
+        if not is_ours:
+            # A shorter validation only ends early.
+            if limit > slot.epoch_limit or (limit < slot.epoch_limit and slot.stage == "train"):
+                self._notices.changed_length(self._name, int(slot.epoch_limit), int(limit))
+            return
+        lightning_internals.set_limit(trainer, slot, limit)
+        if slot.stage == "train":
+            self._notices.check_validation_interval(self._name)
 
     def end_at_this_batch(self) -> None:
         """Make the batch that is being fetched count as the epoch's last."""

@@ -101,6 +101,8 @@ class Feed:
             self.index_record = lightning_internals.batch_index_record(trainer)
         # The steps of this round that only repeat another rank's batch.
         self.padded_steps: set[int] = set()
+        # Whether the ranks' batches may differ in size at the latest step.
+        self.is_uneven = False
 
         # A user's own evaluation loader is left as Lightning has it.
         ranks_agree = (
@@ -112,12 +114,24 @@ class Feed:
     def runs_user_code_on_threads(self) -> bool:
         return self.reader.capabilities.runs_user_code or self.placement.runs_user_code_on_a_thread
 
+    @property
+    def length(self) -> int | None:
+        """The length to claim, if that may not be the loader's own."""
+        if self.lockstep.length is None and not self._training and self.reader.capabilities.has_cursor:
+            return self.reader.source.length(self._epoch())  # Lightning has told the sampler another epoch.
+        return self.lockstep.length
+
     def new_pass(self, prefetch_validation: Callable[[], None]) -> Pass:
-        resume = self._services.view.resume if self._training else None
-        is_replayed = resume is not None and resume.has_replays and not self.reader.capabilities.stateful
-        # On resume, `set_epoch` and the stored state must reach the loader before its `iter()`.
-        defer_iter = resume is not None and (resume.awaits_replays or not is_replayed)
-        return _TrainerPass(self, prefetch_validation, defer_iter=defer_iter)
+        return _TrainerPass(self, prefetch_validation, defer_iter=self._must_defer_iter())
+
+    def _must_defer_iter(self) -> bool:
+        """On resume, ``set_epoch`` and the stored state must reach the loader before its ``iter()``."""
+        resume = self._services.view.resume
+        if resume is None or not self._training:
+            return False
+        if self.reader.capabilities.stateful or resume.awaits_replays:
+            return True
+        return not resume.has_replays and not resume.is_from_tuner
 
     def build_chain(
         self, iterator: Pass, own_iterator: OwnIterator | None, prefetch_validation: Callable[[], None]
@@ -153,7 +167,13 @@ class Feed:
     def prefetch_validation(self) -> None:
         if not self._early.is_waiting and self.slot.sequential and not self._is_inline:
             with torch.no_grad():
-                self._early.start(PassPlan(Cursor(), training=False, limit=self.slot.validation_limit))
+                self._early.start(PassPlan(Cursor(), training=False, limit=self.slot.epoch_limit))
+
+    def update_length(self) -> None:
+        """Call before each round of a fit's loop."""
+        if self.lockstep.length is None:
+            length = self.reader.source.length(self._epoch())
+            self._epoch_length.follow(self.slot, length, is_ours=self.reader.capabilities.has_cursor)
 
     def end_epoch(self) -> None:
         self._end_loop_pass()
@@ -232,6 +252,7 @@ class Feed:
             self.trained.note(item.state)
         if self.index_record is not None and item.indices is not None:
             self.index_record.seen_batch_indices.append(item.indices)
+        self.is_uneven = item.is_uneven
         if item.padding:
             self.padded_steps.add(self.slot.fetched)
             self._services.notices.padding(self.reader.source.name, self.slot)

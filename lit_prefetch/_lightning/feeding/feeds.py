@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._adapters.lightning_internals import LoopSlot
@@ -16,10 +17,15 @@ from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.services import Services
 from lit_prefetch._loading.epochs import source_of
 from lit_prefetch._loading.loader_datasets import caches_of, share_caches
+from lit_prefetch._sources.base import Binding
 from lit_prefetch._sources.replaying.replay import Replay
 from lit_prefetch._sources.replaying.run_state import warn_of_losses
 from lit_prefetch.datasets import ImageRecords
 from lit_prefetch.datasets.identity import check_classes
+from lit_prefetch.samplers.phases import PhaseLog
+
+# For each trainer, by the number of the train loader. A later `fit` goes on from the epoch of the one before.
+_phase_logs: WeakKeyDictionary[object, dict[int, PhaseLog]] = WeakKeyDictionary()
 
 
 def _failing(error: Exception) -> Iterator[Any]:
@@ -68,6 +74,21 @@ class Feeds:
     def run_user_code_on_threads(self) -> bool:
         return any(wrapped.feed is not None and wrapped.feed.runs_user_code_on_threads for wrapped in self.wrapped)
 
+    def may_be_uneven(self) -> bool:
+        """Whether our loaders may have given the ranks different numbers of samples. All ranks get one answer."""
+        feeds = [wrapped.feed for wrapped in self.wrapped if wrapped.feed is not None]
+        if lightning_internals.is_in_train_step(self._trainer):
+            return any(feed.is_uneven for feed in feeds if feed.slot.stage == "train")
+        return any(feed.reader.capabilities.has_cursor for feed in feeds)
+
+    def update_lengths(self, stage: str, of_users_loaders: bool = True) -> None:
+        """A collective."""
+        for wrapped, slot in self._slots().items():
+            if slot.stage == stage and (of_users_loaders or wrapped.capabilities.has_cursor):
+                feed = self._feed(wrapped, slot)
+                feed.slot = slot
+                feed.update_length()
+
     def start_validation_workers(self, were_running: list[bool]) -> None:
         """Start the persistent workers that an interrupted run had, so that no later pass draws a seed for them."""
         for wrapped, slot in self._slots().items():
@@ -98,6 +119,9 @@ class Feeds:
             stateful = [other for other in self.of(slot.stage) if other.capabilities.stateful]
             state_slot = StateSlot(stateful.index(wrapped) if wrapped in stateful else None, len(stateful))
             wrapped.feed = Feed(wrapped.loader, wrapped.source, slot, state_slot, self.options, self._services)
+            if slot.stage == "train":
+                logs = _phase_logs.setdefault(self._trainer, {})
+                wrapped.source.bind(Binding(phase_log=logs.setdefault(slot.number, PhaseLog())))
             if self.options.resume and slot.stage == "train":
                 self._record(wrapped, slot.number, wrapped.feed.reader.stays_packed)
         return wrapped.feed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from typing import TYPE_CHECKING
 
@@ -42,6 +43,28 @@ class Notices:
             warnings.warn(
                 f"{name} ended after {batches} batches, though its length promised {trainer.num_training_batches}, so "
                 "Lightning skips this epoch's validation. Correct its __len__, or remove it.",
+                stacklevel=2,
+            )
+
+    def changed_length(self, name: str, before: int, now: int) -> None:
+        if self._is_new(f"changed length {name}"):
+            effect = "leaves out the rest" if now > before else "may skip this epoch's validation"
+            warnings.warn(
+                f"{name} now has {now} batches, but Lightning still goes by {before}, and so {effect}. Set "
+                "reload_dataloaders_every_n_epochs=1, or make it a lit_prefetch.Loader.",
+                stacklevel=2,
+            )
+
+    def check_validation_interval(self, name: str) -> None:
+        trainer = self._trainer
+        interval = trainer.val_check_batch
+        if interval is None or math.isinf(interval) or trainer.check_val_every_n_epoch is None:
+            return
+        if trainer.enable_validation and interval > trainer.num_training_batches and self._is_new("interval"):
+            warnings.warn(
+                f"{name} has {trainer.num_training_batches} batches in this epoch, fewer than val_check_interval="
+                f"{interval}, so Lightning does not validate. Give the interval as a fraction, or set "
+                "check_val_every_n_epoch=None to count it across epochs.",
                 stacklevel=2,
             )
 

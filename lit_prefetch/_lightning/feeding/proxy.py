@@ -53,8 +53,8 @@ class _Proxy:
         return _itself, (self._wrapped.loader,)
 
     def __len__(self) -> int:
-        agreed = None if self._wrapped.feed is None else self._wrapped.feed.lockstep.length
-        return len(cast(Sized, self._wrapped.loader)) if agreed is None else agreed
+        length = None if self._wrapped.feed is None else self._wrapped.feed.length
+        return len(cast(Sized, self._wrapped.loader)) if length is None else length
 
     def __bool__(self) -> bool:
         return True
