@@ -118,6 +118,7 @@ SUITES = {
         for title, name, target in (
             ("fit: load and step take 20 ms each", "balanced", 1.85),
             ("fit: free data, 5 ms step", "free_data", 0.97),
+            ("fit: resume=True against the callback alone; free data, 5 ms step", "resumable", None),
             ("fit: pure-Python loader, 3,000 small operations", "python_bound", 0.95),
             ("fit: short epochs, against persistent workers", "short_epochs", 1.15),
             ("fit: a convnet on the CPU, against Pillow", "convnet", None),

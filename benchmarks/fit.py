@@ -100,6 +100,11 @@ def free_data(_, ours):
     return _with_callback(ours, 600, int, sleep(0.005))
 
 
+def resumable(_, ours):
+    loader = DataLoader(Work(600, int), BATCH, shuffle=True, num_workers=1)
+    return timed_fit(Steps(sleep(0.005)), loader, callbacks=[PrefetchCallback(report=False, resume=ours)])
+
+
 def python_bound(_, ours):
     return _with_callback(ours, 300, python_work, small_operations)
 

@@ -209,6 +209,11 @@ def has_kept_workers(loader: Any) -> bool:
     return keeps_workers(loader) and loader._iterator is not None
 
 
+def holds_workers(loader: DataLoader[Any]) -> bool:
+    """Whether a DataLoader, or any subclass, keeps workers from pass to pass."""
+    return any(WorkerIterator.is_one(value) for value in vars(loader).values()) or bool(loader.persistent_workers)
+
+
 def end_kept_workers(loader: Any) -> None:
     if has_kept_workers(loader):
         WorkerIterator(persistent_iterator(loader, detach=True)).shut_down()

@@ -344,7 +344,19 @@ class Unseeded(ShufflesInPlace):
         return iter(random.Random().sample(range(12), 12))
 
 
+class UnseededStream(IterableDataset):
+    def __iter__(self):
+        return (Numbers(99)[index] for index in random.Random().sample(range(99), 12))
+
+
+class OwnIter(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
 LOSSES = {
+    "a generator that it does not keep": (lambda: DataLoader(UnseededStream(), 4),) * 2,
+    "its persistent workers were started": (lambda: OwnIter(Drawing(12), 4, **KEPT),) * 2,
     "its order, so this epoch may repeat": (sampled(Unseeded), sampled(Unseeded)),
     "its data, batch size or sampler has changed": (shuffled(12), shuffled(16)),
     "num_workers was 1 and is now 0": (shuffled(num_workers=1), shuffled()),

@@ -119,3 +119,9 @@ from lit_prefetch import PrefetchDataModule
 print(loaded("hydra", "nvidia.dali", "simplejpeg", "pytorch_lightning"))
 """
     assert run("-c", code).stdout.strip() == "[]"
+
+
+def test_every_package_is_installed():
+    listed = set(re.findall(r'^    "(lit_prefetch[\w.]*)",$', (ROOT / "pyproject.toml").read_text(), re.M))
+    found = {".".join(path.parent.relative_to(ROOT).parts) for path in PACKAGE.rglob("__init__.py")}
+    assert found <= listed

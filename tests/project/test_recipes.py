@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
 from tests.datasets.formats import frame, write_tars
@@ -14,6 +15,7 @@ from tests.storage.servers import s3_server
 pytestmark = pytest.mark.slow
 
 SCRIPTS = dict(re.findall(r"^## (.*?)\n.*?```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S | re.M))
+FABRIC = SCRIPTS.pop("Fabric")
 MODEL = SCRIPTS.pop("The model").replace("pretrained=True", "pretrained=False")
 
 
@@ -64,3 +66,21 @@ def test_shards_in_a_bucket(follow, folder, monkeypatch):
             monkeypatch.setenv(name, value)
         monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         follow("Shards in a bucket")
+
+
+def test_fabric_goes_on_to_the_same_weights(monkeypatch, tmp_path):
+    pytest.importorskip("timm")
+    write_folder(Path("photos/train"), each=3)
+    Path("classifier.py").write_text(MODEL)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def train_until(steps, seed):
+        script = FABRIC.replace("STEPS = 1000", f"STEPS = {steps}").replace("SAVE_EVERY = 100", "SAVE_EVERY = 2")
+        Path("recipe.py").write_text(script.replace("train, 64,", "train, 2,"))
+        torch.manual_seed(seed)
+        return runpy.run_path(str(tmp_path / "recipe.py"), run_name="__main__")["net"].state_dict()
+
+    train_until(2, seed=0)
+    resumed = train_until(4, seed=1)
+    Path("last.ckpt").unlink()
+    torch.testing.assert_close(resumed, train_until(4, seed=0), rtol=0, atol=0)

@@ -6,13 +6,19 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, cast
 
+import numpy as np
+import torch
+
 from lit_prefetch._adapters import torch_internals
 from lit_prefetch._core.generators import Generators, States
+from lit_prefetch._core.nesting import leaves
 from lit_prefetch._sources.replaying.draw_log import DrawLog, Draws
 from lit_prefetch._sources.replaying.sampler_memory import Memory
 from lit_prefetch._sources.replaying.worker_states import EmptyTask, StatesByWorker, WorkerStates
 
 _END = object()
+_MOST_LEAVES = 8
+_MOST_VALUES = 16
 
 
 class PassStart(NamedTuple):
@@ -27,7 +33,7 @@ class PassStart(NamedTuple):
 
 
 class Order(NamedTuple):
-    """Checksums of a sampler's batches, to notice another order."""
+    """Checksums of a sampler's batches, or else of a glimpse of the loader's, to notice another order."""
 
     of_all: int = 0
     of_last: int = 0
@@ -37,11 +43,30 @@ class Order(NamedTuple):
         return Order(zlib.crc32(text, self.of_all), zlib.crc32(text))
 
 
+def _is_plain_tensor(value: object) -> bool:
+    if type(value) is not torch.Tensor:
+        return False
+    return value.is_cpu and value.layout == torch.strided and not value.is_nested and not value.is_quantized
+
+
+def _glimpse(batch: object) -> list[object]:
+    """Return a few values of each array. Reading those of a tensor on a device would wait for it."""
+    found = []
+    for leaf in leaves(batch)[:_MOST_LEAVES]:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+            found.append(leaf.flat[:: 1 + leaf.size // _MOST_VALUES].tolist())
+        elif _is_plain_tensor(leaf):
+            found.append(leaf.detach().reshape(-1)[:: 1 + leaf.numel() // _MOST_VALUES].tolist())
+    return found
+
+
 class Point(NamedTuple):
     """The point after some batches of a pass."""
 
     start: PassStart
     batches: int
+    # Whether the batches before it are skipped by their indices, and not read again.
+    has_sampler: bool
     draws: Draws
     order: Order
     workers: StatesByWorker
@@ -55,7 +80,7 @@ class Recording:
 
     def __init__(self, start: PassStart, process: Generators, own: Generators, earlier: Draws) -> None:
         self.own_generators = own
-        self.point = Point(start, 0, earlier, Order(), {}, {}, {})
+        self.point = Point(start, 0, False, earlier, Order(), {}, {}, {})
         # How many batches have begun to be read.
         self.begun = 0
         # The states to read the next batch with, if the interrupted run had already taken that batch.
@@ -126,7 +151,11 @@ class Recording:
         number = self.begun
         self.begun += 1
         try:
-            return next_batch() if self._has_sampler else self._log.read(next_batch)
+            if self._has_sampler:
+                return next_batch()
+            batch = self._log.read(next_batch)
+            self._order = self._order.after(_glimpse(batch))
+            return batch
         finally:  # A batch that fails counts too.
             self._advance(number + 1, {**self.point.workers, **self._worker_after(number)}, before)
 
@@ -139,9 +168,9 @@ class Recording:
         return {}
 
     def _advance(self, batches: int, workers: StatesByWorker, before: States) -> None:
-        order = self._orders.pop(batches, Order())
+        order = self._orders.pop(batches, Order()) if self._has_sampler else self._order
         own = self.own_generators.capture()
-        self.point = Point(self.point.start, batches, self._log.draws, order, workers, before, own)
+        self.point = Point(self.point.start, batches, self._has_sampler, self._log.draws, order, workers, before, own)
 
     def finish_tasks(self, iterator: Iterator[Any]) -> None:
         """Wait for the tasks that the workers were sent past the last batch, and send no more.

@@ -223,16 +223,15 @@ class Replay:
             return ["its order and draws, as it loads ahead by itself"]
         if self._workers is not None or self._latest is None:
             return []
-        if not any(map(torch_internals.keeps_workers, data_loaders(self._it.loader))):
+        if not any(map(torch_internals.holds_workers, data_loaders(self._it.loader))):
             return []
-        return ["the draws of its persistent workers, which were started before the run or by a wrapper"]
+        return ["its order and draws, as its persistent workers were started before the run, or by a wrapper"]
 
     def _lost_in_pass(self, point: Point) -> list[str]:
         lost = list(dict.fromkeys(self._lost))
         if any(inner.num_workers > 1 and not inner.in_order for inner in data_loaders(self._it.loader)):
             lost.append("its order, which in_order=False leaves to the workers' timing")
-        is_read_again = not any(point.order)
-        if is_read_again and not point.draws.is_complete and self._it.habits.of_loader:
+        if not point.has_sampler and not point.draws.is_complete and self._it.habits.of_loader:
             lost.append(f"its draws, as it took turns with the step at one generator for over {MOST_ENTRIES} batches")
         return lost
 
@@ -299,7 +298,7 @@ class Replay:
             self._report(
                 [
                     f"{self._it.habits.name}: its order, so this epoch may repeat or miss samples (its data, batch "
-                    "size or sampler has changed, or the sampler draws from a generator that it does not keep)"
+                    "size or sampler has changed, or it draws from a generator that it does not keep)"
                 ]
             )
         return iterator, recording
