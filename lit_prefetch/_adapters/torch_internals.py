@@ -262,6 +262,12 @@ class WorkerIterator:
         pairs = zip(self._inner._workers, self._inner._workers_status, strict=True)
         return [worker for worker, needed in pairs if needed or self._inner._persistent_workers]
 
+    def open_task_queues(self) -> None:
+        """Start the queues' threads. If a garbage collection starts one, to end the worker, a pipe is closed twice."""
+        for queue in self._inner._index_queues:
+            if queue._thread is None:
+                queue._start_thread()
+
     @property
     def tasks_left(self) -> int:
         """How many tasks were sent whose batches have not been returned."""

@@ -86,9 +86,7 @@ class UserLoaderFusing:
     def start_idle_workers(self, stays_packed: bool) -> None:
         """Start a DataLoader's persistent workers, and leave its sampler alone."""
         with torch_internals.index_sampler_replaced(self._loader, []):
-            self.start(stays_packed)
-            # This sends each worker a message. A queue that was never used closes its pipe twice when it is collected.
-            self.start(stays_packed)
+            torch_internals.WorkerIterator(self.start(stays_packed)).open_task_queues()
 
     def reader(self, iterator: Iterator[Any], stays_packed: bool) -> Callable[[], Any]:
         """Return the function that takes the next batch."""

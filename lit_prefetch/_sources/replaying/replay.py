@@ -294,7 +294,8 @@ class Replay:
             iterator, recording = self._start(stored)
         own.restore(stored["own_generators"])
         recording.next_read_from = stored["next_read_from"]
-        if not _has_same_order(recording.point, stored) or stored["length"] != length_of(loader):
+        is_same = _has_same_order(recording.point, stored) and stored["length"] == length_of(loader)
+        if not is_same and not stored["lost"]:
             self._report(
                 [
                     f"{self._it.habits.name}: its order, so this epoch may repeat or miss samples (its data, batch "
