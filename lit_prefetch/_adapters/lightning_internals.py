@@ -231,7 +231,7 @@ def validation_follows(trainer: Trainer) -> bool:
 
 def batches_until_validation(trainer: Trainer) -> float:
     """Call as a train batch is fetched. Return how many more are fetched before the next validation."""
-    interval = trainer.val_check_batch
+    interval = getattr(trainer, "val_check_batch", None)  # It is set only after an unsized loader's first batch.
     if interval is None or math.isinf(interval) or not trainer.enable_validation:
         return math.inf
     progress = trainer.fit_loop.epoch_loop.batch_progress

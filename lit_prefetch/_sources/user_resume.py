@@ -48,6 +48,7 @@ class UserLoaderResume:
         self.is_resuming = False
         # How many passes have begun since a state was loaded, if one was.
         self._passes_since_load: int | None = None
+        # Whether a trainer's checkpoint is from before an epoch's first step.
         self._is_at_epoch_start = False
 
     def start_iterator(self, stays_packed: bool) -> Iterator[Any]:
@@ -60,7 +61,6 @@ class UserLoaderResume:
             return self._fusing.start(stays_packed)
         # Until its first sample, a Hugging Face stream reports the end of the pass before as its state.
         passes_with_state = 0 if self._is_at_epoch_start else 1
-        self._is_at_epoch_start = False
         with wrapping_workers(lambda loop: functools.partial(_run_forgetting, loop, passes_with_state)):
             iterator = self._fusing.start(stays_packed)
         if not passes_with_state:

@@ -127,7 +127,6 @@ FLAGS = [
     {"enable_progress_bar": True, "enable_model_summary": True},
     {"callbacks": lambda: [GradientAccumulationScheduler({1: 2})]},
     {"callbacks": lambda: [StochasticWeightAveraging(0.01, swa_epoch_start=1)]},
-    {"callbacks": lambda: [LearningRateFinder(num_training_steps=3, update_attr=False)]},
 ]
 
 
@@ -158,7 +157,11 @@ def test_each_of_the_trainers_arguments(flags):
     assert observe(flags, module)[0] == observe(flags, loaders(Numbers, False))[0]
 
 
-def test_the_batch_size_finder_with_the_option():
+@pytest.mark.parametrize(
+    "finder",
+    [lambda: BatchSizeFinder(max_trials=2), lambda: LearningRateFinder(num_training_steps=3, update_attr=False)],
+)
+def test_the_tuners_callbacks_with_the_option(finder):
     class Tuned(Hooked):
         def train_dataloader(self):
             return DataLoader(Drawing(32), self.batch_size, shuffle=True)
@@ -170,7 +173,7 @@ def test_the_batch_size_finder_with_the_option():
     for ours in ([], [PrefetchCallback(resume=True)]):
         seed_all(0)
         model = Tuned()
-        trainer(callbacks=[BatchSizeFinder(max_trials=2), *ours]).fit(model)
+        trainer(callbacks=[finder(), *ours]).fit(model)
         results.append((model.seen, model.weights()))
     assert results[0] == results[1]
 
