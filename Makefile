@@ -20,7 +20,9 @@ BUILT_FROM := pyproject.toml setup.py $(wildcard $(KERNEL)/*.[ch])
 run: $(VENV)/.installed
 	$(VENV)/bin/lit-prefetch $(ARGS)
 
+# Many tests start a new Python. Where writing bytecode is turned off, each would compile the package again.
 test: $(VENV)/.installed-dev
+	$(VENV)/bin/python -m compileall -q lit_prefetch benchmarks
 	$(VENV)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-fast: $(VENV)/.installed-dev

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._core.reach import reachable
@@ -68,6 +69,11 @@ def _is_global(value: object) -> bool:
     return any(value is generator for generator in (torch.default_generator, *behind_methods))
 
 
+def _is_out_of_reach(value: object) -> bool:
+    """A loader's worker process must not touch a GPU."""
+    return isinstance(value, torch.Generator) and value.device.type != "cpu" and get_worker_info() is not None
+
+
 class Generators:
     """Some generators, each with a name."""
 
@@ -94,7 +100,7 @@ class Generators:
         counts: Counter[str] = Counter()
         for value in values:
             access = _access_to(value)
-            if access is not None and not _is_global(value):
+            if access is not None and not _is_global(value) and not _is_out_of_reach(value):
                 kind = f"{type(value).__module__.partition('.')[0]}.{type(value).__name__}"
                 named[f"{kind} {counts[kind]}"] = access
                 counts[kind] += 1

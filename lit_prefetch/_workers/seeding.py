@@ -1,16 +1,13 @@
 """Seed the generators that a sample may draw from, so that its draws depend on its position alone."""
 
-import pickle
-import random
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-import numpy as np
-import torch
 from torch.utils.data import Dataset
 
 from lit_prefetch._adapters import albumentations, lightning_internals, monai
+from lit_prefetch._core.generators import Generators, changed
 from lit_prefetch._core.keys import key_at
 from lit_prefetch._core.private_rng import PrivateRandom, seed_process
 from lit_prefetch._core.reach import reachable
@@ -66,21 +63,6 @@ class Seeder:
             seed_transform(key_at(seed, number) >> 32)
 
 
-def _state_of(value: object) -> bytes | None:
-    """Return the state of a random generator. Any other object, and a global generator, gives ``None``."""
-    # `random` and numpy keep their global generators behind bound methods.
-    global_generators = (
-        torch.default_generator,
-        getattr(random.seed, "__self__", None),
-        getattr(np.random.random_sample, "__self__", None),
-    )
-    if any(value is generator for generator in global_generators):
-        return None
-    if isinstance(value, torch.Generator):
-        return value.get_state().numpy().tobytes() if value.device.type == "cpu" else None
-    return pickle.dumps(value) if type(value) in (np.random.Generator, np.random.RandomState, random.Random) else None
-
-
 class CopiedGenerators:
     """The generators that a new worker process has copied with its dataset, such as ``self.rng``.
 
@@ -88,15 +70,19 @@ class CopiedGenerators:
     """
 
     def __init__(self, user_code: Iterable[object]) -> None:
-        states = ((value, _state_of(value)) for value in _held_by(user_code))
-        self._states = [(generator, state) for generator, state in states if state is not None]
+        self._generators = Generators.among(_held_by(user_code))
+        self._states = self._generators.capture()
+
+    def _changed(self) -> set[str]:
+        return changed(self._generators.capture(), self._states) if self._states else set()
 
     def forget_changed(self) -> None:
         """Call after ``worker_init_fn`` and ``set_epoch``, which may have seeded some."""
-        self._states = [(generator, state) for generator, state in self._states if _state_of(generator) == state]
+        for name in self._changed():
+            del self._states[name]
 
     def were_used(self) -> bool:
         """Call after the first batch. Later calls cost nothing, and return false."""
-        states = self._states
-        self._states = []
-        return any(_state_of(generator) != state for generator, state in states)
+        were_used = bool(self._changed())
+        self._states = {}
+        return were_used

@@ -40,11 +40,13 @@ def check_callback_and_exactness():
     assert (first["mean_epoch"], first["metric"], first["sum"], first["all"]) == (4, 4, 36, list(range(9)))
 
 
-def test_caches(folder):
+def write_two_columns():
     greys = {"dark": 10, "light": 200}
     columns = {name: [encode(Image.new("L", (16, 16), grey), "PNG")] * 16 for name, grey in greys.items()}
     pq.write_table(pa.table({**columns, "label": [0] * 16}), "rows.parquet")
-    run(SCRIPT, "ddp", 1, "node_cache", "two_columns", "callbacks_cache")
+
+
+def check_caches():
     assert results("cached") == ([True] * 12, [True] * 12)
     for rank in results("images-columns"):
         assert flat(rank["train"]) == ([10] * 8 + [200] * 8) * 2
@@ -53,7 +55,10 @@ def test_caches(folder):
 
 
 def test_ddp(folder):
-    done = run(SCRIPT, "ddp", 1, "callback", "exact", "padding", "streams", "fused")
+    write_two_columns()
+    caches = ("node_cache", "two_columns", "callbacks_cache")
+    done = run(SCRIPT, "ddp", 1, *caches, "callback", "exact", "padding", "streams", "fused")
+    check_caches()
     for stock, ours in zip(results("images-stock"), results("images-fused"), strict=True):
         assert (ours["train"], ours["weights"]) == (stock["train"], stock["weights"])
     check_callback_and_exactness()
@@ -74,16 +79,12 @@ def test_ddp(folder):
     assert len(both("uneven_callback", "train")) == 20 and warned("uneven_callback", "5 samples on rank 1")
 
 
-@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="this torch has no FSDP2 on the CPU")
-def test_fsdp2():
-    run(SCRIPT, "ddp", 1, "exact", "fsdp2")
+def test_model_parallelism_and_agreement(folder):
+    fsdp2 = ["fsdp2"] if hasattr(torch.cpu.Stream, "record_event") else []  # An older torch has none on the CPU.
+    run(SCRIPT, "ddp", 1, "exact", *fsdp2, "tensor_parallel", "agreement")
     for kind in ("PrefetchDataModule", "DataLoader"):
-        assert both(f"fsdp2-{kind}", "train") == sorted(list(range(8)) * 2)
-
-
-def test_tensor_parallel_and_agreement(folder):
-    run(SCRIPT, "ddp", 1, "exact", "tensor_parallel", "agreement")
-    for kind in ("PrefetchDataModule", "DataLoader"):
+        if fsdp2:
+            assert both(f"fsdp2-{kind}", "train") == sorted(list(range(8)) * 2)
         first, second = results(f"tensor-{kind}")
         assert first["train"] == second["train"] and sorted(flat(first["train"])) == sorted(list(range(8)) * 2)
     for rank in results("agreement"):
