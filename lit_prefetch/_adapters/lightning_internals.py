@@ -48,6 +48,7 @@ _NEEDED = (
     "_logger_connector.epoch_end_reached",
     "lightning_module._call_batch_hook",
     "_signal_connector._slurm_sigusr_handler_fn",
+    "_accelerator_connector.use_distributed_sampler",
     "_checkpoint_connector.dump_checkpoint",
     "fit_loop._last_train_dl_reload_epoch",
     "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
@@ -180,6 +181,10 @@ def data_ranks(trainer: Trainer) -> tuple[int, int]:
     return ranks["rank"], ranks["num_replicas"]
 
 
+def shards_users_loaders(trainer: Trainer) -> bool:
+    return bool(trainer._accelerator_connector.use_distributed_sampler)
+
+
 def end_fetching_here(trainer: Trainer) -> int:
     fetcher = trainer.fit_loop._data_fetcher
     fetcher.length = fetcher.fetched + 1
@@ -206,7 +211,8 @@ def set_limit(trainer: Trainer, slot: LoopSlot, limit: float) -> None:
         return
     slot.loop.max_batches = steps
     slot.loop._data_fetcher.length = steps
-    if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch is not None:
+    is_by_time = trainer.val_check_batch is None
+    if not is_by_time and isinstance(trainer.val_check_interval, float):
         trainer.val_check_batch = max(1, int(steps * trainer.val_check_interval))
 
 

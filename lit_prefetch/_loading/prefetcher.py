@@ -113,7 +113,7 @@ class Prefetcher:
             fabric_internals.check(fabric)
             iterable = fabric_internals.set_up(fabric, iterable)
             device = fabric.device if device is None else device
-        self._fabric = fabric
+        self._prefetch_fabric = fabric
         self._loader = iterable
         self._source = source_of(iterable)
         if fabric is not None:
@@ -126,15 +126,15 @@ class Prefetcher:
         stays_packed = fuse and self.device.type == "cuda"
         transfer = Transfer(self.device, self._transform, expand if stays_packed else None, stage)
         self._reader = Reader(self._source, PipelineOptions(self._source.name, self._depths, transfer), stays_packed)
-        self._state = PrefetcherState(self._reader, self.device, fabric, resume)
+        self._prefetch_state = PrefetcherState(self._reader, self.device, fabric, resume)
         # Checkpointing code looks for these two without `__getattr__`, and a stateless loader must not have them.
         for name in ("state_dict", "load_state_dict"):
-            if self._state.exists and not hasattr(type(self), name):
-                setattr(self, name, getattr(self._state, name))
+            if self._prefetch_state.exists and not hasattr(type(self), name):
+                setattr(self, name, getattr(self._prefetch_state, name))
 
     def __reduce__(self) -> tuple[Any, ...]:
         loading = (self._loader, self.device, self._depths, self._transform, self._fuse, self._prefetch_cache)
-        return _rebuilt, (*loading, self._fabric, self._state.resume, self._state.next_epoch)
+        return _rebuilt, (*loading, self._prefetch_fabric, self._prefetch_state.resume, self._prefetch_state.next_epoch)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_loader":
@@ -156,9 +156,11 @@ class Prefetcher:
     def __iter__(self) -> Iterator[Any]:
         share_caches(self._loader, self._prefetch_cache)
         self._source.bind(Binding(fuse=self._fuse, cache=self._prefetch_cache))
-        if self._state.goes_on_from_last_batch:  # As with a `Loader`, the next epoch follows, and no empty pass.
-            next(_PrefetcherPass(self._reader, self.device, self._state), None)
-        return _PrefetcherPass(self._reader, self.device, self._state)
+        if (
+            self._prefetch_state.goes_on_from_last_batch
+        ):  # As with a `Loader`, the next epoch follows, and no empty pass.
+            next(_PrefetcherPass(self._reader, self.device, self._prefetch_state), None)
+        return _PrefetcherPass(self._reader, self.device, self._prefetch_state)
 
     def close(self) -> None:
         """End every pass and its threads. The loader can be iterated again."""
@@ -197,6 +199,6 @@ def _rebuilt(
         fabric=fabric,
         resume=resume,
     )
-    prefetcher._state.next_epoch = next_epoch
+    prefetcher._prefetch_state.next_epoch = next_epoch
     prefetcher._prefetch_cache = cache
     return prefetcher

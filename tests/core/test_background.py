@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from lit_prefetch import BackgroundGenerator, paused
+from lit_prefetch._core import gate
 from tests.helpers import nothing_left, our_threads, run, until
 
 
@@ -154,3 +155,18 @@ def test_a_fork_waits_for_the_item_in_flight():
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         BackgroundGenerator([], **options)
+
+
+def test_paused_says_when_it_gives_up_on_a_slow_item(monkeypatch):
+    monkeypatch.setattr(gate, "_PATIENCE", 0.01)
+    is_reading, may_end = threading.Event(), threading.Event()
+
+    def slow():
+        is_reading.set()
+        may_end.wait(20)
+        yield 1
+
+    with BackgroundGenerator(slow()):
+        assert is_reading.wait(20)
+        with pytest.warns(RuntimeWarning, match="could not pause a loading thread"), paused():
+            may_end.set()

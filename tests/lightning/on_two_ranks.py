@@ -132,6 +132,12 @@ def exact():
     launch("exact", module(Numbers(9, True), Numbers(9)))
 
 
+def without_lightnings_sampler():
+    launch("sharded", module(Numbers(8)), use_distributed_sampler=False, max_epochs=1)
+    whole = module(Loader(Numbers(8), 2, rank=0, world_size=1))
+    launch("whole", whole, use_distributed_sampler=False, max_epochs=1)
+
+
 def padding():
     launch("batch_of_one", module(Numbers(4), Numbers(5, first=1), batch_size=1))
     launch("one_sample", module(val=Numbers(1, first=7)), "validate")

@@ -57,8 +57,14 @@ def check_caches():
 def test_ddp(folder):
     write_two_columns()
     caches = ("node_cache", "two_columns", "callbacks_cache")
-    done = run(SCRIPT, "ddp", 1, *caches, "callback", "exact", "padding", "streams", "fused")
+    done = run(
+        SCRIPT, "ddp", 1, *caches, "callback", "exact", "padding", "streams", "fused", "without_lightnings_sampler"
+    )
     check_caches()
+    assert both("sharded", "train") == list(range(8))
+    assert warned("sharded", "use_distributed_sampler=False does not apply")
+    assert both("whole", "train") == sorted(list(range(8)) * 2)
+    assert not warned("whole", "use_distributed_sampler")
     for stock, ours in zip(results("images-stock"), results("images-fused"), strict=True):
         assert (ours["train"], ours["weights"]) == (stock["train"], stock["weights"])
     check_callback_and_exactness()

@@ -67,6 +67,12 @@ def test_limits_and_intervals_follow_the_length(options, samples, validated_afte
     assert (model.samples, model.validated_after) == (samples, validated_after)
 
 
+@pytest.mark.skipif(not hasattr(trainer(), "_val_check_time_interval"), reason="this Lightning has no such interval")
+def test_an_interval_of_time():
+    model = fit(module(8, 16, 40), val_check_interval="01:00:00:00")
+    assert (model.samples, model.validated_after) == ([8, 16, 40], [])
+
+
 def test_an_empty_epoch_does_not_end_the_fit():
     assert fit(module(8, 0, 12)).samples == [8, 0, 12]
 

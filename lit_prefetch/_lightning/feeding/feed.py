@@ -28,6 +28,7 @@ from lit_prefetch._loading.pipeline import Depths, PipelineOptions
 from lit_prefetch._loading.read_ahead import ReadAhead
 from lit_prefetch._loading.reader import Reader
 from lit_prefetch._sources.base import BatchSource, PassRequest
+from lit_prefetch._sources.cursor_source import CursorSource
 from lit_prefetch._sources.item import Cursor, Item
 from lit_prefetch._sources.own_iterator import OwnIterator
 from lit_prefetch._sources.turns import TurnRules
@@ -92,6 +93,8 @@ class Feed:
         self._backoff = Backoff() if self._may_back_off() else None
 
         has_cursor = self.reader.capabilities.has_cursor
+        if isinstance(source, CursorSource) and source.coordinates.world_size > 1:
+            services.notices.check_sharding(source.name)
         self.trained = (
             TrainedState(source.resumable(), has_cursor, services.view, state_slot) if self._training else None
         )

@@ -6,6 +6,7 @@ import math
 import warnings
 from typing import TYPE_CHECKING
 
+from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._adapters.lightning_internals import LoopSlot
 from lit_prefetch._core.errors import log
 
@@ -65,6 +66,16 @@ class Notices:
                 f"{name} has {trainer.num_training_batches} batches in this epoch, fewer than val_check_interval="
                 f"{interval}, so Lightning does not validate. Give the interval as a fraction, or set "
                 "check_val_every_n_epoch=None to count it across epochs.",
+                stacklevel=2,
+            )
+
+    def check_sharding(self, name: str) -> None:
+        """Call for a loader that divides its data among the ranks."""
+        trainer = self._trainer
+        if not lightning_internals.shards_users_loaders(trainer) and trainer.is_global_zero and self._is_new("sharded"):
+            warnings.warn(
+                f"use_distributed_sampler=False does not apply to {name}: the ranks still divide its data, once. For "
+                "each rank to read all of its own, use Loader(..., rank=0, world_size=1).",
                 stacklevel=2,
             )
 
