@@ -414,3 +414,33 @@ def test_a_batch_sampler_of_torch_with_a_datamodule_and_the_option():
 def test_the_option_is_a_flag():
     with pytest.raises(ValueError, match=r"resume must be True or False, not 'last\.ckpt'"):
         PrefetchCallback(resume="last.ckpt")
+
+
+class DrawsEachIndex:
+    def __len__(self):
+        return 140
+
+    def __iter__(self):
+        return (int(torch.randint(12, ())) for _ in range(140))
+
+
+def test_a_sampler_that_takes_turns_with_the_step_for_longer_than_a_checkpoint_records():
+    def loader():
+        return DataLoader(Numbers(12), 1, sampler=DrawsEachIndex())
+
+    unbroken = fit(loader, callbacks=[SaveAfterSteps(135)], max_epochs=1)
+    assert_goes_on(fit(loader, "135.ckpt", max_epochs=1), unbroken, 135)
+
+
+class DrawsLate(Numbers):
+    def __getitem__(self, index):
+        return torch.tensor([index, torch.rand(()).item() if index >= 20 else 0.0, 0.0])
+
+
+def test_a_dataset_that_begins_to_draw_late():
+    def loader():
+        return DataLoader(DrawsLate(40), 2)
+
+    assert_goes_on(fit(loader, dropout=0.0), fit(loader, ours=False, dropout=0.0), 0)
+    (warning,) = warnings_of(lambda: fit(loader), "though its first batches drew none")
+    assert "depth=0" in warning
