@@ -38,6 +38,14 @@ def gather(value: object) -> list[Any]:
     return values
 
 
+def gather_through_store(topic: str, value: object) -> list[Any]:
+    """Return each rank's value on rank 0, which waits for them all, and elsewhere only the rank's own."""
+    if dist.get_rank():
+        _send(f"{topic}/{dist.get_rank()}", value)
+        return [value]
+    return [value, *(_take(f"{topic}/{rank}") for rank in range(1, dist.get_world_size()))]
+
+
 class RankExchange:
     """Making one is a collective."""
 

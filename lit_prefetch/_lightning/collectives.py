@@ -37,6 +37,7 @@ class Collectives:
         self._is_alone = is_alone
         self._device = device
         self._votes = 0
+        self._last_topic: str | None = None
 
     @property
     def available(self) -> bool:
@@ -44,6 +45,18 @@ class Collectives:
 
     def gather(self, value: Any) -> list[Any]:
         return rank_exchange.gather(value) if self.available else [value]
+
+    def prepare_last_gather(self) -> None:
+        """A collective."""
+        if self.available:
+            self._last_topic = f"{self._key_prefix}/last"
+
+    def last_gather(self, value: object) -> list[Any]:
+        """Gather on rank 0 alone, and not through the process group, as the process may be about to exit.
+
+        Gloo's thread needs the GIL to free a collective's tensors. Asking for it during the exit aborts the process.
+        """
+        return [value] if self._last_topic is None else rank_exchange.gather_through_store(self._last_topic, value)
 
     def vote(self, yes: bool) -> tuple[bool, bool]:
         """Whether any rank says yes, and whether all do."""
@@ -59,20 +72,20 @@ class Collectives:
         """Count the votes in the job's store. Reading a sum from the device would wait for all its queued work."""
         self._votes += 1
         store = job_store()
-        key = f"{self._vote_prefix}/{self._votes}"
+        key = f"{self._key_prefix}/{self._votes}"
         # One counter holds two sums: the voters in its low bits, and the yes votes above them.
         yes_votes, voters = divmod(store.add(key, 1 + _YES if yes else 1), _YES)
         if voters == dist.get_world_size():
             store.set(f"{key}/sum", str(yes_votes))
             if self._votes > 1:  # Every rank has read the vote before this one.
-                previous = f"{self._vote_prefix}/{self._votes - 1}"
+                previous = f"{self._key_prefix}/{self._votes - 1}"
                 store.delete_key(previous)
                 store.delete_key(f"{previous}/sum")
         return int(store.get(f"{key}/sum"))
 
     @cached_property
-    def _vote_prefix(self) -> str:
-        """The start of the keys of our votes, which is the same on all ranks. The first use is a collective."""
+    def _key_prefix(self) -> str:
+        """The start of our keys in the store, which is the same on all ranks. The first use is a collective."""
         return str(self.gather(f"lit_prefetch/{uuid.uuid4()}")[0])
 
     def first_proposal(self, topic: str, value: int) -> int:

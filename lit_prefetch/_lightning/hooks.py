@@ -52,6 +52,8 @@ class Hooks:
             self._feeds.update_lengths("train", of_users_loaders=False)
         self._checkpointing.align_loop()
         self._view.note_train_start()
+        if self._feeds.options.report:
+            self._ranks.prepare_last_gather()
 
     def before_epoch(self) -> None:
         self._checkpointing.before_epoch()
@@ -95,7 +97,7 @@ class Hooks:
             print("\n".join(self._report), flush=True)
 
     def _make_report(self, trainer: Trainer) -> list[str]:
-        """A collective."""
+        """All ranks must call it."""
         train_loaders = self._feeds.of("train")
         stats = self._meter.stats
         advice = ""
@@ -111,7 +113,7 @@ class Hooks:
                 work += self._feeds.cache_use.lines(stats["train"].epochs)
                 if on_cache not in (None, advice):
                     work.append(f"  Decoding is a large part of loading: {on_cache}.")
-        stats_by_rank, advice_by_rank = zip(*self._ranks.gather((stats, advice)), strict=True)
+        stats_by_rank, advice_by_rank = zip(*self._ranks.last_gather((stats, advice)), strict=True)
         return report.lines(list(stats_by_rank), list(advice_by_rank), work)
 
     # Evaluation
