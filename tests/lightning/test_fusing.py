@@ -193,7 +193,7 @@ def test_batches_and_weights_are_stocks(folder, name, fused):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("edited", "packed"), [((), ["24"]), ((0, 5), ["20"]), (range(12), [])])
-@pytest.mark.usefixtures("forked")
+@pytest.mark.usefixtures("forked", "no_earlier_loaders")
 def test_the_floats_of_albumentations_travel_as_bytes(folder, capsys, edited, packed):
     loader = DataLoader(Albumented(folder, edited), 4, **WORKERS)
     assert fit(loader, [PrefetchCallback()]) == fit(loader, [])
