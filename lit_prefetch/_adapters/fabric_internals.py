@@ -7,6 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lit_prefetch._adapters.classes import has_base_named
+from lit_prefetch._adapters.lightning_internals import ranks_from
 
 T = TypeVar("T")
 
@@ -47,8 +48,7 @@ def set_up(fabric: Fabric, loader: Any) -> Iterable[Any]:
 
 def data_ranks(fabric: Fabric) -> tuple[int, int]:
     """Return the rank and the world size by which data is sharded."""
-    ranks = getattr(fabric.strategy, "distributed_sampler_kwargs", None) or {"rank": 0, "num_replicas": 1}
-    return ranks["rank"], ranks["num_replicas"]
+    return ranks_from(getattr(fabric.strategy, "distributed_sampler_kwargs", None))
 
 
 def local_ranks(fabric: Fabric) -> int:

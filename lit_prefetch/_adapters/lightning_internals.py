@@ -177,7 +177,11 @@ def data_ranks(trainer: Trainer) -> tuple[int, int]:
 
     Not ``global_rank``, which differs between tensor-parallel ranks that must get the same data.
     """
-    ranks = trainer.distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
+    return ranks_from(trainer.distributed_sampler_kwargs)
+
+
+def ranks_from(distributed_sampler_kwargs: dict[str, int] | None) -> tuple[int, int]:
+    ranks = distributed_sampler_kwargs or {"rank": 0, "num_replicas": 1}
     return ranks["rank"], ranks["num_replicas"]
 
 

@@ -200,13 +200,13 @@ def iterates_as_data_loader(loader: object) -> bool:
     return all(getattr(kind, name, None) is getattr(DataLoader, name) for name in ("__iter__", "_get_iterator"))
 
 
-def keeps_workers(loader: Any) -> bool:
+def uses_persistent_workers(loader: Any) -> bool:
     return iterates_as_data_loader(loader) and bool(loader.persistent_workers and loader.num_workers)
 
 
-def has_kept_workers(loader: Any) -> bool:
+def has_running_workers(loader: Any) -> bool:
     """Whether the next ``iter`` reuses running workers, and so draws no seed for them."""
-    return keeps_workers(loader) and loader._iterator is not None
+    return uses_persistent_workers(loader) and loader._iterator is not None
 
 
 def holds_workers(loader: DataLoader[Any]) -> bool:
@@ -214,8 +214,8 @@ def holds_workers(loader: DataLoader[Any]) -> bool:
     return any(WorkerIterator.is_one(value) for value in vars(loader).values()) or bool(loader.persistent_workers)
 
 
-def end_kept_workers(loader: Any) -> None:
-    if has_kept_workers(loader):
+def stop_persistent_workers(loader: Any) -> None:
+    if has_running_workers(loader):
         WorkerIterator(persistent_iterator(loader, detach=True)).shut_down()
 
 

@@ -1,14 +1,10 @@
-"""Bring each rank's state to rank 0 for a checkpoint, without ever waiting long for a rank.
-
-A collective would hang where only some ranks save, as after an error. So the states go through the job's store.
-"""
+"""Gather values from the ranks, with a collective or through the job's store."""
 
 import math
 import pickle
 import sys
 import time
 import uuid
-from collections import Counter
 from contextlib import suppress
 from typing import Any
 
@@ -47,11 +43,16 @@ def gather_through_store(topic: str, value: object) -> list[Any]:
 
 
 class RankExchange:
-    """Making one is a collective."""
+    """Brings each rank's state to rank 0 for a checkpoint, and never waits long for a rank. Making one is a collective.
+
+    A collective would hang where only some ranks save, as after an error. So the states go through the job's store.
+    """
 
     def __init__(self) -> None:
         self._prefix = gather(f"lit_prefetch/{uuid.uuid4()}")[0]
-        self._uses: Counter[object] = Counter()
+        # The point of the latest checkpoint, and how many have been saved there.
+        self._point: object = None
+        self._saves = 0
         self._has_waited_in_vain = False
 
     def collect(self, point: object, rank: int, state: object) -> dict[int, Any]:
@@ -59,8 +60,9 @@ class RankExchange:
         states = {rank: state}
         if not has_several_ranks():
             return states
-        self._uses = Counter({point: self._uses[point] + 1})
-        topic = f"{self._prefix}/{point}/{self._uses[point]}"
+        self._saves = self._saves + 1 if point == self._point else 1
+        self._point = point
+        topic = f"{self._prefix}/{point}/{self._saves}"
         with suppress(RuntimeError):  # The rank that held the store has ended.
             if rank:
                 _send(f"{topic}/{rank}", state)

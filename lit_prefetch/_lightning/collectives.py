@@ -21,8 +21,9 @@ def check_shapes_for_all_gather(tensor: torch.Tensor, group: "dist.ProcessGroup 
     """With unequal shapes, the backends return junk or abort the process. A collective."""
     shapes: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(shapes, list(tensor.shape), group)
-    if len(set(map(math.prod, shapes))) > 1:
-        other = next(rank for rank, shape in enumerate(shapes) if math.prod(shape) != math.prod(shapes[0]))
+    sizes = [math.prod(shape) for shape in shapes]
+    if len(set(sizes)) > 1:
+        other = next(rank for rank, size in enumerate(sizes) if size != sizes[0])
         raise ValueError(
             f"all_gather needs tensors of one size, but rank 0 has {shapes[0]} and rank {other} has {shapes[other]}. "
             "lit_prefetch serves each sample once, so the ranks' shares of a dataset can differ. Pass pad_ranks=True "

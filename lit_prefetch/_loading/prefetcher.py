@@ -156,9 +156,8 @@ class Prefetcher:
     def __iter__(self) -> Iterator[Any]:
         share_caches(self._loader, self._prefetch_cache)
         self._source.bind(Binding(fuse=self._fuse, cache=self._prefetch_cache))
-        if (
-            self._prefetch_state.goes_on_from_last_batch
-        ):  # As with a `Loader`, the next epoch follows, and no empty pass.
+        if self._prefetch_state.goes_on_from_last_batch:
+            # Finish that pass here, so that the caller gets the next epoch, as from a `Loader`.
             next(_PrefetcherPass(self._reader, self.device, self._prefetch_state), None)
         return _PrefetcherPass(self._reader, self.device, self._prefetch_state)
 

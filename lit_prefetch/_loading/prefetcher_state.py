@@ -122,7 +122,9 @@ class PrefetcherState:
         rank, world_size = self._ranks
         states = {rank: own}
         if self._exchange is not None:
-            states = self._exchange.collect((self.next_epoch, self._is_in_pass and self._batches), rank, own)
+            # The ranks may end a pass after different numbers of batches.
+            batches = self._batches if self._is_in_pass else None
+            states = self._exchange.collect((self.next_epoch, batches), rank, own)
         return run_state.to_store(states, world_size)
 
     def load_state_dict(self, state_dict: Any) -> None:
@@ -162,7 +164,7 @@ class PrefetcherState:
         (replayed,) = state.loaders
         if self._replay is not None and replayed is not None:
             self._replay.resume_from(replayed)
-            self._replay.start_kept_workers()
+            self._replay.start_persistent_workers()
         losses += run_state.restore_generators(self._process(), state.generators)
         self._generators_for_pass = state.generators
         if self._fabric is None or not rank:

@@ -95,7 +95,7 @@ class OwnIterators(Protocol):
     def record_with(self, replay: Replay, stays_packed: bool) -> None:
         """Make a loader that has no state resumable."""
 
-    def start_kept_workers(self, stays_packed: bool) -> None:
+    def start_persistent_workers(self, stays_packed: bool) -> None:
         """Start the loader's persistent workers, if it has any that are not running. This draws their seed."""
 
 

@@ -54,4 +54,5 @@ class MixtureResume(CursorResume):
 
 
 def _describe(blend: Blend) -> str:
-    return f"({', '.join(f'{name}={value}' for name, value in blend._asdict().items())})"
+    arguments = ", ".join(f"{name}={value}" for name, value in blend._asdict().items())
+    return f"({arguments})"

@@ -54,6 +54,11 @@ class Habits:
     has_said_inline: bool = False
     has_warned: bool = False
 
+    @property
+    def shared(self) -> set[str]:
+        """The generators that both are known to draw from."""
+        return self.of_loader & (self.of_step or set())
+
 
 class _Read(NamedTuple):
     in_turn: bool
@@ -143,7 +148,7 @@ class Turns:
         habits = self._habits
         rules = self._rules
         # Only torch's generator has a private stand-in.
-        clashes = habits.of_loader & (habits.of_step or set()) - {TORCH}
+        clashes = habits.shared - {TORCH}
         if clashes or (habits.of_loader and (rules.exact or rules.beside_others)):
             self._say_inline()
             return False
@@ -152,7 +157,7 @@ class Turns:
     def _plan_read_ahead(self, states: States, until_break: float) -> None:
         habits = self._habits
         self._private = PrivateRandom(derive(self.key, self._handed_over))
-        self._is_copy = TORCH not in habits.of_loader & (habits.of_step or set())
+        self._is_copy = TORCH not in habits.shared
         if self._is_copy:
             with self._private:
                 Generators.of_torch().restore(states)

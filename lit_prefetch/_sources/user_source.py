@@ -128,8 +128,9 @@ class UserSource(BatchSource):
         )
         self._replay = replay
 
-    def start_kept_workers(self, stays_packed: bool) -> None:
-        if torch_internals.keeps_workers(self._loader) and not torch_internals.has_kept_workers(self._loader):
+    def start_persistent_workers(self, stays_packed: bool) -> None:
+        loader = self._loader
+        if torch_internals.uses_persistent_workers(loader) and not torch_internals.has_running_workers(loader):
             self._fusing.start_idle_workers(stays_packed)
 
     def bind(self, binding: Binding) -> None:
@@ -256,7 +257,7 @@ class UserSource(BatchSource):
         item = self._read(partial(recording.read, next_batch), saves_state=False)
         if item is not None:
             item.state = recording.point
-            if recording.begun == last_batch and torch_internals.keeps_workers(self._loader):
+            if recording.begun == last_batch and torch_internals.uses_persistent_workers(self._loader):
                 recording.finish_tasks(iterator)
         return item
 

@@ -7,22 +7,12 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from torch.utils.data import Dataset, get_worker_info
+from torch.utils.data import get_worker_info
 
 from lit_prefetch import Loader
+from tests.loading.test_loader import Computed
 
 pytestmark = pytest.mark.usefixtures("forked")
-
-
-class Made(Dataset):
-    def __init__(self, make, size=4):
-        self.make, self.size = make, size
-
-    def __len__(self):
-        return self.size
-
-    def __getitem__(self, index):
-        return self.make(index)
 
 
 @contextmanager
@@ -37,7 +27,7 @@ def room_for_files(count):
 
 def test_labels_that_are_kept_hold_no_file():
     with room_for_files(64):
-        loader = Loader(Made(lambda n: {"x": torch.zeros(2), "y": n}, 400), num_workers="auto")
+        loader = Loader(Computed(lambda n: {"x": torch.zeros(2), "y": n}, 400), num_workers="auto")
         labels = [batch["y"] for batch in loader]
     assert torch.cat(labels).tolist() == list(range(400))
 
@@ -47,7 +37,7 @@ def test_small_tensors_arrive_as_they_were():
         whole = torch.arange(12, dtype=torch.bfloat16).view(3, 4)
         return whole, whole.T[1:], torch.tensor(True), torch.empty(0, 2), torch.tensor([1j])
 
-    whole, view, *others = next(iter(Loader(Made(make), None, num_workers=1)))
+    whole, view, *others = next(iter(Loader(Computed(make), None, num_workers=1)))
     for got, expected in zip([whole, view, *others], make(0), strict=True):
         torch.testing.assert_close(got, expected, check_stride=True)
     assert view.untyped_storage().data_ptr() == whole.untyped_storage().data_ptr()
@@ -55,7 +45,7 @@ def test_small_tensors_arrive_as_they_were():
 
 def test_large_tensors_that_are_kept_give_an_error_that_names_the_option():
     with pytest.raises((RuntimeError, OSError), match="num_workers=0"), room_for_files(64):
-        list(Loader(Made(lambda n: torch.zeros(10_000), 1000), num_workers="auto"))
+        list(Loader(Computed(lambda n: torch.zeros(10_000), 1000), num_workers="auto"))
 
 
 def needs_the_main_process(index):
@@ -65,7 +55,7 @@ def needs_the_main_process(index):
 @pytest.mark.parametrize("make", [needs_the_main_process, lambda _: threading.Lock(), lambda _: os._exit(3)])
 def test_any_error_names_the_option_only_if_the_user_did_not_set_it(make):
     with pytest.raises(Exception, match="num_workers is 'auto'; num_workers=0 loads it in this process"):
-        list(Loader(Made(make), None, num_workers="auto"))
+        list(Loader(Computed(make), None, num_workers="auto"))
     with pytest.raises(Exception, match=r"CUDA|pickle|exited") as raised:
-        list(Loader(Made(make), None, num_workers=1))
+        list(Loader(Computed(make), None, num_workers=1))
     assert "num_workers=0" not in str(raised.value)

@@ -36,6 +36,11 @@ class Checkpointing:
     def _keeps_random_state(self) -> bool:
         return self._feeds.options.resume or self._feeds.options.has_datamodule
 
+    @property
+    def _resumes_inside_epoch(self) -> bool:
+        resumed = self._view.resume
+        return resumed is not None and resumed.is_aligned and resumed.progress.step > 0
+
     def _trained_states(self) -> list[TrainedState]:
         return [feed.trained for feed in self._feeds.running("train") if feed.trained is not None]
 
@@ -51,16 +56,14 @@ class Checkpointing:
     def before_epoch(self) -> None:
         if self._exchange is None and self._keeps_random_state and self._services.ranks.available:
             self._exchange = RankExchange()
-        resumed = self._view.resume
-        if resumed is not None and resumed.is_aligned and resumed.progress.step:
-            return  # The loop is not at the start of an epoch.
+        if self._resumes_inside_epoch:
+            return
         self._restore()
         if self._keeps_random_state:
             self._snapshots.note_epoch_start()
 
     def before_first_step(self) -> None:
-        resumed = self._view.resume
-        if resumed is not None and resumed.is_aligned and resumed.progress.step:
+        if self._resumes_inside_epoch:
             self._restore()
             self.after_step()
 
@@ -141,9 +144,7 @@ class Checkpointing:
         fit_loop = resume.fit_state(checkpoint)
         if not fit_loop:
             return
-        options = self._feeds.options
-        resumed = resume.Resume(checkpoint, fit_loop, options, is_from_tuner)
-        self._view.note_resume(resumed)
+        self._view.note_resume(resume.Resume(checkpoint, fit_loop, self._feeds.options, is_from_tuner))
         self._validated_after = progress.validated_after(fit_loop)
         self._loaders_came_first = bool(self._feeds.of("train"))
 

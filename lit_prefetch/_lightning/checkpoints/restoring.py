@@ -58,7 +58,7 @@ def _resume_loaders(resume: Resume, loaders: list[Wrapped], states: list[StateDi
             losses.append(f"{name}: its order and draws, as the checkpoint was saved without resume=True")
         else:
             wrapped.replay.resume_from(state)
-            wrapped.replay.start_kept_workers()
+            wrapped.replay.start_persistent_workers()
     return losses
 
 

@@ -92,5 +92,5 @@ class Snapshots:
         untrained = self._view.untrained_batches()
         replays = [wrapped.replay for wrapped in self._feeds.of("train")]
         places = [None if replay is None else (replay, replay.place(untrained)) for replay in replays]
-        workers = [torch_internals.has_kept_workers(wrapped.loader) for wrapped in self._feeds.of("val")]
+        workers = [torch_internals.has_running_workers(wrapped.loader) for wrapped in self._feeds.of("val")]
         return Snapshot(generators, places, lightning_internals.reload_epochs(self._trainer), workers)

@@ -53,9 +53,9 @@ class TrainedState:
         """Bring the loader to where the epoch starts, or on resume goes on. Return that point."""
         view = self._view
         state = self.restored()
-        if view.resume is not None and not view.resume.has_started and not self._has_cursor:
-            self._resumable.set_epoch(view.epoch())  # Lightning reads an unsized loader before it calls set_epoch.
         resume = view.resume
+        if resume is not None and not resume.has_started and not self._has_cursor:
+            self._resumable.set_epoch(view.epoch())  # Lightning reads an unsized loader before it calls set_epoch.
         # The restored generators are from after the draws that the interrupted run made for this pass's iterator.
         has_drawn = resume is not None and resume.has_random_state and not resume.progress.is_between_passes
         with Generators.of_process().kept() if has_drawn else nullcontext():

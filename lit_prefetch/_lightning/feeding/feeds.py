@@ -95,7 +95,7 @@ class Feeds:
             iterators = wrapped.source.own_iterators()
             was_running = slot.stage == "val" and slot.number < len(were_running) and were_running[slot.number]
             if was_running and iterators is not None:
-                iterators.start_kept_workers(self._feed(wrapped, slot).reader.stays_packed)
+                iterators.start_persistent_workers(self._feed(wrapped, slot).reader.stays_packed)
 
     def close(self) -> None:
         with ExitStack() as releases:  # Release all of them, even if a signal handler raises during one.

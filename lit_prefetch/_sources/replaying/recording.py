@@ -32,15 +32,15 @@ class PassStart(NamedTuple):
     key: int
 
 
-class Order(NamedTuple):
-    """Checksums of a sampler's batches, or else of a glimpse of the loader's, to notice another order."""
+class Checksums(NamedTuple):
+    """Checksums of a sampler's batches, or else of some values of the loader's, to notice another order."""
 
     of_all: int = 0
     of_last: int = 0
 
-    def after(self, indices: object) -> "Order":
+    def after(self, indices: object) -> "Checksums":
         text = repr(indices).encode()
-        return Order(zlib.crc32(text, self.of_all), zlib.crc32(text))
+        return Checksums(zlib.crc32(text, self.of_all), zlib.crc32(text))
 
 
 def _is_plain_tensor(value: object) -> bool:
@@ -49,7 +49,7 @@ def _is_plain_tensor(value: object) -> bool:
     return value.is_cpu and value.layout == torch.strided and not value.is_nested and not value.is_quantized
 
 
-def _glimpse(batch: object) -> list[object]:
+def _some_values(batch: object) -> list[object]:
     """Return a few values of each array. Reading those of a tensor on a device would wait for it."""
     found = []
     for leaf in leaves(batch)[:_MOST_LEAVES]:
@@ -68,7 +68,7 @@ class Point(NamedTuple):
     # Whether the batches before it are skipped by their indices, and not read again.
     has_sampler: bool
     draws: Draws
-    order: Order
+    order: Checksums
     workers: StatesByWorker
     # All generators before the last of the batches was read, and the loader's own ones after it.
     before_last: States
@@ -80,7 +80,7 @@ class Recording:
 
     def __init__(self, start: PassStart, process: Generators, own: Generators, earlier: Draws) -> None:
         self.own_generators = own
-        self.point = Point(start, 0, False, earlier, Order(), {}, {}, {})
+        self.point = Point(start, 0, False, earlier, Checksums(), {}, {}, {})
         # How many batches have begun to be read.
         self.begun = 0
         # The states to read the next batch with, if the interrupted run had already taken that batch.
@@ -90,12 +90,12 @@ class Recording:
         self._workers: WorkerStates | None = None
         self._has_sampler = False
         # By the number of batches that the sampler had given, until the last of them is loaded.
-        self._orders: dict[int, Order] = {}
+        self._orders: dict[int, Checksums] = {}
         # A task's number less its batch's.
         self._task_offset = 0
         self._sends_tasks = True
         self._batches: Iterator[object] = iter(())
-        self._order = Order()
+        self._order = Checksums()
         self._drawn = 0
         self._skipped = 0
 
@@ -154,7 +154,7 @@ class Recording:
             if self._has_sampler:
                 return next_batch()
             batch = self._log.read(next_batch)
-            self._order = self._order.after(_glimpse(batch))
+            self._order = self._order.after(_some_values(batch))
             return batch
         finally:  # A batch that fails counts too.
             self._advance(number + 1, {**self.point.workers, **self._worker_after(number)}, before)
@@ -168,7 +168,7 @@ class Recording:
         return {}
 
     def _advance(self, batches: int, workers: StatesByWorker, before: States) -> None:
-        order = self._orders.pop(batches, Order()) if self._has_sampler else self._order
+        order = self._orders.pop(batches, Checksums()) if self._has_sampler else self._order
         own = self.own_generators.capture()
         self.point = Point(self.point.start, batches, self._has_sampler, self._log.draws, order, workers, before, own)
 

@@ -84,23 +84,23 @@ class Replay:
         self._subject = subject
 
     @property
-    def _it(self) -> Subject:
+    def _attached(self) -> Subject:
         assert self._subject is not None
         return self._subject
 
     def _own_generators(self) -> Generators:
-        return Generators.held_by(self._it.loader)
+        return Generators.held_by(self._attached.loader)
 
     # Recording
 
     def start(self) -> tuple[Iterator[Any], Recording]:
         """Return ``iter(loader)`` and its recording."""
-        self.start_kept_workers()
+        self.start_persistent_workers()
         stored = self._pending
         self._pending = None
         if stored is not None:
             iterator, recording = self._start_from(stored)
-        elif self._it.one_shot and self._latest is not None:
+        elif self._attached.one_shot and self._latest is not None:
             iterator, recording = self._iterate(), self._latest
         else:
             iterator, recording = self._start({})
@@ -115,21 +115,21 @@ class Replay:
             self._followed = recording
             self.has_ended = False
             self._delivered.append(recording.point)
-        if recording is not self._latest and torch_internals.keeps_workers(self._it.loader):
+        if recording is not self._latest and torch_internals.uses_persistent_workers(self._attached.loader):
             self._lost.append("its order, as a second iterator reset its persistent workers in mid-epoch")
 
     def deliver(self, point: Point) -> None:
         self._delivered.append(point)
 
     def _iterate(self) -> Iterator[Any]:
-        return self._it.fusing.start(self._it.stays_packed)
+        return self._attached.fusing.start(self._attached.stays_packed)
 
     def _start(self, stored: StateDict) -> tuple[Iterator[Any], Recording]:
-        loader = self._it.loader
+        loader = self._attached.loader
         process = Generators.of_process(self._device)
         own = self._own_generators()
         is_data_loader = torch_internals.iterates_as_data_loader(loader)
-        reuses_workers = is_data_loader and torch_internals.has_kept_workers(loader)
+        reuses_workers = torch_internals.has_running_workers(loader)
         self._key = stored.get("key", derive(self._key, digest(torch.get_rng_state().numpy())))
         start = PassStart((process | own).capture(), self._memory.capture(loader), reuses_workers, self._key)
         draws = Draws(tuple(stored.get("draws", ())), stored.get("has_all_draws", True))
@@ -165,7 +165,7 @@ class Replay:
 
     def _read_through(self, iterator: Iterator[Any], recording: Recording, batches: int) -> None:
         if batches:
-            next_batch = self._it.fusing.reader(iterator, self._it.stays_packed)
+            next_batch = self._attached.fusing.reader(iterator, self._attached.stays_packed)
             with suppress(StopIteration):
                 for _ in range(batches):
                     recording.read(next_batch)
@@ -189,12 +189,12 @@ class Replay:
         """With ``is_over``, the pass must still be the latest. The state then leads to the next."""
         if self._pending is not None:
             return self._pending
-        loader = self._it.loader
+        loader = self._attached.loader
         point = place.point
         stored: StateDict = {"own_generators": place.own_generators, "length": length_of(loader)}
-        if point is None or (is_over and not self._it.one_shot):
+        if point is None or (is_over and not self._attached.one_shot):
             stored |= {"is_over": True, "batches": 0, "memory": self._memory.capture(loader), "key": self._key}
-            if self._workers is not None and torch_internals.keeps_workers(loader):
+            if self._workers is not None and torch_internals.uses_persistent_workers(loader):
                 stored["workers"] = self._describe_workers(self._workers.states.latest, are_reused=True)
             return stored | {"lost": self._lost_in_workers()}
         stored |= {
@@ -216,22 +216,22 @@ class Replay:
     def _describe_workers(self, states: StatesByWorker, are_reused: bool) -> StateDict:
         assert self._workers is not None
         seeded_from = self._workers.seeded_from if are_reused else None
-        return {"count": self._it.loader.num_workers, "states": states, "seeded_from": seeded_from}
+        return {"count": self._attached.loader.num_workers, "states": states, "seeded_from": seeded_from}
 
     def _lost_in_workers(self) -> list[str]:
-        if self._it.reads_ahead:
+        if self._attached.reads_ahead:
             return ["its order and draws, as it loads ahead by itself"]
         if self._workers is not None or self._latest is None:
             return []
-        if not any(map(torch_internals.holds_workers, data_loaders(self._it.loader))):
+        if not any(map(torch_internals.holds_workers, data_loaders(self._attached.loader))):
             return []
         return ["its order and draws, as its persistent workers were started before the run, or by a wrapper"]
 
     def _lost_in_pass(self, point: Point) -> list[str]:
         lost = list(dict.fromkeys(self._lost))
-        if any(inner.num_workers > 1 and not inner.in_order for inner in data_loaders(self._it.loader)):
+        if any(inner.num_workers > 1 and not inner.in_order for inner in data_loaders(self._attached.loader)):
             lost.append("its order, which in_order=False leaves to the workers' timing")
-        if not point.has_sampler and not point.draws.is_complete and self._it.habits.of_loader:
+        if not point.has_sampler and not point.draws.is_complete and self._attached.habits.of_loader:
             lost.append(f"its draws, as it took turns with the step at one generator for over {MOST_ENTRIES} batches")
         return lost
 
@@ -239,8 +239,8 @@ class Replay:
 
     def resume_from(self, stored: StateDict) -> None:
         """Make the next pass go on from ``stored``. This leaves the process's generators alone."""
-        loader = self._it.loader
-        torch_internals.end_kept_workers(loader)
+        loader = self._attached.loader
+        torch_internals.stop_persistent_workers(loader)
         self._workers = None
         self._followed = None
         self._pending = stored
@@ -248,12 +248,14 @@ class Replay:
         if stored["is_over"]:  # Now, as the caller may set the sampler's epoch before the next pass.
             self._memory.restore(loader, stored.get("memory", {}))
             self._own_generators().restore(stored.get("own_generators", {}))
-        self._report([f"{self._it.habits.name}: {what}" for what in (*stored.get("lost", ()), *self._changes(stored))])
+        self._report(
+            [f"{self._attached.habits.name}: {what}" for what in (*stored.get("lost", ()), *self._changes(stored))]
+        )
 
     def _changes(self, stored: StateDict) -> Iterator[str]:
         if "length" not in stored:
             return
-        loader = self._it.loader
+        loader = self._attached.loader
         if stored["own_generators"].keys() != self._own_generators().names:
             yield "its own generators, which are not the ones that it had"
         workers_then = stored["workers"]["count"] if "workers" in stored else 0
@@ -263,29 +265,29 @@ class Replay:
 
     def _stored_worker_states(self, stored: StateDict) -> StatesByWorker:
         workers = stored.get("workers")
-        fits = workers is not None and workers["count"] == getattr(self._it.loader, "num_workers", 0)
+        fits = workers is not None and workers["count"] == getattr(self._attached.loader, "num_workers", 0)
         return stored["workers"]["states"] if fits else {}
 
-    def start_kept_workers(self) -> None:
+    def start_persistent_workers(self) -> None:
         """Start the persistent workers that an earlier pass of the interrupted run had started."""
         stored = self._pending
         if stored is None:
             return
-        loader = self._it.loader
+        loader = self._attached.loader
         seeded_from = stored.get("workers", {}).get("seeded_from")
-        if seeded_from is not None and torch_internals.keeps_workers(loader) and self._workers is None:
+        if seeded_from is not None and torch_internals.uses_persistent_workers(loader) and self._workers is None:
             self._workers = _Workers(WorkerStates(self._stored_worker_states(stored)), seeded_from)
             generators = Generators.of_process(self._device) | self._own_generators()
             with generators.kept(), self._workers.states.starting():
                 generators.restore(seeded_from)
-                self._it.fusing.start_idle_workers(self._it.stays_packed)
+                self._attached.fusing.start_idle_workers(self._attached.stays_packed)
         if stored["is_over"]:
             self._pending = None
 
     def _start_from(self, stored: StateDict) -> tuple[Iterator[Any], Recording]:
         if "start" not in stored:
             return self._start(stored)
-        loader = self._it.loader
+        loader = self._attached.loader
         process = Generators.of_process(self._device)
         self._memory.restore(loader, stored["memory"])
         own = self._own_generators()
@@ -296,12 +298,11 @@ class Replay:
         recording.next_read_from = stored["next_read_from"]
         is_same = _has_same_order(recording.point, stored) and stored["length"] == length_of(loader)
         if not is_same and not stored["lost"]:
-            self._report(
-                [
-                    f"{self._it.habits.name}: its order, so this epoch may repeat or miss samples (its data, batch "
-                    "size or sampler has changed, or it draws from a generator that it does not keep)"
-                ]
+            loss = (
+                f"{self._attached.habits.name}: its order, so this epoch may repeat or miss samples (its data, "
+                "batch size or sampler has changed, or it draws from a generator that it does not keep)"
             )
+            self._report([loss])
         return iterator, recording
 
 
