@@ -25,7 +25,7 @@ from lit_prefetch._loading.prefetcher import Prefetcher
 from lit_prefetch._sources.base import Binding
 from lit_prefetch._sources.coordinates import global_seed
 from lit_prefetch._sources.cursor_resume import STATE_VERSION, check_version
-from lit_prefetch.datasets.identity import check_classes
+from lit_prefetch.datasets._identity import check_classes
 from lit_prefetch.images.cache import cache_from
 from lit_prefetch.samplers import Mixture, Sequential, Shuffle
 from lit_prefetch.samplers.user_sampler import AnySampler, as_sampler

@@ -10,7 +10,7 @@ from lit_prefetch._core.dataset_parts import all_parts_have, has_getitems, hooks
 from lit_prefetch._core.traits import BUILT_IN, THREAD_SAFE, has_trait
 from lit_prefetch._workers.entry import DatasetEntry
 from lit_prefetch._workers.readers import CONTAINERS, ContainerReader, OneByOne, TensorGather
-from lit_prefetch.datasets.batch_reader import BuiltInReader, has_built_in_part
+from lit_prefetch.datasets._batch_reader import BuiltInReader, has_built_in_part
 
 
 def choose_reader(dataset: object, default_collation: bool, device: torch.device | None) -> BatchReader:

@@ -26,8 +26,8 @@ from lit_prefetch._sources.pool_keeper import PoolKeeper
 from lit_prefetch._sources.settings import Settings
 from lit_prefetch._workers.pool import WorkerPool
 from lit_prefetch._workers.tasks import ReplacedSample
-from lit_prefetch.datasets.batch_reader import has_built_in_part
-from lit_prefetch.datasets.identity import fingerprint
+from lit_prefetch.datasets._batch_reader import has_built_in_part
+from lit_prefetch.datasets._identity import fingerprint
 from lit_prefetch.samplers import Mixture
 from lit_prefetch.samplers.user_sampler import UserSampler
 

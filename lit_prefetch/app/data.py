@@ -15,8 +15,8 @@ from lit_prefetch._storage.store import Store
 from lit_prefetch.app.shapes import shapes_folder
 from lit_prefetch.dali import DaliTFRecords
 from lit_prefetch.datasets import ImageFolder, ImageTable, IndexFile, ParquetImages, TarImages, TFRecordImages
+from lit_prefetch.datasets._patterns import Files
 from lit_prefetch.datasets.image_folder import subfolders
-from lit_prefetch.datasets.patterns import Files
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
 from lit_prefetch.images.crops import Crop
 from lit_prefetch.samplers import Mixture, Shuffle

@@ -21,7 +21,7 @@ from lit_prefetch._lightning.datamodule import refuse_multirun_with_subprocesses
 from lit_prefetch.app.overrides import MODES, refuse_unread
 from lit_prefetch.app.predictions import PredictionSaver
 from lit_prefetch.datasets import IndexFile, TarImages
-from lit_prefetch.datasets.attributes import current_records
+from lit_prefetch.datasets._attributes import current_records
 
 _DEMO_MODEL = "lit_prefetch.app.model.ConvNet"
 _TRAINER_COUNTS = ("max_epochs", "max_steps", "num_nodes", "accumulate_grad_batches", "log_every_n_steps")

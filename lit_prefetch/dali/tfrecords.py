@@ -26,9 +26,9 @@ from lit_prefetch._sources.base import Capabilities, PassRequest
 from lit_prefetch._sources.dataset_source import DatasetSource
 from lit_prefetch._sources.item import Item
 from lit_prefetch.dali.pipeline import DecodePipeline, Graph, Recipe
-from lit_prefetch.datasets.attributes import current_records
+from lit_prefetch.datasets._attributes import current_records
+from lit_prefetch.datasets._patterns import Files
 from lit_prefetch.datasets.image_records import image_reader
-from lit_prefetch.datasets.patterns import Files
 from lit_prefetch.datasets.tfrecords import TFRecordImages
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
 from lit_prefetch.images.crops import Crop

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import files
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store, in_parallel
-from lit_prefetch.datasets.attributes import RecordsSetting
-from lit_prefetch.datasets.base import Transform
+from lit_prefetch.datasets._attributes import RecordsSetting
+from lit_prefetch.datasets._base import Transform
+from lit_prefetch.datasets._images.path_records import PathRecords
 from lit_prefetch.datasets.image_records import ImageRecords
-from lit_prefetch.datasets.path_records import PathRecords
 
 _ENDINGS = "jpg jpeg jpe jfif mpo png apng webp avif bmp gif tif tiff ppm pgm pbm pnm"
 EXTENSIONS = tuple(f".{ending}" for ending in _ENDINGS.split())

@@ -13,7 +13,7 @@ from lit_prefetch._core.overrides import method_of
 from lit_prefetch._core.sample import Indexed
 from lit_prefetch._core.traits import TraitOf
 from lit_prefetch._storage.secrets import shown
-from lit_prefetch.datasets.attributes import (
+from lit_prefetch.datasets._attributes import (
     RECORDS,
     RECORDS_TOKEN,
     PublicName,
@@ -21,8 +21,8 @@ from lit_prefetch.datasets.attributes import (
     current_records,
     set_records,
 )
-from lit_prefetch.datasets.base import BuiltIn, Transform, checked_index
-from lit_prefetch.datasets.image_reader import ImageReader
+from lit_prefetch.datasets._base import BuiltIn, Transform, checked_index
+from lit_prefetch.datasets._images.reader import ImageReader
 from lit_prefetch.datasets.records import AnySequence, Records
 from lit_prefetch.images._fusing.state import current
 from lit_prefetch.images._kernel.choice import library

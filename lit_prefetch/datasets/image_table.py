@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import files
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store
-from lit_prefetch.datasets import tables
-from lit_prefetch.datasets.attributes import RecordsSetting
-from lit_prefetch.datasets.base import Transform
+from lit_prefetch.datasets._attributes import RecordsSetting
+from lit_prefetch.datasets._base import Transform
+from lit_prefetch.datasets._images.path_records import PathRecords
+from lit_prefetch.datasets._labels import column_names, numbered
+from lit_prefetch.datasets._table import columns as tables
 from lit_prefetch.datasets.image_records import ImageRecords
-from lit_prefetch.datasets.labels import column_names, numbered
-from lit_prefetch.datasets.path_records import PathRecords
 
 _ROUNDED_ID = re.compile(r"\d[.,]\d+E\+\d+")
 

@@ -13,12 +13,12 @@ from lit_prefetch._core.keys import digest
 from lit_prefetch._core.traits import TraitOf
 from lit_prefetch._storage import files
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Span, Store
-from lit_prefetch.datasets.attributes import RECORDS, RecordsSetting, current_records
-from lit_prefetch.datasets.base import Parts, Transform
+from lit_prefetch.datasets._attributes import RECORDS, RecordsSetting, current_records
+from lit_prefetch.datasets._base import Parts, Transform
+from lit_prefetch.datasets._reading import read_many
+from lit_prefetch.datasets._table.index_tree import record_files
+from lit_prefetch.datasets._table.record_file import Options
 from lit_prefetch.datasets.image_records import ImageRecords
-from lit_prefetch.datasets.index_tree import record_files
-from lit_prefetch.datasets.reading import read_many
-from lit_prefetch.datasets.record_file import Options
 from lit_prefetch.datasets.records import Record, Records
 from lit_prefetch.images.crops import CenterCrop
 

@@ -20,12 +20,12 @@ from lit_prefetch._storage import disk_cache
 from lit_prefetch._storage import files as paths
 from lit_prefetch._storage.retrying import StorageError
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store, in_parallel
-from lit_prefetch.datasets.attributes import RecordsSetting
-from lit_prefetch.datasets.base import BuiltIn, Parts, Transform
+from lit_prefetch.datasets._attributes import RecordsSetting
+from lit_prefetch.datasets._base import BuiltIn, Parts, Transform
+from lit_prefetch.datasets._labels import column_names, numbered
+from lit_prefetch.datasets._patterns import Files, shard_paths
+from lit_prefetch.datasets._reading import read_many
 from lit_prefetch.datasets.image_records import ImageRecords
-from lit_prefetch.datasets.labels import column_names, numbered
-from lit_prefetch.datasets.patterns import Files, shard_paths
-from lit_prefetch.datasets.reading import read_many
 from lit_prefetch.datasets.records import Place, Record, ShardRecords
 
 

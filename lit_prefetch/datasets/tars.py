@@ -14,14 +14,14 @@ from lit_prefetch._core.keys import digest
 from lit_prefetch._core.traits import TraitOf
 from lit_prefetch._storage.files import is_url
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Span, Store, in_parallel
-from lit_prefetch.datasets.attributes import current_records
-from lit_prefetch.datasets.base import BuiltIn, Parts, Transform
+from lit_prefetch.datasets._attributes import current_records
+from lit_prefetch.datasets._base import BuiltIn, Parts, Transform
+from lit_prefetch.datasets._patterns import Files, shard_paths
+from lit_prefetch.datasets._reading import read_many
+from lit_prefetch.datasets._tar.shard import Member, TarShard
 from lit_prefetch.datasets.image_folder import EXTENSIONS
 from lit_prefetch.datasets.image_records import ImageRecords
-from lit_prefetch.datasets.patterns import Files, shard_paths
-from lit_prefetch.datasets.reading import read_many
 from lit_prefetch.datasets.records import Place, Record, ShardRecords
-from lit_prefetch.datasets.tar_shard import Member, TarShard
 
 _DECODERS: dict[str, Callable[[bytes], Any]] = {
     **dict.fromkeys(("cls", "cls2", "class", "index", "inx", "id"), int),

@@ -16,14 +16,14 @@ from lit_prefetch._core.sample import end_phase
 from lit_prefetch._core.traits import TraitOf
 from lit_prefetch._storage.files import is_url
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Span, Store, in_parallel
-from lit_prefetch.datasets.attributes import PublicName, RecordsSetting, current_records
-from lit_prefetch.datasets.base import BuiltIn, Parts, Transform
-from lit_prefetch.datasets.example_proto import features_of, parse, value_of
+from lit_prefetch.datasets._attributes import PublicName, RecordsSetting, current_records
+from lit_prefetch.datasets._base import BuiltIn, Parts, Transform
+from lit_prefetch.datasets._patterns import Files, shard_paths
+from lit_prefetch.datasets._reading import read_many
+from lit_prefetch.datasets._tfrecord.example_proto import features_of, parse, value_of
+from lit_prefetch.datasets._tfrecord.shard import Shard
 from lit_prefetch.datasets.image_records import ImageRecords
-from lit_prefetch.datasets.patterns import Files, shard_paths
-from lit_prefetch.datasets.reading import read_many
 from lit_prefetch.datasets.records import Place, Record, ShardRecords
-from lit_prefetch.datasets.shard import Shard
 
 
 class _Shards:

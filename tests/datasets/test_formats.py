@@ -20,8 +20,8 @@ from lit_prefetch.datasets import (
     TarImages,
     TarRecords,
     parquet,
-    tar_shard,
 )
+from lit_prefetch.datasets._tar import shard as tar_shard
 from lit_prefetch.images import RandomResizedCrop
 from tests.datasets.formats import frame, labelled, write_gnu_tar, write_parquet, write_tars
 from tests.helpers import plain

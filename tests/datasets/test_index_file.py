@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lit_prefetch import DataError, Loader
-from lit_prefetch.datasets import IndexFile, text_scan
+from lit_prefetch.datasets import IndexFile
+from lit_prefetch.datasets._table import text_scan
 
 CLEAN = "a.jpg,a cat, asleep\nb.jpg,café\n"
 RECORDS = [{"img_path": "a.jpg", "prompt": "a cat, asleep"}, {"img_path": "b.jpg", "prompt": "café"}]

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from lit_prefetch import DataError, Loader
 from lit_prefetch.datasets import TFRecordImages, TFRecords
-from lit_prefetch.datasets.shard import Shard, read_dali_index
+from lit_prefetch.datasets._tfrecord.shard import Shard, read_dali_index
 from lit_prefetch.images import CenterCrop
 from tests.helpers import example, framed, masked_crc, write_image_records
 

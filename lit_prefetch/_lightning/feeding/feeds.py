@@ -21,7 +21,7 @@ from lit_prefetch._sources.base import Binding
 from lit_prefetch._sources.replaying.replay import Replay
 from lit_prefetch._sources.replaying.run_state import warn_of_losses
 from lit_prefetch.datasets import ImageRecords
-from lit_prefetch.datasets.identity import check_classes
+from lit_prefetch.datasets._identity import check_classes
 from lit_prefetch.samplers.phases import PhaseLog
 
 # For each trainer, by the number of the train loader. A later `fit` goes on from the epoch of the one before.

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import disk_cache, files
 from lit_prefetch._storage.store import Span, Store
-from lit_prefetch.datasets.inflating import inflated
+from lit_prefetch.datasets._inflating import inflated
 
 VERSION = 1
 _BLOCK = tarfile.BLOCKSIZE

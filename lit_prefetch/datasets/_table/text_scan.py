@@ -19,9 +19,9 @@ from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import derive
 from lit_prefetch._storage import disk_cache, files
 from lit_prefetch._storage.store import Store
-from lit_prefetch.datasets.delimited import Dialect, OpenQuote
-from lit_prefetch.datasets.record_file import Options, RecordFile, compact
-from lit_prefetch.datasets.text import as_utf8, wrong_encoding
+from lit_prefetch.datasets._table.dialect import Dialect, OpenQuote
+from lit_prefetch.datasets._table.record_file import Options, RecordFile, compact
+from lit_prefetch.datasets._table.text import as_utf8, wrong_encoding
 
 
 class Line(NamedTuple):

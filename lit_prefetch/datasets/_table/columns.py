@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage.store import Store
-from lit_prefetch.datasets.json_records import json_lines
+from lit_prefetch.datasets._table.json_records import json_lines
+from lit_prefetch.datasets._table.text import read_text
+from lit_prefetch.datasets._table.text_scan import MOST_TITLE_LINES, plain_name
 from lit_prefetch.datasets.parquet import read_parquet, require_columns
-from lit_prefetch.datasets.text import read_text
-from lit_prefetch.datasets.text_scan import MOST_TITLE_LINES, plain_name
 
 # The column names that each of a dataset's options asks for.
 Wanted = Mapping[str, Sequence[str]]

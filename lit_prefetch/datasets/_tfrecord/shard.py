@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import disk_cache, files
 from lit_prefetch._storage.store import Store
-from lit_prefetch.datasets.inflating import inflated
+from lit_prefetch.datasets._inflating import inflated
 
 _HEADER = 12
 _FOOTER = 4

@@ -9,7 +9,7 @@ from lit_prefetch._core.dataset_parts import index_bytes, is_stream, parts
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import digest
 from lit_prefetch._core.overrides import method_of
-from lit_prefetch.datasets.base import BuiltIn
+from lit_prefetch.datasets._base import BuiltIn
 
 
 def fingerprint(dataset: object) -> str:

@@ -11,10 +11,10 @@ import numpy as np
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import disk_cache
 from lit_prefetch._storage.store import Store
-from lit_prefetch.datasets.delimited import Dialect
-from lit_prefetch.datasets.record_file import Options, RecordFile, compact
-from lit_prefetch.datasets.text import read_text
-from lit_prefetch.datasets.text_scan import too_few_fields
+from lit_prefetch.datasets._table.dialect import Dialect
+from lit_prefetch.datasets._table.record_file import Options, RecordFile, compact
+from lit_prefetch.datasets._table.text import read_text
+from lit_prefetch.datasets._table.text_scan import too_few_fields
 
 
 def json_lines(store: Store, path: str, encoding: str | None) -> Iterator[tuple[str, object]]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import files
-from lit_prefetch.datasets.delimited import Dialect
+from lit_prefetch.datasets._table.dialect import Dialect
 
 _ROWS_AT_ONCE = 1 << 16
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import files as paths
 from lit_prefetch._storage.store import Store, in_parallel
-from lit_prefetch.datasets.text import listed_names
+from lit_prefetch.datasets._table.text import listed_names
 
 Files = paths.PathLike | Sequence[paths.PathLike]
 

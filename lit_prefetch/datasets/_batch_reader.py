@@ -10,7 +10,7 @@ from lit_prefetch._core.overrides import method_of
 from lit_prefetch._core.sample import current, restored
 from lit_prefetch._core.traits import BUILT_IN
 from lit_prefetch._storage.retrying import StorageError
-from lit_prefetch.datasets.base import BuiltIn
+from lit_prefetch.datasets._base import BuiltIn
 from lit_prefetch.datasets.image_records import ImageRecords, image_reader
 
 

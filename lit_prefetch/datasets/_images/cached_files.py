@@ -11,9 +11,9 @@ from typing import Any
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage.files import FILE_NAME_CODEC
 from lit_prefetch._storage.store import Span
-from lit_prefetch.datasets.image_files import ImageFiles
+from lit_prefetch.datasets._images.files import ImageFiles
+from lit_prefetch.datasets._images.stamps import MISSING, stamps_of, wait_until_settled
 from lit_prefetch.datasets.records import Place
-from lit_prefetch.datasets.stamps import MISSING, stamps_of, wait_until_settled
 from lit_prefetch.images._caching.pictures import CachedFile, Found, find, keep
 from lit_prefetch.images.cache import ImageCache, content_key
 from lit_prefetch.images.decode import Decoded, Encoded

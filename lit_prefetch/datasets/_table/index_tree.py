@@ -8,10 +8,10 @@ from typing import Any
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import files
 from lit_prefetch._storage.store import Store, in_parallel
-from lit_prefetch.datasets.json_records import json_lines, store_records
-from lit_prefetch.datasets.record_file import Options, RecordFile
-from lit_prefetch.datasets.text import listed_names, read_text
-from lit_prefetch.datasets.text_scan import scan_text
+from lit_prefetch.datasets._table.json_records import json_lines, store_records
+from lit_prefetch.datasets._table.record_file import Options, RecordFile
+from lit_prefetch.datasets._table.text import listed_names, read_text
+from lit_prefetch.datasets._table.text_scan import scan_text
 
 MAX_LEVELS = 8
 

@@ -13,9 +13,9 @@ from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.sample import end_phase
 from lit_prefetch._core.traits import BUILT_IN, has_trait
 from lit_prefetch._storage.retrying import StorageError
-from lit_prefetch.datasets.base import Transform, checked_index
-from lit_prefetch.datasets.cached_files import CachedFiles
-from lit_prefetch.datasets.image_files import ImageFiles
+from lit_prefetch.datasets._base import Transform, checked_index
+from lit_prefetch.datasets._images.cached_files import CachedFiles
+from lit_prefetch.datasets._images.files import ImageFiles
 from lit_prefetch.datasets.records import Place, Records, ShardRecords
 from lit_prefetch.images._caching.pictures import CachedPicture
 from lit_prefetch.images._fusing.pictures import transformed

@@ -7,7 +7,7 @@ from typing import Any
 
 from lit_prefetch._core.sample import end_phase
 from lit_prefetch._storage.secrets import shown
-from lit_prefetch.datasets.reading import read_many
+from lit_prefetch.datasets._reading import read_many
 from lit_prefetch.datasets.records import AnySequence, Records
 from lit_prefetch.images.decode import Encoded, read_headers
 

@@ -1,0 +1,1 @@
+"""How an ``ImageRecords`` reads, caches and decodes its images."""

@@ -1,0 +1,1 @@
+"""Parquet files, and their row groups in the cache folder."""

@@ -1,0 +1,1 @@
+"""Text, CSV and JSON files and other tables, for ``ImageTable`` and ``IndexFile``."""

@@ -1,0 +1,1 @@
+"""TFRecord shards: their framing, and their Examples."""
