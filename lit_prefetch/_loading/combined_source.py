@@ -113,6 +113,9 @@ class CombinedSource(CursorSource):
             global_batch_size=sum(part.global_batch_size for part in parts),
         )
 
+    def label_corrections(self) -> list[str]:
+        return [text for part in self._own_parts for text in part.label_corrections()]
+
     def resumable(self) -> CursorResume:
         return _CombinedResume(self, self._own_parts)
 

@@ -31,6 +31,8 @@ class _Source(Protocol):
 
     def identity(self) -> Identity: ...
 
+    def label_corrections(self) -> list[str]: ...
+
     def step_at(self, cursor: Cursor) -> int | None: ...
 
     def order_hash(self, cursor: Cursor) -> int | None: ...
@@ -104,10 +106,14 @@ class CursorResume:
             changes.append(f"the sampler has changed from {stored['sampler']} to {now.sampler}")
         if changes:
             effect = ", so the interrupted epoch may repeat or miss samples" if is_interrupted else ""
-            warnings.warn(
-                f"Since the checkpoint, {' and '.join(changes)}. Training goes on in the new order{effect}.",
-                stacklevel=3,
-            )
+            message = f"Since the checkpoint, {' and '.join(changes)}. Training goes on in the new order{effect}."
+            corrections = self._source.label_corrections() if stored["dataset"] != now.dataset else []
+            if corrections:
+                message += (
+                    " If an earlier release of lit_prefetch wrote the checkpoint, its model has learned other labels: "
+                    f"{'; '.join(dict.fromkeys(corrections))}. To keep those, pass the earlier classes as classes=."
+                )
+            warnings.warn(message, stacklevel=3)
             return cursor._replace(position=None, stream=None)
         if is_interrupted:
             self._check_order(stored.get("order"), cursor, now)

@@ -32,6 +32,10 @@ class CursorSource(BatchSource):
     @abstractmethod
     def identity(self) -> Identity: ...
 
+    def label_corrections(self) -> list[str]:
+        """Return how earlier releases labelled the data differently, which may explain a changed ``identity``."""
+        return []
+
     def step_at(self, cursor: Cursor) -> int | None:
         """Return the step that goes with ``cursor.position`` at the present batch size, if there is one."""
         return None

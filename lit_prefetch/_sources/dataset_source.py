@@ -27,7 +27,7 @@ from lit_prefetch._sources.settings import Settings
 from lit_prefetch._workers.pool import WorkerPool
 from lit_prefetch._workers.tasks import ReplacedSample
 from lit_prefetch.datasets._batch_reader import has_built_in_part
-from lit_prefetch.datasets._identity import fingerprint
+from lit_prefetch.datasets._identity import fingerprint, label_corrections
 from lit_prefetch.samplers import Mixture
 from lit_prefetch.samplers.user_sampler import UserSampler
 
@@ -164,6 +164,9 @@ class DatasetSource(CursorSource):
         dataset = self._datasets_fingerprint()
         sampler, sharing_ranks = self._passes.describe_order(self.progress.cursor)
         return Identity(dataset, sampler, (self.settings.batch_size or 1) * sharing_ranks)
+
+    def label_corrections(self) -> list[str]:
+        return [text for dataset in self.settings.datasets().values() for text in label_corrections(dataset)]
 
     def step_at(self, cursor: Cursor) -> int | None:
         return None if self._is_stream else self._map_style.step_at(cursor)

@@ -12,6 +12,7 @@ from typing import IO
 from filelock import FileLock
 
 from lit_prefetch._core.keys import derive
+from lit_prefetch._storage import cache_checks, cache_cleanup
 from lit_prefetch._storage.retrying import StorageError
 
 
@@ -37,34 +38,65 @@ def cache_folder() -> Path:
     raise Unavailable(f"cannot write to {' or '.join(map(str, _candidates()))}; set LIT_PREFETCH_CACHE to a folder")
 
 
-def derived(
-    source: str, stamp: tuple[int, str], kind: str, build: Callable[[IO[bytes]], object], *, rebuild: bool = False
-) -> str:
-    """The cached file that ``build`` writes from ``source``, whose size and version are ``stamp``.
+def _name(source: str, version: tuple[int, str], kind: str) -> Path:
+    return Path(kind, f"{derive(source):016x}", f"{derive(*version):016x}")
 
-    ``kind`` names the format and its version. The file appears whole or not at all. Those of earlier
-    contents of ``source`` stay, as another job may be reading them.
+
+def is_not_empty(path: str) -> bool:
+    return os.path.getsize(path) > 0
+
+
+def find_derived(
+    source: str, version: tuple[int, str], kind: str, is_whole: Callable[[str], bool] = is_not_empty
+) -> str | None:
+    """Return the file that ``derived`` would, if it is there and undamaged."""
+    for root in _candidates():
+        path = str(root / _name(source, version, kind))
+        if cache_checks.is_intact(path, is_whole):
+            return path
+    return None
+
+
+def derived(
+    source: str,
+    version: tuple[int, str],
+    kind: str,
+    build: Callable[[IO[bytes]], object],
+    is_whole: Callable[[str], bool] = is_not_empty,
+) -> str:
+    """Return the cached file that ``build`` writes from this version of ``source``. A damaged one is built again.
+
+    Args:
+        kind: Names the format and its version.
+        is_whole: Checks a file from an earlier release, which has no checksum beside it.
     """
-    name = Path(kind, f"{derive(source):016x}", f"{derive(*stamp):016x}")
-    if not rebuild:
-        for root in _candidates():
-            if os.path.isfile(root / name):
-                return str(root / name)
-    target = cache_folder() / name
+    found = find_derived(source, version, kind, is_whole)
+    if found is not None:
+        return found
+    root = cache_folder()
+    target = root / _name(source, version, kind)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{target.parent}.lock"):
-            if rebuild or not target.exists():
-                partial = target.with_name("partial")  # One that a killed job left is written over.
-                try:
-                    with open(partial, "wb") as file:
-                        build(file)
-                    os.replace(partial, target)
-                finally:
-                    partial.unlink(missing_ok=True)
+            if not cache_checks.is_intact(str(target), is_whole):
+                cache_cleanup.remove_unused(root, target.parent)
+                _write(target, build)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG):
             raise
         problem = f"cannot write what is derived from {source} to {target.parent}: {error.strerror}"
         raise Unavailable(f"{problem}; make room there, or set LIT_PREFETCH_CACHE") from None
     return str(target)
+
+
+def _write(target: Path, build: Callable[[IO[bytes]], object]) -> None:
+    partial = target.with_name("partial")  # One that a killed job left is written over.
+    try:
+        with open(partial, "wb") as file:
+            build(file)
+            file.flush()
+            os.fsync(file.fileno())  # After a power cut, the name must not be there without its content.
+        os.replace(partial, target)
+        cache_checks.write_check(str(target))
+    finally:
+        partial.unlink(missing_ok=True)

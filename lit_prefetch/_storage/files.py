@@ -1,9 +1,13 @@
-"""Paths and URLs as text, and reading a local file."""
+"""Paths and URLs as text, and reading and writing a local file."""
 
 import os
 import posixpath
 import sys
+import uuid
+from contextlib import suppress
 from pathlib import Path
+
+from lit_prefetch._storage import urls
 
 PathLike = str | os.PathLike[str]
 
@@ -22,18 +26,61 @@ def absolute(path: PathLike) -> str:
     return text if is_url(text) else os.path.abspath(os.path.expanduser(text))
 
 
+def own_path(path: str) -> str:
+    """Return the part that names the file: without a protocol, a query or an archive's location."""
+    return urls.split(path).path if is_url(path) else path
+
+
+def ending(path: str) -> str:
+    """Return the last suffix in lower case, such as ``.csv``."""
+    return os.path.splitext(own_path(path))[1].lower()
+
+
+def without_final_slash(folder: str) -> str:
+    if not is_url(folder):
+        return folder.rstrip("/") or "/"
+    url = urls.split(folder)
+    return url.with_path(url.path.rstrip("/"))
+
+
 def join(folder: str, name: str) -> str:
+    """``name`` is a URL, or a path as it is spelled on disk."""
     if is_url(name):
         return name
-    return posixpath.join(folder, name) if is_url(folder) else os.path.join(folder, name)
+    if not is_url(folder):
+        return os.path.join(folder, name)
+    if name.startswith("/"):
+        return name
+    url = urls.split(folder)
+    return url.with_path(posixpath.join(url.path, url.escaped(name)))
+
+
+def parent(path: str) -> str:
+    """Return the folder of a file. A web address loses its query, which is the file's own."""
+    if not is_url(path):
+        return os.path.dirname(path)
+    url = urls.split(path)
+    if url.is_web:
+        url = url._replace(after="")
+    return url.with_path(posixpath.dirname(url.path))
 
 
 def beside(file: str, name: str) -> str:
     """Where ``name`` points when ``file`` names it."""
     if is_url(name) or not is_url(file):
         return join(os.path.dirname(file), name)
-    scheme, _, rest = file.partition("?")[0].rpartition("://")
-    return f"{scheme}://{posixpath.normpath(posixpath.join(posixpath.dirname(rest), name))}"
+    url = urls.split(parent(file))
+    return url.with_path(posixpath.normpath(posixpath.join(url.path, url.escaped(name))))
+
+
+def companion(path: str, suffix: str, *, replace: bool = False) -> str | None:
+    """Return the file's name with ``suffix`` added, or in place of its own. A signed URL has no such neighbour."""
+    own = own_path(path)
+    name = (os.path.splitext(own)[0] if replace else own) + suffix
+    if not is_url(path):
+        return name
+    url = urls.split(path)
+    return None if url.after.startswith("?") else url.with_path(name)
 
 
 def for_rank(path: PathLike, rank: int) -> Path:
@@ -61,3 +108,16 @@ def read(path: str, start: int = 0, stop: int | None = None) -> bytes:
         raise IsADirectoryError(f"{path} is a folder, not a file") from None
     finally:
         os.close(descriptor)
+
+
+def write(path: str, data: bytes) -> None:
+    """Write a local file so that it appears whole or not at all."""
+    folder, name = os.path.split(path)
+    partial = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with open(partial, "wb") as file:
+            file.write(data)
+        os.replace(partial, path)
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(partial)

@@ -1,21 +1,35 @@
-"""Single requests to an fsspec store, each with retries and a time limit."""
+"""Requests to an fsspec store, each with retries and a time limit."""
 
+import asyncio
+import html
 import os
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote
 
-from lit_prefetch._adapters.fsspec import file_system, file_version
-from lit_prefetch._storage.retrying import PastTheEnd, StorageError, with_retries
-from lit_prefetch._storage.secrets import Secrets, shown
+from lit_prefetch._adapters import fsspec
+from lit_prefetch._adapters.fsspec_internals import Answer, IgnoresRange, options_in_url, path_in
+from lit_prefetch._storage import urls
+from lit_prefetch._storage.clients import Client, Info, client_for
+from lit_prefetch._storage.connections import MOST_REQUESTS, FileSystems, connections
+from lit_prefetch._storage.retrying import StorageError, file_changed, refusal_of, with_retries
+from lit_prefetch._storage.secrets import Secrets, cache_name, shown
+from lit_prefetch._storage.versions import FileVersion
 
-CONNECTIONS = 64
+T = TypeVar("T")
 
 
 class Entry(NamedTuple):
+    """One name in a folder. Its ``repr`` is part of the disk cache's keys."""
+
     name: str
     is_folder: bool
-    # Changes with the content, where the listing shows that.
+    # A remote file's size and its tag, if the listing has one.
     version: str = ""
+
+    @property
+    def has_tag(self) -> bool:
+        return bool(self.version.partition(" ")[2])
 
 
 class Remote:
@@ -24,72 +38,129 @@ class Remote:
         self._retries = retries
         self._timeout = timeout
         self.secrets = Secrets()
-        self._systems: dict[tuple[int, str], Any] = {}
+        # Datasets with the same settings share their connections.
+        self._settings = ""
+        # By process. A file system that blocks may remember listings, so it is not shared with other datasets.
+        self._own_systems: dict[int, FileSystems] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_systems": {}}
+        return {**vars(self), "_own_systems": {}, "_settings": ""}
+
+    def name(self, url: str) -> str:
+        return cache_name(self.secrets.reveal(url))
 
     def full_name(self, url: str) -> str:
-        return f"{self.secrets.reveal(url)} {self._options!r}"
+        return f"{self.name(url)} {self._options!r}"
 
-    def _locate(self, url: str) -> tuple[Any, str]:
-        from fsspec.core import strip_protocol
+    async def _client(self, hidden: str) -> Client:
+        revealed = self.secrets.reveal(hidden)
+        url = urls.split(revealed)
+        kind = fsspec.file_system_class(url.protocol.removesuffix("://"))
+        link = f"{url.protocol}{url.path}{url.after if url.is_web else ''}"
+        if kind.async_impl and not url.is_chain:
+            systems = connections().file_systems
+        else:
+            systems = self._own_systems.setdefault(os.getpid(), FileSystems())
+        self._settings = self._settings or repr((self._options, fsspec.settings_in_environment()))
+        archive = "" if url.is_web else url.after
+        key = (kind, url.before, archive, repr(options_in_url(kind, link)), self._settings)
+        system = await systems.get(key, lambda: fsspec.file_system(revealed, self._options, MOST_REQUESTS))
+        return client_for(system, path_in(kind, link), url.is_chain)
 
-        url = self.secrets.reveal(url)
-        scheme, _, rest = url.rpartition("://")
-        # A connection does not survive a fork. A chain such as `zip://a::s3://b` may name a file of its own.
-        key = (os.getpid(), f"{scheme}://{rest if '://' in scheme else rest.partition('/')[0]}")
-        if key not in self._systems:
-            self._systems.setdefault(key, file_system(url, self._options, CONNECTIONS))
-        return self._systems[key], strip_protocol(next(part for part in url.split("::") if "://" in part))
+    async def _request(self, url: str, request: Callable[[Client], Awaitable[T]]) -> T:
+        async def attempt() -> T:
+            async with connections().permits:
+                client = await self._client(url)
+                return await asyncio.wait_for(request(client), self._timeout if client.can_time_out else None)
 
-    def _call(self, method: str, url: str, *data: bytes, **arguments: object) -> Any:
-        def request() -> Any:
-            system, path = self._locate(url)
-            limit = {"timeout": self._timeout} if system.async_impl and "::" not in url else {}
-            return getattr(system, method)(path, *data, **arguments, **limit)
+        return await with_retries(attempt, url, self._retries)
 
-        return with_retries(request, url, self._retries)
-
-    def read(self, url: str, start: int = 0, stop: int | None = None) -> bytes:
+    async def read(self, url: str, start: int, stop: int | None, version: FileVersion | None = None) -> Answer:
+        """Read a range. Raise ``FileChanged`` if the answer shows that the file no longer has this version."""
         if stop is not None and stop <= start:
-            return b""
-        try:
-            data = bytes(self._call("cat_file", url, start=start or None, end=stop))
-        except PastTheEnd:
-            return b""
-        if stop is not None and len(data) > stop - start:
-            raise StorageError(
-                f"the server of {shown(url)} ignores Range requests; use one that has them, or a local copy"
-            )
-        return data
+            return Answer(b"")
+        return await self._request(url, lambda client: _checked_read(client, url, start, stop, version))
 
-    def write(self, url: str, data: bytes) -> None:
-        self._call("pipe_file", url, data)
+    async def read_with_version(self, url: str, start: int, stop: int | None) -> tuple[Answer, FileVersion | None]:
+        """The version is never newer than the bytes."""
 
-    def stamp(self, url: str) -> tuple[int, str] | None:
-        """The size and version of a file. ``None`` if the store says that there is none."""
+        async def request(client: Client) -> tuple[Answer, FileVersion | None]:
+            if not client.answers_have_versions:
+                version = await _version(client, fresh=False)
+                return await _checked_read(client, url, start, stop, None), version
+            answer = await _checked_read(client, url, start, stop, None)
+            return answer, FileVersion.of(answer.file_size or len(answer.data), answer.version)
+
+        return await self._request(url, request)
+
+    async def version(self, url: str, fresh: bool = False) -> FileVersion | None:
+        """Return ``None`` if the store says that there is no such file."""
         try:
-            info = self._call("info", url)
+            return await self._request(url, lambda client: _version(client, fresh))
         except FileNotFoundError:
             return None
-        if info["type"] != "file" or (url.startswith("http") and info.get("mimetype") == "text/html"):
-            return None
-        size = len(self.read(url)) if info.get("size") is None else int(info["size"])
-        # Where the store cannot say whether a file has changed, nothing derived from it is used again.
-        return size, file_version(info) or os.urandom(8).hex()
 
-    def list(self, url: str) -> list[Entry]:
-        own = self._locate(url)[1].rstrip("/")
-        found = dict[str, Entry]()
-        for info in self._call("ls", url if not url.startswith("http") else url.rstrip("/") + "/", detail=True):
-            # Some stores keep an empty object to mark a folder, and list it beside or inside that folder.
-            path = info["name"].rstrip("/")
-            if path != own and not path.endswith("_$folder$"):
-                name = path.rpartition("/")[2]
-                is_folder = info["type"] == "directory" or info["name"].endswith("/")
-                if is_folder or name not in found:
-                    found[name] = Entry(
-                        name, is_folder, "" if is_folder else f"{info.get('size')} {file_version(info)}"
-                    )
-        return sorted(found.values())
+    async def write(self, url: str, data: bytes) -> None:
+        await self._request(url, lambda client: client.write(data))
+
+    async def list(self, folder: str) -> list[Entry]:
+        url = urls.split(folder)
+
+        async def request(client: Client) -> list[Entry]:
+            return _entries(await client.list(), client.path.rstrip("/"), url.is_web)
+
+        return await self._request(url.with_path(url.path.rstrip("/") + "/") if url.is_web else folder, request)
+
+
+async def _version(client: Client, fresh: bool) -> FileVersion | None:
+    info = await client.info(fresh)
+    if info["type"] != "file" or info.get("mimetype") == "text/html":
+        return None
+    size = len((await client.read(0, None)).data) if info.get("size") is None else int(info["size"])
+    return FileVersion.of(size, fsspec.file_version(info))
+
+
+async def _answer(client: Client, url: str, start: int, stop: int | None) -> Answer:
+    try:
+        answer = await client.read(start, stop)
+        if stop is not None and len(answer.data) > stop - start:
+            raise IgnoresRange("ignores Range requests")
+    except IgnoresRange as error:
+        raise StorageError(f"the server of {shown(url)} {error}; use one that serves ranges, or a local copy") from None
+    except Exception as error:
+        refusal = refusal_of(error)
+        if refusal is None or refusal.status != 416:
+            raise
+        return Answer(b"")  # The range starts at or after the end of the file.
+    return answer
+
+
+async def _checked_read(client: Client, url: str, start: int, stop: int | None, version: FileVersion | None) -> Answer:
+    answer = await _answer(client, url, start, stop)
+    length = answer.length or 0
+    if version is not None:
+        length = min(version.size, version.size if stop is None else stop) - start
+        looks_changed = answer.version not in ("", version.tag) or answer.file_size not in (None, version.size)
+        # Ask again to be sure: a server may spell the version differently for a range.
+        if (looks_changed or len(answer.data) < length) and version.differs_from(await _version(client, fresh=True)):
+            raise file_changed(url)
+    if len(answer.data) < length:
+        raise ConnectionError(f"the answer ended after {len(answer.data):,} of {length:,} bytes")
+    return answer
+
+
+def _entries(infos: Iterable[Info], folder: str, is_web: bool) -> list[Entry]:
+    found = dict[str, Entry]()
+    for info in infos:
+        path = info["name"].rstrip("/")
+        # Some stores keep an empty object that stands for a folder, and list it beside or inside that folder.
+        if path == folder or path.endswith("_$folder$"):
+            continue
+        name = path.rpartition("/")[2]
+        if is_web:
+            name = unquote(html.unescape(name))
+        if info["type"] == "directory" or info["name"].endswith("/"):
+            found[name] = Entry(name, True)
+        elif name not in found:
+            found[name] = Entry(name, False, f"{info.get('size')} {fsspec.file_version(info)}")
+    return sorted(found.values())

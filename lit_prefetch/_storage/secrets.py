@@ -2,14 +2,36 @@
 
 import re
 
+from lit_prefetch._core.keys import derive
+
 _USER = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@")
 _NAMES = r"x-amz-[\w-]+|x-goog-[\w-]+|[\w-]*(?:signature|token|secret|password|key|keyid|key-pair-id)|sig|policy"
 _PARAMETER = re.compile(rf"(?<=[?&])({_NAMES})=[^&\s'\"]+", re.IGNORECASE)
+# The signing schemes of S3, Google Cloud Storage, CloudFront and Azure. Their values say who may read a file.
+_IS_SIGNED = re.compile(r"[?&](x-amz-signature|x-goog-signature|awsaccesskeyid|googleaccessid|key-pair-id|sv)=", re.I)
+_SIGNING = re.compile(r"x-amz-[\w-]+|x-goog-[\w-]+|awsaccesskeyid|key-pair-id|signature|sig|policy", re.IGNORECASE)
 
 
 def shown(text: str) -> str:
     """``text`` without the passwords and signatures of any URLs in it."""
     return _PARAMETER.sub(r"\1=...", _USER.sub("", text)) if "://" in text else text
+
+
+def cache_name(url: str) -> str:
+    """Return the name by which every index and cache knows a file. It holds no secret.
+
+    A URL that is signed again keeps its name. Any other hidden value may choose the file, as in ``?key=train.tar``,
+    so a hash of it is added.
+    """
+    clean = shown(url)
+    if clean == url:
+        return url
+    is_signed = _IS_SIGNED.search(url) is not None
+    hidden = _USER.findall(url)
+    for parameter in _PARAMETER.finditer(url):
+        if not (is_signed and _SIGNING.fullmatch(parameter[1])):
+            hidden.append(parameter[0])
+    return f"{clean} ({derive(*hidden):016x})" if hidden else clean
 
 
 class Secrets:
@@ -30,5 +52,20 @@ class Secrets:
         return clean
 
     def reveal(self, url: str) -> str:
-        host = next((host for host in self._hosts if url.startswith(host)), None)
-        return self._urls.get(url) or (url if host is None else self._hosts[host] + url[len(host) :])
+        """``url`` is what ``hide`` gave, or a file in that folder or on that host."""
+        if not self._urls:
+            return url
+        if url in self._urls:
+            return self._urls[url]
+        address, question_mark, query = url.partition("?")
+        folder = address
+        while question_mark and "/" in folder:
+            folder = folder.rpartition("/")[0]
+            signed = self._urls.get(f"{folder}?{query}") or self._urls.get(f"{folder}/?{query}")
+            if signed is not None:
+                url = f"{address}?{signed.partition('?')[2]}"
+                break
+        for clean, with_password in self._hosts.items():
+            if url.startswith(clean):
+                return with_password + url.removeprefix(clean)
+        return url

@@ -1,75 +1,28 @@
 """``Store``: how one dataset reads, from local files and fsspec URLs alike. It forks and pickles freely."""
 
 import io
-import operator
 import os
-import stat
-import threading
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import IO, Any, NamedTuple, TypeVar
+from typing import IO, Any
 
-from tqdm.auto import tqdm
-
-from lit_prefetch._core.errors import check_int, check_timeout, parse_bytes
+from lit_prefetch._core.errors import check_int, check_timeout, explain, parse_bytes
 from lit_prefetch._core.keys import digest
-from lit_prefetch._storage import files
-from lit_prefetch._storage.read_cache import ReadCache
-from lit_prefetch._storage.remote import CONNECTIONS, Entry, Remote
-
-T = TypeVar("T")
-R = TypeVar("R")
-# A file, and the bytes from a start to a stop in it, or to its end.
-Span = tuple[str, int, int | None]
+from lit_prefetch._storage import cache_checks, disk_cache, files, urls
+from lit_prefetch._storage.cached_reads import CachedReads, read_together
+from lit_prefetch._storage.connections import finish
+from lit_prefetch._storage.known_files import KnownFiles
+from lit_prefetch._storage.read_ahead import LONGEST_REQUEST, Fetch, ReadsAhead
+from lit_prefetch._storage.read_ahead import Span as Span
+from lit_prefetch._storage.remote import Entry, Remote
+from lit_prefetch._storage.retrying import AccessDenied, file_changed
+from lit_prefetch._storage.versions import FileVersion, local_version
 
 RETRIES = 8
 READ_TIMEOUT = 60.0
-# Neighbours are read together across a gap of up to so many bytes, and up to so many bytes in all.
-_GAP = 4096
-_LONGEST_REQUEST = 8 << 20
-_MOST_AHEAD = 4096
-
-
-def in_parallel(function: Callable[[T], R], items: Sequence[T], title: str) -> list[R]:
-    """Map ``function`` over ``items`` on threads. A progress bar shows if that takes over two seconds."""
-    if len(items) < 2:
-        return list(map(function, items))
-    pool = ThreadPoolExecutor(min(16, len(items)))
-    try:
-        quiet = os.environ.get("LOCAL_RANK", "0") != "0"
-        return list(tqdm(pool.map(function, items), title, len(items), leave=False, delay=2, disable=quiet))
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _can_join(group: list[Span], span: Span) -> bool:
-    """Whether one request can read both the group and ``span``, which comes after it."""
-    path, start, stop = span
-    _, group_start, _ = group[0]
-    group_path, _, group_stop = group[-1]
-    if path != group_path or stop is None or group_stop is None:
-        return False
-    return 0 <= start - group_stop <= _GAP and stop - group_start <= _LONGEST_REQUEST
-
-
-def _neighbours(spans: Iterable[Span]) -> list[list[Span]]:
-    """Group the spans that one request can read."""
-    groups: list[list[Span]] = []
-    by_path_and_start = operator.itemgetter(0, 1)
-    for span in sorted(set(spans), key=by_path_and_start):
-        if groups and _can_join(groups[-1], span):
-            groups[-1].append(span)
-        else:
-            groups.append([span])
-    return groups
-
-
-class _Requests(NamedTuple):
-    """The reads that one process has started early."""
-
-    process: int
-    threads: ThreadPoolExecutor
-    in_flight: dict[Span, Future[dict[Span, bytes]]]
+# So many files in the disk cache are checked when a dataset is built. A small one then trains without a request.
+_CHECKED_AT_START = 1024
+_NOTE_USE_SECONDS = 3600
 
 
 class _RemoteFile(io.RawIOBase):
@@ -88,7 +41,7 @@ class _RemoteFile(io.RawIOBase):
         return self._at
 
     def readinto(self, buffer: Any) -> int:
-        data = self._read(self._at, min(self._size, self._at + min(len(buffer), _LONGEST_REQUEST)))
+        data = self._read(self._at, min(self._size, self._at + min(len(buffer), LONGEST_REQUEST)))
         buffer[: len(data)] = data
         self._at += len(data)
         return len(data)
@@ -105,134 +58,166 @@ class Store:
         limits = check_int("retries", retries, 0), check_timeout("read_timeout", read_timeout)
         self._remote = Remote(storage_options or {}, *limits)
         self._budget = None if disk_cache is None else parse_bytes("disk_cache", disk_cache)
-        self._read_cache: ReadCache | None = None
-        self._stamps: dict[str, tuple[int, str]] = {}
-        # Of all that was looked at, in any order. It is the version of files that have no stamp of their own.
-        self._seen = 0
-        self._lock = threading.Lock()
-        self._name = ""
-        self._requests: _Requests | None = None
+        self._known = KnownFiles()
+        # The name of the dataset's folder in the disk cache.
+        self._dataset = ""
+        self._cached_reads: CachedReads | None = None
+        self._reads_ahead: ReadsAhead | None = None
+        # The files of the cache folder that the dataset reads from, and when it last said so.
+        self._derived: set[str] = set()
+        self._noted_use_at = time.time()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_requests": None, "_lock": None}
+        return {**vars(self), "_reads_ahead": None, "_cached_reads": None}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _lock=threading.Lock())
+    # Names and versions.
 
     def path(self, given: files.PathLike) -> str:
         """An absolute path, or a URL without its credentials, for what a user gave."""
-        path = self._remote.secrets.hide(files.absolute(given))
-        self._name = self._name or digest(os.fsencode(path))
+        text = os.fspath(given)
+        if "::" in text and not os.path.exists(text):
+            urls.check_chain(text)
+        path = self._remote.secrets.hide(files.absolute(text))
+        self._dataset = self._dataset or digest(os.fsencode(path))
         return path
 
+    def name(self, path: str) -> str:
+        """Return the name by which every index and cache knows the file."""
+        return self._remote.name(path) if files.is_url(path) else path
+
     def full_name(self, path: str) -> str:
-        """Return a text that no other file has, in any store. It may hold secrets, so it is only for hashing."""
-        return self._remote.full_name(path) if "://" in path else path
+        """Return the name with the store's options, for a cache that has no version. It is only for hashing."""
+        return self._remote.full_name(path) if files.is_url(path) else path
 
-    def _note(self, *facts: object) -> None:
-        with self._lock:
-            self._seen ^= int(digest(os.fsencode(repr(facts))), 16)
-
-    def find(self, path: str) -> tuple[int, str] | None:
-        """A file's size, and a text that changes whenever its content may have. ``None`` if there is no such file."""
+    def find(self, path: str) -> FileVersion | None:
+        """Return ``None`` if there is no such file. A remote file is asked about once, and later reads must match."""
         if not files.is_url(path):
-            try:
-                status = os.stat(path)
-            except (FileNotFoundError, NotADirectoryError):
+            return local_version(path, settled=path not in self._derived)
+        if path not in self._known.versions:
+            found = finish(self._remote.version(path))
+            if found is None:
                 return None
-            return (
-                None if stat.S_ISDIR(status.st_mode) else (status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")
-            )
-        if path not in self._stamps:
-            found = self._remote.stamp(path)
-            if found is not None:
-                self._stamps[path] = found
-        return self._stamps.get(path)
+            self._known.versions[path] = found
+        return self._known.versions[path]
 
-    def stamp(self, path: str) -> tuple[int, str]:
-        if (found := self.find(path)) is None:
+    def version(self, path: str) -> FileVersion:
+        found = self.find(path)
+        if found is None:
             raise FileNotFoundError(f"there is no file {path}")
         return found
 
+    def check_unchanged(self, path: str, version: FileVersion) -> None:
+        """Ask the store whether the file still has this version."""
+        now = finish(self._remote.version(path, fresh=True)) if files.is_url(path) else local_version(path)
+        if version.differs_from(now):
+            raise file_changed(path)
+
     def note_listing(self, path: str) -> None:
-        """Say that this file names others, so that what was kept of them is dropped when it changes."""
-        self._note(path, self.stamp(path))
+        """Say that this file names others. Earlier releases have its version in the keys of their cached reads."""
+        self._known.add_table(path, self.version(path))
 
     def list(self, folder: str) -> Sequence[Entry]:
         if not files.is_url(folder):
             with os.scandir(folder) as entries:
                 return sorted(Entry(entry.name, entry.is_dir()) for entry in entries)
-        found = self._remote.list(folder)
-        self._note(folder, found)
+        found = finish(self._remote.list(folder))
+        self._known.add_folder(folder, found)
         return found
 
-    def open(self, path: str, buffer: int = _LONGEST_REQUEST) -> IO[bytes]:
+    # Files in the cache folder.
+
+    def derived(
+        self,
+        path: str,
+        kind: str,
+        build: Callable[[IO[bytes]], object],
+        is_whole: Callable[[str], bool] = disk_cache.is_not_empty,
+        *,
+        part: str = "",
+        version: FileVersion | None = None,
+    ) -> str:
+        """Return the file that ``build`` writes from ``path``, or from a ``part`` of it. See ``disk_cache.derived``."""
+        found = disk_cache.derived(self.name(path) + part, version or self.version(path), kind, build, is_whole)
+        self._derived.add(found)
+        return found
+
+    def find_derived(self, path: str, kind: str, part: str = "") -> str | None:
+        return disk_cache.find_derived(self.name(path) + part, self.version(path), kind)
+
+    def note_use(self) -> None:
+        """Call while reading, so that no other job removes the derived files as unused."""
+        if time.time() - self._noted_use_at > _NOTE_USE_SECONDS:
+            self._noted_use_at = time.time()
+            for path in tuple(self._derived):
+                cache_checks.note_use(path)
+
+    # Reading and writing.
+
+    def open(self, path: str, buffer: int = LONGEST_REQUEST) -> IO[bytes]:
         if not files.is_url(path):
             return open(path, "rb")
-        return io.BufferedReader(
-            _RemoteFile(lambda start, stop: self._remote.read(path, start, stop), self.stamp(path)[0]), buffer
-        )
+        version = self.version(path)
+
+        def read(start: int, stop: int) -> bytes:
+            return finish(self._remote.read(path, start, stop, version)).data
+
+        return io.BufferedReader(_RemoteFile(read, version.size), buffer)
 
     def write(self, path: str, data: bytes) -> None:
         if files.is_url(path):
-            return self._remote.write(path, data)
-        partial = f"{path}.partial"
-        with open(partial, "wb") as file:
-            file.write(data)
-        os.replace(partial, path)
+            finish(self._remote.write(path, data))
+            self._known.versions.pop(path, None)
+        else:
+            files.write(path, data)
 
     def read(self, path: str, start: int = 0, stop: int | None = None) -> bytes:
-        if not files.is_url(path):
-            return files.read(path, start, stop)
-        span = (path, start, stop)
-        started = self._own_requests().in_flight.pop(span, None)
-        found = self._fetch([span]) if started is None else started.result()
-        return found[span]
+        try:
+            if not files.is_url(path):
+                return files.read(path, start, stop)
+            return self._own_reads_ahead().read((path, start, stop), self._fetch())
+        except FileNotFoundError as error:
+            if path in self._derived:
+                raise disk_cache.Unavailable(f"{path} was removed from the cache; build the dataset again") from None
+            if "\\" in path and (os.sep == "/" or files.is_url(path)):
+                explain(error, "its name has backslashes, which separate folders only on Windows; write / instead")
+            raise
+
+    def read_optional(self, path: str | None) -> bytes | None:
+        """Return a file that need not be there, such as an index beside a shard."""
+        try:
+            return None if path is None or self.find(path) is None else self.read(path)
+        except (AccessDenied, PermissionError):
+            return None
 
     def read_ahead(self, spans: Iterable[Span]) -> None:
         """Start the remote ones among these reads, for ``read`` to pick up."""
-        _, threads, in_flight = self._own_requests()
-        remote = [(path, start, stop) for path, start, stop in spans if files.is_url(path)]
-        for group in _neighbours(span for span in remote if span not in in_flight):
-            in_flight.update(dict.fromkeys(group, threads.submit(self._fetch, group)))
-        if len(in_flight) > _MOST_AHEAD:  # The oldest are of passes that were abandoned.
-            for span in tuple(in_flight)[:-_MOST_AHEAD]:
-                in_flight.pop(span, None)
+        remote = [span for span in spans if files.is_url(span[0])]
+        if remote:
+            self._own_reads_ahead().start(remote, self._fetch())
 
-    def _own_requests(self) -> _Requests:
-        """Return this process's requests. Threads do not survive a fork, so each process starts its own."""
-        if self._requests is None or self._requests.process != os.getpid():
-            self._requests = _Requests(os.getpid(), ThreadPoolExecutor(CONNECTIONS, "storage read"), {})
-        return self._requests
+    def check_cached(self, count: int, spans_of: Callable[[Sequence[int]], Sequence[Span]]) -> None:
+        """Drop what the disk cache has of changed files, among the first of ``count`` records."""
+        cached_reads = self._own_cached_reads()
+        if cached_reads is not None:
+            spans = spans_of(range(min(count, _CHECKED_AT_START)))
+            finish(cached_reads.check([span for span in spans if files.is_url(span[0])]))
 
-    def _key(self, span: Span) -> str:
-        path, _, _ = span
-        return digest(os.fsencode(repr((span, self._stamps.get(path, self._seen)))), size=16)
+    def _own_reads_ahead(self) -> ReadsAhead:
+        """Requests do not survive a fork, so each process starts its own."""
+        if self._reads_ahead is None or self._reads_ahead.process != os.getpid():
+            self._reads_ahead = ReadsAhead()
+        return self._reads_ahead
 
-    def _fetch(self, group: Sequence[Span]) -> dict[Span, bytes]:
-        """Read neighbouring spans: from the disk cache, and the rest in one request."""
-        if self._budget is not None and self._read_cache is None:
-            self._read_cache = ReadCache(self._budget, self._name or "records")
-        cache = self._read_cache
-        found = {}
-        missing = []
-        for span in group:
-            data = None if cache is None else cache.get(self._key(span))
-            if data is None:
-                missing.append(span)
-            else:
-                found[span] = data
-        if not missing:
-            return found
-        path, block_start, _ = missing[0]
-        _, _, block_stop = missing[-1]
-        block = self._remote.read(path, block_start, block_stop)
-        for span in missing:
-            _, start, stop = span
-            found[span] = block[start - block_start : None if stop is None else stop - block_start]
-            if cache is not None:
-                cache.put(self._key(span), found[span])
-        return found
+    def _own_cached_reads(self) -> CachedReads | None:
+        if self._budget is not None and self._cached_reads is None:
+            self._cached_reads = CachedReads(self._remote, self._known, self._budget, self._dataset or "records")
+        return self._cached_reads
+
+    def _fetch(self) -> Fetch:
+        cached_reads = self._own_cached_reads()
+        if cached_reads is not None:
+            return cached_reads.fetch
+        return lambda spans: read_together(self._remote, spans, self._known.versions.get(spans[0][0]))
 
 
 DEFAULT_STORE = Store()

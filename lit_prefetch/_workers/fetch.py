@@ -14,6 +14,7 @@ from lit_prefetch._core.batch_reader import PartialBatch
 from lit_prefetch._core.errors import explain
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.sample import current, end_phase
+from lit_prefetch._storage.read_ahead import holding_reads
 from lit_prefetch._storage.retrying import StorageError, retried
 from lit_prefetch._workers.collate import collate
 from lit_prefetch._workers.entry import DatasetEntry
@@ -33,6 +34,8 @@ class Job:
     entry: DatasetEntry
     batch: PartialBatch
     packer: Packer | None
+    # The remote reads that were started for it. They end with the job.
+    reads: list[object]
     # By row.
     replaced: dict[int, list[ReplacedSample]] = field(default_factory=dict)
 
@@ -98,7 +101,7 @@ class Fetcher:
         entry = self.entries[task.batch.source]
         count = len(task.batch.indices)
         self.seeder.find_generators(self.user_code, task.key)
-        with self.hooks.caching():
+        with self.hooks.caching(), holding_reads() as reads:
             entry.reader.prefetch(task.batch.indices)
         batch = PartialBatch(
             indices=list(task.batch.indices),
@@ -108,7 +111,7 @@ class Fetcher:
             samples=[None] * count,
             buffer=BatchBuffer(count, self._pin) if self._has_default_collation(entry) else None,
         )
-        return Job(task, entry, batch, self.new_packer(entry, task.stays_packed))
+        return Job(task, entry, batch, self.new_packer(entry, task.stays_packed), reads)
 
     def load(self, job: Job, rows: range) -> None:
         left = rows if job.entry.uses_getitems else job.entry.reader.read(job.batch, rows)

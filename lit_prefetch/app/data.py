@@ -9,6 +9,7 @@ from hydra.utils import instantiate
 from torch.utils.data import Subset
 
 from lit_prefetch._core.keys import Indices, shuffled
+from lit_prefetch._core.unlabelled import UNLABELLED
 from lit_prefetch._lightning.public import PrefetchDataModule
 from lit_prefetch._storage import files
 from lit_prefetch._storage.store import Store
@@ -22,6 +23,8 @@ from lit_prefetch.images.crops import Crop
 from lit_prefetch.samplers import Mixture, Shuffle
 
 _SPLITS = ("train", "val", "test", "predict")
+_STORE_OPTIONS = ("storage_options", "retries", "read_timeout", "disk_cache")
+_LIMITS = ("max_pixels", "max_line", "max_sample", "max_row_group", "max_inflated", "max_shards")
 
 
 def _is_config(value: Any) -> bool:
@@ -82,9 +85,7 @@ def _required(name: str, value: object, example: str) -> Any:
 
 def _storage(options: dict[str, Any]) -> dict[str, Any]:
     """Takes out the options that are the dataset's."""
-    return {
-        key: options.pop(key) for key in ("storage_options", "retries", "read_timeout", "disk_cache") if key in options
-    }
+    return {key: options.pop(key) for key in (*_STORE_OPTIONS, *_LIMITS) if key in options}
 
 
 def _held_out(labels: Indices, fraction: float) -> Any:
@@ -92,9 +93,10 @@ def _held_out(labels: Indices, fraction: float) -> Any:
     if not 0 <= fraction < 1:
         raise ValueError(f"data.val_fraction must be from 0 to below 1, not {fraction}")
     order = shuffled(0, len(labels))
+    order = order[labels[order] != UNLABELLED]
     held = np.zeros(len(labels), bool)
     order = order[np.argsort(labels[order], kind="stable")]
-    for members in np.split(order, np.cumsum(np.bincount(labels))[:-1]):
+    for members in np.split(order, np.cumsum(np.bincount(labels[order]))[:-1]):
         if fraction and len(members) > 1:
             held[members[: min(len(members) - 1, max(1, round(len(members) * fraction)))]] = True
     return held
@@ -115,7 +117,7 @@ def _divided(train: Any, for_val: Callable[[], Any], fraction: float) -> tuple[A
 def _folders(
     root: str, fraction: float, train_crop: Crop, val_crop: Crop, cache: int | str | None, **storage: Any
 ) -> tuple[Any, Any]:
-    store = Store(*(storage[key] for key in ("storage_options", "retries", "read_timeout") if storage))
+    store = Store(**{key: storage[key] for key in _STORE_OPTIONS if key in storage})
     root = files.absolute(root)
     inside = subfolders(store, root)
     val_root = next((files.join(root, name) for name in ("val", "valid", "validation") if name in inside), None)

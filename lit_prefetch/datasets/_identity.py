@@ -24,6 +24,12 @@ def fingerprint(dataset: object) -> str:
     return f"{name} of {len(dataset)} ({digest(*hashed)})"
 
 
+def label_corrections(dataset: object) -> list[str]:
+    """Return how earlier releases labelled the dataset's parts differently."""
+    found = (vars(part).get("_builtin_correction") for part in parts(dataset) if isinstance(part, BuiltIn))
+    return [correction for correction in found if correction]
+
+
 def check_classes(datasets: Iterable[object]) -> None:
     """Raise if a split lacks a class, and therefore numbers the others differently."""
     numberings = {}

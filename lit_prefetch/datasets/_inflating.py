@@ -1,12 +1,13 @@
 """A gzip or zlib shard, inflated once into the cache so that it can be read by offset."""
 
+import os
 import zlib
 from typing import IO
 
 from lit_prefetch._core.errors import DataError
-from lit_prefetch._storage import disk_cache
 from lit_prefetch._storage.store import Store
 
+GZIP = b"\x1f\x8b"
 _BLOCK = 1 << 20
 
 
@@ -16,6 +17,10 @@ def _inflate(store: Store, path: str, target: IO[bytes], limit: int) -> None:
     with store.open(path) as source:
         while data := source.read(_BLOCK):
             while data or inflater is not None:
+                if inflater is None:
+                    data = data.lstrip(b"\0")  # Some tools pad a file with zeros.
+                    if not data:
+                        break
                 inflater = inflater or zlib.decompressobj(zlib.MAX_WBITS | 32)
                 try:
                     block = inflater.decompress(data, _BLOCK)
@@ -23,7 +28,9 @@ def _inflate(store: Store, path: str, target: IO[bytes], limit: int) -> None:
                     raise DataError(f"{path} is damaged near inflated offset {written} ({error})") from None
                 written += len(block)
                 if written > limit:
-                    raise DataError(f"{path} inflates to more than {limit:,} bytes; raise max_inflated")
+                    raise DataError(
+                        f"{path} inflates to more than {limit:,} bytes, which is the limit; raise max_inflated"
+                    )
                 target.write(block)
                 if inflater.eof:  # gzip files that were joined have several members.
                     data = inflater.unused_data
@@ -36,5 +43,19 @@ def _inflate(store: Store, path: str, target: IO[bytes], limit: int) -> None:
         raise DataError(f"{path} is cut short at inflated offset {written}")
 
 
+def _has_stated_size(store: Store, path: str, copy: str) -> bool:
+    """A gzip file ends with the size of its last member. A zlib file does not say."""
+    size = os.path.getsize(copy)
+    if store.read(path, 0, 2) != GZIP:
+        return size > 0
+    end = store.version(path).size
+    return int.from_bytes(store.read(path, end - 4, end), "little") == size % (1 << 32) > 0
+
+
 def inflated(store: Store, path: str, limit: int) -> str:
-    return disk_cache.derived(path, store.stamp(path), "inflated-v1", lambda file: _inflate(store, path, file, limit))
+    return store.derived(
+        path,
+        "inflated-v1",
+        lambda file: _inflate(store, path, file, limit),
+        lambda copy: _has_stated_size(store, path, copy),
+    )

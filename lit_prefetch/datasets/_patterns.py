@@ -1,41 +1,74 @@
 """From paths, folders, globs, brace patterns and list files to the shards that they name."""
 
 import fnmatch
+import itertools
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from urllib.parse import unquote
 
-from lit_prefetch._core.errors import DataError
+from braceexpand import braceexpand
+
+from lit_prefetch._core.daemon_threads import in_parallel
+from lit_prefetch._core.errors import DataError, parse_bytes
 from lit_prefetch._storage import files as paths
-from lit_prefetch._storage.store import Store, in_parallel
-from lit_prefetch.datasets._table.text import listed_names
+from lit_prefetch._storage import urls
+from lit_prefetch._storage.secrets import shown
+from lit_prefetch._storage.store import Store
+from lit_prefetch.datasets._labels.doubts import splits_among
+from lit_prefetch.datasets._table.text import MAX_LINE, listed_names, open_text
 
 Files = paths.PathLike | Sequence[paths.PathLike]
 
-INDEX_ENDINGS = (".idx", ".lpidx")
-_BRACES = re.compile(r"\{(?:(\d+)\.\.(\d+)|([^{}]*,[^{}]*))\}")
+# Indexes, and what an earlier release left if it failed to write one.
+_NO_SHARDS = (".idx", ".lpidx", ".idx.partial", ".lpidx.partial")
+_LISTS = (".txt", ".list", ".lst")
+_RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}")
+_MAGIC = re.compile(r"[*?\[]")
 
 
-def _expanded(pattern: str) -> list[str]:
-    if (match := _BRACES.search(pattern)) is None:
+@dataclass(frozen=True)
+class Format:
+    name: str
+    # In a folder, only the files with one of these count.
+    endings: tuple[str, ...] = ("",)
+
+
+def _too_many(pattern: str, limit: int) -> DataError:
+    return DataError(f"the range of {shown(pattern)} is past the limit of {limit:,} shards; raise max_shards")
+
+
+def _with_own_width(match: re.Match[str]) -> str:
+    """``{00..127}`` names what ``%02d`` wrote. The shell would pad every number to three digits."""
+    first, last, step = match.groups()
+    if step or not first.startswith("0") or not 1 < len(first) < len(last):
+        return match[0]
+    widest = 10 ** len(first) - 1
+    if int(last) <= widest:
+        return f"{{{first}..{int(last)}}}"
+    return f"{{{{{first}..{widest}}},{{{widest + 1}..{int(last)}}}}}"
+
+
+def _expanded(pattern: str, limit: int) -> list[str]:
+    # braceexpand makes a list of each range before it gives the first name.
+    for first, last, step in _RANGE.findall(pattern):
+        if abs(int(last) - int(first)) // max(1, int(step or 1)) >= limit:
+            raise _too_many(pattern, limit)
+    try:
+        names = list(itertools.islice(braceexpand(_RANGE.sub(_with_own_width, pattern), escape=False), limit + 1))
+    except ValueError:  # A brace that is not closed is part of the name.
         return [pattern]
-    first, last, choices = match.groups()
-    options = choices.split(",") if choices else [f"{n:0{len(first)}}" for n in range(int(first), int(last) + 1)]
-    return [
-        name for option in options for name in _expanded(pattern[: match.start()] + option + pattern[match.end() :])
-    ]
-
-
-def _is_glob(part: str, on_the_web: bool) -> bool:
-    return bool(re.search(r"[*\[]", part.partition("?")[0]) if on_the_web else re.search(r"[*?\[]", part))
+    if len(names) > limit:
+        raise _too_many(pattern, limit)
+    return names
 
 
 def _matches(store: Store, folder: str, parts: Sequence[str]) -> Iterator[str]:
     """fsspec's own glob leaves a folder out if listing it fails."""
     try:
-        entries = [
-            entry for entry in store.list(folder or "/") if not entry.name.startswith(".") or parts[0][:1] == "."
-        ]
+        entries = [entry for entry in store.list(folder) if not entry.name.startswith(".") or parts[0][:1] == "."]
     except (FileNotFoundError, NotADirectoryError):
         return
     if parts[0] == "**":
@@ -44,35 +77,66 @@ def _matches(store: Store, folder: str, parts: Sequence[str]) -> Iterator[str]:
         if fnmatch.fnmatchcase(name, parts[0]):
             deeper = parts if parts[0] == "**" else parts[1:]
             if is_folder and deeper:
-                yield from _matches(store, f"{folder}/{name}", deeper)
+                yield from _matches(store, paths.join(folder, name), deeper)
             elif not is_folder and len(parts) == 1 and parts[0] != "**":
-                yield f"{folder}/{name}"
+                yield paths.join(folder, name)
 
 
-def _named(store: Store, path: str, kind: str, belongs: Callable[[str], bool], may_list: bool = True) -> list[str]:
-    parts = path.replace(os.sep, "/").rstrip("/").split("/")
-    first = next((n for n, part in enumerate(parts) if _is_glob(part, path.startswith("http"))), None)
-    if (first is None or not paths.is_url(path)) and store.find(path) is not None:
-        if not may_list or not path.lower().endswith((".txt", ".list", ".lst")):
-            return [path]
-        listed = (store.path(paths.beside(path, name)) for name, _ in listed_names(store, path))
-        return [
-            shard for name in listed for one in _expanded(name) for shard in _named(store, one, kind, belongs, False)
-        ]
-    if first is None or os.path.isdir(path):
-        found = list(filter(belongs, _matches(store, "/".join(parts), ["*"])))
-    else:
-        found = list(_matches(store, "/".join(parts[:first]), parts[first:]))
-    if not (found := sorted(name for name in found if not name.endswith(INDEX_ENDINGS))):
-        raise FileNotFoundError(f"no {kind} file matches {path}")
+def _glob(path: str) -> tuple[str, list[str]]:
+    """Return the folder in which a glob starts, and the rest of it. A local name that exists is never a pattern."""
+    url = urls.split(path) if paths.is_url(path) else None
+    parts = paths.own_path(path).replace(os.sep, "/").rstrip("/").split("/")
+    is_local = url is None or url.protocol == "file://"
+    for number, part in enumerate(parts):
+        is_host = number == 0 and url is not None and url.is_web
+        if _MAGIC.search(part) and not is_host and not (is_local and os.path.exists("/".join(parts[: number + 1]))):
+            folder = "/".join(parts[:number])
+            if url is None:
+                return f"{folder}/", parts[number:]
+            return url.with_path(folder), list(map(unquote, parts[number:])) if url.is_web else parts[number:]
+    return paths.without_final_slash(path), []
+
+
+def _named(store: Store, path: str, kind: Format) -> list[str]:
+    """Return the shards of one file, folder or glob."""
+    folder, pattern = _glob(path)
+    if not pattern and store.find(path) is not None:
+        return [path]
+    found = sorted(_matches(store, folder, pattern or ["*"]))
+    found = [name for name in found if not paths.own_path(name).endswith(_NO_SHARDS)]
+    if not pattern:
+        found = [name for name in found if paths.own_path(name).lower().endswith(kind.endings)]
+    if not found:
+        raise FileNotFoundError(f"no {kind.name} file matches {path}")
+    splits = splits_among(paths.own_path(name).removeprefix(paths.own_path(folder)) for name in found)
+    if splits:
+        warnings.warn(
+            f"{path} has files of the splits {', '.join(splits)}, which are read as one dataset; "
+            "name one split, as in train-*, or list each to confirm that",
+            stacklevel=2,
+        )
     return found
 
 
-def shard_paths(store: Store, files: Files, kind: str, endings: tuple[str, ...] = ("",)) -> list[str]:
-    """Return the shards that ``files`` names. In a folder, only the files with one of ``endings`` count."""
+def _given_names(store: Store, entry: str, limit: int) -> Iterator[str]:
+    """Expand the braces of one entry, and replace each list file by what it names."""
+    for name in [entry] if os.path.exists(entry) else _expanded(entry, limit):
+        path = store.path(name)
+        if paths.ending(path) not in _LISTS or _glob(path)[1] or store.find(path) is None:
+            yield path
+            continue
+        listed = listed_names(open_text(store, path, None, parse_bytes("max_line", MAX_LINE)))
+        if not listed:
+            warnings.warn(f"the list {path} names no file", stacklevel=2)
+        for line, _ in listed:
+            yield from (store.path(paths.beside(path, one)) for one in _expanded(line, limit))
+
+
+def shard_paths(store: Store, files: Files, kind: Format, limit: int) -> list[str]:
+    """Return the shards that ``files`` names. Each of its names must match one."""
     given = [os.fspath(entry) for entry in ([files] if isinstance(files, str | os.PathLike) else files)]
-    names = [store.path(name) for entry in given for name in ([entry] if os.path.exists(entry) else _expanded(entry))]
-    found = in_parallel(lambda name: _named(store, name, kind, lambda n: n.lower().endswith(endings)), names, "Listing")
-    if not any(found):
-        raise DataError(f"{names} names no {kind} file")
+    names = [name for entry in given for name in _given_names(store, entry, limit)]
+    if not names:
+        raise DataError(f"{list(map(shown, given))} names no {kind.name} file")
+    found = in_parallel(lambda name: _named(store, name, kind), names, "Listing")
     return [path for group in found for path in group]

@@ -3,19 +3,22 @@
 from collections.abc import Sequence
 
 from lit_prefetch._storage import files
+from lit_prefetch._storage.read_ahead import holding_reads
 from lit_prefetch._storage.store import Span, Store
 from lit_prefetch.images._kernel.choice import library
 
 
 def read_many(store: Store, spans: Sequence[Span]) -> list[bytes]:
-    found: Sequence[bytes | None] = [None] * len(spans)
+    store.note_use()
     paths = [path for path, _, _ in spans]
     if any(map(files.is_url, paths)):
-        store.read_ahead(spans if len(spans) > 1 else ())
-    elif spans:
-        kernel = library()
-        if kernel is not None:
-            ranges = [(start, stop) for _, start, stop in spans if stop is not None]
-            found = kernel.read(paths, ranges or None)
+        with holding_reads():
+            store.read_ahead(spans)
+            return [store.read(*span) for span in spans]
+    found: Sequence[bytes | None] = [None] * len(spans)
+    kernel = library()
+    if spans and kernel is not None:
+        ranges = [(start, stop) for _, start, stop in spans if stop is not None]
+        found = kernel.read(paths, ranges or None)
     # A read that failed in the kernel is made again here, for its error or its short result.
     return [store.read(*span) if data is None else data for span, data in zip(spans, found, strict=True)]

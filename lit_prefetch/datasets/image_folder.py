@@ -4,20 +4,26 @@ import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lit_prefetch._core.daemon_threads import in_parallel
 from lit_prefetch._core.errors import DataError
-from lit_prefetch._storage import files
-from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store, in_parallel
+from lit_prefetch._core.unlabelled import UNLABELLED
+from lit_prefetch._storage import files, urls
+from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store
 from lit_prefetch.datasets._attributes import RecordsSetting
 from lit_prefetch.datasets._base import Transform
-from lit_prefetch.datasets._images.path_records import PathRecords
+from lit_prefetch.datasets._images.path_records import Names, PathRecords
+from lit_prefetch.datasets._labels.doubts import splits_among
 from lit_prefetch.datasets.image_records import ImageRecords
+from lit_prefetch.images.view import MAX_PIXELS
 
 _ENDINGS = "jpg jpeg jpe jfif mpo png apng webp avif bmp gif tif tiff ppm pgm pbm pnm"
 EXTENSIONS = tuple(f".{ending}" for ending in _ENDINGS.split())
+_MOST_SPLITS = 8
 _TOOL_FOLDERS = {
     "__MACOSX",
     "@eaDir",
@@ -68,6 +74,7 @@ class ImageFolder(ImageRecords):
             tensor of 3 x H x W.
         cache: A memory budget for decoded images, such as ``"8GB"`` or ``"auto"``.
         classes: The class names to number by, so that a split which lacks a class keeps the labels.
+        max_pixels: A larger image is refused before it is decoded.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
         retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.
         read_timeout: Seconds after which a request counts as stalled, and is made again.
@@ -84,13 +91,14 @@ class ImageFolder(ImageRecords):
         cache: int | str | None = None,
         *,
         classes: Sequence[str] | None = None,
+        max_pixels: int = MAX_PIXELS,
         storage_options: Mapping[str, Any] | None = None,
         retries: int = RETRIES,
         read_timeout: float | None = READ_TIMEOUT,
         disk_cache: int | str | None = None,
     ) -> None:
         store = Store(storage_options, retries, read_timeout, disk_cache)
-        root = store.path(root).rstrip("/") or "/"
+        root = files.without_final_slash(store.path(root))
         folders = subfolders(store, root)
         self.classes = folders if classes is None else list(classes)
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
@@ -103,13 +111,35 @@ class ImageFolder(ImageRecords):
         labels = (
             np.repeat([self.class_to_idx[name] for name in folders], list(map(len, found)))
             if folders
-            else [-1] * len(names)
+            else [UNLABELLED] * len(names)
         )
-        super().__init__(PathRecords(store, root, names, np.asarray(labels, np.int64)), transform, cache=cache)
-        empty = [name for name, images in zip(folders, found, strict=True) if not images]
-        if classes is None and empty:
+        records = PathRecords(store, root, Names.of(names), np.asarray(labels, np.int64))
+        super().__init__(records, transform, cache=cache, max_pixels=max_pixels)
+        if files.is_url(root) and urls.split(root).is_web and any(quote(name) != name for name in folders):
+            self._builtin_correction = "the folders of a web server are now sorted by their names, not by their links"
+        if classes is None:
+            _warn_of_false_classes(root, dict(zip(folders, found, strict=True)))
+        elif self.classes and not folders:
             warnings.warn(
-                f"{root} has the folders {empty}, which hold no images but count as classes and shift the labels; "
-                "remove them, or confirm them with classes=",
+                f"{root} has no class folders, so every image is unlabelled (-1) in spite of classes=; "
+                "move the images into a folder for each class, or give their labels to ImageTable",
                 stacklevel=2,
             )
+
+
+def _warn_of_false_classes(root: str, images: Mapping[str, list[str]]) -> None:
+    empty = [folder for folder, names in images.items() if not names]
+    if empty:
+        warnings.warn(
+            f"{root} has the folders {empty}, which hold no images but count as classes and shift the labels; "
+            "remove them, or confirm them with classes=",
+            stacklevel=3,
+        )
+    # Among many classes, "train" and "test tube" are just two more.
+    splits = splits_among(images) if len(images) <= _MOST_SPLITS else []
+    if splits:
+        warnings.warn(
+            f"{root} seems to hold the splits {', '.join(splits)}, which count as its classes; "
+            "give the folder of one split, or confirm the classes with classes=",
+            stacklevel=3,
+        )

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._core.batch_buffer import BatchBuffer
+from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.overrides import method_of
 from lit_prefetch._core.sample import Indexed
 from lit_prefetch._core.traits import TraitOf
@@ -27,6 +28,7 @@ from lit_prefetch.datasets.records import AnySequence, Records
 from lit_prefetch.images._fusing.state import current
 from lit_prefetch.images._kernel.choice import library
 from lit_prefetch.images.cache import ImageCache, cache_from
+from lit_prefetch.images.view import MAX_PIXELS
 
 
 class ImageRecords(BuiltIn):
@@ -36,6 +38,7 @@ class ImageRecords(BuiltIn):
         records: A ``Records``, or any sequence of ``(bytes or path, label)``.
         transform: Without one, the image is a uint8 tensor of 3 x H x W.
         cache: A memory budget for decoded images, such as ``"8GB"`` or ``"auto"``.
+        max_pixels: A larger image is refused before it is decoded.
     """
 
     thread_safe = TraitOf(RECORDS, "transform")
@@ -44,13 +47,21 @@ class ImageRecords(BuiltIn):
     cache = PublicName[ImageCache | None](ImageCache, NoneType)
     _builtin_gives_dicts = False
 
-    def __init__(self, records: Indexed, transform: Transform | None = None, *, cache: int | str | None = None) -> None:
+    def __init__(
+        self,
+        records: Indexed,
+        transform: Transform | None = None,
+        *,
+        cache: int | str | None = None,
+        max_pixels: int = MAX_PIXELS,
+    ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be callable, not {transform!r}")
         records = records if isinstance(records, Records) else AnySequence(records)
         set_records(self, records)
         self.transform = transform
         self._builtin_cache = cache_from(cache)
+        self._builtin_max_pixels = check_int("max_pixels", max_pixels)
         library()  # Check the kernel now, so that forked workers inherit the result.
 
     def __len__(self) -> int:
@@ -101,4 +112,5 @@ def image_reader(dataset: ImageRecords) -> ImageReader:
         transform=dataset.transform,
         own_path=dataset.sample_path if has_own_path else None,
         gives_dicts=dataset._builtin_gives_dicts,
+        max_pixels=dataset._builtin_max_pixels,
     )

@@ -1,34 +1,24 @@
 """``ImageTable``: a table of file names and labels."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
-from lit_prefetch._core.errors import DataError
+from lit_prefetch._core.errors import parse_bytes
 from lit_prefetch._storage import files
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store
 from lit_prefetch.datasets._attributes import RecordsSetting
 from lit_prefetch.datasets._base import Transform
 from lit_prefetch.datasets._images.path_records import PathRecords
-from lit_prefetch.datasets._labels import column_names, numbered
-from lit_prefetch.datasets._table import columns as tables
+from lit_prefetch.datasets._labels.cells import column_names
+from lit_prefetch.datasets._labels.numbering import numbered
+from lit_prefetch.datasets._table import columns
+from lit_prefetch.datasets._table.image_rows import ImageRows
+from lit_prefetch.datasets._table.text import MAX_LINE
 from lit_prefetch.datasets.image_records import ImageRecords
-
-_ROUNDED_ID = re.compile(r"\d[.,]\d+E\+\d+")
-
-
-def _file_names(table: tables.Columns, column: str, suffix: str) -> list[str]:
-    names = []
-    for row, cell in enumerate(table.values[column]):
-        name = "" if cell is None else str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
-        if not name or ("E+" in name and _ROUNDED_ID.fullmatch(name)):
-            problem = f"is {name}, an id that a spreadsheet has rounded; save it as text" if name else "is empty"
-            raise DataError(f"{table.where(row)}: {column!r} {problem}")
-        names.append(name if name.lower().endswith(suffix.lower()) else name + suffix)
-    return names
+from lit_prefetch.images.view import MAX_PIXELS
 
 
 class ImageTable(ImageRecords):
@@ -39,12 +29,14 @@ class ImageTable(ImageRecords):
         transform: As in ``ImageFolder``.
         path: The column of file names.
         label: The column of labels. Whole numbers from 0 stay as they are, and names are numbered in sorted
-            order. A list of columns gives a float32 vector, and ``None`` gives -1.
+            order. A null or -1 means unlabelled. A list of columns gives a float32 vector, and ``None`` gives -1.
         root: The folder or URL of the images. The default is the table's own folder.
         suffix: Added to each name that does not end in it, such as ``".jpg"``.
         classes: The names or numbers to number by, so that a split which lacks a class keeps the labels.
         encoding: For text files that are neither UTF-8 nor UTF-16.
         cache: A memory budget for decoded images, such as ``"8GB"`` or ``"auto"``.
+        max_pixels: A larger image is refused before it is decoded.
+        max_line: The longest line or record of a text file, such as ``"1GB"``.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
         retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.
         read_timeout: Seconds after which a request counts as stalled, and is made again.
@@ -66,6 +58,8 @@ class ImageTable(ImageRecords):
         classes: Sequence[Any] | None = None,
         encoding: str | None = None,
         cache: int | str | None = None,
+        max_pixels: int = MAX_PIXELS,
+        max_line: int | str = MAX_LINE,
         storage_options: Mapping[str, Any] | None = None,
         retries: int = RETRIES,
         read_timeout: float | None = READ_TIMEOUT,
@@ -76,14 +70,19 @@ class ImageTable(ImageRecords):
         if isinstance(table, str | os.PathLike):
             file = store.path(table)
             store.note_listing(file)
-            found = tables.of_file(store, file, wanted, encoding)
-            root = root or os.path.dirname(file.partition("?")[0])
+            parts = columns.of_file(store, file, wanted, encoding, parse_bytes("max_line", max_line))
+            root = root or files.parent(file)
         elif hasattr(table, "columns"):
-            found = tables.of_frame(table, wanted)
+            parts = columns.of_frame(table, wanted)
         else:
             raise TypeError(f"table must be a file or a DataFrame, not {type(table).__name__}")
-        if not (names := _file_names(found, path, suffix)):
-            raise DataError("the table has no rows")
-        targets, self.classes = numbered(found.values, label, classes, len(names), found.where)
+        rows = ImageRows(path, suffix, wanted["label"])
+        for part in parts:
+            rows.add(part)
+        names = rows.names()
+        labels = numbered(rows.labels, label, classes, len(rows), rows.where)
+        self.classes = labels.classes
         self.class_to_idx = {name: number for number, name in enumerate(self.classes)}
-        super().__init__(PathRecords(store, store.path(root).rstrip("/"), names, targets), transform, cache=cache)
+        self._builtin_correction = labels.correction
+        records = PathRecords(store, files.without_final_slash(store.path(root)), names, labels.targets)
+        super().__init__(records, transform, cache=cache, max_pixels=max_pixels)

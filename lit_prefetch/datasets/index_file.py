@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.errors import DataError
+from lit_prefetch._core.errors import DataError, parse_bytes
 from lit_prefetch._core.keys import digest
 from lit_prefetch._core.traits import TraitOf
 from lit_prefetch._storage import files
@@ -16,11 +16,14 @@ from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Span, Store
 from lit_prefetch.datasets._attributes import RECORDS, RecordsSetting, current_records
 from lit_prefetch.datasets._base import Parts, Transform
 from lit_prefetch.datasets._reading import read_many
+from lit_prefetch.datasets._table.index_column import index_column
 from lit_prefetch.datasets._table.index_tree import record_files
-from lit_prefetch.datasets._table.record_file import Options
+from lit_prefetch.datasets._table.options import Options
+from lit_prefetch.datasets._table.text import MAX_LINE
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.datasets.records import Record, Records
 from lit_prefetch.images.crops import CenterCrop
+from lit_prefetch.images.view import MAX_PIXELS
 
 
 class _IndexRecords(Records):
@@ -34,10 +37,11 @@ class _IndexRecords(Records):
         self.fields = options.fields
         self.path_prefix = path_prefix
         self.prompt_prefix = prompt_prefix
+        self._options = options
         self._path_field = options.path_field
         self._files = record_files(store, path, options)
         self.store = store
-        self.records_per_file = np.array([len(file.starts) for file in self._files], np.int64)
+        self.records_per_file = np.array(list(map(len, self._files)), np.int64)
         self._parts = Parts(self.records_per_file)
         if not len(self):
             raise DataError(f"{path} holds no records")
@@ -62,7 +66,7 @@ class _IndexRecords(Records):
         if not indices:
             return []
         places = [(self._files[part], number) for part, number in self._parts.locate(indices)]
-        lines = read_many(self.store, [(file.readable, *file.span(number)) for file, number in places])
+        lines = read_many(self.store, [file.span(number) for file, number in places])
         return [self._record(file.values(number, line)) for (file, number), line in zip(places, lines, strict=True)]
 
     def _record(self, values: list[Any]) -> dict[str, Any]:
@@ -73,11 +77,11 @@ class _IndexRecords(Records):
             record["prompt"] = f"{self.prompt_prefix}{record['prompt']}"
         return record
 
-    def column(self, field: str) -> list[Any]:
-        return [value for file in self._files for value in file.column(self.fields.index(field))]
+    def column(self, field: str) -> NDArray[Any]:
+        return index_column(self._files, self._options, self.fields.index(field))
 
     def fingerprint(self) -> str:
-        return digest(self.records_per_file, np.array([file.checksum for file in self._files], np.int64))
+        return digest(self.records_per_file, np.array([file.offsets.checksum for file in self._files], np.int64))
 
 
 class IndexFile(ImageRecords):
@@ -97,6 +101,8 @@ class IndexFile(ImageRecords):
         encoding: For files that are neither UTF-8 nor UTF-16.
         header: Whether the first line is a header. By default it is one if it names the fields.
         cache: A memory budget for decoded images, such as ``"8GB"`` or ``"auto"``.
+        max_pixels: A larger image is refused before it is decoded.
+        max_line: The longest line or record of a text file, such as ``"1GB"``.
         storage_options: For the fsspec file system of a URL, such as credentials and an endpoint.
         retries: How often a request is made again after a transient error, with pauses from 0.1 s up to 10 s.
         read_timeout: Seconds after which a request counts as stalled, and is made again.
@@ -125,6 +131,8 @@ class IndexFile(ImageRecords):
         encoding: str | None = None,
         header: bool | None = None,
         cache: int | str | None = None,
+        max_pixels: int = MAX_PIXELS,
+        max_line: int | str = MAX_LINE,
         storage_options: Mapping[str, Any] | None = None,
         retries: int = RETRIES,
         read_timeout: float | None = READ_TIMEOUT,
@@ -138,13 +146,16 @@ class IndexFile(ImageRecords):
             codecs.lookup(encoding)
         if transform is None and image_size is not None:
             transform = CenterCrop(image_size, min(image_size) if isinstance(image_size, Sequence) else image_size)
-        options = Options(tuple(fields), delimiter, encoding, header)
+        path_field = "img_path" if "img_path" in fields else fields[0]
+        options = Options(tuple(fields), path_field, delimiter, encoding, header, parse_bytes("max_line", max_line))
         store = Store(storage_options, retries, read_timeout, disk_cache)
         prefix = store.path(path_prefix) if files.is_url(str(path_prefix)) else str(path_prefix)
         records = _IndexRecords(store, store.path(path), options, prefix, prompt_prefix)
-        super().__init__(records, transform, cache=cache)
+        if transform is not None:
+            store.check_cached(len(records), records.spans)
+        super().__init__(records, transform, cache=cache, max_pixels=max_pixels)
 
     @cached_property
     def targets(self) -> NDArray[Any] | None:
         """The field ``label`` of every record, if there is one. Samplers read it."""
-        return np.array(current_records(self).column("label")) if "label" in self.fields else None
+        return current_records(self).column("label") if "label" in self.fields else None

@@ -3,6 +3,7 @@
 import io
 import math
 import os
+import re
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -29,6 +30,8 @@ Background = tuple[int, int, int] | None
 WHITE = (255, 255, 255)
 _WIDE_MODES = ("I", "F", "I;16", "I;16L", "I;16B", "I;16N")
 _ALPHA_MODES = ("RGBA", "RGBa", "LA", "La", "PA")
+_ICONS = (b"\0\0\1\0", b"icns")
+_PNG_HEADER = re.compile(rb"\x89PNG\r\n\x1a\n.{4}IHDR(.{8})", re.DOTALL)
 
 
 class Decoded(NamedTuple):
@@ -62,6 +65,19 @@ def _open(data: bytes) -> Image.Image:
     return Image.open(io.BytesIO(data))
 
 
+def too_many_pixels(name: str, width: int, height: int, max_pixels: int) -> DataError:
+    return DataError(f"{name} is {width}x{height}, past the limit of {max_pixels:,} pixels (max_pixels)")
+
+
+def _check_icon(data: bytes, name: str, max_pixels: int) -> None:
+    """An icon may hold a PNG of any size, whatever size it states. Pillow decodes an ICO's as it opens the file."""
+    if data.startswith(_ICONS):
+        for header in _PNG_HEADER.finditer(data):
+            width, height = struct.unpack(">II", header[1])
+            if width * height > max_pixels:
+                raise too_many_pixels(name, width, height, max_pixels)
+
+
 def read_headers(files: Sequence[bytes]) -> Sequence[Header | None]:
     """``None`` for a file that is not for the kernel."""
     jpeg = decoder()
@@ -89,12 +105,13 @@ class Encoded:
             width = header.width
             orientation = exif_orientation(header.exif) if header.exif else 1
         else:
+            _check_icon(data, name, max_pixels)
             with _pillow_errors(name):
                 self._image = _open(data)
             width, height = self._image.size
             orientation = 1
         if height * width > max_pixels:
-            raise DataError(f"{name} is {width}x{height}, past the limit of {max_pixels:,} pixels (max_pixels)")
+            raise too_many_pixels(name, width, height, max_pixels)
         if self._image is not None:
             (height, width), orientation = self._geometry(self._image)
         self.suits_kernel = header is not None
@@ -185,6 +202,8 @@ def convert(image: Image.Image, mode: str, background: Background = WHITE) -> Im
         image = image.convert("RGBA")
         if mode not in _ALPHA_MODES and background is not None:
             image = Image.alpha_composite(Image.new("RGBA", image.size, background), image)
+    if mode in ("P", "PA") and image.mode in ("1", "L", "LA"):  # A grey mask keeps its values. RGB would dither them.
+        return image.convert("L" if mode == "P" else "LA").convert(mode)
     if mode == "La":
         return image.convert("LA").convert(mode)
     return image.convert("RGBA" if mode in _ALPHA_MODES else "RGB").convert(mode)

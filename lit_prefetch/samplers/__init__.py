@@ -6,6 +6,7 @@ from lit_prefetch.samplers.identity import Identity
 from lit_prefetch.samplers.mixture import Mixture
 from lit_prefetch.samplers.multi_level import MultiLevel
 from lit_prefetch.samplers.order import Sampler
+from lit_prefetch.samplers.row_groups import RowGroups
 from lit_prefetch.samplers.weighted import Weighted
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "MultiFold",
     "MultiLevel",
     "Replicated",
+    "RowGroups",
     "Sampler",
     "Sequential",
     "Shuffle",

@@ -1,5 +1,6 @@
 """Per-sample values that samplers need, read without loading the samples."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -7,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
+from lit_prefetch._core.dataset_parts import parts
 from lit_prefetch._core.keys import Indices
 from lit_prefetch._core.sample import Indexed
+from lit_prefetch._core.unlabelled import UNLABELLED
 
 
 def column(dataset: object, read: Callable[[Any], Any]) -> NDArray[Any] | None:
@@ -42,12 +45,36 @@ def labels_of(dataset: object) -> NDArray[Any] | None:
     return column(dataset, _labels)
 
 
+def _has_no_label(labels: NDArray[Any]) -> NDArray[np.bool_]:
+    """Find the nulls and each -1. Some data has -1 as a class: beside 1 alone, or beside other negative labels."""
+    if labels.dtype.kind == "O":
+        return np.array([label is None or label == UNLABELLED for label in labels], bool)
+    if labels.dtype.kind == "U":  # An index file's labels are text.
+        is_a_class = "-2" in labels or np.isin(labels, ("-1", "1", "+1")).all()
+        return np.zeros(len(labels), bool) if is_a_class else np.asarray(labels == str(UNLABELLED))
+    if labels.dtype.kind not in "if":
+        return np.zeros(len(labels), bool)
+    is_null = np.isnan(labels)
+    known = labels[~is_null]
+    is_a_class = known.min(initial=0) < UNLABELLED or np.isin(known, (-1, 1)).all()
+    return np.asarray(is_null if is_a_class else is_null | (labels == UNLABELLED))
+
+
 def class_numbers(dataset: Indexed, labels: NDArray[Any] | None, sampler: object) -> Indices:
-    """Each sample's class, numbered from 0."""
+    """Each sample's class, numbered from 0. An unlabelled sample has -1."""
+    name = type(sampler).__name__
+    if labels is None and any(getattr(part, "target_transform", None) is not None for part in parts(dataset)):
+        warnings.warn(
+            f"{name} reads the dataset's labels as they are before its target_transform; "
+            "if that merges or changes classes, pass the final ones as labels=",
+            stacklevel=2,
+        )
     labels = labels_of(dataset) if labels is None else np.asarray(labels)
     if labels is None or labels.ndim != 1:
         raise ValueError(
-            f"{type(sampler).__name__} needs one label a sample: pass labels=, "
-            f"or give {type(dataset).__name__} a `targets` attribute"
+            f"{name} needs one label a sample: pass labels=, or give {type(dataset).__name__} a `targets` attribute"
         )
-    return np.unique(one_each("labels", labels, dataset), return_inverse=True)[1].astype(np.int64)
+    is_labelled = ~_has_no_label(one_each("labels", labels, dataset))
+    numbers = np.full(len(labels), UNLABELLED, np.int64)
+    numbers[is_labelled] = np.unique(labels[is_labelled], return_inverse=True)[1]
+    return numbers

@@ -1,10 +1,13 @@
 """``Identity``: batches of P identities with K samples each."""
 
+import warnings
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import Indices, keys_at, shuffled
+from lit_prefetch._core.unlabelled import UNLABELLED
 from lit_prefetch.samplers.columns import class_numbers, labels_of
 from lit_prefetch.samplers.order import EpochSpec, GlobalBatch, Order, Sampler, Stepped
 
@@ -34,6 +37,9 @@ class Identity(Sampler):
         if spec.batch_size % each:
             raise ValueError(f"batch_size {spec.batch_size} is not a multiple of samples_per_identity {each}")
         identity: Indices = class_numbers(spec.dataset, self.labels, self)
+        unlabelled = np.count_nonzero(identity == UNLABELLED)
+        if unlabelled:
+            warnings.warn(f"Identity leaves out the {unlabelled} unlabelled samples, whose label is -1", stacklevel=2)
         rounds = _Rounds(spec, identity, each)
         return Stepped(rounds.steps, rounds.batch_at)
 
@@ -44,7 +50,7 @@ class _Rounds:
     def __init__(self, spec: EpochSpec, identity: Indices, each: int) -> None:
         self._spec = spec
         self._each = each
-        self._counts = np.bincount(identity)
+        self._counts = np.bincount(identity[identity != UNLABELLED])
         self._per_step = spec.global_batch // each
         if self._per_step > len(self._counts):
             raise ValueError(
@@ -52,7 +58,8 @@ class _Rounds:
                 f"{len(self._counts)}; lower batch_size or raise samples_per_identity"
             )
         # The samples sorted by identity and shuffled within each, and where each identity starts among them.
-        self._samples = np.lexsort((keys_at(spec.key(spec.epoch), np.arange(len(identity))), identity))
+        order = np.lexsort((keys_at(spec.key(spec.epoch), np.arange(len(identity))), identity))
+        self._samples = order[identity[order] != UNLABELLED]
         self._firsts = np.cumsum(self._counts) - self._counts
 
         groups = (self._counts + each - 1) // each

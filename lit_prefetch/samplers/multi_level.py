@@ -46,26 +46,31 @@ class MultiLevel(Sampler):
         return Stepped(self.steps_per_epoch, lambda step: GlobalBatch(take, step * batch, (step + 1) * batch))
 
     def _pass(self, counts: Indices, key: int) -> Take:
-        files = shuffled(key, len(counts))
-        files = files[counts[files] > 0]
-        # Lay the shuffled files end to end, then shuffle within each group of them.
-        ends = np.cumsum(counts[files])
-        shift = np.cumsum(counts)[files] - ends
-        edges = np.append(np.append(0, ends)[: -1 : self.files_at_once], ends[-1:])
+        return shuffled_by_parts(counts, self.files_at_once, key)
 
-        @lru_cache(maxsize=2)
-        def within(group: int) -> Permutation:
-            return Permutation(derive(key, group), int(edges[group + 1] - edges[group]))
 
-        def take(start: int, stop: int) -> Indices:
-            parts = []
-            while start < stop:
-                group = int(np.searchsorted(edges, start, "right")) - 1
-                low = int(edges[group])
-                high = min(stop, int(edges[group + 1]))
-                parts.append(low + within(group)(start - low, high - low))
-                start = high
-            places = np.concatenate(parts)
-            return np.asarray(places + shift[np.searchsorted(ends, places, "right")])
+def shuffled_by_parts(counts: Indices, at_once: int, key: int) -> Take:
+    """Shuffle the files, which have these counts of records, and then the records of each few."""
+    files = shuffled(key, len(counts))
+    files = files[counts[files] > 0]
+    # Lay the shuffled files end to end, then shuffle within each group of them.
+    ends = np.cumsum(counts[files])
+    shift = np.cumsum(counts)[files] - ends
+    edges = np.append(np.append(0, ends)[:-1:at_once], ends[-1:])
 
-        return take
+    @lru_cache(maxsize=2)
+    def within(group: int) -> Permutation:
+        return Permutation(derive(key, group), int(edges[group + 1] - edges[group]))
+
+    def take(start: int, stop: int) -> Indices:
+        parts = []
+        while start < stop:
+            group = int(np.searchsorted(edges, start, "right")) - 1
+            low = int(edges[group])
+            high = min(stop, int(edges[group + 1]))
+            parts.append(low + within(group)(start - low, high - low))
+            start = high
+        places = np.concatenate(parts)
+        return np.asarray(places + shift[np.searchsorted(ends, places, "right")])
+
+    return take

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import uniform
 from lit_prefetch._core.sample import Indexed
+from lit_prefetch._core.unlabelled import UNLABELLED
 from lit_prefetch.samplers.columns import class_numbers, labels_of, one_each
 from lit_prefetch.samplers.order import EpochSpec, Flat, Order, Sampler, table
 
@@ -26,6 +27,8 @@ def pick(cumulative: NDArray[Any], draws: NDArray[Any]) -> NDArray[np.int64]:
 
 class Weighted(Sampler):
     """Draws samples by ``weights``, or without them so that every class is equally likely.
+
+    Unlabelled samples, whose label is -1, are no class. They keep their share of the dataset.
 
     Args:
         weights: One for each sample.
@@ -55,7 +58,12 @@ class Weighted(Sampler):
         if self.weights is not None:
             return one_each("weights", checked_weights(self.weights), dataset)
         classes = class_numbers(dataset, self.labels, self)
-        return np.asarray(1.0 / np.bincount(classes)[classes])
+        labelled = classes[classes != UNLABELLED]
+        counts = np.bincount(labelled)
+        # An unlabelled sample has the mean weight of the others, so it is drawn as often as in a plain shuffle.
+        weights = np.full(len(classes), len(counts) / len(labelled) if len(labelled) else 1.0)
+        weights[classes != UNLABELLED] = 1.0 / counts[labelled]
+        return weights
 
     def inputs(self, dataset: object) -> list[object]:
         return [*super().inputs(dataset), labels_of(dataset) if self.weights is None and self.labels is None else None]

@@ -19,8 +19,8 @@ from lit_prefetch.datasets import (
     ParquetRecords,
     TarImages,
     TarRecords,
-    parquet,
 )
+from lit_prefetch.datasets._parquet import shard as parquet
 from lit_prefetch.datasets._tar import shard as tar_shard
 from lit_prefetch.images import RandomResizedCrop
 from tests.datasets.formats import frame, labelled, write_gnu_tar, write_parquet, write_tars
@@ -132,18 +132,19 @@ def test_an_index_beside_the_shard_saves_the_scan_and_is_never_trusted_blindly(m
     assert data.write_indexes() == [os.path.abspath("one.tar.lpidx")]
     monkeypatch.setenv("LIT_PREFETCH_CACHE", "another")
     with monkeypatch.context() as patch:
-        patch.setattr(tar_shard, "_scan", None)
+        patch.setattr(tar_shard, "scan", None)
         assert list(TarRecords("one.tar")) == list(data)
     tar_of([("b.txt", b"b"), ("a.txt", b"a"), ("c.txt", b"c")])
     with pytest.raises(DataError, match=r"has changed.*lpidx"):
-        TarRecords("one.tar")[0]
+        data[0]
+    assert [record["txt"] for record in TarRecords("one.tar")] == ["b", "a", "c"]
     tar_of([("x.txt", b"x")])
     assert TarRecords("one.tar")[0]["txt"] == "x"
 
 
 def test_a_shuffled_epoch_reads_each_row_group_once(folder, monkeypatch):
-    data, reads, real = ParquetImages(write_parquet(folder), RandomResizedCrop(8)), [], parquet.read_parquet
-    monkeypatch.setattr(parquet, "read_parquet", lambda *args: reads.append(1) or real(*args))
+    data, reads, real = ParquetImages(write_parquet(folder), RandomResizedCrop(8)), [], parquet.open_parquet
+    monkeypatch.setattr(parquet, "open_parquet", lambda *args: reads.append(1) or real(*args))
     assert len(list(Loader(data, 1, True))) == len(list(Loader(pickle.loads(pickle.dumps(data)), 1, True))) == 12
     assert len(reads) == 4
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from lit_prefetch import DataError, Loader
 from lit_prefetch.datasets import IndexFile
-from lit_prefetch.datasets._table import text_scan
+from lit_prefetch.datasets._table import plain_lines, text_scan
 
 CLEAN = "a.jpg,a cat, asleep\nb.jpg,café\n"
 RECORDS = [{"img_path": "a.jpg", "prompt": "a cat, asleep"}, {"img_path": "b.jpg", "prompt": "café"}]
@@ -176,7 +176,7 @@ def test_the_fast_paths_agree_with_the_careful_ones(monkeypatch, rows, crlf):
     path, fields = write("i.csv", ("\r\n" if crlf else "\n").join(lines)), ("img_path", "label", "prompt")
     fast = IndexFile(path, fields)
     with monkeypatch.context() as patch:
-        patch.setattr(text_scan._Scan, "_ordinary", lambda self: lambda raw: None)
+        patch.setattr(plain_lines, "_line_pattern", lambda *_: "no line is plain")
         careful = IndexFile(path, fields)
     assert (list(fast), fast.fingerprint()) == (list(careful), careful.fingerprint())
     assert fast.targets.tolist() == [record["label"] for record in careful]

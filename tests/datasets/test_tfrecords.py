@@ -117,7 +117,7 @@ def test_the_index_is_built_once_even_in_a_race_and_again_after_a_change(monkeyp
     numbered(path, [300, 1])
     os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
     assert numbers(TFRecords(path)) == [300, 1]
-    cached = max((tmp_path / "cache").glob("tfrecord-index-v1/*/*"), key=os.path.getmtime)
+    cached = max((tmp_path / "cache").glob("tfrecord-index-v1/*/" + "?" * 16), key=os.path.getmtime)
     assert cached.read_bytes()[:-4] == b"LPIX\x01\0\0\0" + struct.pack("<3q", 0, 31, 61)
     cached.write_bytes(cached.read_bytes()[:-9])
     assert numbers(TFRecords(path)) == [300, 1] and len(scans) == 3

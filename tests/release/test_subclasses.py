@@ -55,6 +55,7 @@ SAMPLERS = {
     "MultiFold": [2],
     "MultiLevel": [],
     "Replicated": [],
+    "RowGroups": [],
     "Sequential": [],
     "Shuffle": [],
     "Weighted": [],

@@ -12,6 +12,8 @@ class InFiles(Numbers):
     def records_per_file(self):
         return [3, 0, self.size - 12, 1, 8]
 
+    records_per_group = records_per_file
+
 
 def forty():
     return Numbers(40, noisy=True)

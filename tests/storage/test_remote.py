@@ -139,17 +139,18 @@ def test_the_disk_cache_keeps_its_budget_and_ignores_what_is_damaged(server, tmp
 
 def test_the_disk_cache_after_kill_9_and_an_idle_dataset_gives_way(server, tmp_path, monkeypatch):
     code = f"""
-import os, pathlib
+import os
 from lit_prefetch._storage.store import Store
-pathlib.Path.replace = lambda *_: os.kill(os.getpid(), 9)
+os.replace = lambda *_: os.kill(os.getpid(), 9)
 Store(disk_cache="8200B").read("{server.url}/photos/cat/0.jpg")
 """
     assert run("-c", code, check=False).returncode == -9
     path = "photos/cat/0.jpg"
     assert [Store(disk_cache="8200B").read(f"{server.url}/{path}") for _ in range(2)] == [Path(path).read_bytes()] * 2
     monkeypatch.setattr(read_cache, "_IDLE_SECONDS", -1)
-    (other := read_cache.ReadCache(8200, "other")).put("abcd", b"new")
-    assert other.get("abcd") == b"new" and not (tmp_path / "cache/reads-v1/records").exists()
+    other, key = read_cache.ReadCache(8200, "other", lambda group: True), read_cache.Key("ab", "cd")
+    other.put(key, b"new")
+    assert other.get(key) == b"new" and not (tmp_path / "cache/reads-v1/records").exists()
 
 
 def numbers(*values):

@@ -11,12 +11,13 @@ from typing import Any
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage.files import FILE_NAME_CODEC
 from lit_prefetch._storage.store import Span
+from lit_prefetch._storage.versions import wait_until_settled
 from lit_prefetch.datasets._images.files import ImageFiles
-from lit_prefetch.datasets._images.stamps import MISSING, stamps_of, wait_until_settled
+from lit_prefetch.datasets._images.stamps import MISSING, latest_change, stamps_of
 from lit_prefetch.datasets.records import Place
 from lit_prefetch.images._caching.pictures import CachedFile, Found, find, keep
 from lit_prefetch.images.cache import ImageCache, content_key
-from lit_prefetch.images.decode import Decoded, Encoded
+from lit_prefetch.images.decode import Decoded, Encoded, too_many_pixels
 from lit_prefetch.images.view import View
 
 # The key of the content, the upright height and width, and the stamp.
@@ -77,6 +78,10 @@ class CachedFiles:
                 file.label = label
         if unknown:
             self._read_records(unknown)
+        for file in files:  # A dataset with a higher limit may have cached it.
+            height, width = file.size
+            if height * width > self._files.max_pixels:
+                raise too_many_pixels(self._files.name_of(file.index), width, height, self._files.max_pixels)
         return files
 
     def _read_records(self, files: list[RecordFile]) -> None:
@@ -163,7 +168,7 @@ class CachedFiles:
             file.unnoted = (key, stamp)
             unknown.append(file)
         if unknown:
-            wait_until_settled(stamps)
+            wait_until_settled(latest_change(stamps))
         return unknown
 
     def write_notes(self, file: RecordFile) -> None:

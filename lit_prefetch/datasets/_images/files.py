@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from lit_prefetch._core.sample import end_phase
@@ -20,6 +21,7 @@ class ImageFiles:
     records: Records
     # A subclass's own `sample_path`, which then decides which file is read.
     own_path: Callable[[int], str] | None
+    max_pixels: int
     # Whether an error must name its file. In a run it need not: the samples are then loaded again, one by one.
     names_files: bool
     # The path of the latest record, for that name.
@@ -52,7 +54,8 @@ class ImageFiles:
         if not contents:
             return []
         names = map(self.name_of, indices) if self.names_files else [""] * len(indices)
-        return list(map(Encoded, contents, names, read_headers(contents)))
+        encoded = partial(Encoded, max_pixels=self.max_pixels)
+        return list(map(encoded, contents, names, read_headers(contents)))
 
     def name_of(self, index: int) -> str:
         if self._path is not None:

@@ -1,8 +1,7 @@
 """Image files by name, with an array of their labels."""
 
-import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,19 +12,31 @@ from lit_prefetch._storage.store import Span, Store
 from lit_prefetch.datasets.records import Record, Records
 
 
+class Names(NamedTuple):
+    """File names in one block of bytes. A forked worker would copy a list of strings as it counts references."""
+
+    data: bytes | bytearray
+    # Name i lies between `edges[i]` and `edges[i + 1]`.
+    edges: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, names: Sequence[str]) -> "Names":
+        encoded = [name.encode(*files.FILE_NAME_CODEC) for name in names]
+        return cls(b"".join(encoded), np.cumsum([0, *map(len, encoded)], dtype=np.int64))
+
+
 class PathRecords(Records):
     thread_safe = True
     known_code = True
 
-    def __init__(self, store: Store, root: str, names: Sequence[str], targets: NDArray[Any]) -> None:
-        # One block of bytes: a forked worker would copy a list of strings as it counts references.
-        encoded = list(map(os.fsencode, names))
-        self._names = b"".join(encoded)
-        self._ends = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
+    def __init__(self, store: Store, root: str, names: Names, targets: NDArray[Any]) -> None:
+        self._names = names.data
+        self._ends = names.edges
         self.store = store
         self.root = root
         self.targets = targets
         self._names_urls = b"://" in self._names
+        store.check_cached(len(self), self.spans)
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -43,8 +54,9 @@ class PathRecords(Records):
         ends = self._ends.data
         names = [self._names[ends[index] : ends[index + 1]].decode(*files.FILE_NAME_CODEC) for index in indices]
         root = f"{self.root}/"
-        has_urls = self._names_urls
-        return [name if name[0] == "/" or (has_urls and files.is_url(name)) else root + name for name in names]
+        if self._names_urls or files.is_url(root):
+            return [files.join(str(self.root), name) for name in names]
+        return [name if name[0] == "/" else root + name for name in names]
 
     def labels(self, indices: Sequence[int]) -> list[Any]:
         if type(self.targets) is np.ndarray and self.targets.ndim == 1 and self.targets.dtype == np.int64:
@@ -56,7 +68,8 @@ class PathRecords(Records):
         return value.copy() if isinstance(value, np.ndarray) else int(value)
 
     def spans(self, indices: Sequence[int]) -> list[Span]:
-        return [(self.where(n), 0, None) for n in indices] if self._names_urls or files.is_url(str(self.root)) else []
+        is_remote = self._names_urls or files.is_url(str(self.root))
+        return [(path, 0, None) for path in self._paths(indices)] if is_remote else []
 
     def fingerprint(self) -> str:
         return digest(self._names, np.ascontiguousarray(self.targets))

@@ -1,7 +1,6 @@
 """Read, decode and transform the images of an ``ImageRecords``: one at a time, or a run of rows in the kernel."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._core.batch_buffer import BatchBuffer
+from lit_prefetch._core.daemon_threads import map_ahead
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.sample import end_phase
 from lit_prefetch._core.traits import BUILT_IN, has_trait
@@ -29,6 +29,7 @@ from lit_prefetch.images.multi_view import Views, plain_crops
 from lit_prefetch.images.picture import Picture, as_tensor, reduction_for
 
 _SIZE_THREADS = 8
+_SIZES_AT_ONCE = 16
 
 
 @dataclass(slots=True)
@@ -44,6 +45,7 @@ class ImageReader:
     own_path: Callable[[int], str] | None
     # Whether a sample is the label's dict, with the image added if there is a transform.
     gives_dicts: bool
+    max_pixels: int
 
     @property
     def reads_images(self) -> bool:
@@ -68,7 +70,7 @@ class ImageReader:
 
     def encoded(self, index: int) -> tuple[Encoded, Any]:
         """Return a record's image file and its label."""
-        files = ImageFiles(self.records, self.own_path, names_files=True)
+        files = ImageFiles(self.records, self.own_path, self.max_pixels, names_files=True)
         sources, (label,) = files.sources([index])
         (encoded,) = files.parse([index], files.read(sources))
         return encoded, label
@@ -86,7 +88,7 @@ class ImageReader:
         sizes = np.ones((count, 2), np.int32)
 
         def fill(start: int) -> None:
-            for index in range(start, count, _SIZE_THREADS):
+            for index in range(start, min(count, start + _SIZES_AT_ONCE)):
                 try:
                     sizes[index] = self.encoded(index)[0].size
                 except StorageError:
@@ -94,8 +96,7 @@ class ImageReader:
                 except (DataError, OSError):
                     continue  # It is reported, or replaced, when it is loaded.
 
-        with ThreadPoolExecutor(_SIZE_THREADS) as pool:
-            list(pool.map(fill, range(_SIZE_THREADS)))
+        list(map_ahead(fill, range(0, count, _SIZES_AT_ONCE), _SIZE_THREADS, 4 * _SIZE_THREADS))
         return sizes
 
     def reads_runs_natively(self) -> bool:
@@ -125,7 +126,7 @@ class ImageReader:
 
     def _cut_files(self, run: CropRun, indices: list[int]) -> list[Any] | None:
         """Return the labels, or ``None`` if the views differ in size."""
-        files = ImageFiles(self.records, self.own_path, names_files=False)
+        files = ImageFiles(self.records, self.own_path, self.max_pixels, names_files=False)
         sources, labels = files.sources(indices)
         encoded = files.parse(indices, files.read(sources))
         sizes = [image.size for image in encoded]
@@ -160,7 +161,7 @@ class ImageReader:
 
     def _cached_files(self, cache: ImageCache, names_files: bool) -> CachedFiles:
         records = self.records
-        files = ImageFiles(records, self.own_path, names_files)
+        files = ImageFiles(records, self.own_path, self.max_pixels, names_files)
         if has_trait(records, BUILT_IN):
             return CachedFiles(cache, files, records.places if isinstance(records, ShardRecords) else None)
         # A user's records that have a `label` of their own are made to be cached by their number.

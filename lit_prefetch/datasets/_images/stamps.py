@@ -1,8 +1,7 @@
-"""A local file's stamp: its inode, its size and the time of its last change. No edit leaves all three as they were."""
+"""The versions of many local files at once, packed for the image cache: inode, size and time of the last change."""
 
 import os
 import struct
-import time
 from collections.abc import Sequence
 
 from lit_prefetch.images._kernel.choice import library
@@ -10,8 +9,6 @@ from lit_prefetch.images._kernel.choice import library
 _STAMP = struct.Struct("Qqq")
 # The stamp of a URL, or of a file that is not there.
 MISSING = bytes(_STAMP.size)
-# Linux takes file times from a clock that ticks at least this often.
-_TICK_SECONDS = 0.01
 
 
 def _stamp_of(path: str) -> bytes:
@@ -30,9 +27,5 @@ def stamps_of(paths: Sequence[str]) -> list[bytes]:
     return [packed[start : start + _STAMP.size] for start in range(0, len(packed), _STAMP.size)]
 
 
-def wait_until_settled(stamps: Sequence[bytes]) -> None:
-    """Call before reading the files. One that was written in this tick could change again and keep its stamp."""
-    newest = max(_STAMP.unpack(stamp)[2] for stamp in stamps)
-    age = time.time() - newest / 1e9
-    if 0 <= age < _TICK_SECONDS:
-        time.sleep(_TICK_SECONDS - age)
+def latest_change(stamps: Sequence[bytes]) -> int:
+    return max(int(_STAMP.unpack(stamp)[2]) for stamp in stamps)

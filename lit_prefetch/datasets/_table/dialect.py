@@ -1,11 +1,37 @@
-"""Split the text of one record into its fields."""
+"""From the text of one record to its fields."""
 
 import csv
+import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+_field_limit_lock = threading.Lock()
 
 
 class OpenQuote(Exception):
     """The text ends inside a quoted cell, which may go on in the next line."""
+
+
+def _row(lines: Iterable[str], delimiter: str) -> list[str]:
+    return next(csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=True))
+
+
+def parse_row(text: str, delimiter: str) -> list[str]:
+    """csv has one limit on a cell for the whole process, so it is raised only while a longer text is read."""
+    if len(text) < min(csv.field_size_limit(), 1 << 17):
+        return _row([text], delimiter)
+    with _field_limit_lock:
+        limit = csv.field_size_limit(max(len(text), csv.field_size_limit()))
+        try:
+            return _row([text], delimiter)
+        finally:
+            csv.field_size_limit(limit)
+
+
+def _unquoted(cell: str) -> str:
+    text = cell.strip()
+    is_quoted = len(text) > 1 and text[0] == text[-1] == '"' and '"' not in text[1:-1].replace('""', "")
+    return text[1:-1].replace('""', '"') if is_quoted else cell
 
 
 @dataclass(frozen=True)
@@ -20,41 +46,47 @@ class Dialect:
     width: int
     blank: int = 0
 
+    @property
+    def used(self) -> int:
+        return self.width - self.blank
+
+    def quoted_cells(self, text: str) -> list[str] | None:
+        """Return ``None`` if text follows a closing quote, as in ``"Hello" sign``."""
+        try:
+            return parse_row(text, self.delimiter)
+        except csv.Error as error:
+            if "end of data" in str(error):
+                raise OpenQuote from None
+            return None
+
     def cells(self, text: str) -> list[str]:
-        if self.quoted and '"' in text:
-            try:
-                return next(csv.reader([text], delimiter=self.delimiter, strict=True, skipinitialspace=True))
-            except csv.Error as error:
-                if "end of data" in str(error):
-                    raise OpenQuote from None
-                # Text after a closing quote: a person typed these quotes, and they belong to the value.
-        return text.split(self.delimiter)
+        if not self.quoted or '"' not in text:
+            return text.split(self.delimiter)
+        cells = self.quoted_cells(text)
+        if cells is not None:
+            return cells
+        # A person typed these quotes, and they belong to their value. The other cells may still be quoted.
+        cells = text.split(self.delimiter)
+        last = len(cells) if len(cells) <= self.width else self.used - 1
+        return [*map(_unquoted, cells[:last]), *cells[last:]]
 
     def values(self, text: str) -> list[str] | None:
-        """The record's fields, or ``None`` if it is short. The last column takes what is left over."""
-        cells = self.cells(text.rstrip("\r\n"))
-        used = self.width - self.blank
-        for _ in range(self.blank):
-            if len(cells) > used and not cells[-1].strip():
-                cells.pop()
-        if len(cells) < used:
+        """The record's fields, or ``None`` if it lacks one. The last column takes what is left over."""
+        text = text.rstrip("\r\n")
+        return self.values_in(self.cells(text), text)
+
+    def values_in(self, cells: list[str], text: str) -> list[str] | None:
+        if len(cells) <= max(self.columns):
             return None
-        if len(cells) > used:
-            if self.quoted and not any(cell.lstrip().startswith('"') for cell in text.split(self.delimiter)):
-                cells = text.split(self.delimiter)[: len(cells)]  # Keep the spaces after each delimiter.
-            cells[used - 1 :] = [self.delimiter.join(cells[used - 1 :])]
+        if len(cells) > self.used:
+            cells = self._with_surplus_joined(cells, text)
         return [cells[column].strip().replace("\r\n", "\n") for column in self.columns]
 
-    def column(self, texts: list[str], field: int) -> list[str] | None:
-        """One field of many records at once, or ``None`` if any of them needs ``values``."""
-        try:
-            reader = (
-                csv.reader(texts, delimiter=self.delimiter, strict=True, skipinitialspace=True) if self.quoted else None
-            )
-            at = self.columns[field]
-            width = self.width
-            rows = (text.split(self.delimiter) for text in texts) if reader is None else reader
-            cells = [row[at].strip() for row in rows if len(row) == width]
-        except csv.Error:
-            return None
-        return cells if len(cells) == len(texts) and not any("\r" in cell for cell in cells) else None
+    def _with_surplus_joined(self, cells: list[str], text: str) -> list[str]:
+        count = len(cells)
+        while count > max(self.used, len(cells) - self.blank) and not cells[count - 1].strip():
+            count -= 1
+        as_typed = text.split(self.delimiter)
+        if not any(cell.lstrip().startswith('"') for cell in as_typed):
+            cells = as_typed  # Keep the spaces after each delimiter.
+        return [*cells[: self.used - 1], self.delimiter.join(cells[self.used - 1 : count])]

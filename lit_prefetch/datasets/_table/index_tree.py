@@ -1,28 +1,36 @@
 """Follow a nested index down to its files of records."""
 
-import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
+from lit_prefetch._core.daemon_threads import in_parallel
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import files
-from lit_prefetch._storage.store import Store, in_parallel
-from lit_prefetch.datasets._table.json_records import json_lines, store_records
-from lit_prefetch.datasets._table.record_file import Options, RecordFile
-from lit_prefetch.datasets._table.text import listed_names, read_text
-from lit_prefetch.datasets._table.text_scan import scan_text
+from lit_prefetch._storage.store import Store
+from lit_prefetch.datasets._table.json_records import JSON_LINES, Records, json_lines, parse_json, store_records
+from lit_prefetch.datasets._table.options import Options
+from lit_prefetch.datasets._table.record_file import RecordFile
+from lit_prefetch.datasets._table.text import TextFile, listed_names, open_text
+from lit_prefetch.datasets._table.text_scan import scan_text, stored_offsets
 
 MAX_LEVELS = 8
+# A `.json` file is read whole, and is often one line. It may be so many times `max_line`.
+_LINES_IN_A_JSON_FILE = 16
+
+Opener = Callable[[], RecordFile]
 
 
-def _read_json(store: Store, path: str, options: Options) -> tuple[int, list[Any]]:
-    try:
-        index = json.loads(read_text(store, path, options.encoding))
-    except json.JSONDecodeError as error:
-        raise DataError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
-    except RecursionError:
-        raise DataError(f"{path}: the JSON is nested too deeply") from None
+def _read_json(text: TextFile) -> tuple[int, list[Any]]:
+    path = text.path
+    limit = _LINES_IN_A_JSON_FILE * text.max_line
+    if os.path.getsize(text.readable) > limit:
+        raise DataError(
+            f"{path} is past the limit of {limit:,} bytes for a JSON file, which is {_LINES_IN_A_JSON_FILE} times "
+            "that for a line; use JSON Lines, or raise max_line"
+        )
+    index = parse_json(text.decoded(files.read(text.readable, text.start), 1), path)
     level, entries = (index.get("index_level"), index.get("list")) if isinstance(index, dict) else (None, None)
     if type(level) is not int or level < 1 or not isinstance(entries, list):
         raise DataError(f'{path} must look like {{"index_level": 2, "list": ["part-0.txt"]}}')
@@ -31,27 +39,40 @@ def _read_json(store: Store, path: str, options: Options) -> tuple[int, list[Any
     return level, entries
 
 
-def _leaves(
-    store: Store, path: str, level: int, above: tuple[str, ...], options: Options
-) -> Iterator[tuple[str, Iterable[tuple[str, object]] | None]]:
+def _with_places(path: str, entries: list[Any]) -> Records:
+    return ((f"{path}, entry {number}", entry) for number, entry in enumerate(entries, 1))
+
+
+def _leaves(store: Store, path: str, level: int, above: tuple[str, ...], options: Options) -> Iterator[Opener]:
+    """Yield a function for each file of records, which opens it."""
     real = path if files.is_url(path) else os.path.realpath(path)
     if real in above:
         raise DataError(f"the index has a cycle: {' -> '.join((*above, real))}")
     store.note_listing(path)
     if len(above) >= MAX_LEVELS:
         raise DataError(f"{path} is nested past the limit of {MAX_LEVELS} levels")
-    if path.lower().endswith(".json"):
-        level, entries = _read_json(store, path, options)
+    text = partial(open_text, store, path, options.encoding, options.max_line)
+    ending = files.ending(path)
+    children: Records
+    if ending == ".json" and stored_offsets(store, path, options) is not None:  # Only level 1 has them.
+        yield lambda: store_records(store, path, lambda: _with_places(path, _read_json(text())[1]), options)
+        return
+    if ending == ".json":
+        level, entries = _read_json(text())
+        children = _with_places(path, entries)
         if level == 1:
-            yield path, ((f"{path}, entry {number}", entry) for number, entry in enumerate(entries, 1))
+            file = store_records(store, path, lambda: _with_places(path, entries), options)
+            yield lambda: file
             return
-        children = [(name, f"{path}, entry {number}") for number, name in enumerate(entries, 1)]
-    elif level == 1:
-        yield path, json_lines(store, path, options.encoding) if path.lower().endswith((".jsonl", ".ndjson")) else None
+    elif level > 1:
+        children = [(where, name) for name, where in listed_names(text())]
+    elif ending in JSON_LINES:
+        yield lambda: store_records(store, path, lambda: json_lines(text()), options)
         return
     else:
-        children = listed_names(store, path, options.encoding)
-    for name, where in children:
+        yield lambda: scan_text(store, path, options)
+        return
+    for where, name in children:
         child = store.path(files.beside(path, name)) if isinstance(name, str) else None
         if child is None or not store.find(child):
             raise FileNotFoundError(f"{where}: there is no file {name!r} beside it; check the name and index_level")
@@ -61,11 +82,6 @@ def _leaves(
 def record_files(store: Store, path: str, options: Options) -> list[RecordFile]:
     if not store.find(path):
         raise FileNotFoundError(f"there is no index file {path}")
-    # The whole tree is checked before the first file of records, which may be long, is scanned.
-    found = [
-        leaf if records is None else store_records(store, leaf, records, options)
-        for leaf, records in _leaves(store, path, 1, (), options)
-    ]
-    return in_parallel(
-        lambda leaf: scan_text(store, leaf, options) if isinstance(leaf, str) else leaf, found, "Indexing"
-    )
+    # The whole tree is checked before the first text file, which may be long, is scanned.
+    openers = list(_leaves(store, path, 1, (), options))
+    return in_parallel(lambda opener: opener(), openers, "Indexing")

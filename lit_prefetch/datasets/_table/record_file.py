@@ -1,71 +1,103 @@
 """One file of records, checked once and then held as byte offsets alone."""
 
+import io
 import json
 import zlib
-from array import array
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._storage import files
+from lit_prefetch._storage.retrying import file_changed
 from lit_prefetch.datasets._table.dialect import Dialect
+from lit_prefetch.datasets._table.text import TextFile
 
-_ROWS_AT_ONCE = 1 << 16
-
-
-@dataclass(frozen=True)
-class Options:
-    fields: tuple[str, ...]
-    delimiter: str | None
-    encoding: str | None
-    header: bool | None
-
-    @property
-    def path_field(self) -> str:
-        return "img_path" if "img_path" in self.fields else self.fields[0]
+# The offsets of a smaller file are found again at each start, and each of its records has a CRC of its own.
+WORTH_CACHING = 1 << 20
+# In a larger file the records of about so many bytes share one. A CRC for each would double the time of the scan.
+_GROUP_BYTES = 2048
 
 
 @dataclass(frozen=True)
-class RecordFile:
-    """Record i is the bytes ``starts[i]`` to ``starts[i] + lengths[i]`` of ``readable``."""
+class Offsets:
+    """Record i is the bytes ``starts[i]`` to ``starts[i] + lengths[i]``."""
 
-    path: str
-    readable: str
     starts: NDArray[Any]
     lengths: NDArray[Any]
-    # Each record's CRC, which shows whether it is still where it was.
+    # The CRC of each run of `group` records, which shows whether they are still where they were.
     crcs: NDArray[np.uint32]
+    group: int
+    # Of all the records. Checkpoints know the file by it.
     checksum: int
     # None where each record is a JSON list of its fields.
     dialect: Dialect | None
 
-    def span(self, number: int) -> tuple[int, int]:
-        start = self.starts.item(number)
-        return start, start + self.lengths.item(number)
+    def dumps(self) -> bytes:
+        about = json.dumps([self.checksum, self.dialect and astuple(self.dialect), self.group])
+        file = io.BytesIO()
+        np.savez(file, starts=self.starts, lengths=self.lengths, marks=self.crcs, about=about)
+        return file.getvalue()
+
+
+def load_offsets(path: str) -> Offsets:
+    """Read ``text-scan-v2``, or ``text-scan-v1``, in which each record has its own CRC."""
+    with np.load(path) as stored:
+        checksum, layout, *group = json.loads(str(stored["about"]))
+        dialect = None if layout is None else Dialect(layout[0], layout[1], tuple(layout[2]), *layout[3:])
+        return Offsets(
+            stored["starts"], stored["lengths"], stored["marks"], group[0] if group else 1, checksum, dialect
+        )
+
+
+def compact(numbers: NDArray[Any]) -> NDArray[Any]:
+    return numbers.astype(np.min_scalar_type(int(numbers.max(initial=0))), copy=False)
+
+
+def _crcs(readable: str, starts: NDArray[Any], lengths: NDArray[Any], group: int) -> NDArray[np.uint32]:
+    lasts = np.minimum(np.arange(group - 1, len(starts) + group - 1, group), len(starts) - 1)
+    stops = starts[lasts].astype(np.int64) + lengths[lasts].astype(np.int64)
+    crcs = []
+    with open(readable, "rb", buffering=1 << 18) as file:
+        for start, stop in zip(starts[::group].tolist(), stops.tolist(), strict=True):
+            file.seek(start)
+            crcs.append(zlib.crc32(file.read(stop - start)))
+    return np.array(crcs, np.uint32)
+
+
+def offsets_in(
+    readable: str, starts: NDArray[Any], lengths: NDArray[Any], checksum: int, dialect: Dialect | None
+) -> Offsets:
+    size = int(starts.max(initial=0))
+    group = max(1, _GROUP_BYTES * len(starts) // size) if size >= WORTH_CACHING else 1
+    return Offsets(compact(starts), compact(lengths), _crcs(readable, starts, lengths, group), group, checksum, dialect)
+
+
+@dataclass(frozen=True)
+class RecordFile:
+    text: TextFile
+    offsets: Offsets
+
+    def __len__(self) -> int:
+        return len(self.offsets.starts)
+
+    def span(self, number: int) -> tuple[str, int, int]:
+        """Return the bytes to read for a record: those of its group."""
+        offsets = self.offsets
+        first = number - number % offsets.group
+        last = min(first + offsets.group, len(self)) - 1
+        return self.text.readable, offsets.starts.item(first), offsets.starts.item(last) + offsets.lengths.item(last)
 
     def values(self, number: int, data: bytes) -> list[Any]:
-        if zlib.crc32(data) != self.crcs.item(number):
-            raise DataError(f"{self.path} has changed since it was opened; build the IndexFile again")
-        return cast(list[Any], json.loads(data) if self.dialect is None else self.dialect.values(data.decode()))
+        """``data`` is the bytes of ``span(number)``."""
+        offsets = self.offsets
+        if zlib.crc32(data) != offsets.crcs.item(number // offsets.group):
+            raise file_changed(self.text.path)
+        start = offsets.starts.item(number) - offsets.starts.item(number - number % offsets.group)
+        text = data[start : start + offsets.lengths.item(number)].decode()
+        return cast(list[Any], json.loads(text) if offsets.dialect is None else offsets.dialect.values(text))
 
-    def column(self, field: int) -> list[Any]:
-        """One field of every record, from one pass over the file."""
-        found: list[Any] = []
-        for first in range(0, len(self.starts), _ROWS_AT_ONCE):
-            starts, lengths = (array[first : first + _ROWS_AT_ONCE].tolist() for array in (self.starts, self.lengths))
-            block = files.read(self.readable, starts[0], starts[-1] + lengths[-1])
-            lines = [
-                block[start - starts[0] : start - starts[0] + size] for start, size in zip(starts, lengths, strict=True)
-            ]
-            is_intact = list(map(zlib.crc32, lines)) == self.crcs[first : first + _ROWS_AT_ONCE].tolist()
-            cells = self.dialect.column(list(map(bytes.decode, lines)), field) if is_intact and self.dialect else None
-            found += cells or [self.values(number, line)[field] for number, line in enumerate(lines, first)]
-        return found
-
-
-def compact(values: "array[int]") -> NDArray[Any]:
-    numbers = np.frombuffer(values, values.typecode)
-    return numbers.astype(np.min_scalar_type(int(numbers.max(initial=0))))
+    def check_unchanged(self) -> None:
+        offsets = self.offsets
+        if not np.array_equal(_crcs(self.text.readable, offsets.starts, offsets.lengths, offsets.group), offsets.crcs):
+            raise file_changed(self.text.path)

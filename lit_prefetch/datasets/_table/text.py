@@ -1,41 +1,70 @@
-"""Text files as people save them, offered as UTF-8 with line feeds so that byte offsets work."""
+"""Text files, offered as UTF-8 with line feeds so that byte offsets work."""
 
 import codecs
-import io
+import json
+import os
 import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import IO
 
 from lit_prefetch._core.errors import DataError
-from lit_prefetch._storage import disk_cache, files
+from lit_prefetch._storage import files
 from lit_prefetch._storage.store import Store
 
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+MAX_LINE = "64MiB"
+_BLOCK = 1 << 20
+# What a BOM says counts for more than `encoding=`, which may be meant for other files of a nested index.
+_STATED_BY_BOM = ("utf-8-sig", "utf-16", "utf-32")
 
 
-def wrong_encoding(path: str, line: int, encoding: str) -> DataError:
+@dataclass(frozen=True)
+class TextFile:
+    # The user's file, for messages.
+    path: str
+    # A local file with its text as UTF-8, and where the text starts there.
+    readable: str
+    start: int
+    max_line: int
+
+    def too_long(self, number: int) -> DataError:
+        return _too_long(self.path, number, self.max_line)
+
+    def decoded(self, data: bytes, number: int) -> str:
+        """``data`` starts in the line with this number."""
+        try:
+            return data.decode()
+        except UnicodeDecodeError as error:
+            raise _wrong_encoding(self.path, self.readable, number + data.count(b"\n", 0, error.start)) from None
+
+    def line_at(self, file: IO[bytes], number: int) -> bytes:
+        line = file.readline(self.max_line + 1)
+        if len(line) > self.max_line:
+            raise self.too_long(number)
+        return line
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Yield each line that is not blank, stripped, with its number."""
+        with open(self.readable, "rb") as file:
+            number = 1
+            while data := self.line_at(file, number):
+                line = self.decoded(data, number).lstrip("\ufeff").strip()
+                if line:
+                    yield number, line
+                number += 1
+
+
+def _too_long(path: str, number: int, limit: int) -> DataError:
+    return DataError(f"{path}, line {number}: a line is past the limit of {limit:,} bytes; raise max_line")
+
+
+def _wrong_encoding(path: str, local: str, number: int, encoding: str = "utf-8") -> DataError:
+    if files.read(local, 0, 2) == b"\x1f\x8b":
+        return DataError(f"{path} is compressed with gzip, or stored with Content-Encoding: gzip; store it unpacked")
     return DataError(
-        f"{path}, line {line}: not valid {encoding.upper()}; pass the file's encoding, such as "
+        f"{path}, line {number}: not valid {encoding.upper()}; pass the file's encoding, such as "
         "encoding='cp1252', or save it as UTF-8"
     )
-
-
-def _encoding_of(head: bytes, given: str | None) -> str:
-    for bom, name in _BOMS.items():
-        if head.startswith(bom):
-            return name
-    if given is not None:
-        return codecs.lookup(given).name.removesuffix("-sig")
-    even = head[::2].count(0)
-    odd = head[1::2].count(0)
-    if max(even, odd) > len(head) // 8:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
 
 
 def _local_copy(store: Store, path: str) -> str:
@@ -45,40 +74,45 @@ def _local_copy(store: Store, path: str) -> str:
 
     def download(target: IO[bytes]) -> None:
         with store.open(path) as source:
-            shutil.copyfileobj(source, target)
+            shutil.copyfileobj(source, target, _BLOCK)
 
-    return disk_cache.derived(path, store.stamp(path), "copy-v1", download)
+    return store.derived(path, "copy-v1", download, lambda copy: os.path.getsize(copy) == store.version(path).size)
 
 
-def as_utf8(store: Store, path: str, encoding: str | None = None) -> tuple[str, int]:
-    """A local file with the text of ``path``, and where the text starts. Most files serve as they are."""
+def _transcode(path: str, local: str, encoding: str, max_line: int, target: IO[bytes]) -> None:
+    # A byte that is not valid becomes a lone surrogate, which cannot be written. So the error has its line.
+    errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
+    number = 1
+    length = 0
+    with open(local, encoding="utf-8-sig" if encoding == "utf-8" else encoding, errors=errors) as source:
+        try:
+            while text := source.read(_BLOCK):
+                target.write(text.encode())
+                number += text.count("\n")
+                length = len(text) - text.rfind("\n") - 1 if "\n" in text else length + len(text)
+                if length > max_line:
+                    raise _too_long(path, number, max_line)
+        except UnicodeEncodeError as error:
+            raise _wrong_encoding(path, local, number + error.object.count("\n", 0, error.start), encoding) from None
+        except UnicodeError:
+            raise _wrong_encoding(path, local, number, encoding) from None
+
+
+def open_text(store: Store, path: str, encoding: str | None, max_line: int) -> TextFile:
+    """Most files serve as they are. Any other is converted once, into the cache folder."""
     local = _local_copy(store, path)
     head = files.read(local, 0, 1 << 16)
-    name = _encoding_of(head, encoding)
-    if name == "utf-8" and (b"\n" in head or b"\r" not in head):
-        return local, len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0
-
-    def transcode(target: IO[bytes]) -> None:
-        with io.TextIOWrapper(open(local, "rb"), "utf-8-sig" if name == "utf-8" else name) as source:
-            try:
-                shutil.copyfileobj(source, codecs.getwriter("utf-8")(target))
-            except UnicodeError:
-                text = files.read(local).decode(name, "replace")
-                raise wrong_encoding(path, text.count("\n", 0, text.find("\ufffd")) + 1, name) from None
-
-    return disk_cache.derived(path, store.stamp(path), f"text-v1-{name}", transcode), 0
+    name: str = json.detect_encoding(head)  # One of Unicode's, by the BOM.
+    if encoding is not None and name not in _STATED_BY_BOM:
+        name = codecs.lookup(encoding).name
+    name = name.removesuffix("-sig")
+    has_line_feeds = b"\n" in head or b"\r" not in head
+    if name == "utf-8" and has_line_feeds:
+        return TextFile(path, local, len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0, max_line)
+    readable = store.derived(path, f"text-v1-{name}", lambda target: _transcode(path, local, name, max_line, target))
+    return TextFile(path, readable, 0, max_line)
 
 
-def read_text(store: Store, path: str, encoding: str | None = None) -> str:
-    readable, start = as_utf8(store, path, encoding)
-    data = files.read(readable, start)
-    try:
-        return data.decode()
-    except UnicodeDecodeError as error:
-        raise wrong_encoding(path, data.count(b"\n", 0, error.start) + 1, "utf-8") from None
-
-
-def listed_names(store: Store, path: str, encoding: str | None = None) -> list[tuple[str, str]]:
+def listed_names(text: TextFile) -> list[tuple[str, str]]:
     """The names in a file with one a line, each with its place for messages."""
-    lines = (line.strip() for line in read_text(store, path, encoding).split("\n"))
-    return [(name, f"{path}, line {number}") for number, name in enumerate(lines, 1) if name]
+    return [(name, f"{text.path}, line {number}") for number, name in text.lines()]

@@ -1,7 +1,6 @@
 """One TFRecord file: its framing, its compression and its index of offsets."""
 
 import itertools
-import os
 import struct
 from array import array
 from collections.abc import Callable
@@ -17,9 +16,12 @@ from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import disk_cache, files
 from lit_prefetch._storage.store import Store
 from lit_prefetch.datasets._inflating import inflated
+from lit_prefetch.datasets._reading import read_many
+from lit_prefetch.datasets._shards import index_path
 
 _HEADER = 12
 _FOOTER = 4
+_PROBES = 8
 _INDEX_MAGIC = b"LPIX\x01\0\0\0"
 # Protobuf's own limit on a message.
 _LONGEST_RECORD = (1 << 31) - 1
@@ -61,16 +63,14 @@ def read_dali_index(text: bytes) -> NDArray[np.int64] | None:
 class Shard:
     """Record i lies between ``edges[i]`` and ``edges[i + 1]`` of the plain, or inflated, file."""
 
-    version = ""  # For shards that were pickled without one.
-
     def __init__(self, store: Store, path: str, max_inflated: int) -> None:
         self._store = store
         self.path = path
         self.plain = path
-        self.version = str(store.stamp(path))
-        if _is_compressed(store.read(path, 0, min(_HEADER, store.stamp(path)[0]))):
+        self.version = store.version(path)
+        if _is_compressed(store.read(path, 0, min(_HEADER, self.version.size))):
             self.plain = inflated(store, path, max_inflated)
-        self._size = store.stamp(self.plain)[0]
+        self._size = store.version(self.plain).size
         edges = self._from_dali_index() if self._size else np.zeros(1, np.int64)
         self.edges = self._from_cache() if edges is None else edges
 
@@ -83,7 +83,7 @@ class Shard:
     def write_index(self) -> str:
         """Write the index beside the file, in DALI's format."""
         lines = (f"{start} {stop - start}\n" for start, stop in itertools.pairwise(self.edges.tolist()))
-        path = f"{self.path}.idx"
+        path = index_path(self.path, ".idx")
         self._store.write(path, "".join(lines).encode())
         return path
 
@@ -109,35 +109,37 @@ class Shard:
         return self._store.read(self.plain, self._size - _FOOTER, self._size) if self._size else b""
 
     def _from_dali_index(self) -> NDArray[np.int64] | None:
-        names = (f"{self.path}.idx", f"{os.path.splitext(self.path)[0]}.idx")
-        for path in () if "?" in self.path and files.is_url(self.path) else dict.fromkeys(names):
-            edges = read_dali_index(self._store.read(path)) if self._store.find(path) else None
-            if edges is not None and edges[-1] == self._size:
-                probes = np.unique(np.linspace(0, len(edges) - 2, 8).astype(int))
-                spans = zip(edges[probes].tolist(), edges[probes + 1].tolist(), strict=True)
-                if all(
-                    _length(self._store.read(self.plain, start, start + _HEADER)) == stop - start - _HEADER - _FOOTER
-                    for start, stop in spans
-                ):
-                    return edges
+        for path in dict.fromkeys(files.companion(self.path, ".idx", replace=replace) for replace in (False, True)):
+            text = self._store.read_optional(path)
+            edges = None if text is None else read_dali_index(text)
+            if edges is not None and edges[-1] == self._size and self._seems_to_fit(edges):
+                return edges
         return None
+
+    def _seems_to_fit(self, edges: NDArray[np.int64]) -> bool:
+        """Compare the lengths of some records. Each read checks its own."""
+        probes = np.unique(np.linspace(0, len(edges) - 2, _PROBES).astype(int))
+        headers = read_many(self._store, [(self.plain, start, start + _HEADER) for start in edges[probes].tolist()])
+        lengths: list[int] = (np.diff(edges)[probes] - _HEADER - _FOOTER).tolist()
+        return list(map(_length, headers)) == lengths
 
     def _from_cache(self) -> NDArray[np.int64]:
         def write(file: IO[bytes]) -> None:
             body = self._scan().astype("<i8").tobytes()
             file.write(_INDEX_MAGIC + body + _masked_crc(body))
 
+        def read(cached: str) -> NDArray[np.int64] | None:
+            data = files.read(cached)
+            body = data[len(_INDEX_MAGIC) : -_FOOTER]
+            if not data.startswith(_INDEX_MAGIC) or not body or _masked_crc(body) != data[-_FOOTER:]:
+                return None
+            edges = np.frombuffer(body, "<i8").astype(np.int64)
+            return edges if edges[-1] == self._size else None
+
+        edges = None
         with suppress(disk_cache.Unavailable):  # With no cache to write to, the file is scanned each time.
-            for attempt in range(2):
-                data = files.read(
-                    disk_cache.derived(
-                        self.path, self._store.stamp(self.path), "tfrecord-index-v1", write, rebuild=attempt > 0
-                    )
-                )
-                body = data[len(_INDEX_MAGIC) : -_FOOTER]
-                if data.startswith(_INDEX_MAGIC) and body and _masked_crc(body) == data[-_FOOTER:]:
-                    return np.frombuffer(body, "<i8").astype(np.int64)
-        return self._scan()
+            edges = read(self._store.derived(self.path, "tfrecord-index-v1", write, lambda old: read(old) is not None))
+        return self._scan() if edges is None else edges
 
     def _scan(self) -> NDArray[np.int64]:
         edges = array("q", [0])

@@ -1,0 +1,2 @@
+_target_: lit_prefetch.samplers.RowGroups
+groups_at_once: 4

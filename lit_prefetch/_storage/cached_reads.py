@@ -1,0 +1,147 @@
+"""``disk_cache=``: serve remote reads from local disk, and never those of a file that has changed.
+
+A shard, and a file in a listing that gives versions, has its version in the keys of its entries. Any other file, such
+as an image that a table names, has it inside its entry. Each later dataset asks the store once whether it still holds.
+"""
+
+import asyncio
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+from lit_prefetch._core.keys import digest
+from lit_prefetch._storage.connections import on_thread
+from lit_prefetch._storage.known_files import KnownFiles
+from lit_prefetch._storage.read_ahead import Span
+from lit_prefetch._storage.read_cache import Key, ReadCache
+from lit_prefetch._storage.remote import Remote
+from lit_prefetch._storage.retrying import StorageError
+from lit_prefetch._storage.versions import FileVersion
+
+# The group of the entries that hold their version, and its length there.
+_FILES = "files"
+_VERSION_BYTES = 16
+
+
+def _hash(*parts: object, size: int = 8) -> str:
+    return digest(os.fsencode(repr(parts)), size=size)
+
+
+async def read_together(remote: Remote, spans: Sequence[Span], version: FileVersion | None) -> dict[Span, bytes]:
+    """Read neighbouring spans of one file in one request."""
+    path, first, _ = spans[0]
+    _, _, last = spans[-1]
+    block = (await remote.read(path, first, last, version)).data
+    found = {}
+    for span in spans:
+        _, start, stop = span
+        found[span] = block[start - first : None if stop is None else stop - first]
+    return found
+
+
+class CachedReads:
+    def __init__(self, remote: Remote, known: KnownFiles, budget: int, dataset: str) -> None:
+        self._remote = remote
+        self._known = known
+        self._cache = ReadCache(budget, dataset, self._is_current)
+        self._shard_groups: set[str] = set()
+
+    def _shard_group(self, path: str) -> str:
+        return _hash(self._remote.name(path), *self._known.versions[path])
+
+    def _is_current(self, group: str) -> bool:
+        if len(self._shard_groups) != len(self._known.versions):
+            self._shard_groups = set(map(self._shard_group, tuple(self._known.versions)))
+        return group in self._shard_groups or group.partition("-")[0] in (_FILES, _hash(self._known.listings_key()))
+
+    def _key(self, span: Span) -> Key:
+        path, start, stop = span
+        name = _hash(self._remote.name(path), start, stop, size=16)
+        if path in self._known.versions:
+            return Key(self._shard_group(path), name)
+        prefix = _hash(self._known.listings_key()) if self._known.is_listed(path) else _FILES
+        return Key(f"{prefix}-{name[:2]}", name)
+
+    def _released_key(self, span: Span) -> Key | None:
+        """Return the key that an earlier release gave the entry, unless another URL could have had it too."""
+        path, _, _ = span
+        if self._remote.name(path) != path:
+            return None
+        version = self._known.versions.get(path)
+        name = _hash(span, self._known.listings_key() if version is None else tuple(version), size=16)
+        return Key(name[:2], name[2:])
+
+    def _released_entry(self, span: Span) -> bytes | None:
+        key = self._released_key(span)
+        return None if key is None else self._cache.get(key)
+
+    def _has_version_in_key(self, path: str) -> bool:
+        return path in self._known.versions or self._known.is_listed(path)
+
+    async def fetch(self, spans: Sequence[Span]) -> dict[Span, bytes]:
+        """Read neighbouring spans of one file: from the cache, and the rest in one request."""
+        path, _, _ = spans[0]
+        if not self._has_version_in_key(path):
+            return {span: await self._read_file(span) for span in spans}
+        found = await on_thread(lambda: self._entries(spans))
+        missing = [span for span in spans if span not in found]
+        if missing:
+            fetched = await read_together(self._remote, missing, self._known.versions.get(path))
+            await on_thread(lambda: self._put(fetched))
+            found.update(fetched)
+        return found
+
+    def _put(self, fetched: dict[Span, bytes]) -> None:
+        for span, data in fetched.items():
+            self._cache.put(self._key(span), data)
+
+    def _entries(self, spans: Sequence[Span]) -> dict[Span, bytes]:
+        found = {span: self._cache.get(self._key(span)) or self._released_entry(span) for span in spans}
+        return {span: data for span, data in found.items() if data is not None}
+
+    async def _read_file(self, span: Span) -> bytes:
+        data = await self._unchanged_entry(span)
+        if data is not None:
+            return data
+        answer, version = await self._remote.read_with_version(*span)
+        # In place of an image, a server may send a page that says to sign in.
+        if version is not None and not answer.is_web_page:
+            await on_thread(lambda: self._cache.put(self._key(span), _hash(*version).encode() + answer.data))
+        return answer.data
+
+    async def _unchanged_entry(self, span: Span) -> bytes | None:
+        path, _, _ = span
+        key = self._key(span)
+        checked_at, entry = await on_thread(lambda: (self._cache.checked_at(key), self._cache.get(key)))
+        if entry is None:
+            return await self._migrated_entry(span)
+        if checked_at < self._known.opened_ns:
+            version = await self._remote.version(path)
+            if version is None or entry[:_VERSION_BYTES] != _hash(*version).encode():
+                await on_thread(lambda: self._cache.remove(key))
+                return None
+            await on_thread(lambda: self._cache.confirm(key))
+        return entry[_VERSION_BYTES:]
+
+    async def _migrated_entry(self, span: Span) -> bytes | None:
+        """An earlier release stored no version. Its entry holds if the table is unchanged, and so is the size."""
+        path, _, _ = span
+        key = self._released_key(span)
+        data = None if key is None else await on_thread(lambda: self._cache.get(key))
+        if key is None or data is None:
+            return None
+        version = await self._remote.version(path)
+        await on_thread(lambda: self._cache.remove(key))
+        if version is None or version.size != len(data):
+            return None
+        await on_thread(lambda: self._cache.put(self._key(span), _hash(*version).encode() + data))
+        return data
+
+    async def check(self, spans: Sequence[Span]) -> None:
+        """Ask now whether these entries still hold. A failure is left to the read that needs the file."""
+
+        async def check_one(span: Span) -> None:
+            with suppress(StorageError):
+                await self._unchanged_entry(span)
+
+        await asyncio.gather(*(check_one(span) for span in spans if not self._has_version_in_key(span[0])))

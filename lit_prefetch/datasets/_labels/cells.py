@@ -1,0 +1,71 @@
+"""A column of labels, held as its different cells and a number for each row."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lit_prefetch._adapters.pyarrow import Array, arrow, distinct
+
+
+class Several:
+    """Stands for every cell that holds a list or an object."""
+
+
+def column_names(given: str | Sequence[str] | None) -> list[str]:
+    """Return an argument that names no column, one or several as a list."""
+    if given is None:
+        return []
+    return [given] if isinstance(given, str) else list(given)
+
+
+def _is_flat(column: Array) -> bool:
+    types = arrow().types
+    kind = column.type
+    return bool(types.is_integer(kind) or types.is_string(kind) or types.is_large_string(kind))
+
+
+class Cells:
+    def __init__(self) -> None:
+        # In the order of their first rows.
+        self._codes_by_cell: dict[Any, int] = {}
+        self._parts = [np.zeros(0, np.int32)]
+
+    @property
+    def distinct(self) -> list[Any]:
+        return list(self._codes_by_cell)
+
+    def add(self, column: Array) -> None:
+        """``column`` is a pyarrow array or a list."""
+        if not len(column):
+            return
+        if isinstance(column, list):
+            self._parts.append(self._codes(column))
+        elif _is_flat(column):
+            cells, codes = distinct(column)
+            self._parts.append(self._codes(cells)[codes])
+        else:
+            self._parts.append(self._codes(column.to_pylist()))
+
+    def _codes(self, cells: list[Any]) -> NDArray[np.int32]:
+        known = self._codes_by_cell
+        try:
+            new = dict.fromkeys(cells)
+        except TypeError:
+            cells = [cell if isinstance(cell, Hashable) and not isinstance(cell, tuple) else Several for cell in cells]
+            new = dict.fromkeys(cells)
+        for cell in new:
+            known.setdefault(cell, len(known))
+        return np.fromiter(map(known.__getitem__, cells), np.int32, len(cells))
+
+    def first_row(self, code: int) -> int:
+        """Return the first row whose cell is ``distinct[code]``."""
+        return int(np.argmax(np.concatenate(self._parts) == code))
+
+    def counts(self) -> NDArray[np.int64]:
+        return np.bincount(np.concatenate(self._parts), minlength=len(self._codes_by_cell))
+
+    def for_rows(self, values: NDArray[Any]) -> NDArray[Any]:
+        """From a value for each distinct cell to one for each row."""
+        return values[np.concatenate(self._parts)]

@@ -1,0 +1,97 @@
+"""``ShardSet``: the tar, TFRecord or Parquet files of a dataset, with their records numbered from file to file."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+
+from lit_prefetch._core.daemon_threads import in_parallel
+from lit_prefetch._core.errors import DataError, check_int
+from lit_prefetch._storage.files import companion, is_url
+from lit_prefetch._storage.store import Store
+from lit_prefetch._storage.versions import FileVersion
+from lit_prefetch.datasets._base import Parts
+from lit_prefetch.datasets._patterns import Files, Format, shard_paths
+from lit_prefetch.datasets.records import Place
+
+MAX_SHARDS = 1_000_000
+MAX_SAMPLE = "512MiB"
+MAX_INFLATED = "16GiB"
+_MOST_NAMED = 5
+
+
+class Shard(Protocol):
+    path: str
+    version: FileVersion
+
+    def __len__(self) -> int: ...
+
+    def where(self, number: int) -> str: ...
+
+
+S = TypeVar("S", bound=Shard)
+
+
+def too_large(where: str, size: int, limit: int, option: str = "max_sample") -> DataError:
+    return DataError(f"{where} has {size:,} bytes, past the limit of {limit:,}; raise {option}")
+
+
+def index_path(shard: str, suffix: str) -> str:
+    path = companion(shard, suffix)
+    if path is None:
+        raise DataError(f"no index can be written beside {shard}, as its URL has a query; give the bucket's own URL")
+    return path
+
+
+def _some(paths: list[str]) -> str:
+    more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
+    return ", ".join(paths[:_MOST_NAMED]) + more
+
+
+class ShardSet(Generic[S]):
+    def __init__(
+        self, store: Store, files: Files, kind: Format, max_shards: int, open_shard: Callable[[str], S]
+    ) -> None:
+        self.store = store
+        self.files = shard_paths(store, files, kind, check_int("max_shards", max_shards))
+        self.all = in_parallel(open_shard, self.files, "Indexing")
+        self.records_per_file = np.array(list(map(len, self.all)), np.int64)
+        self._parts = Parts(self.records_per_file)
+        self._warn_of_empty()
+        self._warn_of_repeated()
+
+    def _warn_of_empty(self) -> None:
+        empty = [shard.path for shard in self.all if not len(shard)]
+        if empty:
+            warnings.warn(f"there is no sample in {_some(empty)}; copy it again, or leave it out", stacklevel=4)
+
+    def _warn_of_repeated(self) -> None:
+        names = [self.store.name(path) if is_url(path) else os.path.realpath(path) for path in self.files]
+        counts = Counter(names)
+        repeated = [path for path, name in zip(self.files, names, strict=True) if counts[name] > 1]
+        if repeated:
+            warnings.warn(
+                f"{_some(list(dict.fromkeys(repeated)))} is given more than once, so its samples are repeated",
+                stacklevel=4,
+            )
+
+    def __len__(self) -> int:
+        return self._parts.total
+
+    def locate(self, indices: Iterable[int]) -> list[tuple[S, int]]:
+        """Return each index as its shard, and the record's number there."""
+        return [(self.all[part], number) for part, number in self._parts.locate(indices)]
+
+    def where(self, index: int) -> str:
+        ((shard, number),) = self.locate([index])
+        return shard.where(number)
+
+    def places(self, indices: Iterable[int], image: str | None) -> list[Place]:
+        """``image`` says which of a record's images is read."""
+        return [
+            (shard.path, f"{shard.version.size} {shard.version.tag} {number} {image!r}")
+            for shard, number in self.locate(indices)
+        ]

@@ -1,0 +1,97 @@
+"""The file names and label cells of an ``ImageTable``, kept in little memory as its rows are read."""
+
+import bisect
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from lit_prefetch._adapters.pyarrow import Array, are_texts, arrow, joined, to_mask
+from lit_prefetch._core.errors import DataError
+from lit_prefetch._storage.files import FILE_NAME_CODEC
+from lit_prefetch.datasets._images.path_records import Names
+from lit_prefetch.datasets._labels.cells import Cells
+from lit_prefetch.datasets._table.columns import Part
+
+_ROUNDED_ID = re.compile(r"\d[.,]\d+E\+\d+")
+_TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|summe|gesamt|count|average|mean):?", re.IGNORECASE)
+
+
+class ImageRows:
+    def __init__(self, path: str, suffix: str, labels: Sequence[str]) -> None:
+        self._path = path
+        self._suffix = suffix
+        self.labels = {name: Cells() for name in labels}
+        self._data = bytearray()
+        self._ends = [np.zeros(1, np.int64)]
+        # For each part: its first row, and what names its rows in messages.
+        self._firsts = [0]
+        self._places: list[tuple[str, Sequence[int]]] = []
+        self._last_name: object = None
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def where(self, row: int) -> str:
+        part = bisect.bisect_right(self._firsts, row) - 1
+        place, numbers = self._places[part]
+        return f"{place}{numbers[row - self._firsts[part]]}"
+
+    def add(self, part: Part) -> None:
+        first = len(self)
+        self._firsts.append(first + len(part.numbers))
+        self._places.append((part.place, part.numbers))
+        if not part.numbers:
+            return
+        cells = part.columns[self._path]
+        self._last_name = cells[-1] if isinstance(cells, list) else cells[-1].as_py()
+        names = self._plain_names(cells)
+        if names is None:
+            cells = cells if isinstance(cells, list) else cells.to_pylist()
+            names = Names.of([self._name(cell, row) for row, cell in enumerate(cells, first)])
+        self._ends.append(names.edges[1:] + len(self._data))
+        self._data += names.data
+        for name, column in self.labels.items():
+            column.add(part.columns[name])
+
+    def names(self) -> Names:
+        """Call once, after the last part."""
+        if not len(self):
+            raise DataError("the table has no rows")
+        if _TOTAL.fullmatch(str(self._last_name).strip()):
+            raise DataError(
+                f"{self.where(len(self) - 1)}: {self._path!r} is {self._last_name!r}, so this is a total row; "
+                "remove it, or write the file's name with its ending"
+            )
+        edges = np.concatenate(self._ends)
+        self._ends.clear()
+        return Names(self._data, edges)
+
+    def _name(self, cell: object, row: int) -> str:
+        if isinstance(cell, float) and cell.is_integer():
+            cell = int(cell)
+        name = "" if cell is None else str(cell).strip()
+        if not name:
+            raise DataError(f"{self.where(row)}: {self._path!r} is empty; fill it in, or remove the row")
+        if "E+" in name and _ROUNDED_ID.fullmatch(name):
+            raise DataError(
+                f"{self.where(row)}: {self._path!r} is {name}, an id that a spreadsheet has rounded; save it as text"
+            )
+        return name if name.lower().endswith(self._suffix.lower()) else name + self._suffix
+
+    def _plain_names(self, cells: Array) -> Names | None:
+        """Return what ``_name`` would for all the cells at once, or ``None`` if any needs a closer look."""
+        if not are_texts(cells) or FILE_NAME_CODEC[0] != "utf-8":
+            return None
+        compute = arrow("compute")
+        cells = compute.utf8_trim_whitespace(cells)
+        data, ends = joined(cells)
+        if not np.diff(ends, prepend=0).all() or b"E+" in data.tobytes():
+            return None
+        if self._suffix:
+            has_suffix = compute.ends_with(compute.utf8_lower(cells), self._suffix.lower())
+            if not to_mask(has_suffix).all():
+                end = len(data)  # Beyond the end of every name.
+                longer = compute.binary_replace_slice(cells, end, end, self._suffix)
+                data, ends = joined(compute.if_else(has_suffix, cells, longer))
+        return Names(data.tobytes(), np.append(0, ends))
