@@ -77,9 +77,14 @@ async def http_read(system: Any, url: str, start: int, stop: int | None, headers
         is_too_long = stop is not None and (response.content_length or 0) > stop
         if response.status != 206 and (start or is_too_long):
             raise IgnoresRange("answers with a web page" if is_web_page else "ignores Range requests")
-        data = await response.read()
-        length, size = _length_and_size(None if _is_encoded(response) else response.headers.get("Content-Range"))
-        return Answer(data, length, size, _http_version(response), is_web_page)
+        if response.status != 206 or not _is_encoded(response) or not _range_header(start, stop):
+            length, size = _length_and_size(response.headers.get("Content-Range"))
+            return Answer(await response.read(), length, size, _http_version(response), is_web_page)
+    # The file is stored compressed, and the range is of that form. It can be read only whole.
+    whole = None if start else await http_read(system, url, 0, None, headers)
+    if whole is None or len(whole.data) > (stop or 0):
+        raise IgnoresRange(f"sends it with Content-Encoding: {response.headers['Content-Encoding']}")
+    return whole
 
 
 async def http_info(system: Any, url: str, headers: Mapping[str, str]) -> dict[str, Any]:
@@ -92,7 +97,7 @@ async def http_info(system: Any, url: str, headers: Mapping[str, str]) -> dict[s
             return _http_file(response, response.content_length)
     async with await _http_request(system, "GET", url, {**headers, **_range_header(0, 1)}) as response:
         if response.status == 416:
-            return {**_http_file(response, 0), "type": "file"}
+            return {**_http_file(response, 0), "type": "file"}  # It is empty.
         response.raise_for_status()
         if response.status != 206:
             return _http_file(response, response.content_length)

@@ -108,10 +108,11 @@ def _divided(train: Any, for_val: Callable[[], Any], fraction: float) -> tuple[A
     if not train.classes:  # Unlabelled, so all of it is there to be predicted.
         return train, for_val()
     held = _held_out(train.targets, fraction)
-    if not held.any():
+    trained = ~held & (train.targets != UNLABELLED)
+    if trained.all():
         return train, None
     rows: Any = np.arange(len(train))
-    return Subset(train, rows[~held]), Subset(for_val(), rows[held])
+    return Subset(train, rows[trained]), Subset(for_val(), rows[held]) if held.any() else None
 
 
 def _folders(

@@ -58,6 +58,8 @@ class ConvNet(LightningModule):
         least, most = torch.stack(labels.aminmax()).tolist()
         if least == most == -1:
             raise ValueError("the data has no labels (each is -1); give class folders or a label, or use mode=predict")
+        if least == -1:
+            raise ValueError("some samples are unlabelled (-1), and this model needs a label for each; remove them")
         if least < 0 or most >= self.num_classes:
             raise ValueError(
                 f"label {least if least < 0 else most} is outside the range of model.num_classes={self.num_classes}; "

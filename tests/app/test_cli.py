@@ -70,11 +70,22 @@ def test_every_data_option_trains_and_validates(cli, folder, data):
 
 
 @pytest.mark.parametrize("sampler", options_of("sampler"))
-def test_every_sampler_option_trains(cli, sampler):
+def test_every_sampler_option_trains(cli, folder, sampler):
     mixed = ["data=index_file", *TINY, "+data.sources={a:index.txt,b:index.txt}", "+sampler.weights={a:3,b:1}"]
     mixed.append("+sampler.samplers.a._target_=torch.utils.data.RandomSampler")
-    output, status = cli(f"sampler={sampler}", *(mixed if sampler == "mixture" else FOLDER))
+    data = mixed if sampler == "mixture" else FOLDER
+    if sampler == "row_groups":
+        data = ["data=parquet", f"data.train_files={write_parquet(folder)}", *TINY]
+    output, status = cli(f"sampler={sampler}", *data)
     assert status is None and "train_loss" in output
+
+
+def test_a_table_with_unlabelled_rows_trains_on_the_others_and_takes_limits(cli, folder):
+    frame(folder).assign(animal=[0, 1, -1] * 4).to_csv("photos/labels.csv")
+    table = ["data=table", "data.table=photos/labels.csv", "data.path=file", "data.label=animal", *TINY]
+    output, status = cli(*table)
+    assert status is None and "val_top1" in output
+    assert "raise max_line" in str(cli(*table, "+data.max_line=10")[1])
 
 
 @pytest.mark.parametrize("group", ["trainer", "model"])

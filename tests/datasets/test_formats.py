@@ -1,10 +1,8 @@
 """Tars, Parquet and tables give the batches that the folder gives."""
 
-import io
 import os
 import pickle
 import subprocess
-import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -23,7 +21,7 @@ from lit_prefetch.datasets import (
 from lit_prefetch.datasets._parquet import shard as parquet
 from lit_prefetch.datasets._tar import shard as tar_shard
 from lit_prefetch.images import RandomResizedCrop
-from tests.datasets.formats import frame, labelled, write_gnu_tar, write_parquet, write_tars
+from tests.datasets.formats import frame, labelled, tar_of, write_gnu_tar, write_parquet, write_tars
 from tests.helpers import plain
 
 
@@ -92,15 +90,6 @@ def test_tar_records_are_webdatasets(folder):
     assert [{k: v for k, v in s.items() if k != "__local_path__"} for s in theirs] == list(ours)
     assert ours.records_per_file.tolist() == [5, 5, 2]
     assert [TarImages("shards", label=label)[7][1] for label in ("txt", "name", None)] == ["é 7", "dog", -1]
-
-
-def tar_of(members, name="one.tar"):
-    with tarfile.open(name, "w") as archive:
-        for member, data in members:
-            info = tarfile.TarInfo(member)
-            info.size = len(data)
-            archive.addfile(info, io.BytesIO(data))
-    return name
 
 
 def test_nothing_is_unpickled_or_written_out(tmp_path):

@@ -21,6 +21,10 @@ def is_printed_list(text: str) -> bool:
     return _PRINTED_LIST.fullmatch(text) is not None
 
 
+def is_code(text: str) -> bool:
+    return any(map(str.isdigit, text)) and not _MISSING_OR_TOTAL.fullmatch(text)
+
+
 def stray_text(texts: Mapping[int, tuple[str, int]], number_rows: int) -> int | None:
     """Return the key of a text that seems to have strayed among numbers. Each text comes with its count of rows."""
     if not texts or not number_rows:

@@ -185,8 +185,11 @@ def _check_names(column: _Column) -> None:
         )
     counts = column.cells.counts()
     number_rows = sum(int(counts[code]) for code in numbers if code not in texts and numbers[code] != UNLABELLED)
+    # Beside 1.10, or beside both 7 and 007, a text with a digit is one more code: 1.2.1, or A7.
+    spellings = [number for number in numbers.values() if number is not None]
+    are_codes = bool(fractions) or len(set(spellings)) < len(spellings)
     stray = doubts.stray_text({code: (text, int(counts[code])) for code, text in texts.items()}, number_rows)
-    if stray is not None and not (fractions and re.search(r"\d", texts[stray])):
+    if stray is not None and not (are_codes and doubts.is_code(texts[stray])):
         raise DataError(
             f"{column.place(stray)}: {column.name!r} is {texts[stray]!r} in a column of numbers; fix or remove the "
             "row, write -1 for an unlabelled one, or list every class in classes="

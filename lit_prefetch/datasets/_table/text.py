@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import IO
 
 from lit_prefetch._core.errors import DataError
@@ -79,7 +80,7 @@ def _local_copy(store: Store, path: str) -> str:
     return store.derived(path, "copy-v1", download, lambda copy: os.path.getsize(copy) == store.version(path).size)
 
 
-def _transcode(path: str, local: str, encoding: str, max_line: int, target: IO[bytes]) -> None:
+def _transcoded(path: str, local: str, encoding: str, max_line: int) -> Iterator[bytes]:
     # A byte that is not valid becomes a lone surrogate, which cannot be written. So the error has its line.
     errors = "surrogatepass" if encoding.startswith(("utf-16", "utf-32")) else "surrogateescape"
     number = 1
@@ -87,7 +88,7 @@ def _transcode(path: str, local: str, encoding: str, max_line: int, target: IO[b
     with open(local, encoding="utf-8-sig" if encoding == "utf-8" else encoding, errors=errors) as source:
         try:
             while text := source.read(_BLOCK):
-                target.write(text.encode())
+                yield text.encode()
                 number += text.count("\n")
                 length = len(text) - text.rfind("\n") - 1 if "\n" in text else length + len(text)
                 if length > max_line:
@@ -109,7 +110,13 @@ def open_text(store: Store, path: str, encoding: str | None, max_line: int) -> T
     has_line_feeds = b"\n" in head or b"\r" not in head
     if name == "utf-8" and has_line_feeds:
         return TextFile(path, local, len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0, max_line)
-    readable = store.derived(path, f"text-v1-{name}", lambda target: _transcode(path, local, name, max_line, target))
+    blocks = partial(_transcoded, path, local, name, max_line)
+    readable = store.derived(
+        path,
+        f"text-v1-{name}",
+        lambda target: target.writelines(blocks()),
+        lambda copy: os.path.getsize(copy) == sum(map(len, blocks())),
+    )
     return TextFile(path, readable, 0, max_line)
 
 
