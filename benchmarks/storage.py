@@ -1,5 +1,6 @@
 """The photos in tar shards, Parquet and behind a slow server; and the start on large indexes."""
 
+import gc
 import io
 import itertools
 import multiprocessing
@@ -8,7 +9,10 @@ import tempfile
 import time
 import tracemalloc
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy
+import psutil
 from PIL import Image
 from torch.utils.data import DataLoader
 
@@ -16,9 +20,11 @@ from benchmarks.loaders import BATCH, LATENCY, SIZE, WORKERS
 from lit_prefetch import Loader
 from lit_prefetch.datasets import ImageTable, IndexFile, ParquetImages, TarImages
 from lit_prefetch.images import RandomResizedCrop
+from tests.helpers import encode
 from tests.storage.servers import FileServer
 
 SHARDS = 8
+EPOCHS = 3
 
 
 def _once(target, write):
@@ -127,54 +133,130 @@ def _serve(root, pipe):
             pipe.send(server.sent)
 
 
+class _Epochs(NamedTuple):
+    seconds: float
+    sums: list
+    bytes_sent: int
+    # CPU seconds of this process, of its full garbage collections, and of the server.
+    cpu: float
+    collecting: float
+    server_cpu: float
+
+
 def _remote(work):
     """The server is another process, on the same cores."""
     folder, (ours, theirs) = _tars(work), multiprocessing.Pipe()
     TarImages(folder).write_indexes()
-    multiprocessing.get_context("spawn").Process(target=_serve, args=(folder, theirs), daemon=True).start()
+    server = multiprocessing.get_context("spawn").Process(target=_serve, args=(folder, theirs), daemon=True)
+    server.start()
     url = f"{ours.recv()}/{{000..{SHARDS - 1:03}}}.tar"
+    collections = []
+    gc.callbacks.append(lambda _, about: about["generation"] == 2 and collections.append(time.thread_time()))
 
-    def epoch(files, fail_every=0, latency=LATENCY):
+    def cpu_times():
+        collecting = sum(collections[1::2]) - sum(collections[::2])
+        return numpy.array([time.process_time(), collecting, sum(psutil.Process(server.pid).cpu_times()[:2])])
+
+    def epochs(files, fail_every=0, latency=LATENCY):
         loader = Loader(TarImages(files, RandomResizedCrop(SIZE)), BATCH, True, num_workers=WORKERS, seed=0)
+        batches = itertools.chain.from_iterable([loader] * EPOCHS)
         ours.send((latency, fail_every))
-        before = ours.recv()
-        seconds, sums = _timed(lambda: [images[:, :, ::16, ::16].sum().item() for images, _ in loader])
+        sent, times = ours.recv(), cpu_times()
+        seconds, sums = _timed(lambda: [images[:, :, ::16, ::16].sum().item() for images, _ in batches])
         ours.send((0, 0))
-        return seconds, sums, ours.recv() - before
+        return _Epochs(seconds, sums, ours.recv() - sent, *(cpu_times() - times))
 
-    epoch(folder)
-    local, remote, failing = epoch(folder), epoch(url), epoch(url, 20)
-    near = epoch(url, latency=0)
+    epochs(folder)
+    local, remote, failing, near = epochs(folder), epochs(url), epochs(url, 20), epochs(url, latency=0)
     ours.send(None)
-    assert local[1] == remote[1] == failing[1], "the batches differ"
+    assert local.sums == remote.sums == failing.sums, "the batches differ"
+    sizes = [path.stat().st_size for path in work.glob("photos/*/*")] * EPOCHS
+    milliseconds = 1000 / len(sizes)
     return {
-        "Local shards, from a store with 20 ms of latency": local[0] / remote[0],
-        "The same with no latency": local[0] / near[0],
-        "The same when one request in 20 fails": local[0] / failing[0],
-        "Bytes fetched over bytes used": remote[2] / sum(path.stat().st_size for path in work.glob("photos/*/*")),
+        "Local shards, from a store with 20 ms of latency": local.seconds / remote.seconds,
+        "The same with no latency": local.seconds / near.seconds,
+        "The same when one request in 20 fails": local.seconds / failing.seconds,
+        "Bytes fetched over bytes used": remote.bytes_sent / sum(sizes),
+        "CPU ms for a local sample": local.cpu * milliseconds,
+        "CPU ms more for its request": (remote.cpu - remote.collecting - local.cpu) * milliseconds,
+        "CPU ms more for full garbage collections": remote.collecting * milliseconds,
+        "CPU ms of the server": remote.server_cpu * milliseconds,
     }
 
 
-def _starts(scratch):
+def _open_table(path):
+    return ImageTable(path, path="img_path", label="label")
+
+
+def _first_parquet_batch(path):
+    return next(iter(Loader(ParquetImages(path, RandomResizedCrop(8), label=None), BATCH, True, num_workers=0)))
+
+
+def _peak_rise(function, path):
+    def peak():
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+
+    before = peak()
+    function(path)
+    return (peak() - before) / path.stat().st_size
+
+
+def _peak_over_size(function, path):
+    """In a new process, so that it includes importing pyarrow."""
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(_peak_rise, (function, path))
+
+
+def _write_table(path, rows, line):
+    with open(path, "w") as file:
+        file.write("img_path,label\n")
+        file.writelines(line.format(n, n % 1000) for n in range(rows))
+    return path
+
+
+def _over_pandas(title, path):
+    """Each time is the median of three, taken in turn."""
     import pandas
 
-    lines, table = scratch / "lines.csv", scratch / "table.csv"
-    with open(lines, "w") as file:
-        file.writelines(f"images/{n:08}.jpg,a photo of {n}\n" for n in range(10_000_000))
-    table.write_text("img_path,label\n" + "".join(f'"images/{n:08}.jpg","kind, {n % 99}"\n' for n in range(1_000_000)))
-    first, second = (_timed(lambda: IndexFile(lines))[0] for _ in range(2))
-    pandas.read_csv(table, nrows=9)
-    base = _timed(lambda: pandas.read_csv(table))[0]
-    start, index = _timed(lambda: IndexFile(table, ("img_path", "label")))
+    rounds = []
+    for _ in range(3):
+        path.touch()  # So that each start is a first one.
+        time.sleep(0.02)
+        start, index = _timed(lambda: IndexFile(path, ("img_path", "label")))
+        others = (lambda: _open_table(path), lambda index=index: index.targets, lambda: pandas.read_csv(path))
+        rounds.append([start, *(_timed(function)[0] for function in others)])
+    start, table, targets, base = numpy.median(rounds, 0)
     return {
-        "Time of a second start on ten million lines, over the first": second / first,
-        "Seconds for the first start on ten million lines": first,
-        "Seconds for pandas.read_csv on a million quoted rows": base,
-        "Time over pandas.read_csv: IndexFile on a million quoted rows": start / base,
-        "Time over pandas.read_csv: their targets": _timed(lambda: index.targets)[0] / base,
-        "Time over pandas.read_csv: ImageTable": _timed(lambda: ImageTable(table, path="img_path", label="label"))[0]
-        / base,
+        f"{title}: seconds for pandas.read_csv": base,
+        f"{title}: ImageTable over pandas": table / base,
+        f"{title}: IndexFile over pandas": start / base,
+        f"{title}: its targets over pandas": targets / base,
+        f"{title}: its second start over pandas": _timed(lambda: IndexFile(path, ("img_path", "label")))[0] / base,
     }
+
+
+def _tables(scratch):
+    imagenet = "train/n{1:08}/n{1:08}_{0}.JPEG,n{1:08}\n"
+    quoted = _write_table(scratch / "quoted.csv", 1_000_000, '"images/{0:08}.jpg","kind, {1}"\n')
+    plain = _write_table(scratch / "plain.csv", 1_000_000, imagenet)
+    large = _write_table(scratch / "large.csv", 10_000_000, imagenet)
+    return {
+        **_over_pandas("A million quoted rows", quoted),
+        **_over_pandas("A million plain rows", plain),
+        **_over_pandas("Ten million plain rows", large),
+        "A million quoted rows: ImageTable's peak memory over the file": _peak_over_size(_open_table, quoted),
+        "A million plain rows: ImageTable's peak memory over the file": _peak_over_size(_open_table, plain),
+        "Ten million plain rows: ImageTable's peak memory over the file": _peak_over_size(_open_table, large),
+    }
+
+
+def _large_row_groups(scratch):
+    import pyarrow.parquet
+
+    noise, path = numpy.random.default_rng(0), scratch / "large.parquet"
+    images = [encode(Image.fromarray(noise.integers(0, 256, (104, 104, 3), numpy.uint8)), "BMP") for _ in range(8000)]
+    pyarrow.parquet.write_table(pyarrow.table({"image": images}), path, row_group_size=1000)
+    return {"8 row groups: a first batch's peak memory over the file": _peak_over_size(_first_parquet_batch, path)}
 
 
 def _bytes_for_a_shard(work):
@@ -193,5 +275,6 @@ def measure(work):
         return {
             **_remote(work),
             "Bytes of memory for each added shard": _bytes_for_a_shard(work),
-            **_starts(Path(scratch)),
+            **_tables(Path(scratch)),
+            **_large_row_groups(Path(scratch)),
         }

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+MOST_CONNECTIONS = 64
 # The keys under which file systems give something that changes with a file's content. The best come first.
 _VERSION_KEYS = (
     "ETag etag generation blob_id xet_hash Last-Modified LastModified last_modified mtime updated created CRC"
@@ -60,14 +61,14 @@ def settings_in_environment() -> list[tuple[str, str]]:
     return sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "AZURE_", "GOOGLE_", "STORAGE_")))
 
 
-def file_system(url: str, storage_options: Mapping[str, Any], connections: int) -> Any:
+def file_system(url: str, storage_options: Mapping[str, Any]) -> Any:
     """Return a new file system for the URL. It caches no listing, and leaves retrying to us."""
     from fsspec.core import url_to_fs
 
     options = {"skip_instance_cache": True, "use_listings_cache": False, **storage_options}
     is_s3 = url.startswith(("s3://", "s3a://"))
     if is_s3:
-        ours = {"max_pool_connections": connections, "retries": {"total_max_attempts": 1}}
+        ours = {"max_pool_connections": MOST_CONNECTIONS, "retries": {"total_max_attempts": 1}}
         options["config_kwargs"] = ours | options.get("config_kwargs", {})
     system, _ = url_to_fs(url, **options)
     if is_s3:

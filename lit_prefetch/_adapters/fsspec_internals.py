@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from lit_prefetch._adapters.fsspec import file_version
+from lit_prefetch._adapters.fsspec import MOST_CONNECTIONS, file_version
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)")
 
@@ -52,11 +52,26 @@ def _length_and_size(content_range: str | None) -> tuple[int | None, int | None]
     return None if first is None else int(last) - int(first) + 1, None if size == "*" else int(size)
 
 
+def _close_surplus(connector: Any) -> None:
+    """aiohttp bounds only the connections in use. A table may name its images on thousands of hosts."""
+    idle = getattr(connector, "_conns", {})
+    count = sum(map(len, idle.values())) + len(getattr(connector, "_acquired", ()))
+    while count >= MOST_CONNECTIONS and len(idle) > 1:
+        host, connections = next(iter(idle.items()))
+        if connections:
+            protocol, _ = connections.pop()
+            protocol.close()
+            count -= 1
+        if not connections:
+            del idle[host]
+
+
 async def _http_request(system: Any, method: str, url: str, headers: Mapping[str, str]) -> Any:
     options = dict(system.kwargs)
     # A range of a compressed answer is no range of the file.
     options["headers"] = {"Accept-Encoding": "identity", **options.get("headers", {}), **headers}
     session = await system.set_session()
+    _close_surplus(session.connector)
     return await session.request(method, system.encode_url(url), **options)
 
 
@@ -68,8 +83,8 @@ def _http_version(response: Any) -> str:
     return str(response.headers.get("ETag") or response.headers.get("Last-Modified") or "")
 
 
-async def http_read(system: Any, url: str, start: int, stop: int | None, headers: Mapping[str, str]) -> Answer:
-    async with await _http_request(system, "GET", url, {**headers, **_range_header(start, stop)}) as response:
+async def http_read(system: Any, url: str, start: int, stop: int | None) -> Answer:
+    async with await _http_request(system, "GET", url, _range_header(start, stop)) as response:
         if response.status >= 400:
             await response.read()  # The connection can then be used again.
             response.raise_for_status()
@@ -81,21 +96,21 @@ async def http_read(system: Any, url: str, start: int, stop: int | None, headers
             length, size = _length_and_size(response.headers.get("Content-Range"))
             return Answer(await response.read(), length, size, _http_version(response), is_web_page)
     # The file is stored compressed, and the range is of that form. It can be read only whole.
-    whole = None if start else await http_read(system, url, 0, None, headers)
+    whole = None if start else await http_read(system, url, 0, None)
     if whole is None or len(whole.data) > (stop or 0):
         raise IgnoresRange(f"sends it with Content-Encoding: {response.headers['Content-Encoding']}")
     return whole
 
 
-async def http_info(system: Any, url: str, headers: Mapping[str, str]) -> dict[str, Any]:
+async def http_info(system: Any, url: str) -> dict[str, Any]:
     """Return what fsspec's ``info`` would. That one answers any failure with a second request at once."""
-    async with await _http_request(system, "HEAD", url, headers) as response:
+    async with await _http_request(system, "HEAD", url, {}) as response:
         # A signed URL is often good for GET alone, and some servers have no HEAD.
         if response.status in (408, 429) or (response.status >= 500 and response.status != 501):
             response.raise_for_status()
         if response.ok and response.content_length is not None:
             return _http_file(response, response.content_length)
-    async with await _http_request(system, "GET", url, {**headers, **_range_header(0, 1)}) as response:
+    async with await _http_request(system, "GET", url, _range_header(0, 1)) as response:
         if response.status == 416:
             return {**_http_file(response, 0), "type": "file"}  # It is empty.
         response.raise_for_status()

@@ -18,6 +18,15 @@ def arrow(module: str = "") -> Any:
     return import_module(f"pyarrow.{module}" if module else "pyarrow")
 
 
+def pool() -> Any:
+    """pyarrow's default memory pool keeps tens of megabytes for each thread that has used it."""
+    return arrow().system_memory_pool()
+
+
+def compute(function: str, *arguments: object, **options: object) -> Array:
+    return getattr(arrow("compute"), function)(*arguments, **options, memory_pool=pool())
+
+
 def texts_in(data: bytes, edges: NDArray[np.int64]) -> Array:
     """Return the UTF-8 texts between these offsets, without a copy."""
     pa = arrow()
@@ -37,7 +46,8 @@ def are_texts(array: object) -> bool:
 
 def joined(texts: Array) -> tuple[memoryview, NDArray[np.int64]]:
     """Return the bytes of all the texts, and the offset at which each ends."""
-    texts = texts.cast(arrow().large_string())
+    if texts.type != arrow().large_string():
+        texts = texts.cast(arrow().large_string())
     _, offsets, data = texts.buffers()
     edges = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)
     return memoryview(data or b"")[edges[0] : edges[-1]], edges[1:] - edges[0]
@@ -46,7 +56,7 @@ def joined(texts: Array) -> tuple[memoryview, NDArray[np.int64]]:
 def take(array: Array, indices: NDArray[Any]) -> Array:
     pa = arrow()
     buffer = pa.py_buffer(np.ascontiguousarray(indices, np.int64))
-    return array.take(pa.Array.from_buffers(pa.int64(), len(indices), [None, buffer]))
+    return compute("take", array, pa.Array.from_buffers(pa.int64(), len(indices), [None, buffer]))
 
 
 def to_mask(booleans: Array) -> NDArray[np.bool_]:
@@ -56,6 +66,6 @@ def to_mask(booleans: Array) -> NDArray[np.bool_]:
 
 def distinct(array: Array) -> tuple[list[Any], NDArray[np.int32]]:
     """Return the different values, a null among them, and each item's number in that list."""
-    encoded = array.dictionary_encode(null_encoding="encode")
+    encoded = compute("dictionary_encode", array, null_encoding="encode")
     indices = encoded.indices
     return encoded.dictionary.to_pylist(), np.frombuffer(indices.buffers()[1], np.int32, len(array), 4 * indices.offset)

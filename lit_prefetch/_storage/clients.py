@@ -8,7 +8,7 @@ from typing import Any
 from lit_prefetch._adapters import fsspec_internals
 from lit_prefetch._adapters.fsspec import fresh_info, has_protocol
 from lit_prefetch._adapters.fsspec_internals import Answer, coroutine_method
-from lit_prefetch._storage.connections import connections, on_thread
+from lit_prefetch._storage.connections import on_thread
 
 Info = Mapping[str, Any]
 
@@ -63,15 +63,11 @@ class _S3Client(_AsyncClient):
 class _HttpClient(_AsyncClient):
     answers_have_versions = True
 
-    def _headers(self) -> dict[str, str]:
-        host = self.path.split("/", 3)[2]
-        return {} if connections().keeps_open(host) else {"Connection": "close"}
-
     async def read(self, start: int, stop: int | None) -> Answer:
-        return await fsspec_internals.http_read(self.system, self.path, start, stop, self._headers())
+        return await fsspec_internals.http_read(self.system, self.path, start, stop)
 
     async def info(self, fresh: bool) -> Info:
-        return await fsspec_internals.http_info(self.system, self.path, self._headers())
+        return await fsspec_internals.http_info(self.system, self.path)
 
 
 def client_for(system: Any, path: str, is_chain: bool) -> Client:

@@ -10,16 +10,14 @@ from collections.abc import Callable, Coroutine, Hashable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from lit_prefetch._adapters.fsspec import MOST_CONNECTIONS
 from lit_prefetch._core.daemon_threads import DaemonPool
 
 T = TypeVar("T")
 
-MOST_REQUESTS = 64
 # For file systems that block, and for the disk cache.
 _MOST_THREADS = 32
 _MOST_FILE_SYSTEMS = 16
-# A table may name its images on thousands of hosts. A connection to any later one is closed after its answer.
-_MOST_KEPT_HOSTS = 8
 
 
 class FileSystems:
@@ -47,15 +45,9 @@ class Connections:
         from fsspec.asyn import get_loop
 
         self.loop: asyncio.AbstractEventLoop = get_loop()
-        self.permits = asyncio.Semaphore(MOST_REQUESTS)
+        self.permits = asyncio.Semaphore(MOST_CONNECTIONS)
         self.threads = DaemonPool(_MOST_THREADS, "storage read")
         self.file_systems = FileSystems()
-        self._kept_hosts: set[str] = set()
-
-    def keeps_open(self, host: str) -> bool:
-        if len(self._kept_hosts) < _MOST_KEPT_HOSTS:
-            self._kept_hosts.add(host)
-        return host in self._kept_hosts
 
 
 # A forked child keeps its parent's alive: closing those connections would close them for the parent too.

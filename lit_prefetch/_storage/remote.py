@@ -11,7 +11,7 @@ from lit_prefetch._adapters import fsspec
 from lit_prefetch._adapters.fsspec_internals import Answer, IgnoresRange, options_in_url, path_in
 from lit_prefetch._storage import urls
 from lit_prefetch._storage.clients import Client, Info, client_for
-from lit_prefetch._storage.connections import MOST_REQUESTS, FileSystems, connections
+from lit_prefetch._storage.connections import FileSystems, connections
 from lit_prefetch._storage.retrying import StorageError, file_changed, refusal_of, with_retries
 from lit_prefetch._storage.secrets import Secrets, cache_name, shown
 from lit_prefetch._storage.versions import FileVersion
@@ -64,7 +64,7 @@ class Remote:
         self._settings = self._settings or repr((self._options, fsspec.settings_in_environment()))
         archive = "" if url.is_web else url.after
         key = (kind, url.before, archive, repr(options_in_url(kind, link)), self._settings)
-        system = await systems.get(key, lambda: fsspec.file_system(revealed, self._options, MOST_REQUESTS))
+        system = await systems.get(key, lambda: fsspec.file_system(revealed, self._options))
         return client_for(system, path_in(kind, link), url.is_chain)
 
     async def _request(self, url: str, request: Callable[[Client], Awaitable[T]]) -> T:

@@ -21,6 +21,7 @@ import pytest
 from torch.utils.data import ConcatDataset
 
 from lit_prefetch import DataError, Loader
+from lit_prefetch._adapters import fsspec_internals
 from lit_prefetch._storage import retrying
 from lit_prefetch._storage.retrying import StorageError
 from lit_prefetch._storage.store import Store
@@ -179,7 +180,8 @@ def test_datasets_share_their_connections(server):
     assert 1 < len(server.connections) <= 64
 
 
-def test_many_hosts_keep_few_connections(tmp_path):
+def test_many_hosts_keep_few_connections(tmp_path, monkeypatch):
+    monkeypatch.setattr(fsspec_internals, "MOST_CONNECTIONS", 8)
     Path("0.png").write_bytes(grey(5))
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(FileServer(tmp_path)) for _ in range(30)]

@@ -35,7 +35,7 @@ class PathRecords(Records):
         self.store = store
         self.root = root
         self.targets = targets
-        self._names_urls = b"://" in self._names
+        self._names_urls = b":" in self._names and b"://" in self._names  # One byte is found much faster.
         store.check_cached(len(self), self.spans)
 
     def __len__(self) -> int:

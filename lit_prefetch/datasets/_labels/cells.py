@@ -55,8 +55,9 @@ class Cells:
         except TypeError:
             cells = [cell if isinstance(cell, Hashable) and not isinstance(cell, tuple) else Several for cell in cells]
             new = dict.fromkeys(cells)
-        for cell in new:
-            known.setdefault(cell, len(known))
+        if not new.keys() <= known.keys():
+            for cell in new:
+                known.setdefault(cell, len(known))
         return np.fromiter(map(known.__getitem__, cells), np.int32, len(cells))
 
     def first_row(self, code: int) -> int:
@@ -68,4 +69,9 @@ class Cells:
 
     def for_rows(self, values: NDArray[Any]) -> NDArray[Any]:
         """From a value for each distinct cell to one for each row."""
-        return values[np.concatenate(self._parts)]
+        rows = np.empty(sum(map(len, self._parts)), values.dtype)
+        first = 0
+        for codes in self._parts:
+            rows[first : first + len(codes)] = values[codes]
+            first += len(codes)
+        return rows

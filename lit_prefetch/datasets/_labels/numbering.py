@@ -177,6 +177,8 @@ def _check_names(column: _Column) -> None:
     for code, text in texts.items():
         if doubts.is_printed_list(text):
             raise column.several(code)
+    if len(texts) == len(numbers):
+        return
     if fractions and not texts:
         examples = ", ".join(repr(column.values[code]) for code in sorted(fractions, key=_longest_first(column))[:3])
         raise DataError(

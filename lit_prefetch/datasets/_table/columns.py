@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lit_prefetch._adapters.pyarrow import Array
+from lit_prefetch._adapters.pyarrow import Array, are_texts, compute
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import files
 from lit_prefetch._storage.store import Store
@@ -23,7 +23,7 @@ _ROWS_AT_ONCE = 1 << 16
 class Part(NamedTuple):
     """Some rows of a table."""
 
-    # By name. Each is a pyarrow array or a list.
+    # By name. Each is a list, or a pyarrow array whose texts have no outer spaces.
     columns: Mapping[str, Array]
     # A row's place is this text and the row's entry in `numbers`.
     place: str
@@ -42,7 +42,9 @@ def _of_delimited(text: TextFile, wanted: Wanted) -> Iterator[Part]:
         require_columns(text.path, error.names, wanted)
         raise DataError(str(error)) from None
     for rows in file.rows(range(len(names))):
-        yield Part(dict(zip(names, rows.columns, strict=True)), f"{text.path}, line ", compact(rows.line_numbers).data)
+        every_line = range(rows.line_numbers[0], rows.line_numbers[-1] + 1)
+        numbers = every_line if len(every_line) == len(rows.starts) else compact(rows.line_numbers).data
+        yield Part(dict(zip(names, rows.columns, strict=True)), f"{text.path}, line ", numbers)
 
 
 def _of_json_lines(text: TextFile, wanted: Wanted) -> Iterator[Part]:
@@ -62,13 +64,19 @@ def _of_json_lines(text: TextFile, wanted: Wanted) -> Iterator[Part]:
         yield Part(columns, f"{text.path}, line ", numbers)
 
 
+def _stripped(column: Array) -> Array:
+    return compute("utf8_trim_whitespace", column) if are_texts(column) else column
+
+
 def _of_parquet(store: Store, path: str, wanted: Wanted) -> Iterator[Part]:
     names = _names(wanted)
     with open_parquet(store, path) as file:
         require_columns(path, file.schema_arrow.names, wanted)
         first = 0
         for batch in file.iter_batches(_ROWS_AT_ONCE, columns=names, use_threads=False):
-            yield Part({name: batch[name] for name in names}, f"{path}, row ", range(first, first + len(batch)))
+            yield Part(
+                {name: _stripped(batch[name]) for name in names}, f"{path}, row ", range(first, first + len(batch))
+            )
             first += len(batch)
 
 

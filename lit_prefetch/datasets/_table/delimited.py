@@ -7,7 +7,7 @@ from typing import IO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._adapters.pyarrow import Array, arrow, take, texts_from
+from lit_prefetch._adapters.pyarrow import Array, arrow, pool, take, texts_from
 from lit_prefetch._core.cpus import usable_cpus
 from lit_prefetch._core.daemon_threads import map_ahead
 from lit_prefetch._core.errors import DataError
@@ -17,7 +17,7 @@ from lit_prefetch.datasets._table.plain_lines import Block, parse_block
 from lit_prefetch.datasets._table.records import Record, RecordReader, two_lines
 from lit_prefetch.datasets._table.text import TextFile
 
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 19
 _MOST_THREADS = 4
 
 
@@ -113,7 +113,7 @@ class DelimitedFile:
                 values.append(its_values)
 
         def with_others(plain: Array, others: list[str]) -> Array:
-            return take(arrow().concat_arrays([plain, texts_from(others)]), order[is_kept])
+            return take(arrow().concat_arrays([plain, texts_from(others)], pool()), order[is_kept])
 
         columns = [
             with_others(plain, [its_values[field] for its_values in values])
@@ -128,7 +128,7 @@ class DelimitedFile:
         where = f"{self._text.path}, line {record.number}"
         body = record.body
         values = dialect.values_in(record.cells, body)
-        has_surplus = any(cell.strip() for cell in record.cells[dialect.used :])
+        has_surplus = bool("".join(record.cells[dialect.used :]).strip())
         is_short = values is None or (len(record.cells) < dialect.used and not options.is_table)
         if record.has_lone_cr(dialect.quoted) or ("\ufeff" in body and (has_surplus or is_short)):
             raise two_lines(where)

@@ -2,11 +2,12 @@
 
 import bisect
 import re
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
 
-from lit_prefetch._adapters.pyarrow import Array, are_texts, arrow, joined, to_mask
+from lit_prefetch._adapters.pyarrow import Array, are_texts, compute, joined
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage.files import FILE_NAME_CODEC
 from lit_prefetch.datasets._images.path_records import Names
@@ -23,7 +24,7 @@ class ImageRows:
         self._suffix = suffix
         self.labels = {name: Cells() for name in labels}
         self._data = bytearray()
-        self._ends = [np.zeros(1, np.int64)]
+        self._edges = array("q", [0])
         # For each part: its first row, and what names its rows in messages.
         self._firsts = [0]
         self._places: list[tuple[str, Sequence[int]]] = []
@@ -49,7 +50,7 @@ class ImageRows:
         if names is None:
             cells = cells if isinstance(cells, list) else cells.to_pylist()
             names = Names.of([self._name(cell, row) for row, cell in enumerate(cells, first)])
-        self._ends.append(names.edges[1:] + len(self._data))
+        self._edges.frombytes((names.edges[1:] + len(self._data)).tobytes())
         self._data += names.data
         for name, column in self.labels.items():
             column.add(part.columns[name])
@@ -63,9 +64,7 @@ class ImageRows:
                 f"{self.where(len(self) - 1)}: {self._path!r} is {self._last_name!r}, so this is a total row; "
                 "remove it, or write the file's name with its ending"
             )
-        edges = np.concatenate(self._ends)
-        self._ends.clear()
-        return Names(self._data, edges)
+        return Names(self._data, np.frombuffer(self._edges, np.int64))
 
     def _name(self, cell: object, row: int) -> str:
         if isinstance(cell, float) and cell.is_integer():
@@ -83,15 +82,14 @@ class ImageRows:
         """Return what ``_name`` would for all the cells at once, or ``None`` if any needs a closer look."""
         if not are_texts(cells) or FILE_NAME_CODEC[0] != "utf-8":
             return None
-        compute = arrow("compute")
-        cells = compute.utf8_trim_whitespace(cells)
-        data, ends = joined(cells)
-        if not np.diff(ends, prepend=0).all() or b"E+" in data.tobytes():
+        view, ends = joined(cells)
+        data = view.tobytes()
+        if not np.diff(ends, prepend=0).all() or (b"+" in data and b"E+" in data):  # One byte is found much faster.
             return None
         if self._suffix:
-            has_suffix = compute.ends_with(compute.utf8_lower(cells), self._suffix.lower())
-            if not to_mask(has_suffix).all():
-                end = len(data)  # Beyond the end of every name.
-                longer = compute.binary_replace_slice(cells, end, end, self._suffix)
-                data, ends = joined(compute.if_else(has_suffix, cells, longer))
-        return Names(data.tobytes(), np.append(0, ends))
+            has_suffix = compute("ends_with", compute("utf8_lower", cells), self._suffix.lower())
+            past_every_end = len(data)
+            longer = compute("binary_replace_slice", cells, past_every_end, past_every_end, self._suffix)
+            view, ends = joined(compute("if_else", has_suffix, cells, longer))
+            data = view.tobytes()
+        return Names(data, np.append(0, ends))

@@ -18,6 +18,7 @@ _MOST_TITLE_LINES_OF_AN_INDEX = 10
 _MOST_TITLE_LINES_OF_A_TABLE = 30
 _SEPARATORS = ("#;#", "\t", ";", "|", ",")
 _FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,4}(\?\S*)?$|^\w+://\S+$")
+_SPACING = re.compile(r"[\s_-]+")
 _TEXT_FIELDS = {"prompt", "caption", "text", "description"}
 
 
@@ -41,7 +42,7 @@ class Layout:
 
 
 def plain_name(name: str) -> str:
-    return re.sub(r"[\s_-]+", "", name.strip().strip('"').casefold())
+    return _SPACING.sub("", name.strip().strip('"').casefold())
 
 
 def names_all(cells: Sequence[str], fields: Sequence[str]) -> bool:

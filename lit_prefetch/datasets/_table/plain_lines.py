@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._adapters.pyarrow import Array, arrow, joined, take, texts_in, to_mask
+from lit_prefetch._adapters.pyarrow import Array, arrow, compute, joined, pool, take, texts_in, to_mask
 from lit_prefetch.datasets._table.layout import Layout
 
 # Nearly every path has one of these. Those that the header lacks tell a record from a blank line or a second header.
@@ -42,15 +42,17 @@ def _line_pattern(layout: Layout, path_column: int, has_quotes: bool) -> str:
     cells = [bare] * dialect.used
     cells[path_column] = f"{bare}[{of_a_path}]{bare}"
     if has_quotes:
-        cells = [f'(?:{cell}|"{inside}")' for cell in cells]
+        # A quote is plain text once a cell has begun. csv lets spaces stand before an opening quote, and pyarrow not.
+        begun = rf' *[^{separator}" \r\n][^{separator}\r\n]*'
+        cells = [f'(?: *|{begun}|"{inside}")'] * dialect.used
         cells[path_column] = f'(?:{bare}[{of_a_path}]{bare}|"{inside}[{of_a_path}]{inside}")'
     elif layout.is_open_ended and not dialect.blank:
         cells[-1] += r"[^\r\n]*"
-    return separator.join(cells) + separator * dialect.blank + r"\r?\n"
+    return separator.join(cells) + separator * dialect.blank + r"\r*\n"
 
 
 def _matches(texts: Array, pattern: str) -> NDArray[np.bool_]:
-    return to_mask(arrow("compute").match_substring_regex(texts.view(arrow().large_binary()), pattern))
+    return to_mask(compute("match_substring_regex", texts.view(arrow().large_binary()), pattern))
 
 
 def _plain_ones(data: bytes, lines: Array, pattern: str) -> NDArray[np.bool_]:
@@ -66,7 +68,7 @@ def _plain_ones(data: bytes, lines: Array, pattern: str) -> NDArray[np.bool_]:
 
 def _split(lines: Array, layout: Layout, columns: Sequence[int]) -> list[Array]:
     width = layout.dialect.width
-    cells = arrow("compute").split_pattern(lines, layout.dialect.delimiter, max_splits=width - 1).flatten()
+    cells = compute("split_pattern", lines, layout.dialect.delimiter, max_splits=width - 1).values
     return [take(cells, np.arange(column, len(cells), width)) for column in columns]
 
 
@@ -84,8 +86,10 @@ def _parse_quoted(lines: Array, layout: Layout, columns: Sequence[int]) -> list[
             column_types=dict.fromkeys(names, pa.large_string()),
             check_utf8=False,
         ),
+        pool(),
     )
-    return [table[names[column]].combine_chunks() for column in columns]
+    table = table.combine_chunks(pool())
+    return [table[names[column]].chunk(0) for column in columns]
 
 
 def parse_block(data: bytes, layout: Layout, path_column: int, columns: Sequence[int]) -> Block:
@@ -102,4 +106,4 @@ def parse_block(data: bytes, layout: Layout, path_column: int, columns: Sequence
     if not len(lines) or not columns:
         return Block(edges, is_plain, lines, [lines] * len(columns))
     cells = _parse_quoted(lines, layout, columns) if has_quotes else _split(lines, layout, columns)
-    return Block(edges, is_plain, lines, list(map(arrow("compute").utf8_trim_whitespace, cells)))
+    return Block(edges, is_plain, lines, [compute("utf8_trim_whitespace", column) for column in cells])

@@ -16,7 +16,7 @@ from lit_prefetch.datasets._table.text import TextFile
 # The offsets of a smaller file are found again at each start, and each of its records has a CRC of its own.
 WORTH_CACHING = 1 << 20
 # In a larger file the records of about so many bytes share one. A CRC for each would double the time of the scan.
-_GROUP_BYTES = 2048
+_GROUP_BYTES = 4096
 
 
 @dataclass(frozen=True)

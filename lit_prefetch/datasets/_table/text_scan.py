@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from lit_prefetch._adapters.pyarrow import arrow, joined
+from lit_prefetch._adapters.pyarrow import compute, joined
 from lit_prefetch._core.keys import derive
 from lit_prefetch._storage import disk_cache
 from lit_prefetch._storage.files import is_url
@@ -63,7 +63,7 @@ def _scan(file: DelimitedFile, readable: str) -> Offsets:
     for rows in file.rows([]):
         starts.append(compact(rows.starts))
         lengths.append(compact(rows.lengths))
-        stripped, _ = joined(arrow("compute").utf8_trim_whitespace(rows.texts))
+        stripped, _ = joined(compute("utf8_trim_whitespace", rows.texts))
         checksum = zlib.crc32(stripped, checksum)
     return offsets_in(readable, np.concatenate(starts), np.concatenate(lengths), checksum, file.layout.dialect)
 
