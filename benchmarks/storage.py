@@ -207,10 +207,10 @@ def _peak_over_size(function, path):
         return pool.apply(_peak_rise, (function, path))
 
 
-def _write_table(path, rows, line):
+def _write_table(path, rows, classes, line):
     with open(path, "w") as file:
         file.write("img_path,label\n")
-        file.writelines(line.format(n, n % 1000) for n in range(rows))
+        file.writelines(line.format(n, n % classes) for n in range(rows))
     return path
 
 
@@ -237,9 +237,9 @@ def _over_pandas(title, path):
 
 def _tables(scratch):
     imagenet = "train/n{1:08}/n{1:08}_{0}.JPEG,n{1:08}\n"
-    quoted = _write_table(scratch / "quoted.csv", 1_000_000, '"images/{0:08}.jpg","kind, {1}"\n')
-    plain = _write_table(scratch / "plain.csv", 1_000_000, imagenet)
-    large = _write_table(scratch / "large.csv", 10_000_000, imagenet)
+    quoted = _write_table(scratch / "quoted.csv", 1_000_000, 99, '"images/{0:08}.jpg","kind, {1}"\n')
+    plain = _write_table(scratch / "plain.csv", 1_000_000, 1000, imagenet)
+    large = _write_table(scratch / "large.csv", 10_000_000, 1000, imagenet)
     return {
         **_over_pandas("A million quoted rows", quoted),
         **_over_pandas("A million plain rows", plain),

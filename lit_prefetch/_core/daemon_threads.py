@@ -33,8 +33,8 @@ class DaemonPool:
             self._tasks.append((future, function))
             self._changed.notify()
             if len(self._tasks) > self._idle and self._threads < self._size:
-                self._threads += 1
                 threading.Thread(target=self._work, name=self._name, daemon=True).start()
+                self._threads += 1
         return future
 
     def close(self) -> None:

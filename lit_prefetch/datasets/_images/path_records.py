@@ -53,10 +53,11 @@ class PathRecords(Records):
     def _paths(self, indices: Sequence[int]) -> list[str]:
         ends = self._ends.data
         names = [self._names[ends[index] : ends[index + 1]].decode(*files.FILE_NAME_CODEC) for index in indices]
-        root = f"{self.root}/"
+        root = str(self.root)
         if self._names_urls or files.is_url(root):
-            return [files.join(str(self.root), name) for name in names]
-        return [name if name[0] == "/" else root + name for name in names]
+            return [files.join(root, name) for name in names]
+        prefix = root.rstrip("/") + "/"
+        return [name if name[0] == "/" else prefix + name for name in names]
 
     def labels(self, indices: Sequence[int]) -> list[Any]:
         if type(self.targets) is np.ndarray and self.targets.ndim == 1 and self.targets.dtype == np.int64:

@@ -9,6 +9,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from lit_prefetch._adapters.pyarrow import arrow
 from lit_prefetch._core.keys import derive, digest
 from lit_prefetch._storage.files import is_url
 from lit_prefetch._storage.store import Store
@@ -78,10 +79,11 @@ class ParquetShards(ShardSet[ParquetShard]):
     def __init__(
         self, store: Store, files: Files, wanted: Wanted, columns: list[str] | None, limits: Limits, max_shards: int
     ) -> None:
-        super().__init__(store, files, _PARQUET, max_shards, lambda path: ParquetShard(store, path, wanted))
+        super().__init__(
+            store, files, _PARQUET, max_shards, lambda path: ParquetShard(store, path, wanted, columns, limits)
+        )
         self.records_per_group = np.array([rows for shard in self.all for rows in shard.records_per_group], np.int64)
         self._columns = columns
-        self._limits = limits
         self._has_seen_a_batch = False
 
     def locate_in_groups(self, indices: Sequence[int]) -> list[tuple[Group, int]]:
@@ -98,8 +100,10 @@ class ParquetShards(ShardSet[ParquetShard]):
         shard, number = group
 
         def build(target: IO[bytes]) -> None:
-            with _budget.taking(shard.stated_size(number, self._columns)):
-                unpacking.write(group, shard.batches(number, self._columns, self._limits), target)
+            with _budget.taking(shard.stated_size(number)):
+                unpacking.write(group, shard.batches(number), target)
+                # Otherwise each thread that has unpacked a group keeps several times its size.
+                arrow().default_memory_pool().release_unused()
 
         kind = self._kind(unpacking)
         return self.store.derived(shard.path, kind, build, unpacking.is_whole, part=f"#{number}", version=shard.version)
@@ -112,7 +116,7 @@ class ParquetShards(ShardSet[ParquetShard]):
         kind = self._kind(unpacking)
         remote = {group for group, _ in self.locate_in_groups(indices) if is_url(group.shard.path)}
         packed = [group for group in remote if not self.store.find_derived(group.shard.path, kind, f"#{group.number}")]
-        size = sum(group.shard.stated_size(group.number, self._columns) for group in packed)
+        size = sum(group.shard.stated_size(group.number) for group in packed)
         is_small_part = len(indices) < _SMALL_PART * sum(group.rows for group in packed)
         if len(packed) > _FEW_GROUPS and size > _FEW_BYTES and is_small_part:
             warnings.warn(

@@ -52,7 +52,7 @@ IMAGES = Unpacking("parquet-images-v1", _write, lambda path: bool(_edges(path)[-
 def labels_of(shards: ParquetShards, label: str | Sequence[str] | None, classes: Sequence[Any] | None) -> Labels:
     names = column_names(label)
     columns = {name: Cells() for name in names}
-    for table in in_parallel(lambda shard: shard.columns(list(columns)), shards.all if names else [], "Labels"):
+    for table in in_parallel(lambda shard: shard.read_columns(list(columns)), shards.all if names else [], "Labels"):
         for name, cells in columns.items():
             for chunk in table.column(name).chunks:
                 cells.add(chunk)
@@ -102,6 +102,7 @@ class ParquetImageRecords(ShardRecords):
         return records
 
     def spans(self, indices: Sequence[int]) -> list[Span]:
+        """Row groups are not read ahead. But a loader asks this once for each batch, so here it can be warned."""
         self._shards.warn_of_scattered_rows(indices, IMAGES)
         return []
 

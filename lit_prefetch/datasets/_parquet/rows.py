@@ -21,7 +21,8 @@ def _joined(batches: Iterator[Any]) -> Iterator[Any]:
     for batch in batches:
         waiting.append(batch)
         size += batch.get_total_buffer_size()
-        if size >= BATCH_BYTES:
+        # An Arrow file has one dictionary for a categorical column, so such a group is joined whole.
+        if size >= BATCH_BYTES and "dictionary<" not in str(batch.schema.types):
             yield arrow().Table.from_batches(waiting).combine_chunks()
             waiting = []
             size = 0
@@ -32,9 +33,7 @@ def _joined(batches: Iterator[Any]) -> Iterator[Any]:
 def _write(group: Group, batches: Iterator[Any], target: IO[bytes]) -> None:
     tables = _joined(batches)
     first = next(tables)
-    # A categorical column's dictionary may grow from batch to batch.
-    options = arrow().ipc.IpcWriteOptions(emit_dictionary_deltas=True)
-    with arrow().ipc.new_file(target, first.schema, options=options) as writer:
+    with arrow().ipc.new_file(target, first.schema) as writer:
         for table in itertools.chain([first], tables):
             writer.write_table(table)
 

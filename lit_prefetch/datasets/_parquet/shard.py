@@ -24,17 +24,34 @@ class Limits(NamedTuple):
 
 
 class ParquetShard:
-    def __init__(self, store: Store, path: str, wanted: Wanted) -> None:
+    """``columns`` are those that are unpacked. ``None`` is all."""
+
+    def __init__(self, store: Store, path: str, wanted: Wanted, columns: list[str] | None, limits: Limits) -> None:
         self._store = store
+        self._columns = columns
+        self._limits = limits
         self.path = path
         self.version = store.version(path)
         with open_parquet(store, path) as file:
             self._footer = file.metadata
             schema = file.schema_arrow
         require_columns(path, schema.names, wanted)
-        self.schema = schema
+        self._metadata = schema.metadata
         self.records_per_group = [self._footer.row_group(n).num_rows for n in range(self._footer.num_row_groups)]
         self.groups = Parts(self.records_per_group)
+        for group in range(self._footer.num_row_groups):
+            self._check_limits(group)
+
+    def _check_limits(self, group: int) -> None:
+        if self._footer.row_group(group).total_byte_size <= min(self._limits):  # Of all columns, and quick to get.
+            return
+        where = f"{self.path}, row group {group}"
+        size = self.stated_size(group)
+        if size > self._limits.row_group:
+            raise too_large(where, size, self._limits.row_group, "max_row_group")
+        row_size = size // max(1, self.records_per_group[group])
+        if row_size > self._limits.sample:
+            raise too_large(f"{where}: a row", row_size, self._limits.sample)
 
     def __len__(self) -> int:
         return self.groups.total
@@ -44,35 +61,31 @@ class ParquetShard:
 
     def class_names(self, column: str) -> tuple[str, ...]:
         """Return the names that Hugging Face's metadata gives the column's numbers, if any."""
-        feature = hugging_face.parquet_features(self.schema.metadata).get(column)
+        feature = hugging_face.parquet_features(self._metadata).get(column)
         return tuple(feature.get("names", ())) if isinstance(feature, dict) else ()
 
-    def columns(self, names: Sequence[str]) -> Any:
+    def read_columns(self, names: Sequence[str]) -> Any:
         with open_parquet(self._store, self.path, self._footer) as file:
             return file.read(names, use_threads=False)
 
-    def _chunks(self, group: int, columns: Sequence[str] | None) -> list[Any]:
+    def _chunks(self, group: int) -> list[Any]:
         about = self._footer.row_group(group)
         chunks = [about.column(number) for number in range(about.num_columns)]
-        if columns is None:
+        if self._columns is None:
             return chunks
-        prefixes = tuple(f"{name}." for name in columns)
+        prefixes = tuple(f"{name}." for name in self._columns)
         return [chunk for chunk in chunks if f"{chunk.path_in_schema}.".startswith(prefixes)]
 
-    def stated_size(self, group: int, columns: Sequence[str] | None) -> int:
-        """Return the footer's size of these columns of a group, without compression."""
-        return sum(chunk.total_uncompressed_size for chunk in self._chunks(group, columns))
+    def stated_size(self, group: int) -> int:
+        """Return the footer's size of a group's unpacked columns, without compression."""
+        return sum(chunk.total_uncompressed_size for chunk in self._chunks(group))
 
-    def batches(self, group: int, columns: Sequence[str] | None, limits: Limits) -> Iterator[Any]:
+    def batches(self, group: int) -> Iterator[Any]:
         """Yield the rows of a group as record batches. At the end, raise if the file has changed."""
         where = f"{self.path}, row group {group}"
         rows = max(1, self.records_per_group[group])
-        stated = self.stated_size(group, columns)
-        if stated > limits.row_group:
-            raise too_large(where, stated, limits.row_group, "max_row_group")
-        if stated // rows > limits.sample:
-            raise too_large(f"{where}: a row", stated // rows, limits.sample)
-        chunks = self._chunks(group, columns)
+        stated = self.stated_size(group)
+        chunks = self._chunks(group)
         may_repeat = any(chunk.has_dictionary_page and "BYTE_ARRAY" in chunk.physical_type for chunk in chunks)
         most_rows = _MOST_ROWS_FROM_A_DICTIONARY if may_repeat else _MOST_ROWS
         batch_rows = max(1, min(most_rows, BATCH_BYTES * rows // max(1, stated)))
@@ -80,13 +93,13 @@ class ParquetShard:
         done = 0
         try:
             with open_parquet(self._store, self.path, self._footer) as file:
-                for batch in file.iter_batches(batch_rows, [group], columns, use_threads=False):
+                for batch in file.iter_batches(batch_rows, [group], self._columns, use_threads=False):
                     size += batch.get_total_buffer_size()
                     done += len(batch)
                     is_unusual = size > _UNUSUAL_GROWTH * max(stated, 1 << 20)
                     expected = size * rows // done if is_unusual else size
-                    if expected > limits.row_group:
-                        raise too_large(f"{where}, once unpacked,", expected, limits.row_group, "max_row_group")
+                    if expected > self._limits.row_group:
+                        raise too_large(f"{where}, once unpacked,", expected, self._limits.row_group, "max_row_group")
                     yield batch
         except DataError:
             self._store.check_unchanged(self.path, self.version)

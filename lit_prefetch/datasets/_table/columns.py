@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lit_prefetch._adapters.pyarrow import Array, are_texts, compute
+from lit_prefetch._adapters.pyarrow import Array
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import files
 from lit_prefetch._storage.store import Store
@@ -23,7 +23,7 @@ _ROWS_AT_ONCE = 1 << 16
 class Part(NamedTuple):
     """Some rows of a table."""
 
-    # By name. Each is a list, or a pyarrow array whose texts have no outer spaces.
+    # By name. Each is a pyarrow array or a list.
     columns: Mapping[str, Array]
     # A row's place is this text and the row's entry in `numbers`.
     place: str
@@ -39,6 +39,8 @@ def _of_delimited(text: TextFile, wanted: Wanted) -> Iterator[Part]:
     try:
         file = DelimitedFile(text, Options(names, names[0], None, None, True, text.max_line, is_table=True))
     except NoHeader as error:
+        if not error.names:
+            raise DataError(f"{text.path} is empty") from None
         require_columns(text.path, error.names, wanted)
         raise DataError(str(error)) from None
     for rows in file.rows(range(len(names))):
@@ -64,19 +66,13 @@ def _of_json_lines(text: TextFile, wanted: Wanted) -> Iterator[Part]:
         yield Part(columns, f"{text.path}, line ", numbers)
 
 
-def _stripped(column: Array) -> Array:
-    return compute("utf8_trim_whitespace", column) if are_texts(column) else column
-
-
 def _of_parquet(store: Store, path: str, wanted: Wanted) -> Iterator[Part]:
     names = _names(wanted)
     with open_parquet(store, path) as file:
         require_columns(path, file.schema_arrow.names, wanted)
         first = 0
         for batch in file.iter_batches(_ROWS_AT_ONCE, columns=names, use_threads=False):
-            yield Part(
-                {name: _stripped(batch[name]) for name in names}, f"{path}, row ", range(first, first + len(batch))
-            )
+            yield Part({name: batch[name] for name in names}, f"{path}, row ", range(first, first + len(batch)))
             first += len(batch)
 
 

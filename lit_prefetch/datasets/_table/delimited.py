@@ -17,7 +17,7 @@ from lit_prefetch.datasets._table.plain_lines import Block, parse_block
 from lit_prefetch.datasets._table.records import Record, RecordReader, two_lines
 from lit_prefetch.datasets._table.text import TextFile
 
-_BLOCK_BYTES = 1 << 19
+_BLOCK_BYTES = 1 << 20
 _MOST_THREADS = 4
 
 
@@ -29,6 +29,7 @@ class Rows(NamedTuple):
     starts: NDArray[np.int64]
     lengths: NDArray[np.int64]
     texts: Array
+    # Their cells may have outer spaces.
     columns: list[Array]
 
 
@@ -47,15 +48,13 @@ class DelimitedFile:
         path_column = dialect.columns[self._options.path_at]
 
         def parse(data: bytes) -> tuple[bytes, Block]:
-            # pyarrow needs valid text. Any other is refused below, where the line's number is known.
-            valid = data if data.isascii() else data.decode(errors="replace").encode()
-            return data, parse_block(valid, self.layout, path_column, columns)
+            return data, parse_block(data, self.layout, path_column, columns)
 
         threads = min(_MOST_THREADS, usable_cpus())
         with open(self._text.readable, "rb") as blocks, open(self._text.readable, "rb") as file:
             place = _Place(self._text.start)
             reader = RecordReader(self._text, file, dialect, self._options.path_at)
-            for data, block in map_ahead(parse, self._blocks(blocks), threads, threads):
+            for data, block in map_ahead(parse, self._blocks(blocks), threads, 2 * threads):
                 if len(data) > self._text.max_line:
                     self._check_lengths(data, place.number)
                 if not data.isascii():

@@ -82,6 +82,7 @@ class ImageRows:
         """Return what ``_name`` would for all the cells at once, or ``None`` if any needs a closer look."""
         if not are_texts(cells) or FILE_NAME_CODEC[0] != "utf-8":
             return None
+        cells = compute("utf8_trim_whitespace", cells)
         view, ends = joined(cells)
         data = view.tobytes()
         if not np.diff(ends, prepend=0).all() or (b"+" in data and b"E+" in data):  # One byte is found much faster.

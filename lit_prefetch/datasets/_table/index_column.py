@@ -21,7 +21,7 @@ def _column(file: RecordFile, options: Options, field: int) -> NDArray[Any]:
     for rows in DelimitedFile(file.text, options).rows([field]):
         cells.add(rows.columns[0])
     # Records that were added at the end since are not the dataset's.
-    return cells.for_rows(np.array(cells.distinct))[: len(file)]
+    return cells.for_rows(np.array([cell.strip() for cell in cells.distinct]))[: len(file)]
 
 
 def index_column(files: Sequence[RecordFile], options: Options, field: int) -> NDArray[Any]:

@@ -22,7 +22,7 @@ class Block(NamedTuple):
     # Line i lies between `edges[i]` and `edges[i + 1]` of the block.
     edges: NDArray[np.int64]
     is_plain: NDArray[np.bool_]
-    # Of the plain lines alone: their text, and each field that was asked for.
+    # Of the plain lines alone: their text, and each field that was asked for, with any outer spaces.
     texts: Array
     columns: list[Array]
 
@@ -61,7 +61,7 @@ def _plain_ones(data: bytes, lines: Array, pattern: str) -> NDArray[np.bool_]:
         is_plain = np.ones(len(lines), bool)
     else:
         is_plain = _matches(lines, f"^{pattern}$")
-    if not data.isascii() and codecs.BOM_UTF8 in data:
+    if codecs.BOM_UTF8[:1] in data and codecs.BOM_UTF8 in data:  # One byte is found much faster.
         is_plain &= ~_matches(lines, _escaped("\ufeff"))
     return is_plain
 
@@ -93,7 +93,7 @@ def _parse_quoted(lines: Array, layout: Layout, columns: Sequence[int]) -> list[
 
 
 def parse_block(data: bytes, layout: Layout, path_column: int, columns: Sequence[int]) -> Block:
-    """``data`` is whole lines of UTF-8."""
+    """``data`` is whole lines. It is parsed as bytes, so the caller must check that it is UTF-8."""
     inner_edges = np.flatnonzero(np.frombuffer(data, np.uint8)[:-1] == ord("\n")) + 1
     edges = np.concatenate([[0], inner_edges, [len(data)]], dtype=np.int64)
     lines = texts_in(data, edges)
@@ -106,4 +106,4 @@ def parse_block(data: bytes, layout: Layout, path_column: int, columns: Sequence
     if not len(lines) or not columns:
         return Block(edges, is_plain, lines, [lines] * len(columns))
     cells = _parse_quoted(lines, layout, columns) if has_quotes else _split(lines, layout, columns)
-    return Block(edges, is_plain, lines, [compute("utf8_trim_whitespace", column) for column in cells])
+    return Block(edges, is_plain, lines, cells)

@@ -31,7 +31,7 @@ def _kind(version: int, options: Options) -> str:
 
 def stored_offsets(store: Store, path: str, options: Options, version: int = 2) -> Offsets | None:
     stored = store.find_derived(path, _kind(version, options))
-    with suppress(zipfile.BadZipFile, ValueError, EOFError):  # One of version 1 has no check beside it.
+    with suppress(zipfile.BadZipFile, ValueError, EOFError, OSError):  # One of version 1 has no check beside it.
         return None if stored is None else load_offsets(stored)
     return None
 
