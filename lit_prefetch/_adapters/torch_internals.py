@@ -304,8 +304,8 @@ class WorkerIterator:
             stand_in.start()
             self._inner._pin_memory_thread = stand_in
 
-    def shut_down(self) -> None:
-        if any(worker.exitcode for worker in self._inner._workers):
+    def shut_down(self, at_once: bool = False) -> None:
+        if at_once or any(worker.exitcode for worker in self._inner._workers):
             self.abandon_pin_thread()
             # One may have died holding the lock of the result queue, or that of the event which ends the others.
             for worker in self._inner._workers:

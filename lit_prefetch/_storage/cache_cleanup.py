@@ -12,7 +12,7 @@ _DAY = 24 * 3600
 _OUTDATED_SECONDS = 2 * _DAY
 _UNUSED_SECONDS = 30 * _DAY
 # `LIT_PREFETCH_CACHE` may name a folder that holds other files too.
-_KINDS = "copy inflated parquet-images parquet-rows records records-scan tar-index text text-scan tfrecord-index"
+_KINDS = "copy inflated parquet-images parquet-rows records tar-index text text-scan tfrecord-index"
 _OURS = re.compile(r"[0-9a-f]{16}|partial")
 
 

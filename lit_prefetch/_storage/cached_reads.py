@@ -78,6 +78,15 @@ class CachedReads:
     def _has_version_in_key(self, path: str) -> bool:
         return path in self._known.versions or self._known.is_listed(path)
 
+    def is_ready(self, span: Span) -> bool:
+        """Whether the span has an entry that needs no request."""
+        since = 1 if self._has_version_in_key(span[0]) else self._known.opened_ns
+        return self._cache.checked_at(self._key(span)) >= since
+
+    def read_ready(self, span: Span) -> bytes | None:
+        entry = self._cache.get(self._key(span)) if self.is_ready(span) else None
+        return entry if entry is None or self._has_version_in_key(span[0]) else entry[_VERSION_BYTES:]
+
     async def fetch(self, spans: Sequence[Span]) -> dict[Span, bytes]:
         """Read neighbouring spans of one file: from the cache, and the rest in one request."""
         path, _, _ = spans[0]

@@ -84,6 +84,9 @@ class ReadsAhead:
         # Those that a program asked for outside a loader, oldest first. Each is kept until it is read.
         self._unheld: dict[Span, _Request] = {}
 
+    def __contains__(self, span: Span) -> bool:
+        return span in self._requests
+
     def start(self, spans: Iterable[Span], fetch: Fetch) -> None:
         wanted = {span: self._requests.get(span) for span in spans}
         for group in _neighbours(span for span, request in wanted.items() if request is None):

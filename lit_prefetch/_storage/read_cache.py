@@ -3,6 +3,7 @@
 import math
 import os
 import shutil
+import threading
 import time
 import zlib
 from collections.abc import Callable
@@ -21,6 +22,8 @@ _IDLE_SECONDS = 3600
 _TOUCH_SECONDS = 60
 _BLOCK = 4096
 _CRC = 4
+# By process. A thread that finds the lock file taken would sleep for 50 ms.
+_turns: dict[int, threading.Lock] = {}
 
 
 class Key(NamedTuple):
@@ -87,9 +90,9 @@ class ReadCache:
         return data if entry[-_CRC:] == _crc(data) else None
 
     def checked_at(self, key: Key) -> int:
-        """Return when the entry was written or last confirmed, in nanoseconds."""
+        """Return when the entry was written or last confirmed, in nanoseconds, or 0 if there is none."""
         with suppress(OSError):
-            return self._path(key).stat().st_mtime_ns
+            return os.stat(f"{self._folder}/{key.group}/{key.name}").st_mtime_ns
         return 0
 
     def confirm(self, key: Key) -> None:
@@ -123,7 +126,7 @@ class ReadCache:
         """
         self._root.mkdir(parents=True, exist_ok=True)
         total_file = self._root / "total"
-        with FileLock(self._root / "lock"):
+        with _turns.setdefault(os.getpid(), threading.Lock()), FileLock(self._root / "lock"):
             try:
                 total = int(total_file.read_text())
             except (OSError, ValueError):

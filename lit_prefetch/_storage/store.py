@@ -174,13 +174,19 @@ class Store:
         try:
             if not files.is_url(path):
                 return files.read(path, start, stop)
-            return self._own_reads_ahead().read((path, start, stop), self._fetch())
+            return self._read_remote((path, start, stop))
         except FileNotFoundError as error:
             if path in self._derived:
                 raise disk_cache.Unavailable(f"{path} was removed from the cache; build the dataset again") from None
             if "\\" in path and (os.sep == "/" or files.is_url(path)):
                 explain(error, "its name has backslashes, which separate folders only on Windows; write / instead")
             raise
+
+    def _read_remote(self, span: Span) -> bytes:
+        reads_ahead = self._own_reads_ahead()
+        cached_reads = self._own_cached_reads()
+        data = None if cached_reads is None or span in reads_ahead else cached_reads.read_ready(span)
+        return reads_ahead.read(span, self._fetch()) if data is None else data
 
     def read_optional(self, path: str | None) -> bytes | None:
         """Return a file that need not be there, such as an index beside a shard."""
@@ -192,6 +198,9 @@ class Store:
     def read_ahead(self, spans: Iterable[Span]) -> None:
         """Start the remote ones among these reads, for ``read`` to pick up."""
         remote = [span for span in spans if files.is_url(span[0])]
+        cached_reads = self._own_cached_reads() if remote else None
+        if cached_reads is not None:  # What is on disk is read when it is needed, as a local file is.
+            remote = [span for span in remote if not cached_reads.is_ready(span)]
         if remote:
             self._own_reads_ahead().start(remote, self._fetch())
 

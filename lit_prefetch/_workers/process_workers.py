@@ -218,6 +218,9 @@ class ProcessWorkers:
                 if result is _END:
                     return
                 yield Failure(self._explained(result.unpickle())) if isinstance(result, _PickledError) else result
+        except KeyboardInterrupt:
+            self._shut_down(loader, at_once=True)  # Torch would wait five seconds for each worker that is stuck.
+            raise
         except _Died as died:
             raise self._explained(RuntimeError(*died.args)) from None
         except Exception as error:
@@ -266,7 +269,7 @@ class ProcessWorkers:
         self._all.append(loader)
         return loader
 
-    def _shut_down(self, loader: DataLoader[Any]) -> None:
+    def _shut_down(self, loader: DataLoader[Any], at_once: bool = False) -> None:
         if self._pid != os.getpid():  # This is a forked copy, and the workers are its parent's.
             return
         with self._lock:
@@ -274,4 +277,4 @@ class ProcessWorkers:
             self._idle = [other for other in self._idle if other is not loader]
             workers = persistent_iterator(loader, detach=True)
         if workers is not None:
-            WorkerIterator(workers).shut_down()
+            WorkerIterator(workers).shut_down(at_once)

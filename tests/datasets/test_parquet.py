@@ -79,7 +79,7 @@ def test_a_first_batch_of_row_groups_needs_little_of_the_file_and_a_shuffle_says
     next(iter(Loader(kind(f"{server.url}/t.parquet"), 64, sampler=samplers.RowGroups(), num_workers=0, seed=0)))
     assert not [warning for warning in recwarn if "row groups" in str(warning.message)]
     assert server.sent < 0.25 * os.path.getsize("t.parquet")
-    with pytest.warns(UserWarning, match=r"waits for \d+ row groups.*RowGroups"):
+    with pytest.warns(UserWarning, match=r"waits for \d+ of 24 row groups.*RowGroups"):
         next(iter(Loader(kind(f"{server.url}/t.parquet"), 64, shuffle=True, num_workers=0, seed=0)))
 
 

@@ -205,15 +205,15 @@ def test_the_reads_of_abandoned_passes_are_freed(server, workers):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stage", ["indexing", "reading"])
-def test_ctrl_c_ends_a_process_whose_server_has_stopped(server, stage):
+@pytest.mark.parametrize(("stage", "kind"), [("indexing", "thread"), ("reading", "thread"), ("reading", "process")])
+def test_ctrl_c_ends_a_process_whose_server_has_stopped(server, stage, kind):
     tar_with("abcdefgh", "0.tar"), tar_with("ijklmnop", "1.tar")
     code = f"""
 from lit_prefetch import Loader
 from lit_prefetch.datasets import TarRecords
 data = TarRecords("{server.url}/{{0,1}}.tar")
 open("indexed", "w")
-list(Loader(data, batch_size=4, num_workers=2))
+list(Loader(data, batch_size=1, num_workers=8, worker_type="{kind}"))
 """
     stalled = threading.Event()
     server.fault = lambda *_: (stalled.set(), "stall")[1] if stage == "indexing" or os.path.exists("indexed") else None

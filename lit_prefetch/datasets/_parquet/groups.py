@@ -22,7 +22,7 @@ MAX_ROW_GROUP = "2GiB"
 _PARQUET = Format("Parquet", (".parquet", ".pq"))
 # The groups that a process unpacks at once have so many bytes, unless one is larger. Each takes several times its size.
 _BYTES_AT_ONCE = 48 << 20
-# A first batch that downloads more groups and bytes than this, for a small part of their rows, gets a warning.
+# A first batch gets a warning if it downloads many groups or most of the data, for a small part of their rows.
 _FEW_GROUPS = 4
 _FEW_BYTES = 16 << 20
 _SMALL_PART = 1 / 8
@@ -117,12 +117,13 @@ class ParquetShards(ShardSet[ParquetShard]):
         remote = {group for group, _ in self.locate_in_groups(indices) if is_url(group.shard.path)}
         packed = [group for group in remote if not self.store.find_derived(group.shard.path, kind, f"#{group.number}")]
         size = sum(group.shard.stated_size(group.number) for group in packed)
-        is_small_part = len(indices) < _SMALL_PART * sum(group.rows for group in packed)
-        if len(packed) > _FEW_GROUPS and size > _FEW_BYTES and is_small_part:
+        rows = sum(group.rows for group in packed)
+        are_many = len(packed) > _FEW_GROUPS or 2 * rows > len(self)
+        if are_many and size > _FEW_BYTES and len(indices) < _SMALL_PART * rows:
             warnings.warn(
-                f"a batch of {len(indices)} rows waits for {len(packed)} row groups ({size / 1e6:,.0f} MB), as Parquet "
-                "can be downloaded only a row group at a time. To start sooner, pass sampler=samplers.RowGroups(), "
-                "which shuffles a few row groups at a time",
+                f"a batch of {len(indices)} rows waits for {len(packed)} of {len(self.records_per_group)} row groups "
+                f"({size / 1e6:,.0f} MB), as Parquet can be downloaded only a row group at a time. To start sooner, "
+                "shuffle a few groups at a time with sampler=samplers.RowGroups(), or write smaller row groups",
                 stacklevel=2,
             )
 
