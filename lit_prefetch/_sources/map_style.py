@@ -13,7 +13,8 @@ from lit_prefetch._sources.item import Cursor, Item
 from lit_prefetch._sources.settings import Settings
 from lit_prefetch._workers.pool import WorkerPool
 from lit_prefetch._workers.tasks import BatchTask, Failure
-from lit_prefetch.samplers import Mixture
+from lit_prefetch.samplers import Identity, Mixture, Weighted
+from lit_prefetch.samplers.columns import has_unlabelled_samples
 from lit_prefetch.samplers.mixture import MixedOrder
 from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, PaddedForRanks, RankBatch
 from lit_prefetch.samplers.phases import Phases
@@ -50,6 +51,8 @@ class MapStylePasses:
         self._running_plans: list[_Plan] = []
         # For the latest pass that started at the beginning, by the plan's key.
         self._order_hashes: dict[object, int] = {}
+        # For the ids of the sampler and the dataset.
+        self._has_unlabelled: dict[tuple[int, int], bool] = {}
 
     def length(self, epoch: int) -> int | None:
         planner = self._settings.planner
@@ -80,7 +83,19 @@ class MapStylePasses:
         name = repr(self._settings.sampler)
         if sharing_ranks < world_size and not planner.is_pure():
             name += f" on {world_size} ranks"  # The sampler shards by itself, so a position is one rank's.
+        if self._skips_unlabelled():
+            name += " with -1 as no class"  # Earlier releases took it for one, and so had another order.
         return name, sharing_ranks
+
+    def _skips_unlabelled(self) -> bool:
+        sampler = self._settings.sampler
+        dataset = self._settings.dataset
+        if not isinstance(sampler, Identity) and not (isinstance(sampler, Weighted) and sampler.weights is None):
+            return False
+        key = (id(sampler), id(dataset))
+        if key not in self._has_unlabelled:
+            self._has_unlabelled = {key: has_unlabelled_samples(dataset, sampler.labels)}
+        return self._has_unlabelled[key]
 
     def order_hash(self, cursor: Cursor) -> int | None:
         planner = self._settings.planner

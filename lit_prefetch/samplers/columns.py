@@ -60,6 +60,11 @@ def _has_no_label(labels: NDArray[Any]) -> NDArray[np.bool_]:
     return np.asarray(is_null if is_a_class else is_null | (labels == UNLABELLED))
 
 
+def has_unlabelled_samples(dataset: object, labels: NDArray[Any] | None) -> bool:
+    labels = labels_of(dataset) if labels is None else np.asarray(labels)
+    return labels is not None and labels.ndim == 1 and bool(_has_no_label(labels).any())
+
+
 def class_numbers(dataset: Indexed, labels: NDArray[Any] | None, sampler: object) -> Indices:
     """Each sample's class, numbered from 0. An unlabelled sample has -1."""
     name = type(sampler).__name__

@@ -4,7 +4,6 @@ import pickle
 import tracemalloc
 from pathlib import Path
 
-import psutil
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -12,6 +11,7 @@ from hypothesis import strategies as st
 from lit_prefetch import DataError, Loader
 from lit_prefetch.datasets import IndexFile
 from lit_prefetch.datasets._table import plain_lines, text_scan
+from tests.helpers import run
 
 CLEAN = "a.jpg,a cat, asleep\nb.jpg,café\n"
 RECORDS = [{"img_path": "a.jpg", "prompt": "a cat, asleep"}, {"img_path": "b.jpg", "prompt": "café"}]
@@ -135,8 +135,16 @@ def test_a_file_that_changes_under_it_is_an_error():
         data[0]
 
 
+# In a new process: a forked worker copies the pages of whatever free memory earlier tests have left.
+PRIVATE_MEMORY_OF_WORKERS = """
+import psutil
+from lit_prefetch import Loader
+from lit_prefetch.datasets import IndexFile
 def private_memory(_):
     return psutil.Process().memory_full_info().uss
+options = {"num_workers": 2, "collate_fn": private_memory, "multiprocessing_context": "fork"}
+print(list(Loader(IndexFile("big.txt"), 5000, True, **options)))
+"""
 
 
 @pytest.mark.slow
@@ -148,8 +156,7 @@ def test_records_cost_no_objects_and_workers_memory_stays_flat():
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert held < 16 * 500_000 and data[-1]["prompt"] == "prompt number 499999"
-    with Loader(data, 5000, True, num_workers=2, collate_fn=private_memory, multiprocessing_context="fork") as loader:
-        sizes = list(loader)
+    sizes = json.loads(run("-c", PRIVATE_MEMORY_OF_WORKERS).stdout)
     assert len(sizes) == 100 and max(sizes[-10:]) - max(sizes[:10]) < 4 << 20
 
 

@@ -206,3 +206,16 @@ def test_a_checkpoint_of_other_labels_says_so_and_the_earlier_classes_restore_it
     with pytest.warns(UserWarning, match=r"learned other labels: -1 in 'label' now means unlabelled.*classes="):
         Loader(table_of([0, 1, 2, -1]), 2).load_state_dict(state)
     Loader(released, 2).load_state_dict(state)
+
+
+def test_a_checkpoint_of_a_sampler_that_balanced_minus_one_says_so():
+    loader = Loader(range(4), 2, sampler=samplers.Weighted(labels=[0, 1, 1, -1]), seed=0)
+    state = loader.state_dict()
+    loader.load_state_dict(state)
+    with pytest.warns(UserWarning, match="sampler has changed .* with -1 as no class"):
+        loader.load_state_dict({**state, "sampler": repr(loader.sampler)})  # As earlier releases named it.
+
+
+def test_a_frequent_text_among_numbers_is_named():
+    with pytest.warns(UserWarning, match="line 5: 'label' is 'skip' among numbers"):
+        table_of(["0", "1", "10", "skip", "skip"])

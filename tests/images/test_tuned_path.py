@@ -6,7 +6,8 @@ from torchvision.transforms import v2
 
 from lit_prefetch import DataError, Loader, read_image
 from lit_prefetch._workers import collate
-from lit_prefetch.datasets import ImageFolder, image_files
+from lit_prefetch.datasets import ImageFolder
+from lit_prefetch.datasets._images import files as image_files
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
 from lit_prefetch.images.view import on_grid
 from tests.helpers import encode, picture

@@ -31,8 +31,16 @@ def stray_text(texts: Mapping[int, tuple[str, int]], number_rows: int) -> int | 
         return None
     text_rows = sum(rows for _, rows in texts.values())
     are_all_known = all(_MISSING_OR_TOTAL.fullmatch(text) for text, _ in texts.values())
-    are_rare = (text_rows == 1 and number_rows > 1) or 50 * text_rows < number_rows
+    are_rare = (text_rows == 1 and number_rows > 1) or 20 * text_rows < number_rows
     return next(iter(texts)) if are_all_known or are_rare else None
+
+
+def warn_of_text_among_numbers(where: str, column: str, text: str) -> None:
+    warnings.warn(
+        f"{where}: {column!r} is {text!r} among numbers, so all its labels are sorted as text and numbered anew; "
+        "fix such rows, or confirm the classes with classes=",
+        stacklevel=6,
+    )
 
 
 def warn_of_negative_classes(classes: Sequence[int], column: str) -> None:

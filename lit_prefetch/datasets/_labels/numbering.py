@@ -191,11 +191,16 @@ def _check_names(column: _Column) -> None:
     spellings = [number for number in numbers.values() if number is not None]
     are_codes = bool(fractions) or len(set(spellings)) < len(spellings)
     stray = doubts.stray_text({code: (text, int(counts[code])) for code, text in texts.items()}, number_rows)
-    if stray is not None and not (are_codes and doubts.is_code(texts[stray])):
+    if are_codes and all(map(doubts.is_code, texts.values())):
+        return
+    if stray is not None:
         raise DataError(
             f"{column.place(stray)}: {column.name!r} is {texts[stray]!r} in a column of numbers; fix or remove the "
             "row, write -1 for an unlabelled one, or list every class in classes="
         )
+    if len(spellings) > len(texts) > 0:
+        code, text = next(iter(texts.items()))
+        doubts.warn_of_text_among_numbers(column.place(code), column.name, text)
 
 
 def _longest_first(column: _Column) -> Callable[[int], int]:
