@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from lit_prefetch import DataError, Loader
 from lit_prefetch.datasets import IndexFile
-from lit_prefetch.datasets._table import plain_lines, text_scan
+from lit_prefetch.datasets._table import delimited, plain_lines, text_scan
 from tests.helpers import run
 
 CLEAN = "a.jpg,a cat, asleep\nb.jpg,café\n"
@@ -181,8 +181,10 @@ CELLS = ["cat", '"a, b"', '"say ""hi"""', ' "spaced"', "é\xa0", '5" nail', "", 
 def test_the_fast_paths_agree_with_the_careful_ones(monkeypatch, rows, crlf):
     lines = ["img_path,label,prompt", *["a.jpg,1,x"] * 11, *map(",".join, rows), ""]
     path, fields = write("i.csv", ("\r\n" if crlf else "\n").join(lines)), ("img_path", "label", "prompt")
+    monkeypatch.setattr(delimited, "_BLOCK_BYTES", 30)
     fast = IndexFile(path, fields)
     with monkeypatch.context() as patch:
+        patch.setattr(plain_lines, "_has_standard_bytes", lambda *_: False)
         patch.setattr(plain_lines, "_line_pattern", lambda *_: "no line is plain")
         careful = IndexFile(path, fields)
     assert (list(fast), fast.fingerprint()) == (list(careful), careful.fingerprint())

@@ -87,8 +87,9 @@ def _joined_example(classes: Sequence[str], joiner: str) -> str | None:
 
 
 def warn_of_joined_labels(classes: Sequence[str], column: str) -> None:
+    classes = classes[:_MOST_NAMES_COMPARED]
     for joiner in _JOINERS:
-        example = _joined_example(classes[:_MOST_NAMES_COMPARED], joiner)
+        example = _joined_example(classes, joiner) if joiner in "".join(classes) else None
         if example is not None:
             warnings.warn(
                 f"the column {column!r} seems to hold several labels in a cell, as in {example!r}, and each "

@@ -5,7 +5,7 @@ parts of any other line, such as the quotes of ``"Hello" sign``, so those are le
 """
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from lit_prefetch.datasets._table.layout import Layout
 
 # Nearly every path has one of these. Those that the header lacks tell a record from a blank line or a second header.
 _OF_A_PATH = "./0123456789"
+_CR = ord("\r")
 
 
 class Block(NamedTuple):
@@ -31,11 +32,15 @@ def _escaped(text: str) -> str:
     return "".join(f"\\x{byte:02x}" for byte in text.encode())
 
 
+def _path_characters(layout: Layout) -> str:
+    taken = layout.dialect.delimiter + "".join(layout.header or ())
+    return "".join(character for character in _OF_A_PATH if character not in taken) or "\0"
+
+
 def _line_pattern(layout: Layout, path_column: int, has_quotes: bool) -> str:
     dialect = layout.dialect
     separator = _escaped(dialect.delimiter)
-    taken = dialect.delimiter + "".join(layout.header or ())
-    of_a_path = _escaped("".join(character for character in _OF_A_PATH if character not in taken) or "\0")
+    of_a_path = _escaped(_path_characters(layout))
     quote = '"' if has_quotes else ""
     bare = rf"[^{separator[:4]}{quote}\r\n]*"
     inside = r'(?:[^"\r\n]|"")*'
@@ -55,55 +60,92 @@ def _matches(texts: Array, pattern: str) -> NDArray[np.bool_]:
     return to_mask(compute("match_substring_regex", texts.view(arrow().large_binary()), pattern))
 
 
+def _has_bom(data: bytes) -> bool:
+    return codecs.BOM_UTF8[:1] in data and codecs.BOM_UTF8 in data  # One byte is found much faster.
+
+
 def _plain_ones(data: bytes, lines: Array, pattern: str) -> NDArray[np.bool_]:
-    # One match of the whole block takes less time than one for each line.
-    if _matches(texts_in(data, np.array([0, len(data)], np.int64)), f"^(?:{pattern})*$")[0]:
-        is_plain = np.ones(len(lines), bool)
-    else:
-        is_plain = _matches(lines, f"^{pattern}$")
-    if codecs.BOM_UTF8[:1] in data and codecs.BOM_UTF8 in data:  # One byte is found much faster.
-        is_plain &= ~_matches(lines, _escaped("\ufeff"))
-    return is_plain
+    is_plain = _matches(lines, f"^{pattern}$")
+    return is_plain & ~_matches(lines, _escaped("\ufeff")) if _has_bom(data) else is_plain
 
 
-def _split(lines: Array, layout: Layout, columns: Sequence[int]) -> list[Array]:
+def _split(lines: Array, layout: Layout, columns: Collection[int]) -> dict[int, Array] | None:
     width = layout.dialect.width
-    cells = compute("split_pattern", lines, layout.dialect.delimiter, max_splits=width - 1).values
-    return [take(cells, np.arange(column, len(cells), width)) for column in columns]
+    most_splits = width - 1 if layout.is_open_ended else width
+    rows = compute("split_pattern", lines, layout.dialect.delimiter, max_splits=most_splits)
+    if compute("min_max", compute("list_value_length", rows)).as_py() != {"min": width, "max": width}:
+        return None
+    return {column: take(rows.values, np.arange(column, width * len(rows), width)) for column in columns}
 
 
-def _parse_quoted(lines: Array, layout: Layout, columns: Sequence[int]) -> list[Array]:
+def _parse_quoted(lines: Array, layout: Layout, columns: Collection[int]) -> dict[int, Array] | None:
     pa = arrow()
     csv = arrow("csv")
     data, _ = joined(lines)
     names = [str(column) for column in range(layout.dialect.width)]
-    table = csv.read_csv(
-        pa.py_buffer(data),
-        csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
-        csv.ParseOptions(delimiter=layout.dialect.delimiter),
-        csv.ConvertOptions(
-            include_columns=[names[column] for column in set(columns)],
-            column_types=dict.fromkeys(names, pa.large_string()),
-            check_utf8=False,
-        ),
-        pool(),
-    )
+    try:
+        table = csv.read_csv(
+            pa.py_buffer(data),
+            csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+            csv.ParseOptions(delimiter=layout.dialect.delimiter),
+            csv.ConvertOptions(
+                include_columns=[names[column] for column in columns],
+                column_types=dict.fromkeys(names, pa.large_string()),
+                check_utf8=False,
+            ),
+            pool(),
+        )
+    except pa.ArrowInvalid:
+        return None
     table = table.combine_chunks(pool())
-    return [table[names[column]].chunk(0) for column in columns]
+    return {column: table[names[column]].chunk(0) for column in columns} if len(table) == len(lines) else None
+
+
+def _has_standard_bytes(data: bytes, edges: NDArray[np.int64], delimiter: str, has_quotes: bool) -> bool:
+    """Whether each CR ends a line, and each quote stands at the edge of a cell or is doubled."""
+    codes = np.frombuffer(data, np.uint8)
+    if not data.endswith(b"\n") or _has_bom(data):
+        return False
+    if b"\r" in data and np.count_nonzero(codes == _CR) != np.count_nonzero(codes[edges[1:] - 2] == _CR):
+        return False
+    if not has_quotes:
+        return True
+    quotes = np.flatnonzero(codes == ord('"'))
+    before_and_after = codes.take(quotes[0::2] - 1).tobytes() + codes.take(quotes[1::2] + 1).tobytes()
+    return len(quotes) % 2 == 0 and not before_and_after.translate(None, f'{delimiter}"\r\n'.encode())
+
+
+def _are_paths(cells: Array, layout: Layout) -> bool:
+    """Look only where the dot of an ending or the digit of an id usually is, and then in the rest."""
+    characters = _path_characters(layout)
+    data, ends = joined(cells)
+    shortest = np.diff(ends, prepend=0).min()
+    for distance in (4, 5, 6, 3):
+        if distance <= shortest:
+            found = np.frombuffer(data, np.uint8).take(ends - distance).tobytes()
+            if not found.translate(None, characters.encode()):
+                return True
+    return bool(_matches(cells, f"[{_escaped(characters)}]").all())
 
 
 def parse_block(data: bytes, layout: Layout, path_column: int, columns: Sequence[int]) -> Block:
     """``data`` is whole lines. It is parsed as bytes, so the caller must check that it is UTF-8."""
+    dialect = layout.dialect
     inner_edges = np.flatnonzero(np.frombuffer(data, np.uint8)[:-1] == ord("\n")) + 1
     edges = np.concatenate([[0], inner_edges, [len(data)]], dtype=np.int64)
     lines = texts_in(data, edges)
-    has_quotes = layout.dialect.quoted and b'"' in data
-    is_plain = _plain_ones(data, lines, _line_pattern(layout, path_column, has_quotes))
-    if has_quotes and (layout.dialect.delimiter == " " or not layout.dialect.delimiter.isascii()):
-        is_plain[:] = False  # csv takes several spaces for one, and pyarrow takes only ASCII.
-    if not is_plain.all():
-        lines = take(lines, np.flatnonzero(is_plain))
-    if not len(lines) or not columns:
-        return Block(edges, is_plain, lines, [lines] * len(columns))
-    cells = _parse_quoted(lines, layout, columns) if has_quotes else _split(lines, layout, columns)
-    return Block(edges, is_plain, lines, cells)
+    has_quotes = dialect.quoted and b'"' in data
+    parse = _parse_quoted if has_quotes else _split
+    if has_quotes and (dialect.delimiter == " " or not dialect.delimiter.isascii()):
+        is_plain = np.zeros(len(lines), bool)  # csv takes several spaces for one, and pyarrow takes only ASCII.
+    else:
+        # Parsing the whole block and checking the result takes half the time of matching each line first.
+        if not dialect.blank and _has_standard_bytes(data, edges, dialect.delimiter, has_quotes):
+            cells = parse(lines, layout, {path_column, *columns})
+            if cells is not None and _are_paths(cells[path_column], layout):
+                return Block(edges, np.ones(len(lines), bool), lines, [cells[column] for column in columns])
+        is_plain = _plain_ones(data, lines, _line_pattern(layout, path_column, has_quotes))
+    lines = take(lines, np.flatnonzero(is_plain))
+    cells = parse(lines, layout, set(columns)) if len(lines) and columns else dict.fromkeys(columns, lines)
+    assert cells is not None, "a plain line has every column"
+    return Block(edges, is_plain, lines, [cells[column] for column in columns])
