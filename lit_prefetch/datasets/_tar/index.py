@@ -58,7 +58,7 @@ def _members(path: str, file: IO[bytes], size: int) -> list[tuple[str, int, int,
     headers: Any = _Headers(path, file)
     try:
         with tarfile.open(fileobj=headers, mode="r:", encoding="utf-8") as archive:
-            while (info := archive.next()) is not None:
+            for info in archive:
                 headers.next_member()
                 end = info.offset_data + (info.size + BLOCK - 1) // BLOCK * BLOCK
                 if end > size:
