@@ -83,8 +83,8 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int, ahea
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T], title: str, threads: int = 16) -> list[R]:
     """Map ``function`` over ``items`` on threads. A progress bar shows if that takes over two seconds."""
-    if len(items) < 2 or threads < 2:
+    if len(items) < 2:
         return list(map(function, items))
     quiet = os.environ.get("LOCAL_RANK", "0") != "0"
-    results = map_ahead(function, items, threads, 16 * threads)
+    results = map_ahead(function, items, threads, 16 * threads) if threads > 1 else map(function, items)
     return list(tqdm(results, title, len(items), leave=False, delay=2, disable=quiet))

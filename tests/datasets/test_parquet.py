@@ -59,6 +59,7 @@ def test_rows_are_the_same_in_any_size_of_batch(monkeypatch):
 
 def test_large_groups_are_unpacked_one_at_a_time(monkeypatch):
     monkeypatch.setattr(groups, "_BYTES_AT_ONCE", 100)
+    monkeypatch.setattr(groups.ParquetShards, "threads_for", lambda *_: 16)  # As a loader's own threads would be.
     at_work, batches = threading.Lock(), shard.ParquetShard.batches
 
     def alone(*arguments):

@@ -89,8 +89,8 @@ class ParquetImageRecords(ShardRecords):
 
     def many(self, indices: Sequence[int]) -> list[Record]:
         places = self._shards.locate_in_groups(indices)
-        packed = dict.fromkeys(group for group, _ in places if group not in self._files)
-        in_parallel(self._unpack, list(packed), "Unpacking")
+        packed = list(dict.fromkeys(group for group, _ in places if group not in self._files))
+        in_parallel(self._unpack, packed, "Unpacking", self._shards.threads_for(packed))
         unpacked = [(*self._files[group], row) for group, row in places]
         rows = read_many(self.store, [(path, edges.item(row), edges.item(row + 1)) for path, edges, row in unpacked])
         records = list[Record]()

@@ -17,7 +17,7 @@ from lit_prefetch.datasets._table.plain_lines import Block, parse_block
 from lit_prefetch.datasets._table.records import Record, RecordReader, two_lines
 from lit_prefetch.datasets._table.text import TextFile
 
-_BLOCK_BYTES = 1 << 20
+_BLOCK_BYTES = 1 << 19
 _MOST_THREADS = 4
 
 
