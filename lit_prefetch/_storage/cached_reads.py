@@ -80,8 +80,10 @@ class CachedReads:
 
     def is_ready(self, span: Span) -> bool:
         """Whether the span has an entry that needs no request."""
-        since = 1 if self._has_version_in_key(span[0]) else self._known.opened_ns
-        return self._cache.checked_at(self._key(span)) >= since
+        checked_at = self._cache.checked_at(self._key(span))
+        if self._has_version_in_key(span[0]):
+            return checked_at > 0
+        return checked_at >= self._known.opened_ns
 
     def read_ready(self, span: Span) -> bytes | None:
         entry = self._cache.get(self._key(span)) if self.is_ready(span) else None

@@ -23,7 +23,7 @@ _TOUCH_SECONDS = 60
 _BLOCK = 4096
 _CRC = 4
 # By process. A thread that finds the lock file taken would sleep for 50 ms.
-_turns: dict[int, threading.Lock] = {}
+_thread_locks: dict[int, threading.Lock] = {}
 
 
 class Key(NamedTuple):
@@ -126,7 +126,7 @@ class ReadCache:
         """
         self._root.mkdir(parents=True, exist_ok=True)
         total_file = self._root / "total"
-        with _turns.setdefault(os.getpid(), threading.Lock()), FileLock(self._root / "lock"):
+        with _thread_locks.setdefault(os.getpid(), threading.Lock()), FileLock(self._root / "lock"):
             try:
                 total = int(total_file.read_text())
             except (OSError, ValueError):

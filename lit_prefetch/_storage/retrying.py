@@ -94,6 +94,12 @@ def refusal_of(error: BaseException) -> Refusal | None:
     return next(filter(None, map(refusal_in, _causes(error))), None)
 
 
+def _is_missing(refusal: Refusal | None, cause: BaseException) -> bool:
+    if refusal is None:
+        return isinstance(cause, FileNotFoundError | NotADirectoryError)
+    return refusal.status in (404, 410)
+
+
 def _is_transient(refusal: Refusal | None, cause: BaseException) -> bool:
     if refusal is None:
         is_mistake = isinstance(cause, _MISTAKES) or getattr(cause, "errno", None) in _PERMANENT_ERRNOS
@@ -117,7 +123,7 @@ def _asked_wait(refusal: Refusal | None) -> float:
 def _final_error(url: str, refusal: Refusal | None, cause: BaseException, attempts: int) -> OSError:
     status = None if refusal is None else refusal.status
     name = shown(url)
-    if status in (404, 410) or (status is None and isinstance(cause, FileNotFoundError | NotADirectoryError)):
+    if _is_missing(refusal, cause):
         return FileNotFoundError(f"there is no {name}")
     reason = shown(f"{type(cause).__name__}: {cause}").rstrip(": ")
     if status:
@@ -146,9 +152,9 @@ async def with_retries(request: Callable[[], Awaitable[T]], url: str, retries: i
             cause = _causes(error)[-1]
             if isinstance(cause, asyncio.CancelledError):  # By the time limit.
                 cause = error
-            is_missing = refusal is None and isinstance(cause, FileNotFoundError | NotADirectoryError)
+            can_retry = _is_transient(refusal, cause) and not _is_missing(refusal, cause)
             asked = _asked_wait(refusal)
-            if is_missing or not _is_transient(refusal, cause) or attempts > retries or asked > _LONGEST_RETRY_AFTER:
+            if not can_retry or attempts > retries or asked > _LONGEST_RETRY_AFTER:
                 raise _final_error(url, refusal, cause, attempts) from None
         retried.add()
         pause = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** (attempts - 1)) * _jitter.uniform(0.5, 1)

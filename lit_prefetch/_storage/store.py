@@ -179,7 +179,8 @@ class Store:
             if path in self._derived:
                 raise disk_cache.Unavailable(f"{path} was removed from the cache; build the dataset again") from None
             if "\\" in path and (os.sep == "/" or files.is_url(path)):
-                explain(error, "its name has backslashes, which separate folders only on Windows; write / instead")
+                note = "its name has backslashes, which separate folders only on Windows; write / instead"
+                raise explain(error, note) from None
             raise
 
     def _read_remote(self, span: Span) -> bytes:

@@ -21,7 +21,7 @@ def _inflate(store: Store, path: str, target: IO[bytes], limit: int) -> None:
                     data = data.lstrip(b"\0")  # Some tools pad a file with zeros.
                     if not data:
                         break
-                inflater = inflater or zlib.decompressobj(zlib.MAX_WBITS | 32)
+                    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
                 try:
                     block = inflater.decompress(data, _BLOCK)
                 except zlib.error as error:
@@ -49,7 +49,8 @@ def _has_stated_size(store: Store, path: str, copy: str) -> bool:
     if store.read(path, 0, 2) != GZIP:
         return size > 0
     end = store.version(path).size
-    return int.from_bytes(store.read(path, end - 4, end), "little") == size % (1 << 32) > 0
+    stated = int.from_bytes(store.read(path, end - 4, end), "little")
+    return stated > 0 and stated == size % (1 << 32)
 
 
 def inflated(store: Store, path: str, limit: int) -> str:

@@ -17,8 +17,8 @@ from lit_prefetch._storage import files as paths
 from lit_prefetch._storage import urls
 from lit_prefetch._storage.secrets import shown
 from lit_prefetch._storage.store import Store
-from lit_prefetch.datasets._labels.doubts import splits_among
-from lit_prefetch.datasets._table.text import MAX_LINE, listed_names, open_text
+from lit_prefetch.datasets._labels.heuristics import splits_among
+from lit_prefetch.datasets._table.text import MAX_LINE, open_text
 
 Files = paths.PathLike | Sequence[paths.PathLike]
 
@@ -40,6 +40,10 @@ def _too_many(pattern: str, limit: int) -> DataError:
     return DataError(f"the range of {shown(pattern)} is past the limit of {limit:,} shards; raise max_shards")
 
 
+def _braced(text: str) -> str:
+    return "{" + text + "}"
+
+
 def _with_own_width(match: re.Match[str]) -> str:
     """``{00..127}`` names what ``%02d`` wrote. The shell would pad every number to three digits."""
     first, last, step = match.groups()
@@ -47,8 +51,10 @@ def _with_own_width(match: re.Match[str]) -> str:
         return match[0]
     widest = 10 ** len(first) - 1
     if int(last) <= widest:
-        return f"{{{first}..{int(last)}}}"
-    return f"{{{{{first}..{widest}}},{{{widest + 1}..{int(last)}}}}}"
+        return _braced(f"{first}..{int(last)}")
+    padded = _braced(f"{first}..{widest}")
+    wider = _braced(f"{widest + 1}..{int(last)}")
+    return _braced(f"{padded},{wider}")
 
 
 def _expanded(pattern: str, limit: int) -> list[str]:
@@ -125,10 +131,10 @@ def _given_names(store: Store, entry: str, limit: int) -> Iterator[str]:
         if paths.ending(path) not in _LISTS or _glob(path)[1] or store.find(path) is None:
             yield path
             continue
-        listed = listed_names(open_text(store, path, None, parse_bytes("max_line", MAX_LINE)))
+        listed = list(open_text(store, path, None, parse_bytes("max_line", MAX_LINE)).lines())
         if not listed:
             warnings.warn(f"the list {path} names no file", stacklevel=2)
-        for line, _ in listed:
+        for _, line in listed:
             yield from (store.path(paths.beside(path, one)) for one in _expanded(line, limit))
 
 

@@ -17,7 +17,7 @@ from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store
 from lit_prefetch.datasets._attributes import RecordsSetting
 from lit_prefetch.datasets._base import Transform
 from lit_prefetch.datasets._images.path_records import Names, PathRecords
-from lit_prefetch.datasets._labels.doubts import splits_among
+from lit_prefetch.datasets._labels.heuristics import splits_among
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.images.view import MAX_PIXELS
 

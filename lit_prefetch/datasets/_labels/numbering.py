@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.unlabelled import UNLABELLED, has_unlabelled
-from lit_prefetch.datasets._labels import doubts
+from lit_prefetch._core.unlabelled import UNLABELLED
+from lit_prefetch.datasets._labels import heuristics
 from lit_prefetch.datasets._labels.cells import Cells, Several
 
 _NUMBER = re.compile(r"[+-]?(\d{1,40}\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
@@ -130,18 +130,24 @@ def numbered_by_file(
     return labels._replace(correction="an unlabelled row no longer gets the last class") if None in named else labels
 
 
+def _has_unlabelled(labels: set[int]) -> bool:
+    """Whether -1 stands for "no label" among these different labels: it is alone, or the others start at 0."""
+    others = [label for label in labels if label != UNLABELLED]
+    return UNLABELLED in labels and min(others, default=0) == 0
+
+
 def _by_number(column: _Column) -> Labels:
     numbers = list(map(_whole, column.values))
     present = {number for number in numbers if number is not None}
     correction = ""
-    if has_unlabelled(present):
+    if _has_unlabelled(present):
         present.remove(UNLABELLED)
         correction = f"-1 in {column.name!r} now means unlabelled and is no class, so each other label is one lower"
     if present and min(present) >= 0 and max(present) <= _LARGEST_LABEL:
         classes: Sequence[int] = range(max(present) + 1)
     else:
         classes = sorted(present)
-        doubts.warn_of_negative_classes(classes, column.name)
+        heuristics.warn_of_negative_classes(classes, column.name)
     labels = {number: label for label, number in enumerate(classes)}
     return column.with_numbers(
         [UNLABELLED if n is None else labels.get(n, UNLABELLED) for n in numbers], classes, correction
@@ -152,8 +158,8 @@ def _by_name(column: _Column) -> Labels:
     _check_names(column)
     names = [None if value is None or _whole(value) == UNLABELLED else str(value) for value in column.values]
     classes: list[Any] = sorted({name for name in names if name is not None})
-    doubts.warn_of_lookalikes(classes, column.name)
-    doubts.warn_of_joined_labels(classes, column.name)
+    heuristics.warn_of_lookalikes(classes, column.name)
+    heuristics.warn_of_joined_labels(classes, column.name)
     labels = {name: label for label, name in enumerate(classes)}
     spelled = [name for name in classes if _number(name) is not None and str(_whole(name)) != name]
     correction = ""
@@ -175,12 +181,14 @@ def _check_names(column: _Column) -> None:
     texts = {code: str(column.values[code]) for code, number in numbers.items() if number is None}
     fractions = [code for code, number in numbers.items() if isinstance(number, float)]
     for code, text in texts.items():
-        if doubts.is_printed_list(text):
+        if heuristics.is_printed_list(text):
             raise column.several(code)
     if len(texts) == len(numbers):
         return
     if fractions and not texts:
-        examples = ", ".join(repr(column.values[code]) for code in sorted(fractions, key=_longest_first(column))[:3])
+        # The longest spellings first, so that a name such as 1.10 is shown.
+        longest = sorted((column.values[code] for code in fractions), key=lambda value: len(str(value)), reverse=True)
+        examples = ", ".join(map(repr, longest[:3]))
         raise DataError(
             f"{column.place(fractions[0])}: the column {column.name!r} holds fractions such as {examples}; "
             f"pass label=[{column.name!r}] for floats, or list them in classes= if they are names"
@@ -190,21 +198,17 @@ def _check_names(column: _Column) -> None:
     # Beside 1.10, or beside both 7 and 007, a text with a digit is one more code: 1.2.1, or A7.
     spellings = [number for number in numbers.values() if number is not None]
     are_codes = bool(fractions) or len(set(spellings)) < len(spellings)
-    stray = doubts.stray_text({code: (text, int(counts[code])) for code, text in texts.items()}, number_rows)
-    if are_codes and all(map(doubts.is_code, texts.values())):
+    stray = heuristics.stray_text({code: (text, int(counts[code])) for code, text in texts.items()}, number_rows)
+    if are_codes and all(map(heuristics.is_code, texts.values())):
         return
     if stray is not None:
         raise DataError(
             f"{column.place(stray)}: {column.name!r} is {texts[stray]!r} in a column of numbers; fix or remove the "
             "row, write -1 for an unlabelled one, or list every class in classes="
         )
-    if len(spellings) > len(texts) > 0:
+    if texts and len(spellings) > len(texts):
         code, text = next(iter(texts.items()))
-        doubts.warn_of_text_among_numbers(column.place(code), column.name, text)
-
-
-def _longest_first(column: _Column) -> Callable[[int], int]:
-    return lambda code: -len(str(column.values[code]))
+        heuristics.warn_of_text_among_numbers(column.place(code), column.name, text)
 
 
 def _by_classes(column: _Column, classes: Sequence[Any]) -> Labels:

@@ -11,6 +11,7 @@ from lit_prefetch._adapters.pyarrow import Array, arrow, pool, take, texts_from
 from lit_prefetch._core.cpus import usable_cpus
 from lit_prefetch._core.daemon_threads import map_ahead
 from lit_prefetch._core.errors import DataError
+from lit_prefetch._storage.retrying import file_changed
 from lit_prefetch.datasets._table.layout import find_layout, names_all, plain_name, too_few_fields
 from lit_prefetch.datasets._table.options import Options
 from lit_prefetch.datasets._table.plain_lines import Block, parse_block
@@ -99,7 +100,7 @@ class DelimitedFile:
                 continue
             record = reader.read(starts.item(line), place.number + line)
             if record is None:
-                raise DataError(f"{self._text.path} has changed while it was read; build the dataset again")
+                raise file_changed(self._text.path)
             place.record_end = record.end
             is_kept[line + 1 : record.next_number - place.number] = False
             its_values = None if reader.is_blank(record) else self._checked_values(record)

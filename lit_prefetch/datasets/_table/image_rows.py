@@ -1,6 +1,5 @@
 """The file names and label cells of an ``ImageTable``, kept in little memory as its rows are read."""
 
-import bisect
 import re
 from array import array
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ import numpy as np
 from lit_prefetch._adapters.pyarrow import Array, are_texts, compute, joined
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage.files import FILE_NAME_CODEC
+from lit_prefetch.datasets._base import Parts
 from lit_prefetch.datasets._images.path_records import Names
 from lit_prefetch.datasets._labels.cells import Cells
 from lit_prefetch.datasets._table.columns import Part
@@ -25,22 +25,20 @@ class ImageRows:
         self.labels = {name: Cells() for name in labels}
         self._data = bytearray()
         self._edges = array("q", [0])
-        # For each part: its first row, and what names its rows in messages.
-        self._firsts = [0]
+        # For each part, what names its rows in messages.
         self._places: list[tuple[str, Sequence[int]]] = []
         self._last_name: object = None
 
     def __len__(self) -> int:
-        return self._firsts[-1]
+        return len(self._edges) - 1
 
     def where(self, row: int) -> str:
-        part = bisect.bisect_right(self._firsts, row) - 1
+        ((part, row_in_part),) = Parts(len(numbers) for _, numbers in self._places).locate([row])
         place, numbers = self._places[part]
-        return f"{place}{numbers[row - self._firsts[part]]}"
+        return f"{place}{numbers[row_in_part]}"
 
     def add(self, part: Part) -> None:
         first = len(self)
-        self._firsts.append(first + len(part.numbers))
         self._places.append((part.place, part.numbers))
         if not part.numbers:
             return

@@ -12,7 +12,7 @@ from lit_prefetch._storage.store import Store
 from lit_prefetch.datasets._table.json_records import JSON_LINES, Records, json_lines, parse_json, store_records
 from lit_prefetch.datasets._table.options import Options
 from lit_prefetch.datasets._table.record_file import RecordFile
-from lit_prefetch.datasets._table.text import TextFile, listed_names, open_text
+from lit_prefetch.datasets._table.text import TextFile, open_text
 from lit_prefetch.datasets._table.text_scan import scan_text, stored_offsets
 
 MAX_LEVELS = 8
@@ -65,7 +65,7 @@ def _leaves(store: Store, path: str, level: int, above: tuple[str, ...], options
             yield lambda: file
             return
     elif level > 1:
-        children = [(where, name) for name, where in listed_names(text())]
+        children = [(f"{path}, line {number}", name) for number, name in text().lines()]
     elif ending in JSON_LINES:
         yield lambda: store_records(store, path, lambda: json_lines(text()), options)
         return

@@ -111,6 +111,7 @@ def _has_standard_bytes(data: bytes, edges: NDArray[np.int64], delimiter: str, h
     if not has_quotes:
         return True
     quotes = np.flatnonzero(codes == ord('"'))
+    # Quotes open and close in turn. For one at offset 0, the byte before is the block's last line feed.
     before_and_after = codes.take(quotes[0::2] - 1).tobytes() + codes.take(quotes[1::2] + 1).tobytes()
     return len(quotes) % 2 == 0 and not before_and_after.translate(None, f'{delimiter}"\r\n'.encode())
 
@@ -139,7 +140,7 @@ def parse_block(data: bytes, layout: Layout, path_column: int, columns: Sequence
     if has_quotes and (dialect.delimiter == " " or not dialect.delimiter.isascii()):
         is_plain = np.zeros(len(lines), bool)  # csv takes several spaces for one, and pyarrow takes only ASCII.
     else:
-        # Parsing the whole block and checking the result takes half the time of matching each line first.
+        # Parsing the whole block and checking the result is faster than matching each line first.
         if not dialect.blank and _has_standard_bytes(data, edges, dialect.delimiter, has_quotes):
             cells = parse(lines, layout, {path_column, *columns})
             if cells is not None and _are_paths(cells[path_column], layout):

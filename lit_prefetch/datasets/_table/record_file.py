@@ -15,7 +15,7 @@ from lit_prefetch.datasets._table.text import TextFile
 
 # The offsets of a smaller file are found again at each start, and each of its records has a CRC of its own.
 WORTH_CACHING = 1 << 20
-# In a larger file the records of about so many bytes share one. A CRC for each would double the time of the scan.
+# In a larger file the records of about so many bytes share one. A CRC for each costs a Python call for each.
 _GROUP_BYTES = 4096
 
 
@@ -34,7 +34,8 @@ class Offsets:
     dialect: Dialect | None
 
     def dumps(self) -> bytes:
-        about = json.dumps([self.checksum, self.dialect and astuple(self.dialect), self.group])
+        dialect = None if self.dialect is None else astuple(self.dialect)
+        about = json.dumps([self.checksum, dialect, self.group])
         file = io.BytesIO()
         np.savez(file, starts=self.starts, lengths=self.lengths, marks=self.crcs, about=about)
         return file.getvalue()

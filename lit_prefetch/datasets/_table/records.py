@@ -40,7 +40,9 @@ class Record(NamedTuple):
 
     @property
     def length(self) -> int:
-        return self.end - self.offset - self.text.endswith("\n")
+        """Its bytes, without the last line feed."""
+        length = self.end - self.offset
+        return length - 1 if self.text.endswith("\n") else length
 
 
 def two_lines(where: str) -> DataError:

@@ -12,6 +12,7 @@ from typing import IO
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import files
 from lit_prefetch._storage.store import Store
+from lit_prefetch.datasets._inflating import GZIP
 
 MAX_LINE = "64MiB"
 _BLOCK = 1 << 20
@@ -60,7 +61,7 @@ def _too_long(path: str, number: int, limit: int) -> DataError:
 
 
 def _wrong_encoding(path: str, local: str, number: int, encoding: str = "utf-8") -> DataError:
-    if files.read(local, 0, 2) == b"\x1f\x8b":
+    if files.read(local, 0, 2) == GZIP:
         return DataError(f"{path} is compressed with gzip, or stored with Content-Encoding: gzip; store it unpacked")
     return DataError(
         f"{path}, line {number}: not valid {encoding.upper()}; pass the file's encoding, such as "
@@ -118,8 +119,3 @@ def open_text(store: Store, path: str, encoding: str | None, max_line: int) -> T
         lambda copy: os.path.getsize(copy) == sum(map(len, blocks())),
     )
     return TextFile(path, readable, 0, max_line)
-
-
-def listed_names(text: TextFile) -> list[tuple[str, str]]:
-    """The names in a file with one a line, each with its place for messages."""
-    return [(name, f"{text.path}, line {number}") for number, name in text.lines()]

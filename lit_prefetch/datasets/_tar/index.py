@@ -47,6 +47,11 @@ class _Headers:
         return self._file.read(size)
 
 
+def padded(size: int) -> int:
+    """Round up to whole blocks."""
+    return (size + BLOCK - 1) // BLOCK * BLOCK
+
+
 def about_index(index: Mapping[str, Any]) -> dict[str, Any]:
     return dict(json.loads(str(index["about"])))
 
@@ -60,7 +65,7 @@ def _members(path: str, file: IO[bytes], size: int) -> list[tuple[str, int, int,
         with tarfile.open(fileobj=headers, mode="r:", encoding="utf-8") as archive:
             for info in archive:
                 headers.next_member()
-                end = info.offset_data + (info.size + BLOCK - 1) // BLOCK * BLOCK
+                end = info.offset_data + padded(info.size)
                 if end > size:
                     raise DataError(f"{path} is cut short: {info.name} at offset {info.offset} goes past its end")
                 if info.issym() or info.issparse() or (info.islnk() and info.linkname not in by_name):

@@ -2,20 +2,20 @@
 
 import json
 import zlib
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._core.keys import derive
-from lit_prefetch._storage import disk_cache, files
+from lit_prefetch._storage import files
 from lit_prefetch._storage.retrying import FileChanged
 from lit_prefetch._storage.store import Span, Store
-from lit_prefetch.datasets._inflating import GZIP, inflated
+from lit_prefetch.datasets._indexed_shard import IndexedShard
+from lit_prefetch.datasets._inflating import GZIP
 from lit_prefetch.datasets._reading import read_many
 from lit_prefetch.datasets._shards import index_path
-from lit_prefetch.datasets._tar.index import BLOCK, Index, about_index, dump, has_sample_in, load, scan
+from lit_prefetch.datasets._tar.index import BLOCK, Index, about_index, dump, has_sample_in, load, padded, scan
 
 # A sample's members are read in one request, unless so many bytes of others lie between them.
 _MOST_BETWEEN = 1 << 20
@@ -27,15 +27,9 @@ _MOST_AFTER = 1 << 16
 Member = tuple[int, int, int, int]
 
 
-class TarShard:
+class TarShard(IndexedShard):
     def __init__(self, store: Store, path: str, max_inflated: int) -> None:
-        self._store = store
-        self.path = path
-        self.plain = path
-        self.version = store.version(path)
-        if store.read(path, 0, min(2, self.version.size)) == GZIP:
-            self.plain = inflated(store, path, max_inflated)
-        self._size = store.version(self.plain).size
+        super().__init__(store, path, max_inflated, len(GZIP), lambda head: head == GZIP)
         self._index = self._from_beside() or self._from_cache()
         self.endings: list[str] = about_index(self._index)["endings"]
 
@@ -58,24 +52,13 @@ class TarShard:
         members = index["members"]
         count = _REMOTE_PROBES if files.is_url(self.plain) else _LOCAL_PROBES
         probes = members[np.unique(np.linspace(0, len(members) - 1, min(count, len(members))).astype(int))].tolist()
-        end = -(-int((members[:, 0] + members[:, 1]).max(initial=0)) // BLOCK) * BLOCK
+        end = padded(int((members[:, 0] + members[:, 1]).max(initial=0)))
         spans: list[Span] = [(self.plain, offset - BLOCK, offset) for offset, _, _, _ in probes]
         *headers, tail = read_many(self._store, [*spans, (self.plain, end, min(self._size, end + _MOST_AFTER))])
         return list(map(zlib.crc32, headers)) == [crc for _, _, crc, _ in probes] and not has_sample_in(tail)
 
     def _from_cache(self) -> Index:
-        def read(cached: str) -> Index | None:
-            return load(files.read(cached), self._size)
-
-        with suppress(disk_cache.Unavailable):  # With no cache to write to, the file is scanned each time.
-            cached = self._store.derived(
-                self.path,
-                "tar-index-v1",
-                lambda file: file.write(dump(self._scanned())),
-                lambda cached: read(cached) is not None,
-            )
-            return read(cached) or self._scanned()
-        return self._scanned()
+        return self._cached_index("tar-index-v1", self._scanned, dump, lambda data: load(data, self._size))
 
     def write_index(self) -> str:
         path = index_path(self.path, ".lpidx")

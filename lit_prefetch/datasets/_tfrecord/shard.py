@@ -4,18 +4,17 @@ import itertools
 import struct
 from array import array
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache
 from importlib import import_module
-from typing import IO, cast
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._core.errors import DataError
-from lit_prefetch._storage import disk_cache, files
+from lit_prefetch._storage import files
 from lit_prefetch._storage.store import Store
-from lit_prefetch.datasets._inflating import inflated
+from lit_prefetch.datasets._indexed_shard import IndexedShard
 from lit_prefetch.datasets._reading import read_many
 from lit_prefetch.datasets._shards import index_path
 
@@ -50,6 +49,11 @@ def _is_compressed(head: bytes) -> bool:
     return head[:2] == b"\x1f\x8b" or (head[0] & 0x0F == 8 and int.from_bytes(head[:2], "big") % 31 == 0)
 
 
+def _dump_index(edges: NDArray[np.int64]) -> bytes:
+    body = edges.astype("<i8").tobytes()
+    return _INDEX_MAGIC + body + _masked_crc(body)
+
+
 def read_dali_index(text: bytes) -> NDArray[np.int64] | None:
     """The edges of the records in a DALI index, or ``None`` unless they follow each other from 0."""
     try:
@@ -60,17 +64,11 @@ def read_dali_index(text: bytes) -> NDArray[np.int64] | None:
     return edges if (rows[:, 0] == edges[:-1]).all() and (rows[:, 1] >= _HEADER + _FOOTER).all() else None
 
 
-class Shard:
+class Shard(IndexedShard):
     """Record i lies between ``edges[i]`` and ``edges[i + 1]`` of the plain, or inflated, file."""
 
     def __init__(self, store: Store, path: str, max_inflated: int) -> None:
-        self._store = store
-        self.path = path
-        self.plain = path
-        self.version = store.version(path)
-        if _is_compressed(store.read(path, 0, min(_HEADER, self.version.size))):
-            self.plain = inflated(store, path, max_inflated)
-        self._size = store.version(self.plain).size
+        super().__init__(store, path, max_inflated, _HEADER, _is_compressed)
         edges = self._from_dali_index() if self._size else np.zeros(1, np.int64)
         self.edges = self._from_cache() if edges is None else edges
 
@@ -124,22 +122,14 @@ class Shard:
         return list(map(_length, headers)) == lengths
 
     def _from_cache(self) -> NDArray[np.int64]:
-        def write(file: IO[bytes]) -> None:
-            body = self._scan().astype("<i8").tobytes()
-            file.write(_INDEX_MAGIC + body + _masked_crc(body))
+        return self._cached_index("tfrecord-index-v1", self._scan, _dump_index, self._load_index)
 
-        def read(cached: str) -> NDArray[np.int64] | None:
-            data = files.read(cached)
-            body = data[len(_INDEX_MAGIC) : -_FOOTER]
-            if not data.startswith(_INDEX_MAGIC) or not body or _masked_crc(body) != data[-_FOOTER:]:
-                return None
-            edges = np.frombuffer(body, "<i8").astype(np.int64)
-            return edges if edges[-1] == self._size else None
-
-        edges = None
-        with suppress(disk_cache.Unavailable):  # With no cache to write to, the file is scanned each time.
-            edges = read(self._store.derived(self.path, "tfrecord-index-v1", write, lambda old: read(old) is not None))
-        return self._scan() if edges is None else edges
+    def _load_index(self, data: bytes) -> NDArray[np.int64] | None:
+        body = data[len(_INDEX_MAGIC) : -_FOOTER]
+        if not data.startswith(_INDEX_MAGIC) or not body or _masked_crc(body) != data[-_FOOTER:]:
+            return None
+        edges = np.frombuffer(body, "<i8").astype(np.int64)
+        return edges if edges[-1] == self._size else None
 
     def _scan(self) -> NDArray[np.int64]:
         edges = array("q", [0])
