@@ -36,6 +36,11 @@ STORED = {
     **{name: (name, {}) for name in ("ours_tar", "ours_parquet", "webdataset", "datasets", "litdata")},
     "ours_many_tars": ("ours_tar", {"shards": 80}),
 }
+TOKENS = {
+    **{name: (name, {}) for name in ("ours_tokens", "memmap_tokens", "litdata_tokens")},
+    "memmap_tokens_workers": ("memmap_tokens", {"workers": 2}),
+    "litdata_tokens_workers": ("litdata_tokens", {"workers": 2}),
+}
 # These suites also give figures that are ratios already.
 FIGURES = ("gil", "storage")
 
@@ -75,8 +80,6 @@ SUITES = {
         Comparison("The photos once, against ten times the data", "ours_tenfold", "ours"),
         Comparison("DALI, 12 megapixels", "ours_large", "dali_large"),
         Comparison("torchvision.io, 12 megapixels", "ours_large", "torchvision_io_large"),
-        Comparison("DataLoader, small samples in a TensorDataset", "ours_tensors", "stock_tensors"),
-        Comparison("DataLoader, small samples in a list", "ours_list", "stock_list", 0.9),
         Comparison("DataLoader with 16 workers, 20 ms latency", "ours_latency", "stock_latency"),
         Comparison("DataLoader with 64 workers, 20 ms latency", "ours_latency", "stock_latency_64"),
     ],
@@ -112,6 +115,27 @@ SUITES = {
         Comparison("litdata on its own format, ours from tar shards", "ours_tar", "litdata", 1.5),
         Comparison("8 shards, from 80", "ours_many_tars", "ours_tar"),
     ],
+    "cheap": [
+        *(
+            Comparison(f"fit: {title}", f"ours:{name}", f"stock:{name}", target)
+            for title, name, target in (
+                ("own dataset of rows in tensors", "tensor_rows", 0.95),
+                ("own dataset of rows in arrays", "array_rows", 0.95),
+                ("own dataset that adds noise to each row", "noisy_rows", None),
+                ("own dataset of rows in tensors, at batch size 64", "small_batches", None),
+                ("TensorDataset after random_split", "split", 5),
+                ("StackDataset", "stacked", 5),
+                ("Hugging Face dataset in torch format", "hugging_face", 3),
+                ("ParquetRecords", "parquet_rows", None),
+            )
+        ),
+        Comparison("DataLoader, small samples in a TensorDataset", "ours_tensors", "stock_tensors"),
+        Comparison("DataLoader, small samples in a list", "ours_list", "stock_list", 0.9),
+        Comparison("Tokens: a dataset on np.memmap", "ours_tokens", "memmap_tokens", 1),
+        Comparison("Tokens: the same with two workers", "ours_tokens", "memmap_tokens_workers", 1),
+        Comparison("Tokens: litdata's TokensLoader", "ours_tokens", "litdata_tokens", 1),
+        Comparison("Tokens: litdata with two workers", "ours_tokens", "litdata_tokens_workers", 1),
+    ],
     "gil": [],
     "fit": [
         Comparison(title, f"ours:{name}", f"stock:{name}", target)
@@ -128,12 +152,14 @@ SUITES = {
 
 
 def run(name, work, seconds):
+    os.environ["LIT_PREFETCH_CACHE"] = str(work / "cache")
     if ":" in name:
         side, case = name.split(":")
+        if case in (cheap := import_module("benchmarks.cheap")).DATASETS:
+            return cheap.measure(case, work, side == "ours")
         if case in (scripts := import_module("benchmarks.fused")).SCRIPTS:
             return scripts.measure(case, work, side)
         return getattr(import_module("benchmarks.fit"), case)(work, side == "ours")
-    os.environ["LIT_PREFETCH_CACHE"] = str(work / "cache")
     if name in FIGURES:
         return import_module(f"benchmarks.{name}").measure(work)
     if name == "release":
@@ -141,8 +167,12 @@ def run(name, work, seconds):
     loaders = import_module("benchmarks.loaders")
     if name == "error":
         return {folder: loaders.error_against_pillow(work, folder) for folder in ("photos", "large")}
-    home = import_module("benchmarks.storage") if name in STORED else loaders
-    function, options = (LOADERS | STORED)[name]
+    home = loaders
+    if name in STORED:
+        home = import_module("benchmarks.storage")
+    elif name in TOKENS:
+        home = import_module("benchmarks.cheap")
+    function, options = (LOADERS | STORED | TOKENS)[name]
     return loaders.measure(getattr(home, function), work, seconds, **options)
 
 

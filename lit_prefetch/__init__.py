@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from lit_prefetch._loading.combined import CombinedSources
     from lit_prefetch._loading.loader import Loader
     from lit_prefetch._loading.prefetcher import Prefetcher
+    from lit_prefetch._workers.padding import pad_collate
     from lit_prefetch.images.decode import read_image
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "PrefetchCallback",
     "PrefetchDataModule",
     "Prefetcher",
+    "pad_collate",
     "paused",
     "read_image",
     "sample_rng",
@@ -40,6 +42,7 @@ _HOMES = {
     "PrefetchCallback": "_lightning.public",
     "PrefetchDataModule": "_lightning.public",
     "Prefetcher": "_loading.prefetcher",
+    "pad_collate": "_workers.padding",
     "paused": "_core.gate",
     "read_image": "images.decode",
     "sample_rng": "_core.sample",

@@ -9,6 +9,7 @@ predict: {_target_: null}
 sampler: ${oc.select:sampler,null}
 batch_size: 64
 eval_batch_size: null
+eval_batch_sampler: {_target_: null}
 drop_last: false
 pad_ranks: false
 seed: null

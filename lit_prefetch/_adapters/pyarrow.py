@@ -11,6 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array: TypeAlias = Any
+DataType: TypeAlias = Any
+RecordBatch: TypeAlias = Any
+Table: TypeAlias = Any
 
 
 def arrow(module: str = "") -> Any:
@@ -57,6 +60,77 @@ def take(array: Array, indices: NDArray[Any]) -> Array:
     pa = arrow()
     buffer = pa.py_buffer(np.ascontiguousarray(indices, np.int64))
     return compute("take", array, pa.Array.from_buffers(pa.int64(), len(indices), [None, buffer]))
+
+
+def _is_list(kind: DataType) -> bool:
+    types = arrow().types
+    return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
+
+
+def _storage_of(kind: DataType) -> DataType:
+    return getattr(kind, "storage_type", kind)
+
+
+def number_type(kind: DataType) -> np.dtype[Any] | None:
+    """Return the type of the numbers in a column of numbers, or of lists of them. For any other return ``None``."""
+    types = arrow().types
+    # An extension type on lists is a tensor. One on numbers has objects for values, such as periods of time.
+    while _is_list(_storage_of(kind)):
+        kind = _storage_of(kind).value_type
+    if types.is_dictionary(kind):
+        kind = kind.value_type
+    if types.is_boolean(kind):
+        return np.dtype(bool)
+    if types.is_floating(kind):
+        return np.dtype(f"float{kind.bit_width}")
+    return np.dtype(str(kind)) if types.is_integer(kind) else None
+
+
+def is_text(kind: DataType) -> bool:
+    """Whether a column of this type holds ``str`` or ``bytes``."""
+    pa = arrow()
+    if pa.types.is_dictionary(kind):
+        kind = kind.value_type
+    return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+
+
+def is_plain(kind: DataType) -> bool:
+    """Whether a column of this type holds text, numbers or lists of numbers."""
+    return is_text(kind) or number_type(kind) is not None
+
+
+def struct_fields(kind: DataType) -> list[Any]:
+    return list(kind) if arrow().types.is_struct(kind) else []
+
+
+def to_numbers(array: Array) -> NDArray[Any] | None:
+    """Return a column that has a ``number_type``, with a dimension for each level of lists. It may be read-only.
+
+    Return ``None`` if it has a null, or lists that differ in length or are empty.
+    """
+    shape = [len(array)]
+    while True:
+        array = getattr(array, "storage", array)
+        if arrow().types.is_dictionary(array.type):
+            array = array.dictionary_decode()
+        if array.null_count:
+            return None
+        if not _is_list(array.type):
+            break
+        lengths = _buffer_of(compute("list_value_length", array))
+        if lengths.min() != lengths.max() or not lengths[0]:
+            return None
+        shape.append(lengths.item(0))
+        array = array.flatten()
+    return _buffer_of(array).reshape(shape)
+
+
+def _buffer_of(numbers: Array) -> NDArray[Any]:
+    dtype = number_type(numbers.type)
+    assert dtype is not None
+    if dtype.kind == "b":
+        return to_mask(numbers)
+    return np.frombuffer(numbers.buffers()[1], dtype, len(numbers), dtype.itemsize * numbers.offset)
 
 
 def to_mask(booleans: Array) -> NDArray[np.bool_]:

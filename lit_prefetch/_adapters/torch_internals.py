@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 from types import FrameType, ModuleType
@@ -60,6 +60,7 @@ check()
 _utils: Any = torch.utils.data._utils
 DISTRIBUTION_SAMPLERS = [torch._standard_gamma, torch._sample_dirichlet]
 stack_for_collate: Callable[[list[torch.Tensor]], torch.Tensor] = _utils.collate.collate_tensor_fn
+collate_arrays: Callable[..., object] = _utils.collate.collate_numpy_array_fn
 STREAM_FETCHER: Any = _utils.fetch._IterableDatasetFetcher
 # Every DataLoader, and torchdata's, loads and collates a batch in the `fetch` of one of these.
 FETCHERS: tuple[Any, ...] = (_utils.fetch._MapDatasetFetcher, STREAM_FETCHER)
@@ -68,10 +69,19 @@ _WORKER_LOOP = "_worker_loop"
 _WORKER_MODULES = ("torch.utils.data._utils.worker", torchdata.WORKER_MODULE)
 
 
-def collate_with(samples: list[Any], stack: Callable[..., object], *also: type) -> Any:
-    """Default collation, with ``stack`` for tensors and for the types in ``also``."""
-    functions = {**_utils.collate.default_collate_fn_map, **dict.fromkeys((torch.Tensor, *also), stack)}
-    return _utils.collate.collate(samples, collate_fn_map=functions)
+def collate_with(samples: Sequence[Any], functions: Mapping[type, Callable[..., object]]) -> Any:
+    """Default collation, with other functions for some types. Each gets a field's values, and ``collate_fn_map``."""
+    return _utils.collate.collate(samples, collate_fn_map={**_utils.collate.default_collate_fn_map, **functions})
+
+
+def has_stock_array_collation() -> bool:
+    """Whether nobody has registered another way to collate numpy arrays."""
+    return _utils.collate.default_collate_fn_map[np.ndarray] is collate_arrays
+
+
+def register_collate(kind: type, function: Callable[..., object]) -> None:
+    """Teach torch's ``default_collate`` a class of ours."""
+    _utils.collate.default_collate_fn_map[kind] = function
 
 
 def collates_as_stock() -> bool:
@@ -171,15 +181,15 @@ def set_worker_info(**fields: object) -> None:
         object.__setattr__(get_worker_info(), name, value)
 
 
-def on_worker_id_read(callback: Callable[[], None]) -> None:
-    """In a worker: call back whenever any code reads ``id`` or ``num_workers`` from ``get_worker_info()``."""
+def on_worker_info_read(names: tuple[str, ...], callback: Callable[[], None]) -> None:
+    """In a worker: call back whenever any code reads one of these attributes from ``get_worker_info()``."""
     original = get_worker_info()
 
     class WatchedInfo(type(original)):  # type: ignore[misc]
         __slots__ = ()
 
         def __getattribute__(self, name: str) -> Any:
-            if name in ("id", "num_workers"):
+            if name in names:
                 callback()
             return super().__getattribute__(name)
 

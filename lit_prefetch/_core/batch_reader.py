@@ -47,6 +47,9 @@ class BatchReader(Protocol):
     It is pickled with its dataset, and several threads may call it at once.
     """
 
+    # Whether `prefetch` is worth calling.
+    prefetches: bool
+
     def cost(self) -> ReadCost: ...
 
     def prefetch(self, indices: Sequence[Any]) -> None:
@@ -57,3 +60,7 @@ class BatchReader(Protocol):
 
         The caller loads those with ``dataset[index]``. So leave any row that fails: the caller names or replaces it.
         """
+
+
+class CannotGather(Exception):
+    """These samples must be loaded one by one, to get the batch or the error that default collation gives."""

@@ -1,19 +1,22 @@
 """Look inside a dataset without loading from it: through ``Subset`` and ``ConcatDataset``, down to its parts."""
 
 import bisect
+import operator
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, IterableDataset, StackDataset, Subset, TensorDataset
 
 from lit_prefetch._core.traits import has_trait
 
 # Where datasets usually keep their file names.
 _PATH_LISTS = ("samples", "imgs", "paths", "files", "filenames")
+_INTEGERS = (int, np.integer)
 
 
 def is_stream(dataset: object) -> bool:
@@ -41,7 +44,7 @@ def hooks(dataset: object, name: str) -> list[Any]:
 def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
     """Return the innermost dataset that holds a sample, and its index there."""
     # Only the dataset can make sense of any other kind of index.
-    while isinstance(index, int | np.integer) and index >= 0:
+    while isinstance(index, _INTEGERS) and index >= 0:
         if type(dataset) is Subset:
             index = dataset.indices[index]  # type: ignore[index]
             if isinstance(index, torch.Tensor) and not index.ndim:
@@ -55,6 +58,18 @@ def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
         else:
             break
     return dataset, index
+
+
+def getter(dataset: Any) -> Callable[[Any], Any]:
+    """Return a function that loads the sample of an index."""
+    if type(dataset) not in (Subset, ConcatDataset):
+        return partial(operator.getitem, dataset)
+
+    def get_from_part(index: object) -> object:
+        part, inner_index = locate(dataset, index)
+        return part[inner_index]
+
+    return get_from_part
 
 
 def group_by_part(dataset: object, rows: range, indices: Sequence[Any]) -> list[tuple[Any, dict[int, Any]]]:
@@ -73,6 +88,14 @@ def group_by_part(dataset: object, rows: range, indices: Sequence[Any]) -> list[
     return list(groups.values())
 
 
+def reads_as(dataset: object, kind: type) -> bool:
+    """Whether the dataset is of this class, or of a subclass that leaves reading its samples to the class."""
+    if kind not in type(dataset).__mro__ or "__getitems__" in vars(dataset):
+        return False
+    names = ("__getitem__", "__getitems__")
+    return all(getattr(type(dataset), name, None) is getattr(kind, name, None) for name in names)
+
+
 def has_getitems(dataset: object) -> bool:
     """Whether the dataset loads a whole batch in its own ``__getitems__``."""
     # Subset has one too, which loads one by one unless the dataset inside has one.
@@ -80,6 +103,9 @@ def has_getitems(dataset: object) -> bool:
         dataset = dataset.dataset
     if isinstance(dataset, Subset) and type(dataset).__getitems__ is Subset.__getitems__:
         return False
+    # That of StackDataset would skip a subclass's `__getitem__`.
+    if isinstance(dataset, StackDataset) and type(dataset).__getitems__ is StackDataset.__getitems__:
+        return type(dataset).__getitem__ is StackDataset.__getitem__
     return callable(getattr(dataset, "__getitems__", None))
 
 

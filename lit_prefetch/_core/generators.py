@@ -17,6 +17,8 @@ from lit_prefetch._core.reach import reachable
 # By the name of the generator. The names and the values are a stored format: see `docs/formats.md`.
 States = dict[str, object]
 TORCH = "torch"
+NUMPY = "numpy"
+RANDOM = "random"
 
 
 class _Access(NamedTuple):
@@ -88,7 +90,7 @@ class Generators:
     @classmethod
     def of_process(cls, device: torch.device | None = None) -> "Generators":
         """The global generators of torch, numpy and ``random``, and that of ``device``."""
-        named = {"numpy": _legacy_numpy_access(np.random), "random": _Access(random.getstate, random.setstate)}
+        named = {NUMPY: _legacy_numpy_access(np.random), RANDOM: _Access(random.getstate, random.setstate)}
         if device is not None and (access := _device_access(device)) is not None:
             named[device.type] = access
         return cls.of_torch() | cls(named)

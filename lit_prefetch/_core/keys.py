@@ -5,6 +5,7 @@ no library's random stream, which may change between versions.
 """
 
 import hashlib
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ _MUL1 = 0xBF58476D1CE4E5B9
 _MUL2 = 0x94D049BB133111EB
 _TABLE_LIMIT = 1 << 16
 _BLOCK = 1 << 13
+_TURNS = 6
 
 
 def derive(*parts: int | str) -> int:
@@ -56,7 +58,8 @@ def uniform(key: int, start: int, stop: int) -> NDArray[np.float64]:
 
 
 def shuffled(key: int, size: int) -> Indices:
-    return np.argsort(keys_at(key, np.arange(size)), kind="stable").astype(np.int64)
+    # No two keys are equal, so every sorting algorithm gives the same order.
+    return np.argsort(keys_at(key, np.arange(size))).astype(np.int64, copy=False)
 
 
 class Permutation:
@@ -65,6 +68,7 @@ class Permutation:
     def __init__(self, key: int, size: int) -> None:
         self._key = key
         self._size = size
+        self._half_bits = ((size - 1).bit_length() + 1) // 2
         self._cached: tuple[int, Indices] = (0, np.empty(0, np.int64))
 
     def __call__(self, start: int, stop: int) -> Indices:
@@ -89,12 +93,22 @@ class Permutation:
             values[outside] = self._feistel(values[outside])
 
     def _feistel(self, values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-        half = np.uint64(((self._size - 1).bit_length() + 1) // 2)
-        mask = np.uint64((1 << int(half)) - 1)
+        half = np.uint64(self._half_bits)
+        mask = np.uint64((1 << self._half_bits) - 1)
         left = values >> half
         right = values & mask
-        for turn in range(6):
-            mixed = left ^ (keys_at(key_at(self._key, turn), right) & mask)
+        for turn in range(_TURNS):
+            mixed = left ^ (self._keys_of(turn, right) & mask)
             left = right
             right = mixed
         return np.asarray((left << half) | right, np.uint64)
+
+    def _keys_of(self, turn: int, halves: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        if 1 << self._half_bits > _BLOCK:
+            return keys_at(key_at(self._key, turn), halves)
+        return self._tables[turn].take(halves.view(np.int64))
+
+    @cached_property
+    def _tables(self) -> list[NDArray[np.uint64]]:
+        """Each turn's key for every value of a half. Looking it up is faster than computing it."""
+        return [keys_at(key_at(self._key, turn), np.arange(1 << self._half_bits)) for turn in range(_TURNS)]

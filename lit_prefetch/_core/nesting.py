@@ -41,10 +41,11 @@ def map_leaves(function: Callable[[Any], Any], value: object, leaf: Callable[[An
     new = [map_leaves(function, item, leaf) for item in old]
     if all(a is b for a, b in zip(old, new, strict=True)):
         return value
-    return _rebuild(value, names, new)
+    return rebuild(value, names, new)
 
 
-def _rebuild(original: Any, names: list[Any], items: list[Any]) -> Any:
+def rebuild(original: Any, names: list[Any], items: list[Any]) -> Any:
+    """Return a container of the same type with other items. ``names`` are its keys or fields, if it has any."""
     kind = type(original)
     if isinstance(original, dict) or (isinstance(original, MutableMapping) and hasattr(kind, "__copy__")):
         clone = copy.copy(original)

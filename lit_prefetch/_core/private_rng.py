@@ -102,15 +102,34 @@ class PrivateRandom(TorchFunctionMode):
             return _STAND_INS[func](self.generator(device), *args, **options)
         return func(*args, **options, generator=self.generator(device))
 
+    @property
+    def was_used(self) -> bool:
+        return bool(self._generators)
+
+    @contextmanager
+    def routing_only(self) -> Iterator[None]:
+        """Take over ``torch.manual_seed`` and its like, but not the draws. Torch's operations keep their speed."""
+        self._begin_routing()
+        try:
+            yield
+        finally:
+            self._end_routing()
+
     def __enter__(self) -> "PrivateRandom":
-        self._outer = _thread.mode
-        _thread.mode = self
-        _router.acquire()
+        self._begin_routing()
         TorchFunctionMode.__enter__(self)
         return self
 
     def __exit__(self, *error: Any) -> None:
         TorchFunctionMode.__exit__(self, *error)
+        self._end_routing()
+
+    def _begin_routing(self) -> None:
+        self._outer = _thread.mode
+        _thread.mode = self
+        _router.acquire()
+
+    def _end_routing(self) -> None:
         _router.release()
         _thread.mode = self._outer
 
@@ -176,8 +195,21 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_router.after_fork)
 
 
-def _seed_numpy_and_random(seed: int) -> None:
+def has_private_generator() -> bool:
+    """Whether this thread is inside a ``PrivateRandom``."""
+    return _thread.mode is not None
+
+
+def seed_torch(seed: int) -> None:
+    torch.default_generator.manual_seed(seed & _INT64)
+
+
+def seed_numpy(seed: int) -> None:
     np.random.seed(seed & 0xFFFFFFFF)
+
+
+def _seed_numpy_and_random(seed: int) -> None:
+    seed_numpy(seed)
     random.seed(seed)
 
 
@@ -185,7 +217,7 @@ def seed_process(seed: int) -> None:
     """Seed torch, numpy and ``random`` in a process that does nothing but load."""
     if _thread.mode is not None:  # Forked from a thread that was inside a private generator.
         _thread.mode.reseed(seed)
-    torch.default_generator.manual_seed(seed & _INT64)
+    seed_torch(seed)
     _seed_numpy_and_random(seed)
 
 

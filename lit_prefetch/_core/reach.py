@@ -15,7 +15,7 @@ _MOST_ITEMS = 64
 _MOST_OBJECTS = 2000
 
 
-def _neighbours(value: object) -> list[object]:
+def neighbours(value: object) -> list[object]:
     if isinstance(value, list | tuple | dict):  # A long one holds data.
         return [] if len(value) > _MOST_ITEMS else list(value.values() if isinstance(value, dict) else value)
     if isinstance(value, MethodType):
@@ -47,4 +47,4 @@ def reachable(roots: Iterable[object], closed: Callable[[object], bool] = lambda
         if id(value) not in seen and not isinstance(value, _ENDS):
             seen[id(value)] = value
             yield value
-            waiting.extend(() if closed(value) else _neighbours(value))
+            waiting.extend(() if closed(value) else neighbours(value))

@@ -58,6 +58,8 @@ class DataModuleBase:
 
     trainer: "Trainer | None"
     hparams: Any
+    # The default is the class's, so that `__init__` leaves a subclass's own attribute alone.
+    eval_batch_sampler: AnySampler = None
 
     @with_hints("PrefetchDataModule", FROM_DATALOADER)
     def __init__(
@@ -92,6 +94,7 @@ class DataModuleBase:
         persistent_workers: bool | str = "auto",
         batch_sampler: AnySampler = None,
         pad_ranks: bool = False,
+        eval_batch_sampler: AnySampler = None,
     ) -> None:
         """
         Args:
@@ -128,6 +131,8 @@ class DataModuleBase:
             batch_sampler: In place of ``sampler`` and ``batch_size``, for ``train``.
             pad_ranks: Whether to repeat samples as ``DistributedSampler`` does, so that all ranks get equally many.
                 Prediction never does.
+            eval_batch_sampler: In place of ``eval_batch_size``, for all splits but ``train``. If they differ in
+                length, give a function that makes one from a dataset.
         """
         super().__init__()
         for name, split in {"train": train, "val": val, "test": test, "predict": predict}.items():
@@ -145,6 +150,11 @@ class DataModuleBase:
             raise ValueError("pass only one of sampler and batch_sampler")
         if sampler is not None or batch_sampler is not None:
             as_sampler(batch_sampler if sampler is None else sampler)
+        if eval_batch_sampler is not None:
+            if eval_batch_size is not None:
+                raise ValueError("pass only one of eval_batch_size and eval_batch_sampler")
+            as_sampler(eval_batch_sampler)
+            self.eval_batch_sampler = eval_batch_sampler
         self.persistent_workers = persistent_workers
         self.batch_sampler = batch_sampler
         self.pad_ranks = check_bool("pad_ranks", pad_ranks)
@@ -283,7 +293,10 @@ class DataModuleBase:
             sampler = Sequential()
         elif training and sampler is None and self.batch_sampler is None:
             sampler = Shuffle()
-        batch_sampler = self.batch_sampler if training and sampler is None else None
+        if training:
+            batch_sampler = self.batch_sampler if sampler is None else None
+        else:
+            batch_sampler = self._eval_batch_sampler_for(name, dataset)
         batch_size = self.batch_size if training else self.eval_batch_size or self.batch_size
         loader = Loader(
             dataset,
@@ -304,6 +317,20 @@ class DataModuleBase:
         # A trainer does this too. It is for a loader that is iterated without one.
         source_of(loader).bind(Binding(fuse=self.fuse, cache=Options.of(self).cache))
         return loader
+
+    def _eval_batch_sampler_for(self, name: str, dataset: object) -> AnySampler:
+        sampler = self.eval_batch_sampler
+        if sampler is not None and is_stream(dataset):
+            raise ValueError(f"{name} is an iterable dataset, which has no indices for eval_batch_sampler to give")
+        if hasattr(sampler, "__iter__") and not isinstance(sampler, type):
+            given = [self._built.get(split, (None, getattr(self, split)))[1] for split in ("val", "test", "predict")]
+            lengths = sorted({length for split in given for length in splits.dataset_lengths(split)})
+            if len(lengths) > 1:
+                raise ValueError(
+                    f"eval_batch_sampler gives one set of indices, but the evaluation datasets have {lengths} samples; "
+                    "pass a function that makes a batch sampler from a dataset"
+                )
+        return sampler
 
     def _ready(self, name: str, loader: Any) -> Any:
         if not hasattr(loader, "__iter__"):

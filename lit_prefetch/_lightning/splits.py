@@ -87,3 +87,10 @@ def map_split(function: Callable[[Any, tuple[Any, ...]], Any], split: object, pa
 def built(split: object) -> Any:
     """``split`` with each function in it replaced by what it returns."""
     return map_split(lambda value, _: built(value()) if is_factory(value) else value, split)
+
+
+def dataset_lengths(split: object) -> list[int]:
+    """Return the length of each dataset in a split that has one."""
+    sources: list[object] = []
+    map_split(lambda source, _: sources.append(source), split)
+    return [len(source) for source in sources if isinstance(source, Sized) and is_dataset(source)]

@@ -28,6 +28,8 @@ class ReadAhead(Iterator[Item]):
         self._request = request
         self._budget = budget
         self._is_inline = False
+        # What the latest batch said.
+        self._source_needs_inline = False
         self._finalizer: weakref.finalize[Any, Any] | None = None
         if pipeline is not None:
             self._use(pipeline)
@@ -55,9 +57,11 @@ class ReadAhead(Iterator[Item]):
         self.taken += 1
         if turns is not None and (turns.hand_over() or self.taken == 1):
             pipeline.allow(min(turns.allowed, self._budget - self.taken))
-        if reader.capabilities.needs_inline:
-            pipeline.set_inline(True)
-        elif not reader.capabilities.reads_ahead:
+        if item.error is None:
+            self._source_needs_inline = item.needs_inline
+        needs_inline = reader.capabilities.needs_inline or self._source_needs_inline
+        pipeline.set_inline(self._is_inline or needs_inline)
+        if not needs_inline and not reader.capabilities.reads_ahead:
             pipeline.start()
         item.queue_fill = queue_fill
         if item.error is None:

@@ -9,13 +9,14 @@ from lit_prefetch._core.batch_reader import BatchReader
 from lit_prefetch._core.dataset_parts import all_parts_have, has_getitems, hooks
 from lit_prefetch._core.traits import BUILT_IN, THREAD_SAFE, has_trait
 from lit_prefetch._workers.entry import DatasetEntry
-from lit_prefetch._workers.readers import CONTAINERS, ContainerReader, OneByOne, TensorGather
+from lit_prefetch._workers.readers import CONTAINERS, ContainerReader, OneByOne
 from lit_prefetch.datasets._batch_reader import BuiltInReader, has_built_in_part
+from lit_prefetch.datasets._gather.reader import GatherReader, can_gather
 
 
 def choose_reader(dataset: object, default_collation: bool, device: torch.device | None) -> BatchReader:
-    if default_collation and type(dataset) is torch.utils.data.TensorDataset:
-        return TensorGather(dataset, device)
+    if default_collation and can_gather(dataset):
+        return GatherReader(dataset, device)
     if type(dataset) in CONTAINERS:
         return ContainerReader(dataset)
     if has_built_in_part(dataset):
@@ -33,12 +34,14 @@ def entries_of(
     entries = {}
     for name, dataset in datasets.items():
         collate = collate_fn or next(iter(hooks(dataset, "collate_fn")), None)
+        reader = choose_reader(dataset, batched and collate is None, device)
+        gathers = isinstance(reader, GatherReader)
         entries[name] = DatasetEntry(
             dataset=dataset,
             collate_fn=collate,
-            reader=choose_reader(dataset, batched and collate is None, device),
-            is_built_in=collate is None and all_parts_have(dataset, BUILT_IN),
-            is_thread_safe=has_trait(collate, THREAD_SAFE) and all_parts_have(dataset, THREAD_SAFE),
+            reader=reader,
+            is_built_in=gathers or (collate is None and all_parts_have(dataset, BUILT_IN)),
+            is_thread_safe=gathers or (has_trait(collate, THREAD_SAFE) and all_parts_have(dataset, THREAD_SAFE)),
             uses_getitems=batched and has_getitems(dataset),
         )
     return entries

@@ -140,7 +140,7 @@ class DatasetSource(CursorSource):
         planner = settings.planner
         if self._is_stream or settings.has_hook("set_epoch") or not planner.is_pure():
             return None
-        if not settings.changes_are_visible():
+        if not settings.changes_are_visible() or self.pool().needs_main_thread:
             return None
         if settings.persistent_workers is not True and not has_trait(transform, BUILT_IN):
             return None

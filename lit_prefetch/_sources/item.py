@@ -47,6 +47,8 @@ class Item:
     parts: "dict[Any, Item]" = field(default_factory=dict)
     # Whether the pass ends here, if that is earlier than its length says.
     is_last: bool = False
+    # Whether the source wants to be asked for the next batch on the consumer's thread.
+    needs_inline: bool = False
     error: Exception | None = None
 
     # For statistics.

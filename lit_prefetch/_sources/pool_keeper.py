@@ -16,6 +16,7 @@ from lit_prefetch._sources.cache_keys import data_key
 from lit_prefetch._sources.settings import Settings
 from lit_prefetch._workers.fetch import Fetcher
 from lit_prefetch._workers.pool import WorkerOptions, WorkerPool, choose_worker_type
+from lit_prefetch.datasets._gather.reader import can_gather
 from lit_prefetch.images._fusing.loader_fusing import Fusing
 from lit_prefetch.images.cache import ImageCache
 
@@ -32,6 +33,7 @@ class _PoolKey(NamedTuple):
     cache: ImageCache | None
     object_ids: list[int]
     traits: list[bool]
+    gathers: list[bool]
     worker_options: list[object]
 
 
@@ -64,12 +66,13 @@ class PoolKeeper:
     def for_pass(self, binding: Binding, epoch: int) -> WorkerPool:
         """Return a pool whose processes have the data as it is now, and tell the datasets their epoch."""
         pool = self.current(binding)
-        has_copies = pool.worker_type == "process" and pool.count > 0 and self._settings.changes_are_visible()
-        if has_copies and self._data_key not in (None, data_key(self._settings)):
+        # Workers that are kept have copies of the data, and an automatic choice was made for it.
+        depends_on_data = pool.may_start_processes and (pool.is_automatic or self._settings.changes_are_visible())
+        if depends_on_data and self._data_key not in (None, data_key(self._settings)):
             self._retire()
             pool = self.current(binding)
         pool.fetcher.set_epoch(epoch)
-        self._data_key = data_key(self._settings) if has_copies else None
+        self._data_key = data_key(self._settings) if depends_on_data else None
         return pool
 
     def runs_user_code_here(self) -> bool:
@@ -103,6 +106,7 @@ class PoolKeeper:
             cache=binding.cache,
             object_ids=[id(thing) for thing in (*datasets, settings.collate_fn)],
             traits=[all_parts_have(dataset, trait) for dataset in datasets for trait in TRAITS],
+            gathers=list(map(can_gather, datasets)),
             worker_options=[getattr(settings, field.name) for field in fields(WorkerOptions)],
         )
 

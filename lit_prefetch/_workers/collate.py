@@ -1,23 +1,32 @@
 """Torch's default collation, with a chosen device and errors that name the field."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
-from lit_prefetch._adapters.torch_internals import collate_with, stack_for_collate
+from lit_prefetch._adapters.torch_internals import (
+    collate_arrays,
+    collate_with,
+    has_stock_array_collation,
+    stack_for_collate,
+)
 from lit_prefetch._core.batch_buffer import Row, as_image, whole_block
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._workers.hooks import Packer
+
+# Larger arrays are left to torch, which stacks them straight into pinned or shared memory.
+_SMALL_ARRAY_BYTES = 4096
 
 
 class CollateError(DataError, RuntimeError):
     """Also a ``RuntimeError``, which is what torch raises here."""
 
 
-def _outline(value: object) -> str:
+def outline(value: object) -> str:
     if hasattr(value, "shape"):
         return f"shape {tuple(value.shape)}"
     if isinstance(value, Mapping):
@@ -31,12 +40,12 @@ def _mismatch(values: Sequence[Any], names: Sequence[Any], field: str) -> str | 
     values = [as_image(value) if isinstance(value, Row) else value for value in values]
     first = values[0]
     for name, value in zip(names, values, strict=True):
-        if _outline(value) != _outline(first):
-            return f"{field} has {_outline(first)} in sample {names[0]} but {_outline(value)} in sample {name}"
+        if outline(value) != outline(first):
+            return f"{field} has {outline(first)} in sample {names[0]} but {outline(value)} in sample {name}"
     if isinstance(first, Mapping):
         keys = list(first)
     else:
-        keys = list(range(len(first))) if _outline(first).startswith("length") else []
+        keys = list(range(len(first))) if outline(first).startswith("length") else []
     for key in keys:
         label = f".{first._fields[key]}" if hasattr(first, "_fields") else f"[{key!r}]"
         if found := _mismatch([value[key] for value in values], names, field + label):
@@ -76,6 +85,15 @@ def _stack(values: list[Any], device: torch.device | None, pin: bool, packer: Pa
     return stack_for_collate(values)
 
 
+def _stack_arrays(values: Sequence[Any], **options: object) -> object:
+    """Torch first makes a tensor of each array, which for small ones takes ten times as long as stacking them."""
+    first = values[0]
+    is_small = first.ndim == 1 and first.nbytes <= _SMALL_ARRAY_BYTES and first.dtype.kind in "biuf"
+    if is_small and set(map(type, values)) == {np.ndarray} and len({value.dtype for value in values}) == 1:
+        return torch.from_numpy(np.array(values))
+    return collate_arrays(values, **options)
+
+
 def collate(
     samples: list[Any],
     names: Sequence[Any] | None = None,
@@ -86,10 +104,15 @@ def collate(
     """Collate ``samples``, which errors call ``names``. Tensors that are on some device are stacked on ``device``."""
     if packer is not None and not packer.may_pack(samples):
         packer = None
+    stack = partial(_stack, device=device, pin=pin, packer=packer)
+    functions: dict[type, Callable[..., object]] = {torch.Tensor: stack, Row: stack}
+    if has_stock_array_collation():
+        functions[np.ndarray] = _stack_arrays
     try:
-        return collate_with(samples, partial(_stack, device=device, pin=pin, packer=packer), Row)
+        return collate_with(samples, functions)
     except (RuntimeError, KeyError, TypeError, ValueError) as error:
         mismatch = _mismatch(samples, names or range(len(samples)), "sample")
         if mismatch:
-            raise CollateError(f"cannot collate: {mismatch}; make them equal, or pass a collate_fn") from error
+            advice = "make them equal, or pass a collate_fn such as lit_prefetch.pad_collate"
+            raise CollateError(f"cannot collate: {mismatch}; {advice}") from error
         raise

@@ -13,7 +13,7 @@ class DatasetEntry:
     # The user's or the dataset's own. `None` stands for default collation.
     collate_fn: Callable[[Any], Any] | None
     reader: BatchReader
-    # Whether the dataset and its collation run built-in code alone.
+    # Whether the dataset and its collation run no code of a user's.
     is_built_in: bool
     is_thread_safe: bool
     # Whether the dataset loads each batch in its own `__getitems__`.

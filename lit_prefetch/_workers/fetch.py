@@ -1,6 +1,7 @@
 """Load the samples of one batch, the same way inline, on a thread or in a worker process."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
@@ -81,7 +82,7 @@ class Fetcher:
 
     def new_packer(self, entry: DatasetEntry, stays_packed: bool) -> Packer | None:
         """Packing pays if our own collation makes the batch, and it then goes to another process or device."""
-        if self._has_default_collation(entry) and (stays_packed or self.seeder.in_worker_process):
+        if self.has_default_collation(entry) and (stays_packed or self.seeder.in_worker_process):
             return self.hooks.new_packer(stays_packed)
         return None
 
@@ -101,20 +102,22 @@ class Fetcher:
         entry = self.entries[task.batch.source]
         count = len(task.batch.indices)
         self.seeder.find_generators(self.user_code, task.key)
-        with self.hooks.caching(), holding_reads() as reads:
-            entry.reader.prefetch(task.batch.indices)
+        reads: list[object] = []
+        if entry.reader.prefetches:
+            with self.hooks.caching(), holding_reads() as reads:
+                entry.reader.prefetch(task.batch.indices)
         batch = PartialBatch(
             indices=list(task.batch.indices),
             key=task.key,
             position=task.batch.position,
             size=task.batch.size,
             samples=[None] * count,
-            buffer=BatchBuffer(count, self._pin) if self._has_default_collation(entry) else None,
+            buffer=BatchBuffer(count, self._pin) if self.has_default_collation(entry) else None,
         )
         return Job(task, entry, batch, self.new_packer(entry, task.stays_packed), reads)
 
     def load(self, job: Job, rows: range) -> None:
-        left = rows if job.entry.uses_getitems else job.entry.reader.read(job.batch, rows)
+        left = job.entry.reader.read(job.batch, rows)
         if not left:
             return
         with self.seeder.seeding(for_user_code=not job.entry.is_built_in) as seed_sample:
@@ -122,8 +125,7 @@ class Fetcher:
             if job.entry.uses_getitems:
                 _load_with_getitems(job, seed_sample)
             else:
-                for row in left:
-                    _load_row(job, row, seed_sample)
+                _load_rows(job, left, seed_sample)
 
     def finish(self, job: Job) -> LoadedBatch:
         batch = job.batch
@@ -154,7 +156,7 @@ class Fetcher:
             return default_convert(samples[0])
         return collate(samples, indices, self.device, self._pin, packer)
 
-    def _has_default_collation(self, entry: DatasetEntry) -> bool:
+    def has_default_collation(self, entry: DatasetEntry) -> bool:
         return self._batched and entry.collate_fn is None
 
 
@@ -167,8 +169,7 @@ def _load_with_getitems(job: Job, seed_sample: SeedSample) -> None:
     except Exception as error:
         # Loading one by one names or replaces the bad sample. If none is bad, this error stands.
         if _has_getitem(dataset):
-            for row in range(len(batch.indices)):
-                _load_row(job, row, seed_sample)
+            _load_rows(job, range(len(batch.indices)), seed_sample)
         if not job.replaced:
             explained = explain(error, f"samples {batch.indices}")
             raise explained from explained.__cause__
@@ -179,28 +180,42 @@ def _has_getitem(dataset: object) -> bool:
     return getattr(type(innermost), "__getitem__", None) not in (None, Dataset.__getitem__)
 
 
-def _load_row(job: Job, row: int, seed_sample: SeedSample) -> None:
-    """Load one sample. If it fails and the task allows it, load another in its place."""
+def _load_rows(job: Job, rows: Sequence[int], seed_sample: SeedSample) -> None:
+    """A cheap sample takes about as long as a few calls, so this loop makes few."""
+    batch = job.batch
+    get_sample = dataset_parts.getter(job.entry.dataset)
+    is_timed = current.timer is not None
+    for row in rows:
+        seed_sample(batch.key, batch.position + row)
+        try:
+            batch.samples[row] = get_sample(batch.indices[row])
+        except Exception as error:
+            _replace_row(job, row, error, seed_sample)
+        if is_timed:
+            end_phase("transform")
+
+
+def _replace_row(job: Job, row: int, error: Exception, seed_sample: SeedSample) -> None:
+    """Load another sample in place of one that has failed, if the task allows it."""
     batch = job.batch
     dataset = job.entry.dataset
     index = batch.indices[row]
-    for attempt in range(_MOST_REPLACEMENTS + 1):
+    for attempt in itertools.count():
+        name = _name_of_sample(job, index, error)
+        may_replace = job.task.replaces_bad_samples and attempt < _MOST_REPLACEMENTS
+        if not may_replace or isinstance(error, MemoryError | StorageError):
+            explained = explain(error, name if isinstance(error, StorageError) else f"{name}; {job.task.advice}")
+            raise explained from explained.__cause__
+        job.replaced.setdefault(row, []).append(ReplacedSample(job.task.batch.source, index, f"{error} ({name})"))
+        index = derive(batch.key, "replace", batch.position + row, attempt) % len(dataset)
         seed_sample(batch.key, batch.position + row)
         try:
-            part, inner_index = dataset_parts.locate(dataset, index)
-            batch.samples[row] = part[inner_index]
-        except Exception as error:
-            name = _name_of_sample(job, index, error)
-            may_replace = job.task.replaces_bad_samples and attempt < _MOST_REPLACEMENTS
-            if not may_replace or isinstance(error, MemoryError | StorageError):
-                explained = explain(error, name if isinstance(error, StorageError) else f"{name}; {job.task.advice}")
-                raise explained from explained.__cause__
-            job.replaced.setdefault(row, []).append(ReplacedSample(job.task.batch.source, index, f"{error} ({name})"))
+            batch.samples[row] = dataset_parts.getter(dataset)(index)
+        except Exception as next_error:
+            error = next_error
         else:
             batch.indices[row] = index
-            end_phase("transform")
             return
-        index = derive(batch.key, "replace", batch.position + row, attempt) % len(dataset)
 
 
 def _name_of_sample(job: Job, index: object, error: Exception) -> str:

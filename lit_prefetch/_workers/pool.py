@@ -1,6 +1,6 @@
 """A loader's workers, of whichever type, behind one interface."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.context import BaseContext
@@ -9,18 +9,17 @@ from typing import Any
 from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.batch_reader import ReadCost
 from lit_prefetch._core.cpus import auto_workers, usable_cpus
-from lit_prefetch._core.producer import explain_if_read_ahead
+from lit_prefetch._workers import payoff
+from lit_prefetch._workers.automatic import AutomaticWorkers, Workers
 from lit_prefetch._workers.fetch import Fetcher
+from lit_prefetch._workers.inline import InPlaceOfProcesses, InPlaceOfThreads, result_of
 from lit_prefetch._workers.process_workers import ProcessWorkers
-from lit_prefetch._workers.seeding import CopiedGenerators
-from lit_prefetch._workers.stream import StreamReader, StreamTask
-from lit_prefetch._workers.tasks import BatchTask, Failure
+from lit_prefetch._workers.stream import StreamReader
 from lit_prefetch._workers.thread_workers import ThreadWorkers
+from lit_prefetch._workers.worker_process import WorkerInit, WorkerProcess, run_all
 
 # A cautious limit for samples that are loaded one at a time, where threads soon queue for the GIL.
 _MOST_THREADS_IN_PYTHON = 8
-
-WorkerInit = Callable[[int], None]
 
 
 @dataclass
@@ -58,49 +57,10 @@ def _choose_count(fetcher: Fetcher, options: WorkerOptions, worker_type: str, lo
     if options.num_workers != "auto":
         return int(options.num_workers)
     costs = {entry.reader.cost() for entry in entries}
-    if costs == {ReadCost.GATHER} and options.worker_type == "auto" and not _init_functions(fetcher, options):
-        return 0
     count = auto_workers(local_ranks)
     if worker_type == "thread" and not fetcher.user_code and costs != {ReadCost.NATIVE}:
         return min(count, _MOST_THREADS_IN_PYTHON)
     return count
-
-
-def _run_all(functions: list[WorkerInit], worker_id: int) -> None:
-    for function in functions:
-        function(worker_id)
-
-
-class _WorkerProcess:
-    """What runs in a worker process, and that worker's state."""
-
-    def __init__(self, fetcher: Fetcher, inits: list[WorkerInit]) -> None:
-        self._fetcher = fetcher
-        self._inits = inits
-        self._stream_reader = StreamReader(fetcher)
-        self._copied_generators = CopiedGenerators(())
-        self._epoch: int | None = None
-        self._id = 0
-
-    def start(self, worker_id: int) -> None:
-        self._id = worker_id
-        self._fetcher.move_into_process()
-        if any(dataset_parts.is_stream(entry.dataset) for entry in self._fetcher.entries.values()):
-            self._stream_reader.watch_worker_info()
-        self._copied_generators = CopiedGenerators(self._fetcher.user_code)
-        _run_all(self._inits, worker_id)
-
-    def handle(self, task: BatchTask | StreamTask) -> object:
-        """Return what unpickles as a ``LoadedBatch``, a ``Piece`` or ``None``."""
-        if task.epoch != self._epoch:
-            self._epoch = task.epoch
-            self._fetcher.set_epoch(task.epoch)
-            self._copied_generators.forget_changed()
-        if isinstance(task, StreamTask):
-            return self._fetcher.hooks.with_report(self._stream_reader.read(task, self._id))
-        loaded = self._fetcher.run(task)
-        loaded.used_copied_generator = self._copied_generators.were_used()
-        return self._fetcher.hooks.with_report(loaded)
 
 
 class WorkerPool:
@@ -116,6 +76,7 @@ class WorkerPool:
         # With "auto", threads are added while these CPUs are idle.
         self._cpus = usable_cpus(local_ranks) if options.num_workers == "auto" else None
         self._workers: ThreadWorkers | ProcessWorkers | None = None
+        self._automatic = self._new_automatic()
 
     @property
     def has_init(self) -> bool:
@@ -123,12 +84,57 @@ class WorkerPool:
 
     @property
     def count(self) -> int:
+        if self._automatic is not None and self._automatic.is_inline:
+            return 0
         return self._first_count if self._workers is None else self._workers.count
 
-    def run(self, tasks: Iterator[Any], seed: int, stream: bool = False) -> Iterator[Any]:
-        """Return the result or ``Failure`` of each task, in order. ``seed`` is that of new processes."""
+    @property
+    def may_start_processes(self) -> bool:
+        return self.worker_type == "process" and self._first_count > 0
+
+    @property
+    def is_automatic(self) -> bool:
+        return self._automatic is not None
+
+    @property
+    def needs_main_thread(self) -> bool:
+        return self._automatic is not None and self._automatic.needs_main_thread
+
+    def run(self, tasks: Iterator[Any], seed: int, stream: bool = False, steps: int | None = None) -> Iterator[Any]:
+        """Return the result or ``Failure`` of each task, in order.
+
+        ``seed`` is that of new processes, and ``steps`` the number of tasks if it is known.
+        """
         if not self._first_count:
-            return _run_inline(tasks, StreamReader(self.fetcher).read if stream else self.fetcher.run)
+            handle = StreamReader(self.fetcher).read if stream else self.fetcher.run
+            return map(partial(result_of, handle), tasks)
+        on_workers = partial(self._run_on_workers, seed=seed)
+        if self._automatic is None:
+            return on_workers(tasks)
+        return self._automatic.run(tasks, Workers(on_workers, self._release_workers), steps)
+
+    def _new_automatic(self) -> AutomaticWorkers | None:
+        options = self._options
+        entries = self.fetcher.entries.values()
+        costs = {entry.reader.cost() for entry in entries}
+        if self._cpus is None or options.worker_type != "auto" or self._inits or ReadCost.NATIVE in costs:
+            return None
+        if any(dataset_parts.is_stream(entry.dataset) for entry in entries):
+            return None  # Its batches may depend on the number of workers.
+        if costs == {ReadCost.GATHER}:
+            return AutomaticWorkers(InPlaceOfThreads(self.fetcher), payoff.gather_threads_pay, starts_inline=True)
+        if options.timeout is not None:
+            return None  # Only a worker can be given up.
+        if self.worker_type == "thread":
+            return AutomaticWorkers(InPlaceOfThreads(self.fetcher), payoff.threads_pay)
+        pay = partial(payoff.processes_pay, workers=self._first_count, cpus=self._cpus)
+        return AutomaticWorkers(InPlaceOfProcesses(self.fetcher), pay, restarts_workers=not self.persistent)
+
+    def _release_workers(self) -> None:
+        self.retire()
+        self._workers = None
+
+    def _run_on_workers(self, tasks: Iterator[Any], seed: int) -> Iterator[Any]:
         if self._workers is None:
             self._workers = self._start_threads() if self.worker_type == "thread" else self._start_processes()
         if isinstance(self._workers, ProcessWorkers):
@@ -147,11 +153,11 @@ class WorkerPool:
             self._workers.retire()
 
     def _start_threads(self) -> ThreadWorkers:
-        init = partial(_run_all, self._inits)
+        init = partial(run_all, self._inits)
         return ThreadWorkers(self.fetcher, self._first_count, init, self._options.prefetch_factor, self._cpus)
 
     def _start_processes(self) -> ProcessWorkers:
-        worker = _WorkerProcess(self.fetcher, self._inits)
+        worker = WorkerProcess(self.fetcher, self._inits)
         datasets = {name: entry.dataset for name, entry in self.fetcher.entries.items()}
         return ProcessWorkers(
             worker.handle,
@@ -163,13 +169,3 @@ class WorkerPool:
             prefetch_factor=self._options.prefetch_factor,
             multiprocessing_context=self._options.multiprocessing_context,
         )
-
-
-def _run_inline(tasks: Iterator[Any], handle: Callable[[Any], Any]) -> Iterator[Any]:
-    for task in tasks:
-        try:
-            result = handle(task)
-        except Exception as error:
-            result = Failure(explain_if_read_ahead(error))
-        yield result
-        del result

@@ -1,11 +1,10 @@
-"""The ``BatchReader``s for data in memory, and the one for any other dataset."""
+"""The ``BatchReader`` for a list or an array of samples, and the one for any other dataset."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import TensorDataset
 
 from lit_prefetch._core.batch_reader import PartialBatch, ReadCost
 
@@ -15,6 +14,8 @@ CONTAINERS = (list, tuple, range, np.ndarray, torch.Tensor)
 
 class OneByOne:
     """Leaves every row to ``dataset[index]``."""
+
+    prefetches = False
 
     def cost(self) -> ReadCost:
         return ReadCost.PYTHON
@@ -40,32 +41,3 @@ class ContainerReader(OneByOne):
             return rows
         batch.samples[rows.start : rows.stop] = samples
         return ()
-
-
-class TensorGather(OneByOne):
-    """Makes a batch of a ``TensorDataset`` with one indexing operation for each tensor."""
-
-    def __init__(self, dataset: TensorDataset, device: torch.device | None) -> None:
-        self._dataset = dataset
-        self._device = device
-
-    def cost(self) -> ReadCost:
-        for tensor in self._dataset.tensors:
-            if tensor.layout != torch.strided:
-                return ReadCost.PYTHON
-        return ReadCost.GATHER
-
-    def read(self, batch: PartialBatch, rows: range) -> Sequence[int]:
-        if self.cost() is not ReadCost.GATHER:
-            return rows
-        indices = torch.tensor(batch.indices, device="cpu")
-        batch.collated = [self._gather(tensor, indices) for tensor in self._dataset.tensors]
-        return ()
-
-    def _gather(self, tensor: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-        if tensor.is_cpu:
-            return tensor[indices]
-        if tensor.is_cuda:
-            # Indexing a GPU tensor with pageable memory would make the host wait for the GPU.
-            indices = indices.pin_memory().to(tensor.device, non_blocking=True)
-        return tensor[indices].to(self._device or tensor.device)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 
 from lit_prefetch._adapters import datasets_internals
-from lit_prefetch._adapters.torch_internals import on_worker_id_read, set_worker_info
+from lit_prefetch._adapters.torch_internals import on_worker_info_read, set_worker_info
 from lit_prefetch._core.errors import explain
 from lit_prefetch._core.keys import derive
 from lit_prefetch._workers.fetch import Fetcher
@@ -60,7 +60,7 @@ class StreamReader:
     def watch_worker_info(self) -> None:
         """From now on, note whether this process asks which worker it is."""
         self._num_workers = getattr(get_worker_info(), "num_workers", 0)
-        on_worker_id_read(self._note_worker_id_read)
+        on_worker_info_read(("id", "num_workers"), self._note_worker_id_read)
 
     def _note_worker_id_read(self) -> None:
         self._worker_id_was_read = True

@@ -16,6 +16,8 @@ class BatchTask(NamedTuple):
     advice: str = ""
     # Whether the reader of the batch unpacks it: see `Packer`.
     stays_packed: bool = False
+    # Whether a worker process is to fill in `LoadedBatch.has_side_effects`.
+    checks_side_effects: bool = False
 
 
 class ReplacedSample(NamedTuple):
@@ -33,6 +35,13 @@ class LoadedBatch:
     retried_reads: int = 0
     # Whether the worker drew from its copy of a generator that the dataset holds.
     used_copied_generator: bool = False
+    # The time that a worker took for the samples and their collation, and apart from that for seeding them.
+    load_seconds: float = 0.0
+    seeding_seconds: float = 0.0
+    # Whether loading may give other samples outside a worker process. `None` if that was not checked.
+    has_side_effects: bool | None = None
+    # Whether the next batch should be asked for on the consumer's thread.
+    needs_inline: bool = False
 
 
 @dataclass
@@ -40,3 +49,6 @@ class Failure:
     """In place of one task's result. The tasks after it are not affected."""
 
     error: Exception
+
+
+Result = LoadedBatch | Failure

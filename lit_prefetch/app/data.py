@@ -15,7 +15,15 @@ from lit_prefetch._storage import files
 from lit_prefetch._storage.store import Store
 from lit_prefetch.app.shapes import shapes_folder
 from lit_prefetch.dali import DaliTFRecords
-from lit_prefetch.datasets import ImageFolder, ImageTable, IndexFile, ParquetImages, TarImages, TFRecordImages
+from lit_prefetch.datasets import (
+    ImageFolder,
+    ImageTable,
+    IndexFile,
+    ParquetImages,
+    TarImages,
+    TFRecordImages,
+    TokenFiles,
+)
 from lit_prefetch.datasets._patterns import Files
 from lit_prefetch.datasets.image_folder import subfolders
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
@@ -260,6 +268,22 @@ def table(
         return (train, val()) if val_table else _divided(train, val, val_fraction)
 
     return _datamodule(splits, options, cache)
+
+
+def token_files(
+    *,
+    train_files: Files | None = None,
+    val_files: Files | None = None,
+    length: int = 1024,
+    dtype: str = "uint16",
+    cache: int | str | None = None,
+    **options: Any,
+) -> Any:
+    def splits() -> tuple[Any, Any]:
+        train = TokenFiles(_required("train_files", train_files, "GLOB"), length, dtype=dtype)
+        return train, None if val_files is None else TokenFiles(val_files, length, dtype=dtype)
+
+    return _datamodule(splits, options, cache, normalize=False)
 
 
 def dali_tfrecord(

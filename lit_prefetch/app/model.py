@@ -43,6 +43,8 @@ class ConvNet(LightningModule):
         return logits
 
     def _unpack(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        if torch.is_tensor(batch):
+            raise ValueError("the demo model needs images with labels; for other data set model._target_=YOUR_MODULE")
         if not isinstance(batch, Mapping):
             images, labels = batch
         elif "label" not in batch:

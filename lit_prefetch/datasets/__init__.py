@@ -1,4 +1,4 @@
-"""Map-style datasets over image folders, tables, index files, and tar, Parquet and TFRecord shards."""
+"""Map-style datasets over image folders, tables, index files, token files, and tar, Parquet and TFRecord shards."""
 
 from lit_prefetch.datasets.image_folder import ImageFolder
 from lit_prefetch.datasets.image_records import ImageRecords
@@ -8,6 +8,7 @@ from lit_prefetch.datasets.parquet import ParquetImages, ParquetRecords
 from lit_prefetch.datasets.records import Records
 from lit_prefetch.datasets.tars import TarImages, TarRecords
 from lit_prefetch.datasets.tfrecords import TFRecordImages, TFRecords
+from lit_prefetch.datasets.token_files import TokenFiles
 
 __all__ = [
     "ImageFolder",
@@ -21,4 +22,5 @@ __all__ = [
     "TFRecords",
     "TarImages",
     "TarRecords",
+    "TokenFiles",
 ]

@@ -28,6 +28,8 @@ def _limits(max_row_group: int | str, max_sample: int | str) -> Limits:
 class ParquetRecords(BuiltIn):
     """A dict of plain values for each row of Parquet files.
 
+    In a batch each column of numbers keeps its type, and a column of lists of numbers is one tensor.
+
     Args:
         files: A path, a folder, a glob, a brace pattern, a list of these, or a ``.txt`` file that names them.
         transform: A function of the dict.
@@ -84,6 +86,10 @@ class ParquetRecords(BuiltIn):
 
     def fingerprint(self) -> str:
         return self._builtin_shards.fingerprint()
+
+
+def parquet_rows(dataset: ParquetRecords) -> ParquetRows:
+    return dataset._builtin_rows
 
 
 class ParquetImages(ImageRecords):

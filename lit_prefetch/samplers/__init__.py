@@ -3,6 +3,7 @@
 from lit_prefetch.samplers.aspect_buckets import AspectBuckets
 from lit_prefetch.samplers.basic import MultiFold, Replicated, Sequential, Shuffle
 from lit_prefetch.samplers.identity import Identity
+from lit_prefetch.samplers.length_buckets import LengthBuckets
 from lit_prefetch.samplers.mixture import Mixture
 from lit_prefetch.samplers.multi_level import MultiLevel
 from lit_prefetch.samplers.order import Sampler
@@ -12,6 +13,7 @@ from lit_prefetch.samplers.weighted import Weighted
 __all__ = [
     "AspectBuckets",
     "Identity",
+    "LengthBuckets",
     "Mixture",
     "MultiFold",
     "MultiLevel",

@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -120,6 +120,32 @@ class Stepped(Order):
             if batch is None:
                 return
             yield batch
+
+
+class WholeBatches(Order):
+    """Batches that the ranks take in turn. A position counts batches, so it holds for any number of ranks.
+
+    ``step_of(first, stop)`` makes one step of the batches with these numbers.
+    """
+
+    def __init__(self, spec: EpochSpec, count: int, step_of: Callable[[int, int], GlobalBatch]) -> None:
+        self._spec = spec
+        self._count = count
+        self._step_of = step_of
+        self.steps = self._steps_from(0)
+
+    def _steps_from(self, position: int) -> int:
+        return count_batches(max(0, self._count - position), self._spec.world_size, self._spec.drop_last)
+
+    def step_at(self, position: int) -> int:
+        return self._steps_from(0) - self._steps_from(position)
+
+    def walk(self, step: int = 0, position: int | None = None) -> Iterator[GlobalBatch]:
+        world_size = self._spec.world_size
+        origin = step * world_size if position is None else position
+        for first in range(origin, origin + world_size * self._steps_from(origin), world_size):
+            stop = min(first + world_size, self._count)
+            yield replace(self._step_of(first, stop), after=stop)
 
 
 class Flat(Order):

@@ -7,7 +7,6 @@ import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from lit_prefetch._adapters import jsonargparse
 from lit_prefetch._core.errors import check_int
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.private_rng import seeded
-from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, Sampler, count_batches, table
+from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, Sampler, WholeBatches, count_batches, table
 from lit_prefetch.samplers.planner import Planner
 
 # How many entries of a sampler without a length are drawn at a time.
@@ -227,30 +226,12 @@ class UserSampler(Sampler):
                     return
                 yield from chunk
 
-        return _Batches(spec, head) if sized else _Lazy(spec, entries(), batches)
+        return _order_of_batches(spec, head) if sized else _Lazy(spec, entries(), batches)
 
 
-class _Batches(Order):
-    """A batch sampler's batches, which the ranks take in turn. A position counts batches."""
-
-    def __init__(self, spec: EpochSpec, batches: list[Any]) -> None:
-        self._spec = spec
-        self._batches = batches
-        self._starts = [0, *itertools.accumulate(map(len, batches))]
-        self.steps = self._steps_from(0)
-
-    def _steps_from(self, position: int) -> int:
-        return count_batches(max(0, len(self._batches) - position), self._spec.world_size, self._spec.drop_last)
-
-    def step_at(self, position: int) -> int:
-        return self._steps_from(0) - self._steps_from(position)
-
-    def walk(self, step: int = 0, position: int | None = None) -> Iterator[GlobalBatch]:
-        world = self._spec.world_size
-        origin = step * world if position is None else position
-        for first in range(origin, origin + world * self._steps_from(origin), world):
-            batches = self._batches[first : first + world]
-            yield replace(_whole_batches(batches, self._starts[first]), after=first + len(batches))
+def _order_of_batches(spec: EpochSpec, batches: list[Any]) -> Order:
+    starts = [0, *itertools.accumulate(map(len, batches))]
+    return WholeBatches(spec, len(batches), lambda first, stop: _whole_batches(batches[first:stop], starts[first]))
 
 
 def _whole_batches(batches: list[Any], position: int) -> GlobalBatch:

@@ -1,13 +1,22 @@
-"""Rows of Parquet files as dicts, from row groups that are kept as Arrow files."""
+"""Rows of Parquet files, one by one or a batch at a time, from row groups that are kept as Arrow files."""
 
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import IO, Any
 
+import torch
+
+from lit_prefetch._adapters import pyarrow
 from lit_prefetch._adapters.pyarrow import arrow
+from lit_prefetch._core.batch_reader import CannotGather
+from lit_prefetch._core.daemon_threads import in_parallel
+from lit_prefetch._core.keys import Indices
+from lit_prefetch._core.shares import edges_of, shares_of
+from lit_prefetch._core.typed_values import typed
 from lit_prefetch._storage.versions import FileVersion, local_version
+from lit_prefetch.datasets._gather.arrow_rows import ArrowRows, Selection
 from lit_prefetch.datasets._parquet.groups import Group, ParquetShards, Unpacking
 from lit_prefetch.datasets._parquet.shard import BATCH_BYTES
 
@@ -47,22 +56,79 @@ def _is_whole(path: str) -> bool:
 ROWS = Unpacking("parquet-rows-v1", _write, _is_whole)
 
 
+def _number_types(fields: Iterable[Any]) -> dict[str, Any]:
+    """Return the type of each column of numbers, and for a struct another such dict."""
+    found = {}
+    for field in fields:
+        kind = pyarrow.number_type(field.type)
+        found[field.name] = _number_types(pyarrow.struct_fields(field.type)) if kind is None else kind
+    return found
+
+
+def _add_types(record: dict[str, Any], number_types: dict[str, Any]) -> None:
+    for name, kind in number_types.items():
+        value = record[name]
+        if value is None:
+            continue
+        if isinstance(kind, dict):
+            _add_types(value, kind)
+        else:
+            record[name] = typed(value, kind)
+
+
+class _MappedGroup(ArrowRows):
+    def __init__(self, path: str) -> None:
+        super().__init__(arrow().ipc.open_file(arrow().memory_map(path)).read_all())
+        self.number_types = _number_types(self.table.schema)
+
+
 @lru_cache(maxsize=128)
-def _mapped_table(path: str, version: FileVersion | None) -> Any:
+def _mapped(path: str, version: FileVersion | None) -> _MappedGroup:
     """``version`` tells a file that was built again from the one that is mapped."""
-    return arrow().ipc.open_file(arrow().memory_map(path)).read_all()
+    return _MappedGroup(path)
 
 
 class ParquetRows:
     def __init__(self, shards: ParquetShards) -> None:
         self._shards = shards
         self._files: dict[Group, tuple[str, FileVersion | None]] = {}
+        self._groups = [Group(shard, number) for shard in shards.all for number in range(len(shard.records_per_group))]
+        self._edges = edges_of(shards.records_per_group)
+        self.can_gather = all(shard.has_plain_columns for shard in shards.all)
 
     def row(self, index: int) -> dict[str, Any]:
         ((group, row),) = self._shards.locate_in_groups([index])
-        if group not in self._files:
-            path = self._shards.unpacked(group, ROWS)
-            self._files[group] = (path, local_version(path))
+        mapped = self._mapped(group)
         self._shards.store.note_use()
-        (record,) = _mapped_table(*self._files[group]).slice(row, 1).to_pylist()
-        return dict(record)
+        record: dict[str, Any] = mapped.table.slice(row, 1).to_pylist()[0]
+        _add_types(record, mapped.number_types)
+        return record
+
+    def gather(self, indices: Indices) -> dict[str, Any]:
+        """Return what default collation makes of these rows."""
+        self._shards.warn_of_scattered_rows(indices.tolist(), ROWS)
+        by_group = shares_of(self._edges, indices)
+        packed = [self._groups[share.part] for share in by_group if self._groups[share.part] not in self._files]
+        in_parallel(self._unpack, packed, "Unpacking", self._shards.threads_for(packed))
+        self._shards.store.note_use()
+        groups = [self._mapped(self._groups[share.part]) for share in by_group]
+        if len({tuple(group.table.column_names) for group in groups}) > 1:
+            raise CannotGather
+        selections = [group.select(share.indices) for group, share in zip(groups, by_group, strict=True)]
+        selection = Selection.joined(by_group, selections)
+        batch: dict[str, Any] = {}
+        for field in groups[0].table.schema:
+            if pyarrow.is_text(field.type):
+                batch[field.name] = selection.texts(field.name)
+            else:
+                batch[field.name] = torch.from_numpy(selection.numbers(field.name))
+        return batch
+
+    def _unpack(self, group: Group) -> None:
+        path = self._shards.unpacked(group, ROWS)
+        self._files[group] = (path, local_version(path))
+
+    def _mapped(self, group: Group) -> _MappedGroup:
+        if group not in self._files:
+            self._unpack(group)
+        return _mapped(*self._files[group])

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from lit_prefetch._adapters import hugging_face
+from lit_prefetch._adapters.pyarrow import is_plain
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage.store import Store
 from lit_prefetch.datasets._base import Parts
@@ -37,6 +38,8 @@ class ParquetShard:
             schema = file.schema_arrow
         require_columns(path, schema.names, wanted)
         self._metadata = schema.metadata
+        kinds = [field.type for field in schema if columns is None or field.name in columns]
+        self.has_plain_columns = all(map(is_plain, kinds))
         self.records_per_group = [self._footer.row_group(n).num_rows for n in range(self._footer.num_row_groups)]
         self.groups = Parts(self.records_per_group)
         for group in range(self._footer.num_row_groups):

@@ -215,4 +215,4 @@ def collate_packed(samples: list[Any]) -> Any:
     packer = None if current.fetch is None else current.fetch.packer
     if packer is None or not packer.may_pack(samples):
         return default_collate(samples)
-    return collate_with(samples, lambda values, **_: packer.pack(values) or stack_for_collate(values))
+    return collate_with(samples, {torch.Tensor: lambda values, **_: packer.pack(values) or stack_for_collate(values)})

@@ -1,0 +1,1 @@
+"""Read a whole batch with one indexing operation for each column."""

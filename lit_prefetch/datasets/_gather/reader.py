@@ -1,0 +1,155 @@
+"""The ``BatchReader`` for data that can be indexed with many rows at once, also inside torch's containers.
+
+The containers are walked for each batch, so a change to any of them shows at once.
+"""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
+
+from lit_prefetch._adapters.datasets_internals import ArrowDataset
+from lit_prefetch._core.batch_reader import CannotGather, PartialBatch, ReadCost
+from lit_prefetch._core.dataset_parts import reads_as
+from lit_prefetch._core.keys import Indices
+from lit_prefetch._core.shares import batch_order, shares_of
+from lit_prefetch._storage.retrying import StorageError
+from lit_prefetch.datasets._gather import hugging_face
+from lit_prefetch.datasets.parquet import ParquetRecords, parquet_rows
+from lit_prefetch.datasets.token_files import TokenFiles, token_windows
+
+
+def can_gather(dataset: Any) -> bool:
+    if reads_as(dataset, Subset):
+        return can_gather(dataset.dataset)
+    if reads_as(dataset, ConcatDataset):
+        return all(map(can_gather, dataset.datasets))
+    if reads_as(dataset, StackDataset):
+        parts = dataset.datasets
+        return all(map(can_gather, parts.values() if isinstance(parts, dict) else parts))
+    if reads_as(dataset, TensorDataset):
+        return all(map(can_gather, dataset.tensors))
+    if reads_as(dataset, ParquetRecords):
+        return dataset.transform is None and parquet_rows(dataset).can_gather
+    if ArrowDataset.is_one(dataset):
+        return hugging_face.can_gather(ArrowDataset(dataset))
+    return _is_plain_tensor(dataset) or _is_plain_array(dataset) or reads_as(dataset, TokenFiles)
+
+
+def _is_plain_tensor(value: Any) -> bool:
+    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return value.layout == torch.strided and not value.is_nested
+
+
+def _is_plain_array(value: Any) -> bool:
+    return type(value) in (np.ndarray, np.memmap) and value.dtype.kind in "biufc"
+
+
+class GatherReader:
+    """For a dataset that passes ``can_gather``. Tensors that are on some device are gathered to ``device``."""
+
+    prefetches = False
+
+    def __init__(self, dataset: object, device: torch.device | None) -> None:
+        self._dataset = dataset
+        self._device = device
+        self._from_hugging_face = hugging_face.HuggingFaceGather()
+
+    def cost(self) -> ReadCost:
+        return ReadCost.GATHER
+
+    def prefetch(self, indices: Sequence[Any]) -> None:
+        pass
+
+    def read(self, batch: PartialBatch, rows: range) -> Sequence[int]:
+        try:
+            batch.collated = self._gather(self._dataset, _as_indices(batch.indices))
+        except StorageError:
+            raise
+        except Exception:
+            return rows
+        return ()
+
+    def _gather(self, dataset: Any, indices: Indices) -> object:
+        if _is_plain_tensor(dataset):
+            return self._gather_tensor(dataset, indices)
+        if _is_plain_array(dataset):
+            # Indexing keeps the order of the source's dimensions in memory, and stacking does not.
+            return torch.from_numpy(np.ascontiguousarray(dataset[indices]))
+        if reads_as(dataset, Subset):
+            return self._gather(dataset.dataset, _looked_up(dataset.indices, indices))
+        if reads_as(dataset, ConcatDataset):
+            shares = shares_of(np.array([0, *dataset.cumulative_sizes]), indices)
+            batches = [self._gather(dataset.datasets[share.part], share.indices) for share in shares]
+            return _joined(batches, batch_order(shares))
+        if reads_as(dataset, StackDataset):
+            if isinstance(dataset.datasets, dict):
+                return {key: self._gather(part, indices) for key, part in dataset.datasets.items()}
+            return [self._gather(part, indices) for part in dataset.datasets]
+        if reads_as(dataset, TensorDataset):
+            return [self._gather(tensor, indices) for tensor in dataset.tensors]
+        if ArrowDataset.is_one(dataset):
+            return self._from_hugging_face(dataset, indices)
+        if not can_gather(dataset):
+            raise CannotGather
+        if isinstance(dataset, TokenFiles):
+            return token_windows(dataset).gather(indices)
+        return parquet_rows(dataset).gather(indices)
+
+    def _gather_tensor(self, tensor: torch.Tensor, indices: Indices) -> torch.Tensor:
+        if indices.max() >= len(tensor):  # On a GPU that would be a failed assertion.
+            raise CannotGather
+        gathered = _rows(tensor, indices)
+        return gathered if tensor.is_cpu else gathered.to(self._device or tensor.device)
+
+
+def _rows(tensor: torch.Tensor, indices: Indices) -> torch.Tensor:
+    rows = torch.from_numpy(indices)
+    if tensor.is_cuda:
+        # Indexing a GPU tensor with pageable memory would make the host wait for the GPU.
+        rows = rows.pin_memory()
+    return tensor.index_select(0, rows.to(tensor.device, non_blocking=True))
+
+
+def _as_indices(values: Sequence[object] | NDArray[Any]) -> Indices:
+    """Only the dataset can make sense of any other key than a row's number."""
+    indices = np.asarray(values)
+    if indices.ndim != 1 or indices.dtype.kind not in "iu" or indices.min() < 0:
+        raise CannotGather
+    return indices.astype(np.int64, copy=False)
+
+
+def _looked_up(subset_indices: Any, indices: Indices) -> Indices:
+    if isinstance(subset_indices, torch.Tensor):
+        return _as_indices(subset_indices[torch.from_numpy(indices)].cpu().numpy())
+    if isinstance(subset_indices, np.ndarray):
+        return _as_indices(subset_indices[indices])
+    # This looks them up in one loop in C, where the processor waits for several places in memory at once.
+    found = operator.itemgetter(*indices.tolist())(subset_indices)
+    return _as_indices(found if len(indices) > 1 else [found])
+
+
+def _joined(batches: list[Any], order: Indices) -> object:
+    """Join the batches of a ``ConcatDataset``'s parts, if they have the same structure and types."""
+    first = batches[0]
+    if len({type(batch) for batch in batches}) > 1:
+        raise CannotGather
+    if isinstance(first, torch.Tensor):
+        if len({(batch.dtype, batch.shape[1:]) for batch in batches}) > 1:
+            raise CannotGather
+        return _rows(torch.cat(batches), order)
+    if isinstance(first, dict):
+        if len({tuple(batch) for batch in batches}) > 1:
+            raise CannotGather
+        return {key: _joined([batch[key] for batch in batches], order) for key in first}
+    if not isinstance(first, list):
+        raise CannotGather
+    if all(isinstance(batch[0], str | bytes) for batch in batches):
+        texts = [text for batch in batches for text in batch]
+        return [texts[row] for row in order.tolist()]
+    return [_joined(list(fields), order) for fields in zip(*batches, strict=True)]

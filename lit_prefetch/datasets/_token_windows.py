@@ -1,0 +1,132 @@
+"""Where the tokens of a flat file lie, and the memory maps through which they are read."""
+
+import struct
+import zipfile
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+
+from lit_prefetch._core.errors import DataError
+from lit_prefetch._core.keys import Indices, digest
+from lit_prefetch._core.shares import edges_of, shares_of
+from lit_prefetch._storage.files import is_url
+from lit_prefetch._storage.retrying import file_changed
+from lit_prefetch._storage.store import Store
+from lit_prefetch._storage.versions import FileVersion, local_version
+from lit_prefetch.datasets._base import Parts
+from lit_prefetch.datasets._patterns import Files, Format, shard_paths
+from lit_prefetch.datasets._shards import MAX_SHARDS
+
+_TOKENS = Format("token", (".bin", ".npy"))
+# llm.c writes 256 numbers before the tokens. The first says their type, and the third their count.
+_LLM_C_HEADER = struct.Struct("<3i1012x")
+_LLM_C_TYPES: dict[int, np.dtype[Any]] = {20240520: np.dtype("<u2"), 20240801: np.dtype("<u4")}
+# Each map holds an open file.
+_MOST_MAPS = 256
+
+
+class _TokenFile(NamedTuple):
+    path: str
+    version: FileVersion
+    dtype: np.dtype[Any]
+    # The byte at which the tokens begin, and their number.
+    offset: int
+    tokens: int
+
+
+def _integer_type(dtype: DTypeLike | torch.dtype) -> np.dtype[Any]:
+    try:
+        parsed = np.dtype(str(dtype).removeprefix("torch.") if isinstance(dtype, torch.dtype) else dtype)
+    except TypeError:
+        parsed = None
+    if parsed is None or parsed.kind not in "iu":
+        raise ValueError(f"dtype must be a type of whole numbers, such as 'uint16' or 'uint32', not {dtype!r}")
+    return parsed
+
+
+def _inspect_npy(path: str, version: FileVersion) -> _TokenFile:
+    try:
+        array = np.load(path, mmap_mode="r")
+    except (ValueError, EOFError) as error:
+        raise DataError(f"{path} is cut short, or holds no plain numbers ({error}); write it again") from error
+    if array.dtype.kind not in "iu" or array.ndim != 1:
+        raise DataError(
+            f"{path} holds {array.dtype} of shape {array.shape}, and tokens must be one flat array of whole numbers"
+        )
+    return _TokenFile(path, version, array.dtype, array.offset, len(array))
+
+
+def _inspect(store: Store, path: str, dtype: np.dtype[Any]) -> _TokenFile:
+    """The file's first bytes say whether it has a header. Its name does not: some tools call bare tokens ``.npy``."""
+    if is_url(path):
+        raise DataError(f"{path} is not local, and token files are read by memory map; copy it to a disk")
+    version = store.version(path)
+    with open(path, "rb") as file:
+        head = file.read(_LLM_C_HEADER.size)
+    if head.startswith(np.lib.format.MAGIC_PREFIX):
+        return _inspect_npy(path, version)
+    if head.startswith(b"PK\x03\x04") and zipfile.is_zipfile(path):
+        raise DataError(f"{path} is an archive, as from torch.save or numpy.savez; write the tokens with numpy.save")
+    if len(head) == _LLM_C_HEADER.size:
+        magic, _, tokens = _LLM_C_HEADER.unpack(head)
+        stated = _LLM_C_TYPES.get(magic)
+        if stated is not None and version.size == len(head) + tokens * stated.itemsize:
+            return _TokenFile(path, version, stated, len(head), tokens)
+    tokens, rest = divmod(version.size, dtype.itemsize)
+    if rest:
+        raise DataError(
+            f"{path} has {version.size:,} bytes, which is no whole number of {dtype} tokens; "
+            "pass the dtype that it was written with, or copy it again if it is cut short"
+        )
+    return _TokenFile(path, version, dtype, 0, tokens)
+
+
+@lru_cache(maxsize=_MOST_MAPS)
+def _mapped(file: _TokenFile, length: int) -> NDArray[Any]:
+    """Return the file's windows, one in each row."""
+    return np.asarray(np.memmap(file.path, file.dtype, "r", file.offset, (file.tokens // length, length)))
+
+
+class TokenWindows:
+    """It holds no map, so it pickles small."""
+
+    def __init__(self, files: Files, length: int, dtype: DTypeLike) -> None:
+        bare_type = _integer_type(dtype)
+        store = Store()
+        self.paths = shard_paths(store, files, _TOKENS, MAX_SHARDS)
+        self._files = [_inspect(store, path, bare_type) for path in self.paths]
+        self._length = length
+        self.per_file = np.array([file.tokens // length for file in self._files], np.int64)
+        self._parts = Parts(self.per_file)
+        self._edges = edges_of(self.per_file)
+
+    def __len__(self) -> int:
+        return self._parts.total
+
+    def window(self, index: int) -> torch.Tensor:
+        ((number, row),) = self._parts.locate([index])
+        return torch.from_numpy(self._windows_of(number)[row].astype(np.int64))
+
+    def gather(self, indices: Indices) -> torch.Tensor:
+        batch = np.empty((len(indices), self._length), np.int64)
+        for share in shares_of(self._edges, indices):
+            batch[share.rows] = self._windows_of(share.part)[share.indices]
+        return torch.from_numpy(batch)
+
+    def where(self, index: int) -> str:
+        ((number, row),) = self._parts.locate([index])
+        return f"{self.paths[number]}, from token {row * self._length}"
+
+    def fingerprint(self) -> str:
+        sizes = [(self._length, file.tokens, file.dtype.itemsize) for file in self._files]
+        return digest(np.array(sizes, np.int64))
+
+    def _windows_of(self, number: int) -> NDArray[Any]:
+        file = self._files[number]
+        # Reading the map of a file that has shrunk would end the process with a bus error.
+        if file.version.differs_from(local_version(file.path)):
+            raise file_changed(file.path)
+        return _mapped(file, self._length)
