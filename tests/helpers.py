@@ -96,6 +96,22 @@ def plain(batch):
     return batch.tolist() if isinstance(batch, torch.Tensor) else batch
 
 
+def assert_same(got, expected):
+    """Equal in values, in types and in structure."""
+    assert type(got) is type(expected)
+    if isinstance(expected, torch.Tensor):
+        torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
+        assert got.is_contiguous() == expected.is_contiguous()
+    elif isinstance(expected, dict):
+        assert list(got) == list(expected)
+        assert_same(list(got.values()), list(expected.values()))
+    elif isinstance(expected, list | tuple):
+        for one, other in zip(got, expected, strict=True):
+            assert_same(one, other)
+    else:
+        assert got == expected
+
+
 class Recorder(LightningModule):
     """Keeps every batch, and trains a weight that depends on their order and on torch's generator."""
 
@@ -128,6 +144,27 @@ class Recorder(LightningModule):
 
     def weights(self):
         return plain(dict(self.state_dict()))
+
+
+class Texts(Dataset):
+    """Sample i is `lengths[i]` times the token i + 1."""
+
+    def __init__(self, lengths):
+        self.lengths = lengths
+
+    def __len__(self):
+        return len(self.lengths)
+
+    def __getitem__(self, index):
+        return torch.full((self.lengths[index],), index + 1)
+
+
+class TextsRecorder(Recorder):
+    """A `Recorder` for rows of any length."""
+
+    def loss(self, batch, stage):
+        self.seen[stage].append(plain(batch))
+        return self.layer(batch[:, :1].expand(-1, 3).float().sin()).square().mean()
 
 
 def trainer(kind=Trainer, **options):

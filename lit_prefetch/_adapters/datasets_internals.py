@@ -8,6 +8,8 @@ from lit_prefetch._adapters.classes import is_instance
 from lit_prefetch._adapters.pyarrow import DataType, Table
 
 _LOADED_STATE = "_starting_state_dict"
+# Many projects have a module of their own that is named `datasets`, and imports torch's `Dataset`.
+_MODULE = "datasets.arrow_dataset"
 _READING_METHODS = ("__getitem__", "__getitems__", "_getitem")
 _CONVERSIONS = {"dtype", "device"}
 
@@ -30,10 +32,10 @@ class ArrowDataset:
     @staticmethod
     def is_one(value: object) -> bool:
         """Whether this is such a dataset, or a subclass that reads its samples in the same way."""
-        if not is_instance(value, "datasets", "Dataset"):
+        if not is_instance(value, _MODULE, "Dataset"):
             return False
-        base = import_module("datasets").Dataset
-        return all(getattr(type(value), name) is getattr(base, name) for name in _READING_METHODS)
+        base = import_module(_MODULE).Dataset
+        return all(getattr(type(value), name, None) is getattr(base, name, None) for name in _READING_METHODS)
 
     def has_plain_format(self) -> bool:
         """Whether the format only converts types, and so runs no user's code."""

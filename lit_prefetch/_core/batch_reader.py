@@ -47,9 +47,6 @@ class BatchReader(Protocol):
     It is pickled with its dataset, and several threads may call it at once.
     """
 
-    # Whether `prefetch` is worth calling.
-    prefetches: bool
-
     def cost(self) -> ReadCost: ...
 
     def prefetch(self, indices: Sequence[Any]) -> None:

@@ -60,6 +60,12 @@ def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
     return dataset, index
 
 
+def items_at(container: Any, indices: Sequence[Any]) -> Sequence[Any]:
+    """Look them up in one loop in C. The processor then waits for several places in memory at once."""
+    found = operator.itemgetter(*indices)(container)
+    return found if len(indices) > 1 else [found]
+
+
 def getter(dataset: Any) -> Callable[[Any], Any]:
     """Return a function that loads the sample of an index."""
     if type(dataset) not in (Subset, ConcatDataset):

@@ -6,7 +6,9 @@ from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._core.traits import BUILT_IN
 from lit_prefetch._lightning import cache_report
+from lit_prefetch._loading.epochs import EpochLoader, source_of
 from lit_prefetch._loading.loader_datasets import datasets_of, image_datasets_of
+from lit_prefetch._sources.dataset_source import DatasetSource
 from lit_prefetch._sources.user_fusing import data_loaders
 from lit_prefetch.images._fusing.loader_fusing import Fusing
 from lit_prefetch.images._fusing.state import TENSOR_OPERATIONS, Operation, Work
@@ -60,6 +62,8 @@ def advice(
             return f"use PrefetchDataModule with overlap_epochs, {why}"
     if workers is None:
         return "load in parallel: give the dataset to PrefetchDataModule"
+    if not workers and _chooses_its_workers(loader):
+        return "none, as these samples are so cheap that workers would cost more than they save"
     if workers < cpus:
         return f"raise num_workers from {workers} to {cpus}"
     if not all(fusing.enabled for fusing in fusings):
@@ -67,6 +71,11 @@ def advice(
     if (images or work.done or work.declined) and wanted_path() != "pillow" and decoder() is None:
         return f"build the whole image kernel, as images went through {path_in_use()}"
     return on_cache or "find the slow part with lit_prefetch.diagnose.profile; if it is I/O, use more workers than CPUs"
+
+
+def _chooses_its_workers(loader: object) -> bool:
+    source = source_of(loader) if isinstance(loader, EpochLoader) else None
+    return isinstance(source, DatasetSource) and source.pool().is_automatic
 
 
 def _keeps_its_workers(loader: object) -> bool:

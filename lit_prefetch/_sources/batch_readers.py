@@ -43,5 +43,6 @@ def entries_of(
             is_built_in=gathers or (collate is None and all_parts_have(dataset, BUILT_IN)),
             is_thread_safe=gathers or (has_trait(collate, THREAD_SAFE) and all_parts_have(dataset, THREAD_SAFE)),
             uses_getitems=batched and has_getitems(dataset),
+            prefetches=not isinstance(reader, OneByOne | GatherReader),
         )
     return entries

@@ -1,7 +1,6 @@
 """Torch's default collation, with a chosen device and errors that name the field."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -57,6 +56,7 @@ def _stack_pinned(values: list[torch.Tensor]) -> torch.Tensor:
     """Stack straight into pinned memory, if the result is sure to equal torch's. That saves a copy."""
     first = values[0]
     plain = first.layout == torch.strided and not (first.is_nested or first.is_quantized)
+    plain = plain and set(map(type, values)) == {torch.Tensor}
     if not (plain and all(x.dtype == first.dtype and x.is_contiguous() and not x.requires_grad for x in values)):
         return stack_for_collate(values)
     shape = (len(values), *first.shape)
@@ -68,16 +68,17 @@ def _stack(values: list[Any], device: torch.device | None, pin: bool, packer: Pa
     packed = None if packer is None else packer.pack(values)
     if packed is not None:
         return packed
-    kinds = set(map(type, values))
-    if kinds == {torch.Tensor} and values[0].is_cpu:
-        with suppress(RuntimeError):  # Another value may be on some device.
+    if type(values[0]) is torch.Tensor and values[0].is_cpu:
+        try:
             stacked = _stack_pinned(values) if pin else stack_for_collate(values)
             if stacked.is_cpu:
                 return stacked
+        except (RuntimeError, TypeError, AttributeError):
+            pass  # Another value is on some device, or is a row.
     images = whole_block(values)
     if images is not None:
         return images
-    if Row in kinds:  # Some rows were loaded one by one.
+    if Row in map(type, values):  # Some rows were loaded one by one.
         return torch.stack([as_image(value).permute(1, 2, 0) for value in values]).permute(0, 3, 1, 2)
     devices = [tensor.device for tensor in values if not tensor.is_cpu]
     if devices:
@@ -109,6 +110,9 @@ def collate(
     if has_stock_array_collation():
         functions[np.ndarray] = _stack_arrays
     try:
+        if type(samples[0]) is tuple and len(set(map(len, samples))) == 1:
+            # The most common kind of sample, without torch's search for its type and its loop over the lengths.
+            return [collate_with(field, functions) for field in zip(*samples, strict=True)]
         return collate_with(samples, functions)
     except (RuntimeError, KeyError, TypeError, ValueError) as error:
         mismatch = _mismatch(samples, names or range(len(samples)), "sample")

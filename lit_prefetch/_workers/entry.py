@@ -18,3 +18,5 @@ class DatasetEntry:
     is_thread_safe: bool
     # Whether the dataset loads each batch in its own `__getitems__`.
     uses_getitems: bool
+    # Whether the reader's `prefetch` does anything.
+    prefetches: bool

@@ -103,7 +103,7 @@ class Fetcher:
         count = len(task.batch.indices)
         self.seeder.find_generators(self.user_code, task.key)
         reads: list[object] = []
-        if entry.reader.prefetches:
+        if entry.prefetches:
             with self.hooks.caching(), holding_reads() as reads:
                 entry.reader.prefetch(task.batch.indices)
         batch = PartialBatch(

@@ -4,12 +4,13 @@ import copy
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
 
+from lit_prefetch._core import gate
 from lit_prefetch._core.generators import Generators, changed
 from lit_prefetch._core.nesting import map_leaves
 from lit_prefetch._core.private_rng import PrivateRandom, has_private_generator
@@ -101,12 +102,14 @@ class InPlaceOfProcesses:
 
     def load(self, tasks: list[BatchTask]) -> list[Result] | None:
         while True:
-            before = self._generators.capture()
-            try:
-                batches = self._try_loading(tasks)
-            finally:
-                drawn = changed(before, self._generators.capture())
-                self._generators.restore({name: before[name] for name in drawn})
+            # Another loader's threads may draw from the global generators too.
+            with gate.forking() if self._seeder.seeded else nullcontext():
+                before = self._generators.capture()
+                try:
+                    batches = self._try_loading(tasks)
+                finally:
+                    drawn = changed(before, self._generators.capture())
+                    self._generators.restore({name: before[name] for name in drawn})
             if batches is None or drawn <= self._seeder.seeded:
                 return batches
             self._seeder.seeded |= drawn

@@ -18,7 +18,8 @@ Number = int | float
 def pad_collate(samples: Sequence[Any], *, padding_value: Number | Mapping[Any, Number] = 0) -> Any:
     """Collate as torch does, but first pad each field at the end of every dimension, to its largest size in the batch.
 
-    Tensors, arrays and lists of numbers are padded, at any depth of dicts, tuples and other lists.
+    Tensors, arrays and lists of numbers are padded, at any depth of dicts, tuples and other lists. A list of
+    strings stays with its sample.
 
     Args:
         samples: The samples of one batch.
@@ -47,6 +48,8 @@ class _Padder:
         first = values[0]
         if all(map(_is_array, values)):
             return _padded([_as_tensor(value, fill, field) for value in values], fill, field)
+        if all(map(_is_list_of_texts, values)):
+            return list(values)
         _check_same_structure(values, field)
         if isinstance(first, Mapping):
             keys = list(first)
@@ -72,6 +75,10 @@ def _check_same_structure(values: Sequence[Any], field: str) -> None:
                 f"cannot collate: {field} has {expected} in the batch's first sample but {outline(value)} in its "
                 f"sample {row}; only tensors, arrays and lists of numbers are padded"
             )
+
+
+def _is_list_of_texts(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str | bytes) for item in value)
 
 
 def _is_array(value: object) -> bool:

@@ -121,10 +121,10 @@ class WorkerPool:
             return None
         if any(dataset_parts.is_stream(entry.dataset) for entry in entries):
             return None  # Its batches may depend on the number of workers.
-        if costs == {ReadCost.GATHER}:
-            return AutomaticWorkers(InPlaceOfThreads(self.fetcher), payoff.gather_threads_pay, starts_inline=True)
         if options.timeout is not None:
             return None  # Only a worker can be given up.
+        if costs == {ReadCost.GATHER}:
+            return AutomaticWorkers(InPlaceOfThreads(self.fetcher), payoff.gather_threads_pay, starts_inline=True)
         if self.worker_type == "thread":
             return AutomaticWorkers(InPlaceOfThreads(self.fetcher), payoff.threads_pay)
         pay = partial(payoff.processes_pay, workers=self._first_count, cpus=self._cpus)

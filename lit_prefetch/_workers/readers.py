@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from lit_prefetch._core.batch_reader import PartialBatch, ReadCost
+from lit_prefetch._core.dataset_parts import items_at
 
 # Indexing one of these runs no user's code.
 CONTAINERS = (list, tuple, range, np.ndarray, torch.Tensor)
@@ -14,8 +15,6 @@ CONTAINERS = (list, tuple, range, np.ndarray, torch.Tensor)
 
 class OneByOne:
     """Leaves every row to ``dataset[index]``."""
-
-    prefetches = False
 
     def cost(self) -> ReadCost:
         return ReadCost.PYTHON
@@ -34,9 +33,8 @@ class ContainerReader(OneByOne):
         self._container = container
 
     def read(self, batch: PartialBatch, rows: range) -> Sequence[int]:
-        container = self._container
         try:
-            samples = [container[index] for index in batch.indices[rows.start : rows.stop]]
+            samples = items_at(self._container, batch.indices[rows.start : rows.stop])
         except Exception:
             return rows
         batch.samples[rows.start : rows.stop] = samples

@@ -21,8 +21,6 @@ def has_built_in_part(dataset: object) -> bool:
 class BuiltInReader:
     """Starts remote reads early. If no user's code is involved, it also decodes runs of images in the kernel."""
 
-    prefetches = True
-
     def __init__(self, dataset: object, default_collation: bool) -> None:
         self._dataset = dataset
         self._reads_runs = default_collation and all_parts_have(dataset, BUILT_IN)

@@ -21,8 +21,8 @@ from lit_prefetch.datasets._patterns import Files, Format, shard_paths
 from lit_prefetch.datasets._shards import MAX_SHARDS
 
 _TOKENS = Format("token", (".bin", ".npy"))
-# llm.c writes 256 numbers before the tokens. The first says their type, and the third their count.
-_LLM_C_HEADER = struct.Struct("<3i1012x")
+# llm.c writes 256 numbers before the tokens. The first says their type, the third their count, and the rest are 0.
+_LLM_C_HEADER = struct.Struct("<3i1012s")
 _LLM_C_TYPES: dict[int, np.dtype[Any]] = {20240520: np.dtype("<u2"), 20240801: np.dtype("<u4")}
 # Each map holds an open file.
 _MOST_MAPS = 256
@@ -71,9 +71,11 @@ def _inspect(store: Store, path: str, dtype: np.dtype[Any]) -> _TokenFile:
     if head.startswith(b"PK\x03\x04") and zipfile.is_zipfile(path):
         raise DataError(f"{path} is an archive, as from torch.save or numpy.savez; write the tokens with numpy.save")
     if len(head) == _LLM_C_HEADER.size:
-        magic, _, tokens = _LLM_C_HEADER.unpack(head)
+        magic, _, tokens, unused = _LLM_C_HEADER.unpack(head)
         stated = _LLM_C_TYPES.get(magic)
-        if stated is not None and version.size == len(head) + tokens * stated.itemsize:
+        if stated is not None and not any(unused):
+            if version.size != len(head) + tokens * stated.itemsize:
+                raise DataError(f"{path} has {version.size:,} bytes, but states {tokens:,} tokens; copy it again")
             return _TokenFile(path, version, stated, len(head), tokens)
     tokens, rest = divmod(version.size, dtype.itemsize)
     if rest:

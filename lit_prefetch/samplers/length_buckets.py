@@ -1,5 +1,6 @@
 """``LengthBuckets``: batches of similar lengths, within a budget of tokens."""
 
+import reprlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -27,9 +28,12 @@ class _Bucket(NamedTuple):
 
 
 def _checked(lengths: ArrayLike) -> Indices:
-    array = np.asarray(lengths)
+    try:
+        array = np.asarray(lengths)
+    except ValueError:  # Ragged lists, such as the tokens themselves.
+        array = np.empty((0, 0))
     if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
-        raise ValueError(f"lengths must be one whole number for each sample, not {lengths!r:.80}")
+        raise ValueError(f"lengths must be one whole number for each sample, not {reprlib.repr(lengths)}")
     if len(array) and array.min() < 0:
         raise ValueError(f"lengths must not be negative, but that of sample {array.argmin()} is {array.min()}")
     return array.astype(np.int64, copy=False)

@@ -4,6 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hydra import compose, initialize_config_module
@@ -49,8 +50,8 @@ def checkpoint_in(output):
     return re.search(r"Checkpoint: (.*)", output)[1]
 
 
-@pytest.mark.parametrize("data", options_of("data"))
-def test_every_data_option_trains_and_validates(cli, folder, data):
+@pytest.mark.parametrize("data", [name for name in options_of("data") if name != "token_files"])
+def test_every_image_data_option_trains_and_validates(cli, folder, data):
     if data.startswith("dali"):
         pytest.importorskip("nvidia.dali")
     needs = {
@@ -76,8 +77,34 @@ def test_every_sampler_option_trains(cli, folder, sampler):
     data = mixed if sampler == "mixture" else FOLDER
     if sampler == "row_groups":
         data = ["data=parquet", f"data.train_files={write_parquet(folder)}", *TINY]
+    elif sampler == "length_buckets":
+        data = [*FOLDER, "data.val_fraction=0", f"sampler.lengths={[1000] * 12}"]
     output, status = cli(f"sampler={sampler}", *data)
     assert status is None and "train_loss" in output
+
+
+def test_token_files_train_a_users_model_and_the_demo_model_says_so(cli):
+    np.arange(400, dtype=np.uint32).tofile("tokens.bin")
+    files = ["data.train_files=tokens.bin", "data.val_files=tokens.bin"]
+    tokens = ["data=token_files", *files, "data.length=3", "data.dtype=uint32"]
+    output, status = cli(*tokens, "model._target_=tests.helpers.Recorder")
+    assert status is None and "val:" in output
+    assert "set model._target_" in str(cli(*tokens)[1])
+
+
+def test_a_token_budget_with_padding_from_a_config():
+    overrides = [
+        "sampler=length_buckets",
+        "sampler.max_tokens=40",
+        "+data.collate_fn={_target_:lit_prefetch.pad_collate,_partial_:true,padding_value:-1}",
+        "data.eval_batch_sampler=${sampler}",
+    ]
+    for split in ("train", "val"):
+        overrides += [f"data.{split}._target_=tests.helpers.Texts", f"+data.{split}.lengths=[20,19,30]"]
+    with initialize_config_module("lit_prefetch.conf", version_base="1.3"):
+        data = instantiate(compose("config", overrides).data)
+    for loader in (data.train_dataloader(), data.val_dataloader()):
+        assert sorted((batch.shape, batch.min()) for batch in loader) == [((1, 30), 3), ((2, 20), -1)]
 
 
 def test_a_table_with_unlabelled_rows_trains_on_the_others_and_takes_limits(cli, folder):

@@ -21,7 +21,7 @@ from torchmetrics import CatMetric, MeanMetric
 from torchvision import datasets
 from torchvision import transforms as t
 
-from lit_prefetch import DataError, Loader, PrefetchCallback, PrefetchDataModule, Prefetcher
+from lit_prefetch import DataError, Loader, PrefetchCallback, PrefetchDataModule, Prefetcher, pad_collate
 from lit_prefetch._core import rank_exchange
 from lit_prefetch._lightning.collectives import Collectives
 from lit_prefetch.dali import DaliTFRecords
@@ -29,8 +29,8 @@ from lit_prefetch.datasets import ImageFolder, ParquetImages
 from lit_prefetch.images import CenterCrop, RandomResizedCrop
 from lit_prefetch.images._caching.pictures import get_decoded
 from lit_prefetch.images.cache import content_key
-from lit_prefetch.samplers import Sequential
-from tests.helpers import Drawing, Numbers, Recorder, Stream, flat, plain, seed_all, trainer
+from lit_prefetch.samplers import LengthBuckets, Sequential
+from tests.helpers import Drawing, Numbers, Recorder, Stream, Texts, flat, plain, seed_all, trainer
 from tests.samplers.cases import CASES
 from tests.samplers.test_orders import TwoByFour
 
@@ -50,6 +50,8 @@ class Model(Recorder):
     def loss(self, batch, stage):
         if self.name == "dali":
             batch = batch[1][:, None].expand(-1, 3).float()
+        elif self.name.startswith("texts"):
+            batch = batch[:, :1].expand(-1, 3) - 1.0
         return super().loss(batch[0].mean((2, 3)) if self.name.startswith("images") else batch, stage)
 
     def validation_step(self, batch, batch_idx):
@@ -225,6 +227,19 @@ def resume():
         launch(f"unbroken-{name}", module(train, sampler=sampler))
         launch("stopped", module(again, sampler=same), max_steps=7).save_checkpoint(f"{name}.ckpt")
         launch(f"resumed-{name}", module(again, sampler=same), checkpoint=f"{name}.ckpt")
+
+
+def token_budget():
+    def data():
+        texts = Texts([1 + index * 7 % 23 for index in range(90)])
+        sampler = LengthBuckets(texts.lengths, max_tokens=64)
+        return module(
+            texts, texts, sampler=sampler, eval_batch_sampler=sampler, collate_fn=pad_collate, num_workers="auto"
+        )
+
+    launch("texts-unbroken", data())
+    launch("texts-stopped", data(), max_steps=7).save_checkpoint("texts.ckpt")
+    launch("texts-resumed", data(), checkpoint="texts.ckpt")
 
 
 class ByRankSeed(Model):

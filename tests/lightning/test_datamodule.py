@@ -14,6 +14,7 @@ from tests.helpers import (
     Recorder,
     Stream,
     flat,
+    ids,
     nothing_left,
     our_threads,
     plain,
@@ -191,3 +192,36 @@ def test_mistakes_are_named():
         fit(module(DataLoader(Numbers(2)), sampler=MultiFold(2)))
     with pytest.raises(TypeError, match="sampler"):
         module(sampler="shuffle")
+
+
+EVAL_BATCHES = [[9, 0, 4], [1], [2, 3, 5, 6], [8, 7]]
+
+
+def test_an_eval_batch_sampler_gives_each_validation_its_batches_and_leaves_training_alone():
+    seen = fit(module(val=Numbers(10), eval_batch_sampler=EVAL_BATCHES), num_sanity_val_steps=0)
+    assert list(map(ids, seen["val"])) == EVAL_BATCHES * 2
+    assert seen["train"] == fit(module())["train"]
+
+
+def test_an_eval_batch_sampler_also_serves_test_and_predict_and_may_be_a_function():
+    def backwards(dataset):
+        return [list(range(len(dataset)))[::-1]]
+
+    model = Recorder()
+    data = module(test=Numbers(3), predict=Numbers(2), eval_batch_sampler=backwards)
+    trainer().test(model, data, verbose=False)
+    trainer().predict(model, data)
+    assert list(map(ids, model.seen["test"] + model.seen["predict"])) == [[2, 1, 0], [1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"val": Numbers(10), "eval_batch_size": 2}, "only one of eval_batch_size and eval_batch_sampler"),
+        ({"val": Numbers(10), "test": Numbers(20)}, r"have \[10, 20\] samples; pass a function"),
+        ({"val": Stream(10)}, "val is an iterable dataset"),
+    ],
+)
+def test_an_eval_batch_sampler_that_does_not_fit_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        module(eval_batch_sampler=EVAL_BATCHES, **options).val_dataloader()

@@ -120,8 +120,18 @@ def test_two_torchrun_nodes():
     assert both("dali", "train") == both("dali", "val") == sorted(list(range(9)) * 2)
 
 
+def check_token_budget():
+    first, second = results("texts-unbroken")
+    assert len(first["train"]) == len(second["train"])
+    assert both("texts-unbroken", "train") == both("texts-unbroken", "val") == sorted(list(range(90)) * 2)
+    assert first["mean_epoch"] == pytest.approx(44.5)
+    for whole, rest in zip((first, second), results("texts-resumed"), strict=True):
+        assert (rest["train"], rest["weights"]) == (whole["train"][7:], whole["weights"])
+
+
 def test_every_sampler_resumes_on_two_ranks_and_on_one():
-    run(SCRIPT, "ddp", 1, "resume")
+    run(SCRIPT, "ddp", 1, "resume", "token_budget")
+    check_token_budget()
     for name, case in CASES.items():
         unbroken = results(f"unbroken-{name}")
         for whole, rest in zip(unbroken, results(f"resumed-{name}"), strict=True):

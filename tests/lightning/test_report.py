@@ -3,6 +3,7 @@ import time
 
 import numpy as np
 import pytest
+import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
@@ -62,6 +63,7 @@ def small(image):
     [
         (lambda _: DataLoader([0], num_workers=2), 0.9, "persistent_workers"),
         (lambda _: DataLoader([0], num_workers=1), 0, "from 1 to 2"),
+        (lambda _: Loader(torch.arange(4), num_workers="auto"), 0, "workers would cost more than they save"),
         (lambda root: Loader(ImageFolder(root, small), num_workers=2), 0, "cache="),
         (lambda root: Loader(ImageFolder(root, small, "1GB"), num_workers=2), 0, "profile"),
         (lambda root: Loader(ImageFolder(root, CenterCrop(8)), num_workers=2), 0, "cache="),

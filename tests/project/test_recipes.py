@@ -4,6 +4,7 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -35,6 +36,7 @@ def follow(monkeypatch, capsys, tmp_path):
 def test_recipe(follow, title):
     for library in ("timm", "albumentations", "tokenizers", "pandas"):
         pytest.importorskip(library)
+    import pandas as pd
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     for split in ("train", "val"):
@@ -51,6 +53,10 @@ def test_recipe(follow, title):
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     tokenizer.save("tokenizer.json")
     table.assign(text=["good film", "not good at all"] * 6, label=[1, 0] * 6).to_parquet("reviews.parquet")
+    pd.DataFrame(np.ones((12, 3), np.float32), columns=["age", "income", "churned"]).to_parquet("customers.parquet")
+    Path("tokens").mkdir()
+    for name in ("train-0", "val-0"):
+        np.arange(1100, dtype=np.uint16).tofile(f"tokens/{name}.bin")
     follow(title)
 
 

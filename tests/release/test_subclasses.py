@@ -31,6 +31,11 @@ def index_file(folder):
     return "index.txt"
 
 
+def token_file():
+    np.arange(50, dtype=np.uint16).tofile("tokens.bin")
+    return "tokens.bin"
+
+
 def keys_of(record):
     return sorted(record)
 
@@ -47,10 +52,12 @@ DATASETS = {
     "TFRecords": lambda folder: ([write_image_records("records", range(1, 7))], {}),
     "TarImages": lambda folder: ([write_tars(folder), CROP], {}),
     "TarRecords": lambda folder: ([write_tars(folder)], {}),
+    "TokenFiles": lambda folder: ([token_file(), 4], {}),
 }
 SAMPLERS = {
     "AspectBuckets": [[(8, 16), (16, 8)]],
     "Identity": [2],
+    "LengthBuckets": [range(40)],
     "Mixture": [{"a": 1, "b": 2}],
     "MultiFold": [2],
     "MultiLevel": [],
@@ -60,6 +67,7 @@ SAMPLERS = {
     "Shuffle": [],
     "Weighted": [],
 }
+SAMPLER_OPTIONS = {"LengthBuckets": {"max_tokens": 100}}
 
 
 def with_attributes(base, names, before_init):
@@ -117,9 +125,9 @@ def test_a_subclass_of_a_dataset_gives_the_same_samples_and_keeps_its_own_member
 def test_a_subclass_of_a_sampler_gives_the_same_order(name):
     base = getattr(samplers, name)
     data = {"a": Numbers(9), "b": Numbers(20, first=100)} if name == "Mixture" else InFiles(40)
-    expected = two_epochs(data, sampler=base(*SAMPLERS[name]))
+    expected = two_epochs(data, sampler=base(*SAMPLERS[name], **SAMPLER_OPTIONS.get(name, {})))
     for kind in subclasses(base, SAMPLER_NAMES):
-        assert two_epochs(data, sampler=kind(*SAMPLERS[name])) == expected
+        assert two_epochs(data, sampler=kind(*SAMPLERS[name], **SAMPLER_OPTIONS.get(name, {}))) == expected
 
 
 def test_subclasses_of_the_two_base_classes_keep_their_own_members(folder):
@@ -169,7 +177,7 @@ def test_changing_a_copy_of_a_dataset_leaves_the_original_alone(folder, name):
 
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_changing_a_copy_of_a_sampler_leaves_the_original_alone(name):
-    original = getattr(samplers, name)(*SAMPLERS[name])
+    original = getattr(samplers, name)(*SAMPLERS[name], **SAMPLER_OPTIONS.get(name, {}))
     data = {"a": Numbers(9), "b": Numbers(20, first=100)} if name == "Mixture" else InFiles(40)
     expected = two_epochs(data, sampler=original)
     for make_copy in COPIES:

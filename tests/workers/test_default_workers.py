@@ -27,7 +27,9 @@ def room_for_files(count):
 
 def test_labels_that_are_kept_hold_no_file():
     with room_for_files(64):
-        loader = Loader(Computed(lambda n: {"x": torch.zeros(2), "y": n}, 400), num_workers="auto")
+        loader = Loader(
+            Computed(lambda n: {"x": torch.zeros(2), "y": n}, 400), num_workers="auto", worker_type="process"
+        )
         labels = [batch["y"] for batch in loader]
     assert torch.cat(labels).tolist() == list(range(400))
 
@@ -45,7 +47,7 @@ def test_small_tensors_arrive_as_they_were():
 
 def test_large_tensors_that_are_kept_give_an_error_that_names_the_option():
     with pytest.raises((RuntimeError, OSError), match="num_workers=0"), room_for_files(64):
-        list(Loader(Computed(lambda n: torch.zeros(10_000), 1000), num_workers="auto"))
+        list(Loader(Computed(lambda n: torch.zeros(10_000), 1000), num_workers="auto", worker_type="process"))
 
 
 def needs_the_main_process(index):

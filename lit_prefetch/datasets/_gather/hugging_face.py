@@ -34,18 +34,22 @@ class HuggingFaceGather:
     def __reduce__(self) -> tuple[Any, ...]:
         return HuggingFaceGather, ()
 
-    def __call__(self, dataset: Indexed, indices: Indices) -> dict[str, Any]:
+    def __call__(self, dataset: Indexed, indices: Indices, by_row: bool) -> dict[str, Any]:
+        """``by_row`` says that torch would ask for one sample at a time. Some formats then give other types."""
         inside = ArrowDataset(dataset)
         if not _has_plain_columns(inside):
             raise CannotGather
         # The library formats one row, which shows what it makes of each column.
-        examples = dataset[indices[:1].tolist()]
+        if by_row:
+            examples = dataset[indices.item(0)]
+        else:
+            examples = {name: column[0] for name, column in dataset[[indices.item(0)]].items()}
         if inside.row_numbers is not None:
             (name,) = inside.row_numbers.column_names
             indices = self._rows_of(inside.row_numbers).select(indices).numbers(name).astype(np.int64)
         selection = self._rows_of(inside.table).select(indices)
         batch: dict[str, Any] = {}
-        for name, (example,) in examples.items():
+        for name, example in examples.items():
             if isinstance(example, str | bytes):
                 batch[name] = _texts_like(example, selection.texts(name))
             else:

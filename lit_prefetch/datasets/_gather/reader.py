@@ -3,7 +3,6 @@
 The containers are walked for each batch, so a change to any of them shows at once.
 """
 
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +13,7 @@ from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 from lit_prefetch._adapters.datasets_internals import ArrowDataset
 from lit_prefetch._core.batch_reader import CannotGather, PartialBatch, ReadCost
-from lit_prefetch._core.dataset_parts import reads_as
+from lit_prefetch._core.dataset_parts import items_at, reads_as
 from lit_prefetch._core.keys import Indices
 from lit_prefetch._core.shares import batch_order, shares_of
 from lit_prefetch._storage.retrying import StorageError
@@ -53,8 +52,6 @@ def _is_plain_array(value: Any) -> bool:
 class GatherReader:
     """For a dataset that passes ``can_gather``. Tensors that are on some device are gathered to ``device``."""
 
-    prefetches = False
-
     def __init__(self, dataset: object, device: torch.device | None) -> None:
         self._dataset = dataset
         self._device = device
@@ -75,26 +72,27 @@ class GatherReader:
             return rows
         return ()
 
-    def _gather(self, dataset: Any, indices: Indices) -> object:
+    def _gather(self, dataset: Any, indices: Indices, by_row: bool = False) -> object:
+        """``by_row`` holds inside a ``ConcatDataset``, which never calls the ``__getitems__`` of its parts."""
         if _is_plain_tensor(dataset):
             return self._gather_tensor(dataset, indices)
         if _is_plain_array(dataset):
             # Indexing keeps the order of the source's dimensions in memory, and stacking does not.
             return torch.from_numpy(np.ascontiguousarray(dataset[indices]))
         if reads_as(dataset, Subset):
-            return self._gather(dataset.dataset, _looked_up(dataset.indices, indices))
+            return self._gather(dataset.dataset, _looked_up(dataset.indices, indices), by_row)
         if reads_as(dataset, ConcatDataset):
             shares = shares_of(np.array([0, *dataset.cumulative_sizes]), indices)
-            batches = [self._gather(dataset.datasets[share.part], share.indices) for share in shares]
+            batches = [self._gather(dataset.datasets[share.part], share.indices, by_row=True) for share in shares]
             return _joined(batches, batch_order(shares))
         if reads_as(dataset, StackDataset):
             if isinstance(dataset.datasets, dict):
-                return {key: self._gather(part, indices) for key, part in dataset.datasets.items()}
-            return [self._gather(part, indices) for part in dataset.datasets]
+                return {key: self._gather(part, indices, by_row) for key, part in dataset.datasets.items()}
+            return [self._gather(part, indices, by_row) for part in dataset.datasets]
         if reads_as(dataset, TensorDataset):
             return [self._gather(tensor, indices) for tensor in dataset.tensors]
         if ArrowDataset.is_one(dataset):
-            return self._from_hugging_face(dataset, indices)
+            return self._from_hugging_face(dataset, indices, by_row)
         if not can_gather(dataset):
             raise CannotGather
         if isinstance(dataset, TokenFiles):
@@ -113,7 +111,7 @@ def _rows(tensor: torch.Tensor, indices: Indices) -> torch.Tensor:
     if tensor.is_cuda:
         # Indexing a GPU tensor with pageable memory would make the host wait for the GPU.
         rows = rows.pin_memory()
-    return tensor.index_select(0, rows.to(tensor.device, non_blocking=True))
+    return tensor.index_select(0, rows.to(tensor.device, non_blocking=tensor.is_cuda))
 
 
 def _as_indices(values: Sequence[object] | NDArray[Any]) -> Indices:
@@ -129,9 +127,7 @@ def _looked_up(subset_indices: Any, indices: Indices) -> Indices:
         return _as_indices(subset_indices[torch.from_numpy(indices)].cpu().numpy())
     if isinstance(subset_indices, np.ndarray):
         return _as_indices(subset_indices[indices])
-    # This looks them up in one loop in C, where the processor waits for several places in memory at once.
-    found = operator.itemgetter(*indices.tolist())(subset_indices)
-    return _as_indices(found if len(indices) > 1 else [found])
+    return _as_indices(items_at(subset_indices, indices.tolist()))
 
 
 def _joined(batches: list[Any], order: Indices) -> object:
