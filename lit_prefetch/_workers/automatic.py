@@ -6,17 +6,15 @@ process, and no sample is loaded only to be measured.
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from lit_prefetch._core.closing import close, started
+from lit_prefetch._workers.checks import Checks
 from lit_prefetch._workers.inline import InlineLoader
 from lit_prefetch._workers.payoff import Cycle, WorkerCosts
 from lit_prefetch._workers.tasks import BatchTask, LoadedBatch, Result
 
-# So many samples are checked for side effects. A tiny batch counts for more, as each check takes time.
-_CHECKED_SAMPLES = 64
-_LEAST_FOR_A_BATCH = 8
 # Loading inline has a fixed cost for each call, so small batches are loaded a few at a time.
 _SECONDS_AT_A_TIME = 0.005
 _MOST_BATCHES_AT_A_TIME = 16
@@ -74,7 +72,7 @@ class AutomaticWorkers:
         self._restarts_workers = restarts_workers
         self._costs = WorkerCosts()
         self._stays_with_workers = False
-        self._unchecked = _CHECKED_SAMPLES if inline.stands_in_for_processes else 0
+        self._checks: Checks | None = None
         self._votes_for_workers = 0
         self._batches_at_a_time = 1
 
@@ -104,15 +102,18 @@ class AutomaticWorkers:
         return started(self._load_on_workers(tasks, workers, steps))
 
     def _load_on_workers(self, tasks: _Tasks, workers: Workers, steps: int | None) -> Iterator[Result | None]:
+        if self._checks is None or self._checks.under_way:  # An earlier pass may have ended without their results.
+            self._checks = self._inline.new_checks()
+        checks = self._checks
         began = time.perf_counter()
-        results = workers.run(self._tasks_for_workers(tasks))
+        results = workers.run(self._tasks_for_workers(tasks, checks))
         if self._restarts_workers and steps:
             self._costs.start = (time.perf_counter() - began) / steps
         try:
             yield None
             for result in results:
                 if isinstance(result, LoadedBatch) and not self._stays_with_workers:
-                    self._consider_inline(result)
+                    self._consider_inline(result, checks)
                 yield result
                 del result
         finally:
@@ -120,27 +121,22 @@ class AutomaticWorkers:
             if self.is_inline:
                 workers.release()
 
-    def _tasks_for_workers(self, tasks: _Tasks) -> Iterator[BatchTask]:
+    def _tasks_for_workers(self, tasks: _Tasks, checks: Checks | None) -> Iterator[BatchTask]:
         """When this ends, the workers finish the tasks that they have."""
-        # What is still to be checked, counting the tasks on their way.
-        unchecked = self._unchecked
         while not self.is_inline and not tasks.are_done:
             for task in tasks.take(1):
-                if unchecked > 0 and not self._stays_with_workers:
-                    unchecked -= _checked_share(task.batch.indices)
-                    task = task._replace(checks_side_effects=True)
-                yield task
+                yield task if checks is None or self._stays_with_workers else checks.added_to(task)
 
-    def _consider_inline(self, loaded: LoadedBatch) -> None:
+    def _consider_inline(self, loaded: LoadedBatch, checks: Checks | None) -> None:
         if loaded.has_side_effects:
             self._keep_workers()
             return
-        if loaded.has_side_effects is not None:
-            self._unchecked -= _checked_share(loaded.indices)
+        if checks is not None and loaded.has_side_effects is not None:
+            checks.under_way -= 1
         self._costs.note(loaded)
         # The step's time cannot be seen from here, so it is taken to be none.
         is_cheap = not self._workers_pay(Cycle(self._costs.load), self._costs)
-        if is_cheap and self._unchecked <= 0 and self._inline.can_run_here():
+        if is_cheap and (checks is None or checks.are_complete) and self._inline.can_run_here():
             self.is_inline = True
         loaded.needs_inline = self._inline.stands_in_for_processes and (is_cheap or self.is_inline)
 
@@ -159,8 +155,10 @@ class AutomaticWorkers:
                 return
             while results:
                 yield results.pop(0)
-            seconds = (loaded_at - began, time.perf_counter() - loaded_at, time.process_time() - cpu_began)
-            self._consider_workers(Cycle(*(value / len(group) for value in seconds)))
+            load = (loaded_at - began) / len(group)
+            step = (time.perf_counter() - loaded_at) / len(group)
+            cpu = (time.process_time() - cpu_began) / len(group)
+            self._consider_workers(Cycle(load, step, cpu))
 
     def _consider_workers(self, cycle: Cycle) -> None:
         if self._inline.stands_in_for_processes:
@@ -176,7 +174,3 @@ class AutomaticWorkers:
     def _keep_workers(self) -> None:
         self.is_inline = False
         self._stays_with_workers = True
-
-
-def _checked_share(indices: Sized) -> int:
-    return max(len(indices), _LEAST_FOR_A_BATCH)

@@ -15,6 +15,7 @@ from lit_prefetch._core.generators import Generators, changed
 from lit_prefetch._core.nesting import map_leaves
 from lit_prefetch._core.private_rng import PrivateRandom, has_private_generator
 from lit_prefetch._core.producer import explain_if_read_ahead
+from lit_prefetch._workers.checks import Checks
 from lit_prefetch._workers.fetch import Fetcher
 from lit_prefetch._workers.seeding import SelectiveSeeder
 from lit_prefetch._workers.tasks import BatchTask, Failure, LoadedBatch, Result
@@ -25,6 +26,9 @@ T = TypeVar("T")
 
 class InlineLoader(Protocol):
     stands_in_for_processes: bool
+
+    def new_checks(self) -> Checks | None:
+        """Return what the workers must check before loading may move here, if anything."""
 
     def can_run_here(self) -> bool:
         """Whether ``load`` may be called on this thread."""
@@ -47,6 +51,9 @@ class InPlaceOfThreads:
 
     def __init__(self, fetcher: Fetcher) -> None:
         self._fetcher = fetcher
+
+    def new_checks(self) -> None:
+        return None
 
     def can_run_here(self) -> bool:
         return True
@@ -96,6 +103,9 @@ class InPlaceOfProcesses:
         self._fetcher.seeder = self._seeder
         self._generators = Generators.of_process()
 
+    def new_checks(self) -> Checks:
+        return Checks(self._fetcher.entries)
+
     def can_run_here(self) -> bool:
         """On any other thread the step may draw meanwhile, and its draws could not be told from a sample's."""
         return threading.current_thread() is threading.main_thread() and not has_private_generator()
@@ -116,13 +126,13 @@ class InPlaceOfProcesses:
 
     def _try_loading(self, tasks: list[BatchTask]) -> list[Result] | None:
         # `torch.manual_seed` would seed the model's GPU too, and `torch.initial_seed` leaves no trace of its use.
-        decoy = PrivateRandom()
+        stand_in = PrivateRandom()
         try:
-            with _without_collections(), decoy.routing_only():
+            with _without_collections(), stand_in.routing_only():
                 batches: list[Result] = [self._load(task._replace(replaces_bad_samples=False)) for task in tasks]
         except Exception:
             return None  # It may have failed for want of a worker. So a worker raises it, or replaces the sample.
-        return None if decoy.was_used else batches
+        return None if stand_in.was_used else batches
 
     def _load(self, task: BatchTask) -> LoadedBatch:
         loaded = self._fetcher.run(task)

@@ -26,6 +26,8 @@ class WorkerProcess:
         self._copied_generators = CopiedGenerators(())
         self._epoch: int | None = None
         self._id = 0
+        # Some show only once, in a batch whose pass may have been dropped.
+        self._has_side_effects = False
 
     def start(self, worker_id: int) -> None:
         self._id = worker_id
@@ -57,5 +59,6 @@ class WorkerProcess:
         loaded.load_seconds = time.perf_counter() - began - loaded.seeding_seconds
         loaded.used_copied_generator = self._copied_generators.were_used()
         if side_effects is not None:
-            loaded.has_side_effects = side_effects.were_found()
+            self._has_side_effects = self._has_side_effects or side_effects.were_found()
+            loaded.has_side_effects = self._has_side_effects
         return loaded

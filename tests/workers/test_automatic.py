@@ -14,6 +14,8 @@ from torch.utils.data import ConcatDataset, Dataset, Subset, TensorDataset, get_
 
 from lit_prefetch import Loader, PrefetchDataModule, Prefetcher, sample_rng
 from lit_prefetch._core.generators import Generators
+from lit_prefetch._sources.base import PassRequest
+from lit_prefetch._sources.item import Cursor
 from lit_prefetch._workers import payoff
 from lit_prefetch._workers.payoff import Cycle, WorkerCosts
 from lit_prefetch._workers.tasks import LoadedBatch
@@ -143,6 +145,12 @@ def edit_dict(self, index):
     return row
 
 
+def mask_token(self, index):
+    tokens = self.data[index]
+    tokens[random.randrange(len(tokens))] = 0
+    return sum(tokens)
+
+
 def count_calls(self, index):
     self.calls += 1
     return self.calls
@@ -164,6 +172,12 @@ NEED_WORKERS = {
     "edits an array in a subset": lambda: Subset(Rows(halve_row, data=np.ones((SIZE, 2))), range(100, SIZE)),
     "edits a window": lambda: Rows(halve_window, data=np.ones(2 * SIZE)),
     "edits a dict": lambda: Rows(edit_dict, data=[{"x": index} for index in range(SIZE)]),
+    "edits a dict through a wrapper": lambda: Rows(
+        lambda self, index: edit_dict(self, 2 * index), data=[{"x": index} for index in range(2 * SIZE)]
+    ),
+    "edits a large array": lambda: Rows(lambda self, i: halve_row(self, i)[0], data=np.ones((SIZE, 10_000))),
+    "edits a window of a large array": lambda: Rows(halve_window, data=np.ones(5_000_000)),
+    "edits a list of tokens": lambda: Rows(mask_token, data=[[1] * 300 for _ in range(SIZE)]),
     "counts": lambda: Rows(count_calls, calls=0),
     "opens a file on first use": lambda: Rows(open_lazily, opened_by=None),
     "fills a cache": lambda: Rows(fill_cache, cache={}),
@@ -181,6 +195,30 @@ def test_code_that_relies_on_a_process_of_its_own_keeps_its_workers(verdict, nam
     before = Generators.of_process().capture()
     assert epochs(NEED_WORKERS[name](), "auto", 3) == epochs(NEED_WORKERS[name](), 2, 3)
     assert Generators.of_process().capture() == before
+
+
+@pytest.mark.parametrize(("make", "workers"), [(halve_row, 2), (lambda self, index: self.data[index], 0)])
+def test_every_part_is_checked_before_any_loads_inline(verdict, make, workers):
+    last = Rows(make, data=np.ones((SIZE, 2)))
+    with Loader(ConcatDataset([Rows(lambda *_: np.zeros(2)), last]), BATCH, num_workers="auto") as loader:
+        list(loader)
+        assert loader.num_workers == workers
+    assert (last.data == 1).all()
+
+
+def test_a_change_in_a_pass_that_was_dropped_still_counts(verdict):
+    with Loader(NEED_WORKERS["opens a file on first use"](), 64, num_workers="auto", persistent_workers=True) as loader:
+        source = loader._source
+        source.open(PassRequest(Cursor())).close()
+        list(loader)
+        assert loader.num_workers == 2
+
+
+def test_large_data_with_a_row_for_each_sample_loads_inline(verdict):
+    rows = [{"x": np.ones(2), "tokens": [1] * 200} for _ in range(SIZE)]
+    dataset = Rows(lambda self, i: (self.array[i, 0], self.rows[i]["x"]), array=np.ones((SIZE, 10_000)), rows=rows)
+    dataset.vocabulary = {str(number): number for number in range(1000)}
+    assert epochs(dataset, "auto")[1] == 0
 
 
 def test_a_dataset_with_an_open_file_keeps_its_workers(verdict):
