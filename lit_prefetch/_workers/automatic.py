@@ -18,8 +18,9 @@ from lit_prefetch._workers.tasks import BatchTask, LoadedBatch, Result
 # Loading inline has a fixed cost for each call, so small batches are loaded a few at a time.
 _SECONDS_AT_A_TIME = 0.005
 _MOST_BATCHES_AT_A_TIME = 16
-# So many measurements in a row must favour workers.
-_VOTES_FOR_WORKERS = 3
+# Workers come back after so many measurements in a row, over so long, have favoured them. Less would be noise.
+_LEAST_MEASUREMENTS = 3
+_LEAST_SECONDS = 0.5
 
 
 class Workers(NamedTuple):
@@ -73,7 +74,8 @@ class AutomaticWorkers:
         self._costs = WorkerCosts()
         self._stays_with_workers = False
         self._checks: Checks | None = None
-        self._votes_for_workers = 0
+        # How long each of the latest measurements took, as long as all have favoured workers.
+        self._favouring_workers: list[float] = []
         self._batches_at_a_time = 1
 
     @property
@@ -111,8 +113,13 @@ class AutomaticWorkers:
             self._costs.start = (time.perf_counter() - began) / steps
         try:
             yield None
-            for result in results:
+            while True:
+                cpu_began = time.thread_time()
+                result = next(results, None)
+                if result is None:
+                    return
                 if isinstance(result, LoadedBatch) and not self._stays_with_workers:
+                    self._costs.note(result, receiving_seconds=time.thread_time() - cpu_began)
                     self._consider_inline(result, checks)
                 yield result
                 del result
@@ -133,9 +140,7 @@ class AutomaticWorkers:
             return
         if checks is not None and loaded.has_side_effects is not None:
             checks.under_way -= 1
-        self._costs.note(loaded)
-        # The step's time cannot be seen from here, so it is taken to be none.
-        is_cheap = not self._workers_pay(Cycle(self._costs.load), self._costs)
+        is_cheap = not self._workers_pay(self._costs.best_inline(), self._costs)
         if is_cheap and (checks is None or checks.are_complete) and self._inline.can_run_here():
             self.is_inline = True
         loaded.needs_inline = self._inline.stands_in_for_processes and (is_cheap or self.is_inline)
@@ -158,17 +163,17 @@ class AutomaticWorkers:
             load = (loaded_at - began) / len(group)
             step = (time.perf_counter() - loaded_at) / len(group)
             cpu = (time.process_time() - cpu_began) / len(group)
-            self._consider_workers(Cycle(load, step, cpu))
+            self._consider_workers(Cycle(load, step, cpu), len(group))
 
-    def _consider_workers(self, cycle: Cycle) -> None:
+    def _consider_workers(self, cycle: Cycle, batches: int) -> None:
         if self._inline.stands_in_for_processes:
             fitting = int(_SECONDS_AT_A_TIME / max(cycle.load, 1e-9))
             self._batches_at_a_time = max(1, min(fitting, _MOST_BATCHES_AT_A_TIME))
-        if self._workers_pay(cycle, self._costs):
-            self._votes_for_workers += 1
-        else:
-            self._votes_for_workers = 0
-        if self._votes_for_workers == _VOTES_FOR_WORKERS:
+        if not self._workers_pay(cycle, self._costs):
+            self._favouring_workers.clear()
+            return
+        self._favouring_workers.append(batches * (cycle.load + cycle.step))
+        if len(self._favouring_workers) >= _LEAST_MEASUREMENTS and sum(self._favouring_workers) >= _LEAST_SECONDS:
             self._keep_workers()
 
     def _keep_workers(self) -> None:

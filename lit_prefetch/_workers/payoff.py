@@ -1,11 +1,12 @@
 """Whether workers save more time than they cost. These estimates decide the speed alone, never a batch."""
 
+import statistics
 from collections import deque
 from typing import NamedTuple
 
 from lit_prefetch._workers.tasks import LoadedBatch
 
-# The rough cost, on each side, of sending a task to a worker and getting its batch.
+# The least that it costs, on each side, to send a task to a worker and get its batch.
 _HAND_OVER_SECONDS = 0.0005
 # A slower sample is left to processes, without a trial of loading it inline.
 _SLOW_FOR_PROCESSES = 100e-6
@@ -13,6 +14,8 @@ _SLOW_FOR_PROCESSES = 100e-6
 _SLOW_FOR_THREADS = 30e-6
 # A slower gather is waiting for a disk, or is large enough to share out.
 _SLOW_GATHER_SECONDS = 0.02
+# A worker shares the CPUs or the GIL, and copies each page that it touches. So it may take this many times as long.
+_SLOWDOWN_IN_A_WORKER = 2
 _CLEARLY_LESS = 0.95
 _RECENT_BATCHES = 5
 
@@ -26,30 +29,47 @@ class Cycle(NamedTuple):
     cpu: float = 0.0
 
 
+class _Measured(NamedTuple):
+    rows: int
+    load: float
+    seeding: float
+    receiving: float
+
+
 class WorkerCosts:
-    """The seconds that a full batch has recently taken in the workers. The short last one would look cheap."""
+    """The seconds that a full batch has recently taken with workers. The short last one would look cheap."""
 
     def __init__(self) -> None:
         self.rows = 1
         # Starting the processes, as a share for each batch of a pass.
         self.start = 0.0
-        # Each as its rows, and the time of loading and of seeding.
-        self._recent: deque[tuple[int, float, float]] = deque(maxlen=_RECENT_BATCHES)
+        self._recent: deque[_Measured] = deque(maxlen=_RECENT_BATCHES)
 
-    def note(self, loaded: LoadedBatch) -> None:
-        self._recent.append((len(loaded.indices), loaded.load_seconds, loaded.seeding_seconds))
+    def note(self, loaded: LoadedBatch, receiving_seconds: float) -> None:
+        self._recent.append(
+            _Measured(len(loaded.indices), loaded.load_seconds, loaded.seeding_seconds, receiving_seconds)
+        )
         self.rows = max(self.rows, len(loaded.indices))
 
     @property
     def load(self) -> float:
-        return self._for_a_full_batch(sum(load for _, load, _ in self._recent))
+        return self._for_a_full_batch(sum(batch.load for batch in self._recent))
 
     @property
     def seeding(self) -> float:
-        return self._for_a_full_batch(sum(seeding for _, _, seeding in self._recent))
+        return self._for_a_full_batch(sum(batch.seeding for batch in self._recent))
+
+    @property
+    def hand_over(self) -> float:
+        """The first batch from each worker takes far longer to receive than the rest."""
+        return max(_HAND_OVER_SECONDS, statistics.median_low(batch.receiving for batch in self._recent))
+
+    def best_inline(self) -> Cycle:
+        """Return the most that a trial of loading inline can hope for. The step cannot be seen beside workers."""
+        return Cycle(self.load / _SLOWDOWN_IN_A_WORKER)
 
     def _for_a_full_batch(self, recent_seconds: float) -> float:
-        return recent_seconds * self.rows / max(1, sum(rows for rows, _, _ in self._recent))
+        return recent_seconds * self.rows / max(1, sum(batch.rows for batch in self._recent))
 
 
 def gather_threads_pay(inline: Cycle, costs: WorkerCosts) -> bool:
@@ -64,9 +84,10 @@ def threads_pay(inline: Cycle, costs: WorkerCosts) -> bool:
 def processes_pay(inline: Cycle, costs: WorkerCosts, *, workers: int, cpus: int) -> bool:
     if inline.load > costs.rows * _SLOW_FOR_PROCESSES + _HAND_OVER_SECONDS + costs.start:
         return True
-    added_in_worker = costs.seeding + _HAND_OVER_SECONDS
+    in_worker = max(costs.load, inline.load) + costs.seeding + costs.hand_over
+    step_cpu = max(0.0, inline.cpu - inline.load)
     # A cycle takes as long as the slowest of the loop, the workers, and the CPUs that they share.
-    loop = inline.step + _HAND_OVER_SECONDS
-    loading = (inline.load + added_in_worker) / workers
-    sharing = (inline.cpu + added_in_worker + _HAND_OVER_SECONDS) / cpus
+    loop = inline.step + costs.hand_over
+    loading = in_worker / workers
+    sharing = (step_cpu + costs.hand_over + in_worker) / cpus
     return max(loop, loading, sharing) + costs.start < _CLEARLY_LESS * (inline.step + inline.load)

@@ -52,6 +52,7 @@ def verdict(monkeypatch):
     for rule in ("processes_pay", "threads_pay", "gather_threads_pay"):
         monkeypatch.setattr(payoff, rule, lambda *_, **__: state["workers"])
     monkeypatch.setattr("lit_prefetch._workers.pool.auto_workers", lambda _: 2)
+    monkeypatch.setattr("lit_prefetch._workers.automatic._LEAST_SECONDS", 0)
     return state
 
 
@@ -78,6 +79,16 @@ def test_slow_samples_never_leave_the_workers(kind):
     here = os.getpid()
     with Loader(kind(slow, 96), 8, num_workers="auto", persistent_workers=True) as loader:
         assert not torch.cat(list(loader)).any()
+
+
+def test_samples_that_turn_slow_go_back_to_the_workers():
+    def turning(_, index):
+        if index >= 4000:
+            time.sleep(0.005)
+        return os.getpid()
+
+    with Loader(Rows(turning, 4640), 8, num_workers="auto") as loader:
+        assert list(loader)[-1][-1] != os.getpid()
 
 
 DRAWS = {
@@ -327,7 +338,7 @@ def test_a_fit_has_the_same_batches_and_weights_and_resumes(verdict, persistent)
 
 def costs_of(rows, load, seeding):
     costs = WorkerCosts()
-    costs.note(LoadedBatch(None, list(range(rows)), load_seconds=load, seeding_seconds=seeding))
+    costs.note(LoadedBatch(None, list(range(rows)), load_seconds=load, seeding_seconds=seeding), 0.0)
     return costs
 
 
@@ -348,5 +359,5 @@ def test_processes_pay_with_many_cpus_a_step_that_waits_or_slow_samples(cycle, c
 def test_a_short_last_batch_does_not_look_cheap():
     costs = costs_of(100, 1.0, 0.0)
     for _ in range(5):
-        costs.note(LoadedBatch(None, [0], load_seconds=0.01))
+        costs.note(LoadedBatch(None, [0], load_seconds=0.01), 0.0)
     assert costs.load == pytest.approx(1.0)
