@@ -42,7 +42,7 @@ TOKENS = {
     "litdata_tokens_workers": ("litdata_tokens", {"workers": 2}),
 }
 # These suites also give figures that are ratios already.
-FIGURES = ("gil", "storage")
+FIGURES = ("gil", "storage", "cheap")
 
 
 class Comparison(NamedTuple):
@@ -156,7 +156,7 @@ def run(name, work, seconds):
     if ":" in name:
         side, case = name.split(":")
         if case in (cheap := import_module("benchmarks.cheap")).DATASETS:
-            return cheap.measure(case, work, side == "ours")
+            return cheap.fit(case, work, side == "ours")
         if case in (scripts := import_module("benchmarks.fused")).SCRIPTS:
             return scripts.measure(case, work, side)
         return getattr(import_module("benchmarks.fit"), case)(work, side == "ours")

@@ -1,5 +1,7 @@
 """Samples that cost next to nothing: rows in memory, and windows of token files."""
 
+import time
+
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
@@ -8,6 +10,7 @@ from torch.utils.data import DataLoader, Dataset, StackDataset, TensorDataset, r
 from benchmarks.fit import timed_fit
 from lit_prefetch import Loader, PrefetchDataModule
 from lit_prefetch.datasets import ParquetRecords, TokenFiles
+from lit_prefetch.samplers import LengthBuckets
 
 ROWS = 400_000
 FEATURES = 32
@@ -51,8 +54,8 @@ class NoisyRows(Rows):
 def _hugging_face(x, y, _):
     import datasets
 
-    # `map` leaves chunks of 1,000 rows, as in most real datasets.
     datasets.disable_progress_bars()
+    # `map` leaves chunks of 1,000 rows, as in most real datasets.
     table = datasets.Dataset.from_dict({"x": x.numpy(), "y": y.numpy()}).map(lambda rows: rows, batched=True)
     return table.with_format("torch")
 
@@ -70,7 +73,7 @@ DATASETS = {
     "tensor_rows": lambda x, y, _: Rows(x, y),
     "array_rows": lambda x, y, _: Rows(x.numpy(), y.numpy()),
     "noisy_rows": lambda x, y, _: NoisyRows(x, y),
-    "small_batches": lambda x, y, _: Rows(x[:50_000], y[:50_000]),
+    "small_batches": lambda x, y, _: Rows(x[:100_000], y[:100_000]),
     "split": lambda x, y, _: random_split(TensorDataset(x, y), [0.9, 0.1])[0],
     "stacked": lambda x, y, _: StackDataset(x=x, y=y),
     "hugging_face": _hugging_face,
@@ -78,7 +81,7 @@ DATASETS = {
 }
 
 
-def measure(name, work, ours):
+def fit(name, work, ours):
     torch.manual_seed(0)
     dataset = DATASETS[name](torch.rand(ROWS, FEATURES), torch.randint(2, (ROWS,)), work)
     batch_size = 64 if name == "small_batches" else BATCH
@@ -87,6 +90,13 @@ def measure(name, work, ours):
     else:
         data = DataLoader(dataset, batch_size, shuffle=True)
     return timed_fit(Linear(), data, epochs=EPOCHS)
+
+
+def measure(_):
+    lengths = np.random.default_rng(0).lognormal(4, 0.7, 10_000_000).clip(1, 512).astype(int)
+    began = time.perf_counter()
+    next(iter(Loader(range(len(lengths)), sampler=LengthBuckets(lengths, max_tokens=2048))))
+    return {"Seconds for LengthBuckets to plan ten million samples": time.perf_counter() - began}
 
 
 def _token_file(work):

@@ -16,7 +16,7 @@ from lit_prefetch._loading.epochs import EpochLoader
 from lit_prefetch._sources.coordinates import Coordinates
 from lit_prefetch._sources.dataset_source import DatasetSource
 from lit_prefetch._sources.settings import Settings
-from lit_prefetch.samplers import Sequential, Shuffle
+from lit_prefetch.samplers import LengthBuckets, Sequential, Shuffle
 from lit_prefetch.samplers.user_sampler import AnySampler, EpochWatch, as_sampler
 
 _PROTOCOLS = ("getitem", "getitems", "iter")
@@ -146,6 +146,8 @@ class Loader(EpochLoader):
             order = as_sampler(sampler, batches=False if batch_size is None else None)
         else:
             order = Shuffle() if shuffle else Sequential()
+        if batch_size is None and isinstance(order, LengthBuckets):
+            batch_size = 1  # As beside a batch_sampler.
         settings = Settings(
             num_workers=num_workers,
             worker_type=worker_type,

@@ -148,6 +148,8 @@ class Fetcher:
         packer: Packer | None = None,
     ) -> Any:
         """``key`` and ``position`` seed a user's ``collate_fn``. ``indices`` name the samples in an error."""
+        if not self._batched and len(samples) > 1:
+            raise ValueError("batch_size=None gives single samples, but the sampler makes batches; leave it out")
         if entry.collate_fn is not None:
             with self.seeder.seeding(for_user_code=True) as seed_sample:
                 seed_sample(key, position)

@@ -1,6 +1,7 @@
 """``pad_collate``: default collation for samples of different sizes."""
 
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,8 +34,9 @@ def pad_collate(samples: Sequence[Any], *, padding_value: Number | Mapping[Any, 
     padder = _Padder(by_key)
     batch = padder.collate(samples, 0 if isinstance(padding_value, Mapping) else padding_value, "sample")
     unknown = [key for key in by_key if key not in padder.seen_keys]
-    if unknown:
-        raise ValueError(f"padding_value has the key {unknown[0]!r}, but the samples have {list(padder.seen_keys)}")
+    if unknown:  # It is no error, as the data to predict may have no labels.
+        message = f"padding_value has the key {unknown[0]!r}, but the samples have only {list(padder.seen_keys)}"
+        warnings.warn(message, stacklevel=2)
     return batch
 
 

@@ -138,3 +138,9 @@ def test_the_datasets_own_lengths_also_inside_containers_and_a_mixture():
 def test_wrong_lengths_are_named(lengths, error, message):
     with pytest.raises(error, match=message):
         list(Loader(range(3), sampler=LengthBuckets(lengths, max_tokens=10)))
+
+
+def test_no_batch_size_loses_no_sample():
+    assert [len(batch) for batch in loader_of([1] * 5, batch_size=None)] == [5]
+    with pytest.raises(ValueError, match="batch_size=None gives single samples, but the sampler makes batches"):
+        list(Loader(range(5), None, sampler=lambda: LengthBuckets([1] * 5, max_tokens=9)))

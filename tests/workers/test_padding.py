@@ -80,7 +80,6 @@ def test_mixed_types_are_promoted_and_no_value_is_cut():
 @pytest.mark.parametrize(
     ("samples", "value", "error", "message"),
     [
-        ([{"labels": ones(1)}], {"label": -100}, ValueError, r"key 'label', but the samples have \['labels'\]"),
         ([{"y": ones(n, dtype=torch.uint8)} for n in (1, 2)], -100, ValueError, r"-100 does not fit sample\['y'\]"),
         ([ones(1), ones(2)], 0.5, ValueError, "0.5 does not fit"),
         ([ones(1), ones(2)], "[PAD]", TypeError, "must be a number"),
@@ -94,6 +93,11 @@ def test_mixed_types_are_promoted_and_no_value_is_cut():
 def test_what_cannot_be_padded_is_named(samples, value, error, message):
     with pytest.raises(error, match=message):
         pad_collate(samples, padding_value=value)
+
+
+def test_a_key_that_no_sample_has_gets_a_warning():
+    with pytest.warns(UserWarning, match=r"key 'label', but the samples have only \['labels'\]"):
+        pad_collate([{"labels": ones(1)}], padding_value={"label": -100})
 
 
 def test_default_collation_names_it_and_workers_run_it(forked):
