@@ -59,7 +59,7 @@ def check() -> None:
 check()
 _utils: Any = torch.utils.data._utils
 DISTRIBUTION_SAMPLERS = [torch._standard_gamma, torch._sample_dirichlet]
-stack_for_collate: Callable[[list[torch.Tensor]], torch.Tensor] = _utils.collate.collate_tensor_fn
+stack_for_collate: Callable[[Sequence[torch.Tensor]], torch.Tensor] = _utils.collate.collate_tensor_fn
 collate_arrays: Callable[..., object] = _utils.collate.collate_numpy_array_fn
 STREAM_FETCHER: Any = _utils.fetch._IterableDatasetFetcher
 # Every DataLoader, and torchdata's, loads and collates a batch in the `fetch` of one of these.

@@ -137,7 +137,7 @@ class MapStylePasses:
                 yield Item(
                     loaded.data,
                     seed=derive(key, "device", share.position),
-                    state=cursor._replace(step=step, position=whole.after),
+                    state=Cursor(cursor.epoch, cursor.lap, step, whole.after),
                     samples=len(share.indices),
                     indices=loaded.indices,
                     padding=share.padding,

@@ -52,7 +52,7 @@ def _mismatch(values: Sequence[Any], names: Sequence[Any], field: str) -> str | 
     return None
 
 
-def _stack_pinned(values: list[torch.Tensor]) -> torch.Tensor:
+def _stack_pinned(values: Sequence[torch.Tensor]) -> torch.Tensor:
     """Stack straight into pinned memory, if the result is sure to equal torch's. That saves a copy."""
     first = values[0]
     plain = first.layout == torch.strided and not (first.is_nested or first.is_quantized)
@@ -60,10 +60,10 @@ def _stack_pinned(values: list[torch.Tensor]) -> torch.Tensor:
     if not (plain and all(x.dtype == first.dtype and x.is_contiguous() and not x.requires_grad for x in values)):
         return stack_for_collate(values)
     shape = (len(values), *first.shape)
-    return torch.stack(values, out=torch.empty(shape, dtype=first.dtype, device="cpu", pin_memory=True))
+    return torch.stack(list(values), out=torch.empty(shape, dtype=first.dtype, device="cpu", pin_memory=True))
 
 
-def _stack(values: list[Any], device: torch.device | None, pin: bool, packer: Packer | None, **_: object) -> Any:
+def _stack(values: Sequence[Any], device: torch.device | None, pin: bool, packer: Packer | None, **_: object) -> Any:
     """Make one field of the batch from its tensors or rows."""
     packed = None if packer is None else packer.pack(values)
     if packed is not None:
@@ -95,6 +95,16 @@ def _stack_arrays(values: Sequence[Any], **options: object) -> object:
     return collate_arrays(values, **options)
 
 
+def _collate(values: Sequence[Any], device: torch.device | None, pin: bool, packer: Packer | None) -> object:
+    if type(values[0]) is torch.Tensor:
+        return _stack(values, device, pin, packer)
+    stack = partial(_stack, device=device, pin=pin, packer=packer)
+    functions: dict[type, Callable[..., object]] = {torch.Tensor: stack, Row: stack}
+    if has_stock_array_collation():
+        functions[np.ndarray] = _stack_arrays
+    return collate_with(values, functions)
+
+
 def collate(
     samples: list[Any],
     names: Sequence[Any] | None = None,
@@ -105,15 +115,11 @@ def collate(
     """Collate ``samples``, which errors call ``names``. Tensors that are on some device are stacked on ``device``."""
     if packer is not None and not packer.may_pack(samples):
         packer = None
-    stack = partial(_stack, device=device, pin=pin, packer=packer)
-    functions: dict[type, Callable[..., object]] = {torch.Tensor: stack, Row: stack}
-    if has_stock_array_collation():
-        functions[np.ndarray] = _stack_arrays
     try:
         if type(samples[0]) is tuple and len(set(map(len, samples))) == 1:
             # The most common kind of sample, without torch's search for its type and its loop over the lengths.
-            return [collate_with(field, functions) for field in zip(*samples, strict=True)]
-        return collate_with(samples, functions)
+            return [_collate(field, device, pin, packer) for field in zip(*samples, strict=True)]
+        return _collate(samples, device, pin, packer)
     except (RuntimeError, KeyError, TypeError, ValueError) as error:
         mismatch = _mismatch(samples, names or range(len(samples)), "sample")
         if mismatch:

@@ -168,4 +168,4 @@ class MixedOrder(Order):
         for name in self._picks.between(here, (self._spec.epoch + 1, 0)):
             count = counts[name]
             counts[name] += 1
-            yield replace(self._sources[name](count), source=name, offset=derive(name, count), after=None)
+            yield self._sources[name](count)._replace(source=name, offset=derive(name, count), after=None)

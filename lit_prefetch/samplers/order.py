@@ -3,9 +3,9 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -37,8 +37,7 @@ class EpochSpec:
         return derive(self.seed, "order", *parts)
 
 
-@dataclass(frozen=True)
-class RankBatch:
+class RankBatch(NamedTuple):
     """One rank's batch: what to load, and the global position that seeds its first sample."""
 
     indices: list[Any]
@@ -48,8 +47,7 @@ class RankBatch:
     size: Size | None = None
 
 
-@dataclass(frozen=True)
-class GlobalBatch:
+class GlobalBatch(NamedTuple):
     """One step of all ranks together: positions ``start`` to ``stop`` of ``take``."""
 
     take: Take
@@ -145,7 +143,7 @@ class WholeBatches(Order):
         origin = step * world_size if position is None else position
         for first in range(origin, origin + world_size * self._steps_from(origin), world_size):
             stop = min(first + world_size, self._count)
-            yield replace(self._step_of(first, stop), after=stop)
+            yield self._step_of(first, stop)._replace(after=stop)
 
 
 class Flat(Order):
@@ -170,9 +168,11 @@ class Flat(Order):
     def walk(self, step: int = 0, position: int | None = None) -> Iterator[GlobalBatch]:
         origin, first = (0, step) if position is None else (position, 0)
         steps = self._steps_from(origin)
+        start = self._edge(origin, first)
         for number in itertools.count(first) if steps is None else range(first, steps):
             stop = self._edge(origin, number + 1)
-            yield GlobalBatch(self.take, self._edge(origin, number), stop, after=stop)
+            yield GlobalBatch(self.take, start, stop, after=stop)
+            start = stop
 
     def _edge(self, origin: int, number: int) -> int:
         spec = self._spec
