@@ -190,6 +190,7 @@ def with_column(values):
     [
         lambda: ConcatDataset([np.arange(9), np.arange(9) / 2]),
         lambda: ConcatDataset([TensorDataset(torch.arange(9)), StackDataset(list(torch.arange(9)))]),
+        lambda: ConcatDataset([hugging_face(with_column([value] * SIZE)) for value in (1, 0.1)]),
         lambda: Subset(NUMBERS, [-1, 0, 3]),
         lambda: np.array(["a", "b"]),
         lambda: np.arange(9, dtype=">i4"),
