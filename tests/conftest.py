@@ -20,6 +20,12 @@ os.environ["LITDATA_DISABLE_VERSION_CHECK"] = os.environ["HF_DATASETS_OFFLINE"] 
 multiprocessing.set_forkserver_preload(["torch", "lightning.pytorch"])
 
 
+def pytest_collection_finish():
+    """Otherwise each full garbage collection walks all the libraries that the tests have imported."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Each test has its own working directory, cache, environment and seed."""

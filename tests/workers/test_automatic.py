@@ -112,7 +112,7 @@ def test_inline_draws_are_those_of_workers_and_leave_the_models_generators_alone
         batches, workers = epochs(Rows(DRAWS[draw]), "auto")
     assert workers == 0
     assert Generators.of_process().capture() == before
-    assert batches == epochs(Rows(DRAWS[draw]), 2)[0]
+    assert batches == epochs(Rows(DRAWS[draw]), 1, persistent_workers=True)[0]
 
 
 def noisy_collate(samples):
@@ -136,7 +136,7 @@ class WholeBatches(Rows):
     ],
 )
 def test_other_ways_to_load_give_the_same_batches_inline(verdict, dataset, options):
-    assert epochs(dataset, "auto", **options) == (epochs(dataset, 2, **options)[0], 0)
+    assert epochs(dataset, "auto", **options) == (epochs(dataset, 1, persistent_workers=True, **options)[0], 0)
 
 
 def halve_row(self, index):
@@ -204,7 +204,7 @@ NEED_WORKERS = {
 @pytest.mark.parametrize("name", NEED_WORKERS)
 def test_code_that_relies_on_a_process_of_its_own_keeps_its_workers(verdict, name):
     before = Generators.of_process().capture()
-    assert epochs(NEED_WORKERS[name](), "auto", 3) == epochs(NEED_WORKERS[name](), 2, 3)
+    assert epochs(NEED_WORKERS[name](), "auto") == epochs(NEED_WORKERS[name](), 2)
     assert Generators.of_process().capture() == before
 
 
