@@ -141,5 +141,4 @@ def to_mask(booleans: Array) -> NDArray[np.bool_]:
 def distinct(array: Array) -> tuple[list[Any], NDArray[np.int32]]:
     """Return the different values, a null among them, and each item's number in that list."""
     encoded = compute("dictionary_encode", array, null_encoding="encode")
-    indices = encoded.indices
-    return encoded.dictionary.to_pylist(), np.frombuffer(indices.buffers()[1], np.int32, len(array), 4 * indices.offset)
+    return encoded.dictionary.to_pylist(), _buffer_of(encoded.indices)

@@ -87,18 +87,18 @@ class AutomaticWorkers:
         return started(self._results(_Tasks(tasks), workers, steps))
 
     def _results(self, tasks: _Tasks, workers: Workers, steps: int | None) -> Iterator[Result | None]:
-        results = self._stretch(tasks, workers, steps)
+        results = self._load_until_switch(tasks, workers, steps)
         try:
             yield None
             yield from results
             while not tasks.are_done:
-                results = self._stretch(tasks, workers, steps)
+                results = self._load_until_switch(tasks, workers, steps)
                 yield from results
         finally:
             close(results)
 
-    def _stretch(self, tasks: _Tasks, workers: Workers, steps: int | None) -> Iterator[Result]:
-        """Return the results up to the end of the pass, or until loading moves."""
+    def _load_until_switch(self, tasks: _Tasks, workers: Workers, steps: int | None) -> Iterator[Result]:
+        """Return the results up to the end of the pass, or until loading switches between inline and workers."""
         if self.is_inline:
             return self._load_inline(tasks)
         return started(self._load_on_workers(tasks, workers, steps))
@@ -163,12 +163,12 @@ class AutomaticWorkers:
             load = (loaded_at - began) / len(group)
             step = (time.perf_counter() - loaded_at) / len(group)
             cpu = (time.process_time() - cpu_began) / len(group)
+            if self._inline.stands_in_for_processes:
+                fitting = int(_SECONDS_AT_A_TIME / max(load, 1e-9))
+                self._batches_at_a_time = max(1, min(fitting, _MOST_BATCHES_AT_A_TIME))
             self._consider_workers(Cycle(load, step, cpu), len(group))
 
     def _consider_workers(self, cycle: Cycle, batches: int) -> None:
-        if self._inline.stands_in_for_processes:
-            fitting = int(_SECONDS_AT_A_TIME / max(cycle.load, 1e-9))
-            self._batches_at_a_time = max(1, min(fitting, _MOST_BATCHES_AT_A_TIME))
         if not self._workers_pay(cycle, self._costs):
             self._favouring_workers.clear()
             return

@@ -63,8 +63,8 @@ class InPlaceOfThreads:
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
-    """Samples live until they are collated. Collecting meanwhile ages them, which sets off full collections."""
+def _gc_paused() -> Iterator[None]:
+    """Samples live until they are collated. A collection meanwhile promotes them, which leads to full ones."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -112,7 +112,7 @@ class InPlaceOfProcesses:
 
     def load(self, tasks: list[BatchTask]) -> list[Result] | None:
         while True:
-            # Another loader's threads may draw from the global generators too.
+            # Another loader's threads may draw from the global generators too, so pause them as for a fork.
             with gate.forking() if self._seeder.seeded else nullcontext():
                 before = self._generators.capture()
                 try:
@@ -128,7 +128,7 @@ class InPlaceOfProcesses:
         # `torch.manual_seed` would seed the model's GPU too, and `torch.initial_seed` leaves no trace of its use.
         stand_in = PrivateRandom()
         try:
-            with _without_collections(), stand_in.routing_only():
+            with _gc_paused(), stand_in.routing_only():
                 batches: list[Result] = [self._load(task._replace(replaces_bad_samples=False)) for task in tasks]
         except Exception:
             return None  # It may have failed for want of a worker. So a worker raises it, or replaces the sample.

@@ -89,7 +89,10 @@ class SelectiveSeeder(Seeder):
                 function(seed)
 
         with restored():
-            yield partial(self._seed, seed_generators) if functions or self._seed_functions else enter_sample
+            if functions or self._seed_functions:
+                yield partial(self._seed, seed_generators)
+            else:
+                yield enter_sample
 
 
 class CopiedGenerators:

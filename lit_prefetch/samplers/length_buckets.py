@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from lit_prefetch._core.errors import DataError, check_int
 from lit_prefetch._core.keys import Indices, shuffled
 from lit_prefetch._core.sample import Indexed
+from lit_prefetch._core.shares import edges_of
 from lit_prefetch.samplers.columns import column, one_each
 from lit_prefetch.samplers.order import EpochSpec, GlobalBatch, Order, Sampler, WholeBatches, count_batches, table
 
@@ -31,8 +32,8 @@ def _checked(lengths: ArrayLike) -> Indices:
     try:
         array = np.asarray(lengths)
     except ValueError:  # Ragged lists, such as the tokens themselves.
-        array = np.empty((0, 0))
-    if array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
+        array = None
+    if array is None or array.ndim != 1 or (len(array) and array.dtype.kind not in "iu"):
         raise ValueError(f"lengths must be one whole number for each sample, not {reprlib.repr(lengths)}")
     if len(array) and array.min() < 0:
         raise ValueError(f"lengths must not be negative, but that of sample {array.argmin()} is {array.min()}")
@@ -54,17 +55,17 @@ def _stable_order(values: NDArray[Any]) -> Indices:
     return np.argsort(values.astype(smallest_type), kind="stable")
 
 
-def _buckets(falling_lengths: Indices, max_tokens: int) -> Iterator[_Bucket]:
+def _buckets(descending_lengths: Indices, max_tokens: int) -> Iterator[_Bucket]:
     """Cut the lengths into buckets. However a bucket is mixed, its batches keep to the budget and the padding."""
     start = 0
-    while start < len(falling_lengths):
-        longest = int(falling_lengths[start])
+    while start < len(descending_lengths):
+        longest = int(descending_lengths[start])
         batch_size = max_tokens // max(1, longest)
-        most = max(_BATCHES_IN_BUCKET * batch_size, int(_SHARE_IN_BUCKET * len(falling_lengths)))
-        tokens = np.cumsum(falling_lengths[start : start + most])
+        most = max(_BATCHES_IN_BUCKET * batch_size, int(_SHARE_IN_BUCKET * len(descending_lengths)))
+        tokens = np.cumsum(descending_lengths[start : start + most])
         padded = longest * np.arange(1, len(tokens) + 1)
         samples = int(np.count_nonzero(tokens > _LEAST_FILL * padded)) if longest else len(tokens)
-        is_last = start + samples == len(falling_lengths)
+        is_last = start + samples == len(descending_lengths)
         # Leave what does not fill a batch to the next bucket, unless that leaves one batch, which cannot be mixed.
         if samples >= 2 * batch_size and not is_last:
             samples -= samples % batch_size
@@ -113,16 +114,16 @@ class LengthBuckets(Sampler):
     def plan(self, spec: EpochSpec) -> Order:
         lengths = _lengths_to_plan(spec.dataset, self.lengths, self.max_tokens)
         indices, sizes = _batches(lengths, self.max_tokens, spec.key(spec.epoch))
-        starts = np.cumsum(sizes) - sizes
+        edges = edges_of(sizes)
         order = shuffled(spec.key(spec.epoch, "batches"), len(sizes))
         if len(order) and not spec.drop_last:
             # The last step may have fewer batches than ranks. It gets the largest batch, to divide among them.
             largest = int(sizes[order].argmax())
             order[[largest, -1]] = order[[-1, largest]]
-        positions = np.concatenate([[0], np.cumsum(sizes[order])])
+        positions = edges_of(sizes[order])
 
         def step_of(first: int, stop: int) -> GlobalBatch:
-            batches = [indices[starts[number] : starts[number] + sizes[number]] for number in order[first:stop]]
+            batches = [indices[edges[number] : edges[number + 1]] for number in order[first:stop]]
             cuts = (positions[first : stop + 1] - positions[first]).tolist()
             return GlobalBatch(
                 table(np.concatenate(batches)),
