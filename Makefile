@@ -76,9 +76,12 @@ $(VENV)/.installed: $(BUILT_FROM)
 	$(VENV)/bin/pip install -q -e .
 	touch $@
 
+# compileall is faster than pip here: it uses all cores, and skips the libraries' own tests.
+# Its status is ignored, because some libraries ship files that only a newer Python can compile.
 $(VENV)/.installed-dev: $(BUILT_FROM)
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q -e ".[dev,tfrecord,$(DALI)]"
+	$(VENV)/bin/pip install -q --no-compile -e ".[dev,tfrecord,$(DALI)]"
+	$(VENV)/bin/python -W ignore -m compileall -qq -j 0 -x "/tests/" $(VENV)/lib || true
 	-for version in $(OLDER_PILLOWS); do \
 		$(VENV)/bin/pip install -q -U --only-binary :all: --target $(VENV)/pillow-$$version pillow==$$version; \
 	done

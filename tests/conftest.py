@@ -1,3 +1,4 @@
+import functools
 import gc
 import logging
 import multiprocessing
@@ -8,16 +9,25 @@ from pathlib import Path
 
 import pytest
 import torch
+from lightning.fabric.utilities import registry
 from lightning_utilities.core.inheritance import get_all_subclasses
 from torch.utils.data import BatchSampler, DataLoader
 
-from tests.helpers import ROOT, write_folder
+from lit_prefetch.app.cli import main
+from tests.helpers import ROOT, python_path, write_folder, write_image_records
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Otherwise importing it asks the internet for a newer version.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["LITDATA_DISABLE_VERSION_CHECK"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
+# Spawned workers and ranks inherit this.
+if os.environ.get("PYTHONPATH"):
+    os.environ.update(python_path(os.environ["PYTHONPATH"]))
+else:
+    os.environ.update(python_path())
 # Otherwise each worker of a fork server, as Python 3.14 has, takes seconds to import these.
 multiprocessing.set_forkserver_preload(["torch", "lightning.pytorch"])
+# Otherwise each of thousands of trainers reads the metadata of all installed packages again.
+registry.entry_points = functools.cache(registry.entry_points)
 
 
 def pytest_collection_finish():
@@ -91,4 +101,32 @@ def older_pillow(request):
     folder = Path(sys.prefix, f"pillow-{request.param}")
     if not folder.is_dir():
         pytest.skip(f"`make test` installs Pillow {request.param} beside the tests")
-    return request.param, {"PYTHONPATH": f"{folder}{os.pathsep}{ROOT}"}
+    return request.param, python_path(folder, ROOT)
+
+
+@pytest.fixture
+def cli(monkeypatch, capfd, folder):
+    """Runs the command in this process, and gives its output with its log, and its exit status or message."""
+    write_image_records("records", range(9))
+    Path("index.txt").write_text("".join(f"photos/cat/{n}.jpg,cat {n}\n" for n in range(6)))
+    root = logging.getLogger()
+    runs = iter(range(1000))
+
+    def command(*arguments):
+        # Runs that start in the same second would share a folder.
+        folder = f"hydra.run.dir=outputs/${{now:%Y}}/{next(runs)}"
+        monkeypatch.setattr(sys, "argv", ["lit-prefetch", folder, *map(str, arguments)])
+        with monkeypatch.context() as patch:  # Hydra sets up logging for the whole process.
+            patch.setattr(root, "handlers", [])
+            level = root.level
+            try:
+                status = main()
+            except SystemExit as exit:
+                status = exit.code
+            finally:
+                root.setLevel(level)
+                for handler in root.handlers:
+                    handler.close()
+        return "".join(capfd.readouterr()), status
+
+    return command

@@ -204,8 +204,13 @@ def nothing_left():
     assert set(multiprocessing.active_children()) <= children
 
 
+def python_path(*folders):
+    """Return a PYTHONPATH of these folders and `tests/startup`, whose sitecustomize.py speeds up a new Python."""
+    return {"PYTHONPATH": os.pathsep.join(map(str, (*folders, ROOT / "tests/startup")))}
+
+
 def run(*arguments, check=True, env=None, timeout=170, **options):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    environment = {**os.environ, **python_path(ROOT), **(env or {})}
     command = [sys.executable, *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout, **options)
     assert not check or done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]

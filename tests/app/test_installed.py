@@ -13,7 +13,7 @@ import pytest
 from lit_prefetch import Loader
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import RandomResizedCrop
-from tests.helpers import ROOT, run, write_folder
+from tests.helpers import ROOT, python_path, run, write_folder
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +48,7 @@ def test_without_the_means_to_build_the_kernel_the_pixels_are_the_same(
     (tmp_path / "jpeglib.h").write_text("#error no such file")
     environment = {"CC": "/no/compiler"} if lacking == "compiler" else {"CFLAGS": f"-I{tmp_path}"}
     run("-m", "pip", "install", "--no-deps", "--target", "site", source, env=environment)
-    done = run("-c", PIXELS, env={"PYTHONPATH": str(tmp_path / "site")})
+    done = run("-c", PIXELS, env=python_path(tmp_path / "site"))
     pixels, home, path = done.stdout.splitlines()
     assert home.startswith(str(tmp_path / "site"))
     assert re.search(expected_path, path)
@@ -75,7 +75,7 @@ def test_an_installed_copy_trains_and_validates(tmp_path, source, origin, option
     for split in ("train", "val"):
         write_folder(tmp_path / "photos" / split)
     arguments = ["data=image_folder", "data.root=photos", "trainer.max_epochs=1", *options]
-    done = run("site/bin/lit-prefetch", *arguments, env={"PYTHONPATH": str(tmp_path / "site")})
+    done = run("site/bin/lit-prefetch", *arguments, env=python_path(tmp_path / "site"))
     assert "val_top1" in done.stdout and "the native kernel (" in done.stdout.replace("without the native", "")
     (record,) = tmp_path.glob("outputs/*/*/.hydra/hydra.yaml")
     assert "lit_prefetch.conf" in record.read_text()

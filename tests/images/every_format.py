@@ -21,10 +21,12 @@ from tests.images import chains
 MODES = ("RGB", "L", "RGBA", "P", "1", "LA", "CMYK", "I;16", "I", "F")
 # Pillow cannot read the first two, and needs Ghostscript for EPS. An ICNS file has icons of up to 1024 x 1024.
 LEFT_OUT = {"PDF", "PALM", "EPS", "ICNS"}
+# Pillow decodes these slowly, in Python, so their images are smaller.
+SLOW = {"DDS", "QOI"}
 
 
-def _image(seed, mode="RGB"):
-    values = np.random.default_rng(seed).integers(0, 256, (48, 64, 3), np.uint8)
+def _image(seed, mode="RGB", shape=(48, 64)):
+    values = np.random.default_rng(seed).integers(0, 256, (*shape, 3), np.uint8)
     image = Image.fromarray(values)
     return Image.fromarray(values[..., 0].astype(np.uint16) * 200) if mode == "I;16" else image.convert(mode)
 
@@ -65,11 +67,12 @@ def files():
     """By name. Each is there whole, cut short, and with damage in its middle."""
     found = {}
     for seed, (name, mode, kind, options) in enumerate(_ways_to_save()):
+        shape = (32, 44) if kind in SLOW else (48, 64)
         file = io.BytesIO()
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                _image(seed, mode).save(file, kind, **options)
+                _image(seed, mode, shape).save(file, kind, **options)
         except Exception:  # The format lacks this mode.
             continue
         data = file.getvalue()
@@ -170,14 +173,16 @@ def compare(name, source, fuse=True, size="10MB"):
     """Give the hits of the second round of uses."""
     fusing = Fusing(fuse, cache=ImageCache(size))
     hits = 0
+    expected = {}
     try:
         for lenient in (False, True, False):
             ImageFile.LOAD_TRUNCATED_IMAGES = lenient
             before = fusing.cache.table.lookups()
             for use_name, use in USES.items():
-                expected = outcome(use, source)
+                if (use, lenient) not in expected:
+                    expected[use, lenient] = outcome(use, source)
                 with fusing.fetch():
-                    assert outcome(use, source) == expected, f"{name}: {use_name}"
+                    assert outcome(use, source) == expected[use, lenient], f"{name}: {use_name}"
             hits = fusing.cache.table.lookups().since(before).hits
     finally:
         ImageFile.LOAD_TRUNCATED_IMAGES = False

@@ -27,7 +27,7 @@ from lit_prefetch._storage.retrying import StorageError
 from lit_prefetch._storage.store import Store
 from lit_prefetch.datasets import ImageTable, TarRecords
 from tests.datasets.formats import grey, greys_of, keys_of, tar_with
-from tests.helpers import ROOT
+from tests.helpers import ROOT, python_path
 from tests.storage.servers import FileServer
 
 
@@ -217,7 +217,7 @@ list(Loader(data, batch_size=1, num_workers=8, worker_type="{kind}"))
 """
     stalled = threading.Event()
     server.fault = lambda *_: (stalled.set(), "stall")[1] if stage == "indexing" or os.path.exists("indexed") else None
-    environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+    environment = {**os.environ, **python_path(ROOT)}
     with subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
             assert stalled.wait(120)
