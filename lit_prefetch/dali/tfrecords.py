@@ -174,7 +174,7 @@ class DaliTFRecords(Loader):
         seed: int | None = None,
         label_offset: int = 0,
         image_key: str = "image/encoded",
-        label_key: str = "image/class/label",
+        label_key: str | None = "image/class/label",
         last_batch: str = "partial",
         max_bad_samples: int = 0,
         rank: int | None = None,

@@ -110,7 +110,7 @@ class TFRecordImages(ImageRecords):
         transform: As in ``ImageFolder``.
         label_offset: Subtracted from each label: 1 turns 1..1000 into 0..999.
         image_key: The feature that holds the image file's bytes.
-        label_key: The feature that holds the label.
+        label_key: The feature that holds the label. With ``None`` each label is -1.
         cache: A memory budget for decoded images, such as ``"8GB"`` or ``"auto"``.
         max_inflated: The most that one compressed file may inflate to in the cache folder.
         max_sample: The largest record that is read.
@@ -123,7 +123,7 @@ class TFRecordImages(ImageRecords):
     """
 
     image_key = RecordsSetting[str]()
-    label_key = RecordsSetting[str]()
+    label_key = RecordsSetting[str | None]()
     label_offset = RecordsSetting[int]()
 
     def __init__(
@@ -133,7 +133,7 @@ class TFRecordImages(ImageRecords):
         label_offset: int = 0,
         *,
         image_key: str = "image/encoded",
-        label_key: str = "image/class/label",
+        label_key: str | None = "image/class/label",
         cache: int | str | None = None,
         max_inflated: int | str = MAX_INFLATED,
         max_sample: int | str = MAX_SAMPLE,

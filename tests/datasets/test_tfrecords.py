@@ -20,7 +20,7 @@ from lit_prefetch import DataError, Loader
 from lit_prefetch.datasets import TFRecordImages, TFRecords
 from lit_prefetch.datasets._tfrecord.shard import Shard, read_dali_index
 from lit_prefetch.images import CenterCrop
-from tests.helpers import example, framed, masked_crc, write_image_records
+from tests.helpers import encode, example, framed, masked_crc, picture, write_image_records
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 values = st.one_of(
@@ -143,6 +143,12 @@ def test_images_labels_and_keys():
         TFRecordImages(path, label_key="label")[0]
     with pytest.raises(DataError, match="label_offset=2"):
         TFRecordImages(path, label_offset=2)[0]
+
+
+def test_records_without_a_label():
+    Path("r").write_bytes(framed([example({"image/encoded": [encode(picture())]})] * 2))
+    data = TFRecordImages("r", CenterCrop(8), label_key=None)
+    assert next(iter(Loader(data, 2)))[1].tolist() == data.targets.tolist() == [-1, -1]
 
 
 def test_without_the_extra_the_error_says_what_to_install(monkeypatch):

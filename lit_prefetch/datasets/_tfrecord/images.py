@@ -17,7 +17,7 @@ class ExampleImages(ShardRecords):
     thread_safe = True
     known_code = True
 
-    def __init__(self, shards: TFRecordShards, image_key: str, label_key: str, label_offset: int) -> None:
+    def __init__(self, shards: TFRecordShards, image_key: str, label_key: str | None, label_offset: int) -> None:
         self.shards = shards
         self.image_key = image_key
         self.label_key = label_key
@@ -42,6 +42,8 @@ class ExampleImages(ShardRecords):
     def _parsed(self, index: int, payload: bytes | memoryview) -> tuple[bytes, int]:
         features = features_of(payload, lambda: self.where(index))
         data = self._only_value(index, features, "image_key", "bytes")
+        if self.label_key is None:
+            return data, UNLABELLED
         feature = features.get(self.label_key)
         if feature is not None and not feature.ints.value and not len(value_of(feature)):  # An Example's null.
             return data, UNLABELLED
