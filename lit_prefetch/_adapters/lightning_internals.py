@@ -6,6 +6,7 @@ import copy
 import inspect
 import math
 import operator
+from collections.abc import Callable
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
         barebones: bool
         callbacks: list[pl.Callback]
         datamodule: pl.LightningDataModule | None
+        fast_dev_run: int | bool
         fit_loop: Any
         log_every_n_steps: int
         check_val_every_n_epoch: int | None
@@ -48,6 +50,10 @@ _NEEDED = (
     "_logger_connector.epoch_end_reached",
     "lightning_module._call_batch_hook",
     "_signal_connector._slurm_sigusr_handler_fn",
+    "_signal_connector._sigterm_notifier_fn",
+    "_signal_connector.received_sigterm",
+    "_run_stage",
+    "fit_loop._should_accumulate",
     "_accelerator_connector.use_distributed_sampler",
     "_checkpoint_connector.dump_checkpoint",
     "fit_loop._last_train_dl_reload_epoch",
@@ -84,8 +90,9 @@ def _require(owner: object, paths: tuple[str, ...], trainer: Trainer) -> None:
 
 def check(trainer: Trainer) -> None:
     _require(trainer, _NEEDED, trainer)
-    _require(hook_caller(trainer), (CALL_HOOKS, CALL_LOAD_HOOKS), trainer)
+    _require(hook_caller(trainer), (CALL_HOOKS, CALL_LOAD_HOOKS, "_interrupt"), trainer)
     _require(package(trainer, _DATA_CONNECTOR), ("_parse_num_batches",), trainer)
+    _require(package(trainer, ".overrides.distributed"), ("_IndexBatchSamplerWrapper",), trainer)
     combined = package(trainer, ".utilities").CombinedLoader([[]])
     iter(combined)
     _require(combined, ("_mode", "_iterator._idx", "_iterator.iterators"), trainer)
@@ -372,6 +379,38 @@ def requeue_handler(trainer: Trainer) -> tuple[Any, str]:
     return trainer._signal_connector, "_slurm_sigusr_handler_fn"
 
 
+def take_over_sigterm(trainer: Trainer) -> None:
+    """Leave SIGTERM to the handler that is installed. Lightning's own starts a collective wherever the rank is."""
+    trainer._signal_connector._sigterm_notifier_fn = lambda *_: None  # type: ignore[method-assign]
+
+
+def stop_as_for_sigterm(trainer: Trainer) -> None:
+    """Make the loop raise ``SIGTERMException`` once the hooks of this step have run."""
+    trainer._signal_connector.received_sigterm = True
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether the latest train batch's gradients still wait for an optimizer step."""
+    return bool(trainer.fit_loop._should_accumulate())
+
+
+def call_exception_hooks_when_spawned(trainer: Trainer, is_wanted: Callable[[BaseException], bool]) -> None:
+    """Under ddp_spawn, Lightning calls ``on_exception`` in the parent process alone. Make the ranks call it too."""
+    if not has_base_named(trainer.strategy.launcher, "_MultiProcessingLauncher"):
+        return
+    stock = trainer._run_stage
+
+    def run_stage() -> Any:
+        try:
+            return stock()
+        except BaseException as error:
+            if is_wanted(error):
+                hook_caller(trainer)._interrupt(trainer, error)
+            raise
+
+    trainer._run_stage = run_stage  # type: ignore[method-assign]
+
+
 # The start of Lightning's warning about a resume in mid-epoch, with a loader that has no state.
 NOT_RESUMABLE = "You're resuming from a checkpoint that ended before the epoch ended"
 # The method by which DeepSpeed's strategy learns the batch size.
@@ -411,6 +450,10 @@ def is_seeding_worker_init(function: object) -> bool:
 def is_placeholder_hook(hook: object) -> bool:
     """Whether this is Lightning's own ``train_dataloader`` or the like, which only raises."""
     return hook.__module__.endswith(".core.hooks")
+
+
+def is_sigterm_exception(error: BaseException) -> bool:
+    return has_base_named(error, "SIGTERMException")
 
 
 def is_misconfiguration(error: BaseException) -> bool:

@@ -30,25 +30,42 @@ _NEEDED = (
     "utils.data._utils.collate.default_collate_fn_map utils.data._utils.signal_handling._remove_worker_pids "
     "utils.data._utils.fetch._MapDatasetFetcher.fetch utils.data._utils.fetch._IterableDatasetFetcher.fetch "
     "utils.data.DataLoader._get_iterator utils.data.DataLoader._index_sampler utils.data._utils.worker._worker_loop "
-    "UntypedStorage._new_shared UntypedStorage._get_shared_fd "
+    "UntypedStorage._new_shared UntypedStorage._get_shared_fd utils.data._utils.collate.collate_numpy_array_fn "
     f"{_ITERATOR}._shutdown_workers {_ITERATOR}._next_data"
 )
 _ITERATOR_FIELDS = "_data_queue _persistent_workers _worker_pids_set _workers _workers_done_event _workers_status"
+# Attributes of instances, which the methods of each class must name.
+_NEEDED_FIELDS = {
+    _ITERATOR: f"{_ITERATOR_FIELDS} _index_queues _pin_memory_thread _pin_memory_thread_done_event _rcvd_idx _send_idx",
+    "utils.data.dataloader._BaseDataLoaderIter": "_index_sampler _sampler_iter",
+    "utils.data.dataloader._SingleProcessDataLoaderIter": "_dataset_fetcher",
+    "utils.data.DataLoader": "_iterator",
+    "nn.Module": "_forward_hooks _forward_pre_hooks",
+}
+_NEEDED_FOR_RANKS = "distributed.distributed_c10d._get_default_store"
 # The bytes at the start of a CPU generator's state that hold `torch.initial_seed()`.
 _SEED_BYTES = 8
 
 
+def _names_in_methods(kind: type) -> set[str]:
+    methods = [inspect.unwrap(member) for member in vars(kind).values() if inspect.isfunction(member)]
+    return {name for method in methods for name in method.__code__.co_names}
+
+
 def check() -> None:
+    paths = [*_NEEDED.split(), *_NEEDED_FIELDS]
+    if torch.distributed.is_available():
+        paths.append(_NEEDED_FOR_RANKS)
     missing = []
-    for path in _NEEDED.split():
+    for path in paths:
         try:
             operator.attrgetter(path)(torch)
         except AttributeError:
             missing.append(f"torch.{path}")
     if not missing:
-        methods = vars(operator.attrgetter(_ITERATOR)(torch)).values()
-        used = {name for method in methods if hasattr(method, "__code__") for name in method.__code__.co_names}
-        missing = [f"{name} on DataLoader's iterator" for name in _ITERATOR_FIELDS.split() if name not in used]
+        for path, fields in _NEEDED_FIELDS.items():
+            used = _names_in_methods(operator.attrgetter(path)(torch))
+            missing += [f"torch.{path}.{name}" for name in fields.split() if name not in used]
     if missing:
         raise ImportError(
             f"lit_prefetch needs {', '.join(missing)}, which torch {torch.__version__} does not have. "

@@ -106,6 +106,21 @@ def test_a_missing_private_part_of_torch_is_a_clear_error(monkeypatch):
         torch_internals.check()
 
 
+def test_a_missing_field_of_torch_is_a_clear_error(monkeypatch):
+    monkeypatch.setattr(torch.utils.data.dataloader, "_SingleProcessDataLoaderIter", object)
+    with pytest.raises(ImportError, match=r"needs torch.*_dataset_fetcher"):
+        torch_internals.check()
+
+
+@pytest.mark.parametrize("library", ["torch", "lightning"])
+def test_each_private_part_that_is_read_is_named_in_a_check(library):
+    nodes = list(ast.walk(TREES[f"_adapters/{library}_internals.py"]))
+    named = set(re.findall(r"\w+", " ".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))))
+    attributes = [node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load)]
+    read = {node.attr for node in attributes if ast.unparse(node.value) not in ("self", "queue")}  # Python's own queue.
+    assert {name for name in read - named if re.fullmatch(r"_\w*[^_]", name)} == set()
+
+
 @pytest.mark.slow
 def test_heavy_modules_load_only_where_they_are_used():
     code = """
