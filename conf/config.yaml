@@ -8,7 +8,7 @@ defaults:
 # fit, validate, test, predict, profile, check, preview or index
 mode: fit
 seed: 0
-# The checkpoint to resume from, or to evaluate.
+# The checkpoint to resume from, or to evaluate: a file, a URL, or last.
 ckpt_path: null
 predictions_path: predictions.pt
 profile:

@@ -10,6 +10,10 @@ val_files: null
 image: image
 label: label
 image_size: 224
+# A null is taken from the checkpoint or the model, or else is the usual value for ImageNet.
+preprocess: {mean: null, std: null, crop_pct: null, interpolation: null}
+# policy is rand, trivial or auto. flip and erasing are probabilities.
+augment: {flip: 0.5, min_scale: 0.08, policy: null, color_jitter: 0.0, erasing: 0.0}
 cache: null
 # For data behind a URL, such as s3://bucket/train: +data.storage_options.endpoint_url=...
 storage_options: {}

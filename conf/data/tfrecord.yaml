@@ -7,6 +7,10 @@ _target_: lit_prefetch.app.data.tfrecord
 train_files: null
 val_files: null
 image_size: 224
+# A null is taken from the checkpoint or the model, or else is the usual value for ImageNet.
+preprocess: {mean: null, std: null, crop_pct: null, interpolation: null}
+# policy is rand, trivial or auto. flip and erasing are probabilities.
+augment: {flip: 0.5, min_scale: 0.08, policy: null, color_jitter: 0.0, erasing: 0.0}
 image_key: image/encoded
 label_key: image/class/label
 # 1 turns labels 1..1000 into 0..999.

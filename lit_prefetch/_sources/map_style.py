@@ -24,6 +24,7 @@ from lit_prefetch.samplers.user_sampler import UserSampler
 _HASHED_INDICES = 16
 # How many steps the ranks compare, to see that a user's sampler gives them one order.
 _COMPARED_STEPS = 4
+_ADVICE_FOR_EVALUATION = "fix or remove it, as evaluation samples are never replaced"
 
 
 def _hash_of(steps: Iterable[GlobalBatch]) -> int:
@@ -165,7 +166,7 @@ class MapStylePasses:
             key,
             request.cursor.epoch,
             replaces_bad_samples=request.training and self._settings.max_bad_samples > 0,
-            advice="fix it or set max_bad_samples" if request.training else "evaluation samples are never replaced",
+            advice="fix it or set max_bad_samples" if request.training else _ADVICE_FOR_EVALUATION,
             stays_packed=request.stays_packed,
         )
 

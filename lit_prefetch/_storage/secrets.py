@@ -17,6 +17,14 @@ def shown(text: str) -> str:
     return _PARAMETER.sub(r"\1=...", _USER.sub("", text)) if "://" in text else text
 
 
+def secrets_in(text: str) -> list[str]:
+    """Return the passwords and the parameters' values that ``shown`` takes out."""
+    if "://" not in text:
+        return []
+    passwords = [user.partition(":")[2].removesuffix("@") for user in _USER.findall(text)]
+    return passwords + [parameter[0].partition("=")[2] for parameter in _PARAMETER.finditer(text)]
+
+
 def cache_name(url: str) -> str:
     """Return the name by which every index and cache knows a file. It holds no secret.
 

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import signal
 import sys
 import traceback
 import warnings
@@ -18,6 +19,7 @@ from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.version import __version__
 from lit_prefetch.app.overrides import help_text, tidied, wrong_key
+from lit_prefetch.app.redaction import Redaction, with_plain_folder_names
 
 _FLAGS_WITH_A_VALUE = (
     "--cfg -c --package -p --config-path -cp --config-name -cn --config-dir -cd --experimental-rerun".split()
@@ -25,7 +27,13 @@ _FLAGS_WITH_A_VALUE = (
 # Where a plain ValueError or the like is a check of what the user gave, and not a bug in the user's code.
 _CHECKERS = ("lit_prefetch", "lightning", "fsspec", "hydra", "omegaconf")
 # About Lightning's own code, or about a choice that the config has made.
-_IDLE_WARNINGS = ("LeafSpec", "`tensorboardX` has been removed", "is smaller than the logging interval")
+_IDLE_WARNINGS = (
+    "LeafSpec",
+    "`tensorboardX` has been removed",
+    "is smaller than the logging interval",
+    "The dirpath has changed",
+)
+_CTRL_C = 128 + signal.SIGINT
 
 
 def _flags_first(arguments: list[str]) -> list[str]:
@@ -54,6 +62,9 @@ def _short_message(error: BaseException) -> str | None:
         return str(error)
     if isinstance(error, DataError) or lightning_internals.is_misconfiguration(error):
         return str(error)
+    if isinstance(error, RuntimeError) and str(error).startswith("Error(s) in loading state_dict"):
+        first = str(error).splitlines()[1].strip()
+        return f"the checkpoint's weights are not those of the model that the config names: {first:.300}"
     from lit_prefetch._adapters import torch_internals  # Here, so that --help does not wait for torch.
 
     from_ddp_spawn = torch_internals.error_of_spawned_process(error)
@@ -65,8 +76,9 @@ def _short_message(error: BaseException) -> str | None:
     return str(error) if checked and isinstance(error, ValueError | TypeError | ImportError | OSError) else None
 
 
-@hydra.main("pkg://lit_prefetch.conf", "config", version_base="1.3")
-def _app(config: DictConfig) -> None:
+def _run_job(config: DictConfig, redaction: Redaction) -> None:
+    redaction.note(config)
+    redaction.hide_in_log_files()
     from lit_prefetch.app.run import run  # Here, so that --help does not wait for torch.
 
     for text in _IDLE_WARNINGS:
@@ -87,10 +99,12 @@ def _app(config: DictConfig) -> None:
         sys.exit(status)
 
 
-def main() -> None:
-    sys.argv[1:] = _flags_first(sys.argv[1:])
-    if "--version" in sys.argv:
-        return print(f"lit-prefetch {__version__}")
+def _run_command(redaction: Redaction) -> None:
+    try:
+        redaction.note_overrides(sys.argv[1:])
+    except ValueError as error:
+        sys.exit(f"lit-prefetch: {error}")
+    sys.argv[1:] = with_plain_folder_names(sys.argv[1:])
     if {"--help", "-h"} & set(sys.argv):
         print(help_text())
     elif not any(argument.startswith("-") for argument in sys.argv[1:]):
@@ -99,11 +113,27 @@ def main() -> None:
             sys.exit(f"lit-prefetch: {advice}")
     if os.getcwd() not in sys.path:  # So that a _target_ can name a module in the working directory.
         sys.path.append(os.getcwd())
+
+    @hydra.main("pkg://lit_prefetch.conf", "config", version_base="1.3")
+    def app(config: DictConfig) -> None:
+        _run_job(config, redaction)
+
     # Hydra gives argparse a lazy object as a help text, which Python 3.14 checks at once.
     checks_help = hasattr(argparse.ArgumentParser, "_check_help")
     with patch.object(argparse.ArgumentParser, "_check_help", lambda *_: None) if checks_help else nullcontext():
+        app()
+
+
+def main() -> None:
+    sys.argv[1:] = _flags_first(sys.argv[1:])
+    if "--version" in sys.argv:
+        return print(f"lit-prefetch {__version__}")
+    redaction = Redaction()
+    with redaction.applied():
         try:
-            _app()
+            _run_command(redaction)
         except BrokenPipeError:  # As in `lit-prefetch --help | head`.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(1)
+        except KeyboardInterrupt:
+            sys.exit(_CTRL_C)

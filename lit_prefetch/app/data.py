@@ -1,38 +1,26 @@
 """The targets of ``conf/data``. Each takes plain values, and gives other options to the DataModule."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 from hydra.utils import instantiate
-from torch.utils.data import Subset
 
-from lit_prefetch._core.keys import Indices, shuffled
-from lit_prefetch._core.unlabelled import UNLABELLED
 from lit_prefetch._lightning.public import PrefetchDataModule
-from lit_prefetch._storage import files
-from lit_prefetch._storage.store import Store
+from lit_prefetch.app.preprocessing import ImageSize, Preprocessing
 from lit_prefetch.app.shapes import shapes_folder
+from lit_prefetch.app.splits import STORE_OPTIONS, Purpose, Splits, divided, of_folder
 from lit_prefetch.dali import DaliTFRecords
-from lit_prefetch.datasets import (
-    ImageFolder,
-    ImageTable,
-    IndexFile,
-    ParquetImages,
-    TarImages,
-    TFRecordImages,
-    TokenFiles,
-)
+from lit_prefetch.datasets import ImageTable, IndexFile, ParquetImages, TarImages, TFRecordImages, TokenFiles
 from lit_prefetch.datasets._patterns import Files
-from lit_prefetch.datasets.image_folder import subfolders
-from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
+from lit_prefetch.images import Normalize
 from lit_prefetch.images.crops import Crop
 from lit_prefetch.samplers import Mixture, Shuffle
 
 _SPLITS = ("train", "val", "test", "predict")
-_STORE_OPTIONS = ("storage_options", "retries", "read_timeout", "disk_cache")
 _LIMITS = ("max_pixels", "max_line", "max_sample", "max_row_group", "max_inflated", "max_shards")
+_FOR_FIT = Purpose()
 
 
 def _is_config(value: Any) -> bool:
@@ -62,9 +50,13 @@ def _sampler(config: Any) -> Any:
 
 
 def _datamodule(
-    splits: Callable[[], tuple[Any, Any]], options: dict[str, Any], cache: int | str | None, normalize: bool = True
+    splits: Callable[[], Splits],
+    purpose: Purpose,
+    options: dict[str, Any],
+    cache: int | str | None,
+    normalize: Normalize | None = None,
 ) -> Any:
-    """The built-in train and val splits, unless the config has a user's own train set.
+    """The built-in train and val splits, unless the config has a user's own train set, or what is to be evaluated.
 
     ``splits`` gives ``cache`` to the built-in train set. For a user's own, the DataModule takes it.
     """
@@ -72,13 +64,14 @@ def _datamodule(
     options = _build(options)
     configured = {name: options.pop(name, None) for name in _SPLITS}
     given = {name: split for name, split in configured.items() if split is not None}
+    has_data_to_evaluate = purpose.evaluates and ("val" in given or purpose.mode in given)
     if "train" in given:
         options["cache"] = cache
-    else:
+    elif not has_data_to_evaluate:
         built = dict(zip(_SPLITS, splits(), strict=False))
-        if normalize:
+        if normalize is not None:
             stages = [name for name in _SPLITS if name not in given and (name == "train" or "val" not in given)]
-            options.setdefault("device_transform", dict.fromkeys(stages, Normalize()))
+            options.setdefault("device_transform", dict.fromkeys(stages, normalize))
         given = built | given
     held_out = given.get("val")
     options |= {"test": held_out, "predict": held_out} | given
@@ -93,70 +86,55 @@ def _required(name: str, value: object, example: str) -> Any:
 
 def _storage(options: dict[str, Any]) -> dict[str, Any]:
     """Takes out the options that are the dataset's."""
-    return {key: options.pop(key) for key in (*_STORE_OPTIONS, *_LIMITS) if key in options}
+    return {key: options.pop(key) for key in (*STORE_OPTIONS, *_LIMITS) if key in options}
 
 
-def _held_out(labels: Indices, fraction: float) -> Any:
-    """Return a mask of the validation samples. It is the same in every run, and leaves each class a training image."""
-    if not 0 <= fraction < 1:
-        raise ValueError(f"data.val_fraction must be from 0 to below 1, not {fraction}")
-    order = shuffled(0, len(labels))
-    order = order[labels[order] != UNLABELLED]
-    held = np.zeros(len(labels), bool)
-    order = order[np.argsort(labels[order], kind="stable")]
-    for members in np.split(order, np.cumsum(np.bincount(labels[order]))[:-1]):
-        if fraction and len(members) > 1:
-            held[members[: min(len(members) - 1, max(1, round(len(members) * fraction)))]] = True
-    return held
+def _preprocessing(image_size: ImageSize, options: dict[str, Any]) -> Preprocessing:
+    """Takes out the options that choose it."""
+    return Preprocessing(image_size, options.pop("preprocess", None), options.pop("augment", None))
 
 
-def _divided(train: Any, for_val: Callable[[], Any], fraction: float) -> tuple[Any, Any]:
-    if train.targets.ndim > 1:
-        raise ValueError("data.val_fraction needs one column of labels; set data.val_table")
-    if not train.classes:  # Unlabelled, so all of it is there to be predicted.
-        return train, for_val()
-    held = _held_out(train.targets, fraction)
-    trained = ~held & (train.targets != UNLABELLED)
-    if trained.all():
-        return train, None
-    rows: Any = np.arange(len(train))
-    return Subset(train, rows[trained]), Subset(for_val(), rows[held]) if held.any() else None
+def _files_to_evaluate(train_files: Files | None, val_files: Files | None, purpose: Purpose) -> Files | None:
+    """Prediction takes the one set of files that is given."""
+    return train_files if val_files is None and purpose.mode == "predict" else val_files
 
 
-def _folders(
-    root: str, fraction: float, train_crop: Crop, val_crop: Crop, cache: int | str | None, **storage: Any
-) -> tuple[Any, Any]:
-    store = Store(**{key: storage[key] for key in _STORE_OPTIONS if key in storage})
-    root = files.absolute(root)
-    inside = subfolders(store, root)
-    val_root = next((files.join(root, name) for name in ("val", "valid", "validation") if name in inside), None)
-    train_root = files.join(root, "train") if "train" in inside else root
-    if "train" in inside and not subfolders(store, train_root):  # The class of that name, as in CIFAR-100.
-        train_root = root
-        val_root = None
-    train = ImageFolder(train_root, train_crop, cache, **storage)
-    if val_root is not None and train_root != root:
-        return train, ImageFolder(val_root, val_crop, classes=train.classes, **storage)
-    return _divided(train, lambda: ImageFolder(train_root, val_crop, **storage), fraction)
+def _needs_train(train_files: Files | None, purpose: Purpose, has_val: bool) -> bool:
+    """Evaluation reads a training set only for its classes."""
+    if purpose.evaluates and has_val:
+        return purpose.classes is None and train_files is not None
+    return True
 
 
-def demo(image_size: int = 32, cache: int | str | None = None, **options: Any) -> Any:
-    crops = RandomResizedCrop(image_size, scale=(0.6, 1.0)), CenterCrop(image_size)
-    return _datamodule(lambda: _folders(str(shapes_folder()), 0, *crops, cache), options, cache)
+def demo(
+    image_size: ImageSize = 32, cache: int | str | None = None, *, purpose: Purpose = _FOR_FIT, **options: Any
+) -> Any:
+    options.setdefault("augment", {"min_scale": 0.6})
+    preprocessing = _preprocessing(image_size, options)
+
+    def splits() -> Splits:
+        root = shapes_folder() / "val" if purpose.mode == "predict" else shapes_folder()
+        return of_folder(str(root), 0, preprocessing, purpose, cache)
+
+    return _datamodule(splits, purpose, options, cache, preprocessing.normalize())
 
 
 def image_folder(
     root: str | None = None,
     val_fraction: float = 0.1,
-    image_size: int = 224,
+    image_size: ImageSize = 224,
     cache: int | str | None = None,
+    *,
+    purpose: Purpose = _FOR_FIT,
     **options: Any,
 ) -> Any:
-    crops = (RandomResizedCrop(image_size), CenterCrop(image_size))
+    preprocessing = _preprocessing(image_size, options)
     storage = _storage(options)
-    return _datamodule(
-        lambda: _folders(str(_required("root", root, "FOLDER")), val_fraction, *crops, cache, **storage), options, cache
-    )
+
+    def splits() -> Splits:
+        return of_folder(str(_required("root", root, "FOLDER")), val_fraction, preprocessing, purpose, cache, **storage)
+
+    return _datamodule(splits, purpose, options, cache, preprocessing.normalize())
 
 
 def index_file(
@@ -169,35 +147,43 @@ def index_file(
     prompt_prefix: str = "",
     encoding: str | None = None,
     header: bool | None = None,
-    image_size: int = 224,
+    image_size: ImageSize = 224,
     cache: int | str | None = None,
+    *,
+    purpose: Purpose = _FOR_FIT,
     **options: Any,
 ) -> Any:
+    preprocessing = _preprocessing(image_size, options)
+    if preprocessing.preprocess.crop_pct is None:  # As `IndexFile(image_size=...)` crops.
+        preprocessing.preprocess = replace(preprocessing.preprocess, crop_pct=1.0)
     storage = _storage(options)
 
-    def index(file: str, **crop: Any) -> IndexFile:
+    def index(file: Any, crop: Crop, cache: int | str | None = None) -> IndexFile:
         return IndexFile(
             file,
             fields,
             delimiter,
             path_prefix,
+            transform=crop,
+            cache=cache,
             prompt_prefix=prompt_prefix,
             encoding=encoding,
             header=header,
-            **crop,
             **storage,
         )
 
-    def splits() -> tuple[Any, Any]:
-        training = {"transform": RandomResizedCrop(image_size), "cache": cache}
-        val = None if val_path is None else index(val_path, image_size=image_size)
+    def splits() -> Splits:
+        evaluated = _files_to_evaluate(path, val_path, purpose)
+        val = None if evaluated is None else index(evaluated, preprocessing.eval_crop())
         if sources:
             if path is not None:
                 raise ValueError("set data.path or data.sources, not both")
-            return {name: index(file, **training) for name, file in sources.items()}, val
-        return index(_required("path", path, "FILE"), **training), val
+            return {name: index(file, preprocessing.train_crop(), cache) for name, file in sources.items()}, val
+        if not _needs_train(path, purpose, val is not None):
+            return None, val
+        return index(_required("path", path, "FILE"), preprocessing.train_crop(), cache), val
 
-    datamodule = _datamodule(splits, options, cache)
+    datamodule = _datamodule(splits, purpose, options, cache, preprocessing.normalize())
     if sources and not isinstance(datamodule.sampler, Mixture):
         raise ValueError("data.sources needs sampler=mixture, with a weight for each source")
     return datamodule
@@ -206,9 +192,9 @@ def index_file(
 def tfrecord(
     train_files: Files | None = None,
     val_files: Files | None = None,
-    image_size: int = 224,
+    image_size: ImageSize = 224,
     image_key: str = "image/encoded",
-    label_key: str = "image/class/label",
+    label_key: str | None = "image/class/label",
     label_offset: int = 0,
     cache: int | str | None = None,
     **options: Any,
@@ -222,18 +208,32 @@ def _shards(
     /,
     train_files: Files | None = None,
     val_files: Files | None = None,
-    image_size: int = 224,
+    image_size: ImageSize = 224,
     cache: int | str | None = None,
+    *,
+    purpose: Purpose = _FOR_FIT,
+    takes_classes: bool = False,
     **options: Any,
 ) -> Any:
-    images = partial(kind, **_storage(options))
+    preprocessing = _preprocessing(image_size, options)
+    storage = _storage(options)
 
-    def splits() -> tuple[Any, Any]:
-        train = images(_required("train_files", train_files, "GLOB"), RandomResizedCrop(image_size), cache=cache)
-        same = {"classes": train.classes} if getattr(train, "classes", None) else {}
-        return train, None if val_files is None else images(val_files, CenterCrop(image_size), **same)
+    def images(shards: Files, crop: Crop, classes: Sequence[Any] | None, **more: Any) -> Any:
+        if takes_classes and classes:
+            more["classes"] = classes
+        return kind(shards, crop, **storage, **more)
 
-    return _datamodule(splits, options, cache)
+    def splits() -> Splits:
+        evaluated = _files_to_evaluate(train_files, val_files, purpose)
+        classes = purpose.classes
+        train = None
+        if _needs_train(train_files, purpose, evaluated is not None):
+            shards = _required("train_files", train_files, "GLOB")
+            train = images(shards, preprocessing.train_crop(), classes, cache=cache)
+            classes = getattr(train, "classes", None)
+        return train, None if evaluated is None else images(evaluated, preprocessing.eval_crop(), classes)
+
+    return _datamodule(splits, purpose, options, cache, preprocessing.normalize())
 
 
 def tar(*, image: str | None = None, label: str | None = "cls", **options: Any) -> Any:
@@ -241,7 +241,7 @@ def tar(*, image: str | None = None, label: str | None = "cls", **options: Any) 
 
 
 def parquet(*, image: str = "image", label: str | None = "label", **options: Any) -> Any:
-    return _shards(partial(ParquetImages, image=image, label=label), **options)
+    return _shards(partial(ParquetImages, image=image, label=label), takes_classes=True, **options)
 
 
 def table(
@@ -254,20 +254,26 @@ def table(
     root: str = "",
     suffix: str = "",
     encoding: str | None = None,
-    image_size: int = 224,
+    image_size: ImageSize = 224,
     cache: int | str | None = None,
+    purpose: Purpose = _FOR_FIT,
     **options: Any,
 ) -> Any:
+    preprocessing = _preprocessing(image_size, options)
     images: Any = partial(
         ImageTable, path=path, label=label, root=root, suffix=suffix, encoding=encoding, **_storage(options)
     )
 
-    def splits() -> tuple[Any, Any]:
-        train = images(_required("table", table, "FILE"), RandomResizedCrop(image_size), cache=cache)
-        val = partial(images, val_table or table, CenterCrop(image_size), classes=train.classes)
-        return (train, val()) if val_table else _divided(train, val, val_fraction)
+    def splits() -> Splits:
+        evaluated = _files_to_evaluate(table, val_table, purpose)
+        if not _needs_train(table, purpose, evaluated is not None):
+            return None, images(evaluated, preprocessing.eval_crop(), classes=purpose.classes)
+        file = _required("table", table, "FILE")
+        train = images(file, preprocessing.train_crop(), cache=cache, classes=purpose.classes)
+        val = partial(images, evaluated or table, preprocessing.eval_crop(), classes=train.classes)
+        return (train, val()) if evaluated else divided(train, val, val_fraction, purpose)
 
-    return _datamodule(splits, options, cache)
+    return _datamodule(splits, purpose, options, cache, preprocessing.normalize())
 
 
 def token_files(
@@ -277,50 +283,64 @@ def token_files(
     length: int = 1024,
     dtype: str = "uint16",
     cache: int | str | None = None,
+    purpose: Purpose = _FOR_FIT,
     **options: Any,
 ) -> Any:
-    def splits() -> tuple[Any, Any]:
-        train = TokenFiles(_required("train_files", train_files, "GLOB"), length, dtype=dtype)
-        return train, None if val_files is None else TokenFiles(val_files, length, dtype=dtype)
+    def splits() -> Splits:
+        evaluated = _files_to_evaluate(train_files, val_files, purpose)
+        val = None if evaluated is None else TokenFiles(evaluated, length, dtype=dtype)
+        if not _needs_train(train_files, purpose, val is not None):
+            return None, val
+        return TokenFiles(_required("train_files", train_files, "GLOB"), length, dtype=dtype), val
 
-    return _datamodule(splits, options, cache, normalize=False)
+    return _datamodule(splits, purpose, options, cache)
 
 
 def dali_tfrecord(
     train_files: Files | None = None,
     val_files: Files | None = None,
-    image_size: int = 224,
+    image_size: ImageSize = 224,
     image_key: str = "image/encoded",
-    label_key: str = "image/class/label",
+    label_key: str | None = "image/class/label",
     label_offset: int = 0,
     num_threads: int | None = None,
     shuffle: bool = True,
     shuffle_buffer: int | None = None,
     last_batch: str = "partial",
     graph: Any = None,
+    *,
+    purpose: Purpose = _FOR_FIT,
     **options: Any,
 ) -> Any:
+    preprocessing = _preprocessing(image_size, options)
+    if preprocessing.augment.needs_torchvision:
+        raise ValueError("DALI runs no data.augment.policy, color_jitter or erasing; use data=tfrecord or data.graph")
     sampler = _sampler(options.pop("sampler", None))
     graph = _build(graph)
     batch_size = options.get("batch_size", 32)
 
     def loader(paths: Files, crop: Crop, **more: Any) -> DaliTFRecords:
-        work: dict[str, Any] = {"graph": graph} if graph else {"transform": crop, "normalize": Normalize()}
+        standard = {"transform": crop, "normalize": preprocessing.normalize()}
+        work: dict[str, Any] = {"graph": graph} if graph else standard
         keys: dict[str, Any] = {"image_key": image_key, "label_key": label_key, "label_offset": label_offset}
         return DaliTFRecords(paths, num_threads=num_threads, **work, **keys, **more)
 
-    def splits() -> tuple[Any, Any]:
+    def splits() -> Splits:
+        evaluated = _files_to_evaluate(train_files, val_files, purpose)
+        val = None
+        if evaluated is not None:
+            val = loader(evaluated, preprocessing.eval_crop(), batch_size=options.get("eval_batch_size") or batch_size)
+        if not _needs_train(train_files, purpose, val is not None):
+            return None, val
         usual = sampler is None or isinstance(sampler, Shuffle)
         train = loader(
             _required("train_files", train_files, "GLOB"),
-            RandomResizedCrop(image_size),
+            preprocessing.train_crop(),
             batch_size=batch_size,
             last_batch="drop" if options.get("drop_last") else last_batch,
             max_bad_samples=options.get("max_bad_samples", 0),
             **({"shuffle": shuffle, "shuffle_buffer": shuffle_buffer} if usual else {"sampler": sampler}),
         )
-        if val_files is None:
-            return train, None
-        return train, loader(val_files, CenterCrop(image_size), batch_size=options.get("eval_batch_size") or batch_size)
+        return train, val
 
-    return _datamodule(splits, options, options.get("cache"), normalize=False)
+    return _datamodule(splits, purpose, options, options.get("cache"))

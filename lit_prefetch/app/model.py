@@ -1,115 +1,19 @@
 """The demo model: a small convnet that classifies any images."""
 
-import zlib
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
-import torch
-from lightning.pytorch import LightningModule
 from torch import nn
-from torch.nn import functional
-from torchmetrics.classification import MulticlassAccuracy
+
+from lit_prefetch.app.classifier import Classifier
 
 
-class ConvNet(LightningModule):
-    """Takes ``(images, labels)``, or a dict with ``image`` and ``label``.
-
-    For a dict with a ``prompt`` and no label, a hash of the prompt is the class. A label may be one of the
-    names in ``classes``.
-    """
-
+class ConvNet(Classifier):
     def __init__(
         self, num_classes: int = 1000, width: int = 16, lr: float = 0.01, *, classes: Sequence[str] = ()
     ) -> None:
-        super().__init__()
-        self.classes = list(classes)
-        self._numbers = {name: number for number, name in enumerate(classes)}
-        # The probability of each class that `predict_step` has given, by batch.
-        self.scores: list[torch.Tensor] = []
-        self.save_hyperparameters()
-        self.num_classes = num_classes
-        self.lr = lr
         layers: list[nn.Module] = []
         for before, after in ((3, width), (width, 2 * width), (2 * width, 4 * width)):
             layers += [nn.Conv2d(before, after, 3, 2, 1, bias=False), nn.BatchNorm2d(after), nn.ReLU()]
-        self.net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, num_classes))
-        count = max(2, num_classes)
-        self.top1 = MulticlassAccuracy(count, average="micro", validate_args=False)
-        self.top5 = MulticlassAccuracy(count, top_k=min(5, num_classes), average="micro", validate_args=False)
-
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
-        images = images if images.is_floating_point() else images.to(self.dtype) / 255
-        logits: torch.Tensor = self.net(images.expand(-1, 3, -1, -1))
-        return logits
-
-    def _unpack(self, batch: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        if torch.is_tensor(batch):
-            raise ValueError("the demo model needs images with labels; for other data set model._target_=YOUR_MODULE")
-        if not isinstance(batch, Mapping):
-            images, labels = batch
-        elif "label" not in batch:
-            images = batch["image"]
-            labels = [zlib.crc32(text.encode()) % self.num_classes for text in batch["prompt"]]
-        else:
-            images = batch["image"]
-            labels = batch["label"]
-        labels = torch.as_tensor(
-            labels if torch.is_tensor(labels) else list(map(self._number, labels)), device=images.device
-        )
-        # On a GPU this waits for the batch. Without it, a wrong label there is an assertion that names nothing.
-        least, most = torch.stack(labels.aminmax()).tolist()
-        if least == most == -1:
-            raise ValueError("the data has no labels (each is -1); give class folders or a label, or use mode=predict")
-        if least == -1:
-            raise ValueError("some samples are unlabelled (-1), and this model needs a label for each; remove them")
-        if least < 0 or most >= self.num_classes:
-            raise ValueError(
-                f"label {least if least < 0 else most} is outside the range of model.num_classes={self.num_classes}; "
-                "raise that, or shift the labels (data.label_offset for TFRecords)"
-            )
-        return images, labels
-
-    def _number(self, label: str | int) -> int:
-        try:
-            return self._numbers[label] if isinstance(label, str) and label in self._numbers else int(label)
-        except ValueError:
-            raise ValueError(f"the label {label!r} is not among the training data's classes") from None
-
-    def training_step(self, batch: Any) -> torch.Tensor:
-        images, labels = self._unpack(batch)
-        loss = functional.cross_entropy(self(images), labels)
-        self.log("train_loss", loss, prog_bar=True, batch_size=len(labels))
-        return loss
-
-    def _evaluate(self, batch: Any, stage: str) -> None:
-        images, labels = self._unpack(batch)
-        logits = self(images)
-        self.log(f"{stage}_loss", functional.cross_entropy(logits, labels), sync_dist=True, batch_size=len(labels))
-        for name, metric in (("top1", self.top1), ("top5", self.top5)):
-            metric.update(logits, labels)
-            self.log(f"{stage}_{name}", metric, prog_bar=True, batch_size=len(labels))
-
-    def validation_step(self, batch: Any) -> None:
-        self._evaluate(batch, "val")
-
-    def test_step(self, batch: Any) -> None:
-        self._evaluate(batch, "test")
-
-    def predict_step(self, batch: Any) -> torch.Tensor:
-        if isinstance(batch, Mapping):
-            images = batch["image"]
-        elif torch.is_tensor(batch):
-            images = batch
-        else:
-            images = batch[0]
-        logits = self.forward(images)
-        self.scores.append(logits.float().softmax(1).amax(1).cpu())
-        return logits.argmax(1)
-
-    def configure_optimizers(self) -> Any:
-        optimizer = torch.optim.AdamW(self.parameters(), self.lr)
-        steps = self.trainer.estimated_stepping_batches
-        if not 0 < steps < float("inf"):
-            return optimizer
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: max(0.0, 1 - step / steps))
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+        net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4 * width, num_classes))
+        super().__init__(net, num_classes, lr, classes)
+        self.save_hyperparameters()

@@ -4,6 +4,7 @@ import difflib
 import re
 import textwrap
 from collections.abc import Sequence
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
@@ -12,10 +13,10 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 MODES = {
-    "fit": "train, or resume from ckpt_path=FILE",
-    "validate": "score ckpt_path=FILE on the validation data",
+    "fit": "train, or resume from ckpt_path=last or a file",
+    "validate": "score a checkpoint, with each class's accuracy and a confusion matrix",
     "test": "the same, on the test data",
-    "predict": "write each sample's path, class and score",
+    "predict": "write each image's path, class and score to predictions.csv",
     "profile": "measure the loader alone, and name the best workers",
     "check": "load every sample once, and list the bad ones",
     "preview": "save a picture of a batch as the model gets it",
@@ -24,18 +25,25 @@ MODES = {
 _GROUPS = ("data", "sampler", "model", "trainer")
 _EXAMPLES = """\
   lit-prefetch
-  lit-prefetch data=image_folder data.root=photos trainer.max_epochs=5
+  lit-prefetch data=image_folder data.root=photos model=timm model.name=resnet18.a1_in1k trainer.max_epochs=5
   lit-prefetch data=table data.table=labels.csv data.path=file data.label=breed
   lit-prefetch data=tar 'data.train_files=s3://bucket/train-{000..127}.tar' trainer=ddp
-  lit-prefetch predict data=image_folder data.root=new_photos ckpt_path=FILE"""
+  lit-prefetch predict data=image_folder data.root=new_photos ckpt_path=last"""
+
+
+@cache
+def packaged(name: str) -> dict[str, Any]:
+    """Return one of the package's config files, as it is written. Do not change the result."""
+    config: Any = OmegaConf.create(files("lit_prefetch.conf").joinpath(f"{name}.yaml").read_text())
+    values: Any = OmegaConf.to_container(config)
+    return {key: value for key, value in values.items() if key != "defaults"}
 
 
 def _keys(name: str) -> list[str]:
-    config: Any = OmegaConf.create(files("lit_prefetch.conf").joinpath(f"{name}.yaml").read_text())
-    return [key for key in config if key != "defaults" and not key.startswith("_")]
+    return [key for key in packaged(name) if not key.startswith("_")]
 
 
-def _options(group: str) -> list[str]:
+def options_of(group: str) -> list[str]:
     return sorted(file.name.removesuffix(".yaml") for file in files("lit_prefetch.conf").joinpath(group).iterdir())
 
 
@@ -45,14 +53,21 @@ def help_text() -> str:
 
     lines = [
         "lit-prefetch trains a model on your images with fast loading, or measures and checks the loading alone.",
-        "\nUsage: lit-prefetch [MODE] [data=OPTION] [KEY=VALUE ...]\n\nModes:",
+        "\nUsage: lit-prefetch [MODE] [data=OPTION] [model=OPTION] [KEY=VALUE ...]\n\nModes:",
         *(row(name, [text]) for name, text in MODES.items()),
         "\nData options, with their keys (data.KEY=VALUE):",
-        *(row(name, _keys(f"data/{name}")) for name in _options("data")),
+        *(row(name, _keys(f"data/{name}")) for name in options_of("data")),
+        *(row(f"{name}.", list(packaged("data/image_folder")[name])) for name in ("preprocess", "augment")),
         row("all", _keys("loader/default")),
+        "\nModel options, with their keys (model.KEY=VALUE):",
+        *(row(name, _keys(f"model/{name}")) for name in options_of("model")),
         f"\nExamples:\n{_EXAMPLES}\n\nThe rest is Hydra's help, with the config that this command line gives.\n",
     ]
     return "\n".join(lines)
+
+
+def key_of(override: str) -> str:
+    return override.lstrip("+~").partition("=")[0]
 
 
 def tidied(override: str) -> str:
@@ -70,8 +85,10 @@ def tidied(override: str) -> str:
 def _advice(key: str) -> str:
     homes = {name: "" for name in _keys("config") if name != "hydra"}
     homes |= {f"data.{name}": "" for name in _keys("loader/default")}
+    for group in ("preprocess", "augment"):
+        homes |= {f"data.{group}.{name}": " data=image_folder" for name in packaged("data/image_folder")[group]}
     for group in _GROUPS:
-        for option in _options(group):
+        for option in options_of(group):
             for name in _keys(f"{group}/{option}"):
                 homes[f"{group}.{name}"] = homes.get(f"{group}.{name}", "") + f" {group}={option}"
     if key in homes:
@@ -100,7 +117,7 @@ def refuse_unread(config: DictConfig, overrides: Sequence[str]) -> None:
     """Raise for a key that was added at the top level, unless an interpolation reads it."""
     known = (*_keys("config"), *_GROUPS)
     text = OmegaConf.to_yaml(config) + " ".join(overrides)
-    for key in (override.lstrip("+").partition("=")[0] for override in overrides):
+    for key in map(key_of, overrides):
         top = key.partition(".")[0]
         if top in config and top not in known and not re.search(rf"\$\{{[^}}]*\b{re.escape(top)}\b", text):
             raise ValueError(_advice(key))

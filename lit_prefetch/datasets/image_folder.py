@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -39,28 +39,45 @@ def _visible(name: str) -> bool:
     return not name.startswith(".") and name not in _TOOL_FOLDERS
 
 
+def images_among(names: Iterable[str]) -> list[str]:
+    return [name for name in names if name.lower().endswith(EXTENSIONS)]
+
+
 def _list(store: Store, folder: str) -> tuple[list[str], list[str]]:
-    """The visible subfolders and images of a folder, each sorted."""
+    """The visible subfolders and files of a folder, each sorted."""
     found = [entry for entry in store.list(folder) if _visible(entry.name)]
-    images = [entry.name for entry in found if not entry.is_folder and entry.name.lower().endswith(EXTENSIONS)]
-    return [entry.name for entry in found if entry.is_folder], images
+    folders = [entry.name for entry in found if entry.is_folder]
+    names = [entry.name for entry in found if not entry.is_folder]
+    return folders, names
 
 
-def subfolders(store: Store, root: str) -> list[str]:
+def _list_root(store: Store, root: str) -> tuple[list[str], list[str]]:
     try:
-        return _list(store, root)[0]
+        return _list(store, root)
     except (FileNotFoundError, NotADirectoryError):
         raise FileNotFoundError(f"there is no folder {root}; give one with a subfolder for each class") from None
 
 
-def _images_in(store: Store, root: str, folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
+def subfolders(store: Store, root: str) -> list[str]:
+    folders, _ = _list_root(store, root)
+    return folders
+
+
+def _files_in(store: Store, root: str, folder: str, above: tuple[str, ...] = ()) -> Iterator[str]:
     path = files.join(root, folder)
     real = path if files.is_url(path) else os.path.realpath(path)
     if real not in above:  # Otherwise it is a link to a folder that holds it.
         folders, names = _list(store, path)
         yield from (f"{folder}/{name}" for name in names)
         for name in folders:
-            yield from _images_in(store, root, f"{folder}/{name}", (*above, real))
+            yield from _files_in(store, root, f"{folder}/{name}", (*above, real))
+
+
+def files_under(store: Store, root: str) -> list[str]:
+    """Return the path from ``root`` of each visible file at any depth, those beside its subfolders first."""
+    folders, files_in_root = _list_root(store, root)
+    found = in_parallel(lambda folder: list(_files_in(store, root, folder)), folders, "Listing")
+    return [*files_in_root, *(name for group in found for name in group)]
 
 
 class ImageFolder(ImageRecords):
@@ -99,13 +116,13 @@ class ImageFolder(ImageRecords):
     ) -> None:
         store = Store(storage_options, retries, read_timeout, disk_cache)
         root = files.without_final_slash(store.path(root))
-        folders = subfolders(store, root)
+        folders, files_in_root = _list_root(store, root)
         self.classes = folders if classes is None else list(classes)
         self.class_to_idx = {name: label for label, name in enumerate(self.classes)}
         if unknown := [name for name in folders if name not in self.class_to_idx]:
             raise DataError(f"{root} has the folders {unknown}, which are not among the classes")
-        found = in_parallel(lambda folder: list(_images_in(store, root, folder)), folders, "Listing")
-        names = [name for group in found for name in group] if folders else _list(store, root)[1]
+        found = in_parallel(lambda folder: images_among(_files_in(store, root, folder)), folders, "Listing")
+        names = [name for group in found for name in group] if folders else images_among(files_in_root)
         if not names:
             raise DataError(f"{root} holds no images in class folders, such as {root}/cat/1.jpg")
         labels = (

@@ -32,7 +32,7 @@ from lit_prefetch.images.view import MAX_PIXELS
 
 
 class ImageRecords(BuiltIn):
-    """``(image, label)`` for each record. An ``ImageTransform`` takes the tuned path; others get a Pillow image.
+    """``(image, label)`` for each record. An ``ImageTransform`` crops before decoding; others get a Pillow image.
 
     Args:
         records: A ``Records``, or any sequence of ``(bytes or path, label)``.

@@ -1,7 +1,6 @@
 import csv
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -12,42 +11,17 @@ from hydra.utils import instantiate
 from PIL import Image
 
 from lit_prefetch import __version__
-from lit_prefetch.app.cli import main
+from tests.app.jobs import FOLDER, TINY, checkpoint_in
 from tests.datasets.formats import frame, write_parquet, write_tars
-from tests.helpers import ROOT, write_folder, write_image_records
+from tests.helpers import ROOT, write_folder
 
 pytestmark = pytest.mark.slow
 
-TINY = ["data.image_size=16", "data.batch_size=4", "trainer.max_epochs=1", "trainer.enable_progress_bar=false"]
-FOLDER = ["data=image_folder", "data.root=photos", *TINY]
 RECORDS = ["data.train_files=records", "data.val_files=records", *TINY]
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys, folder):
-    """Runs the command in this process, and gives its output and its exit status or message."""
-    write_image_records("records", range(9))
-    Path("index.txt").write_text("".join(f"photos/cat/{n}.jpg,cat {n}\n" for n in range(6)))
-
-    def command(*arguments):
-        monkeypatch.setattr(
-            sys, "argv", ["lit-prefetch", "hydra/job_logging=none", "hydra/hydra_logging=none", *arguments]
-        )
-        try:
-            status = main()
-        except SystemExit as exit:
-            status = exit.code
-        return "".join(capsys.readouterr()), status
-
-    return command
 
 
 def options_of(group):
     return sorted(path.stem for path in (ROOT / "conf" / group).glob("*.yaml"))
-
-
-def checkpoint_in(output):
-    return re.search(r"Checkpoint: (.*)", output)[1]
 
 
 @pytest.mark.parametrize("data", [name for name in options_of("data") if name != "token_files"])
@@ -120,6 +94,8 @@ def test_every_trainer_and_model_option_builds(group):
     with initialize_config_module("lit_prefetch.conf", version_base="1.3"):
         for option in options_of(group):
             config = compose("config", [f"{group}={option}", "trainer.default_root_dir=.", "model.num_classes=3"])
+            if option == "timm":
+                config.model.pretrained = False
             assert type(instantiate(config[group])).__name__ == config[group]._target_.rpartition(".")[2]
 
 
@@ -162,7 +138,7 @@ def test_modes_from_a_checkpoint(cli):
         output, status = cli(*FOLDER, f"mode={mode}", "ckpt_path=model.ckpt")
         assert status is None and expected in output
     saved = torch.load("predictions.pt")
-    assert saved["indices"] == [[0, 1]] and saved["predictions"][0].shape == (2,)
+    assert saved["indices"] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]] and saved["predictions"][0].shape == (4,)
     assert "epoch=1-step=6" in cli(*FOLDER, "ckpt_path=model.ckpt", "trainer.max_epochs=2")[0]
 
 
@@ -227,6 +203,17 @@ def test_profile_check_and_preview(cli):
         (["model._target_=no.Such"], "no.Such"),
         (["mode=train"], "fit, validate"),
         (["mode=test"], "ckpt_path"),
+        (["flip=0"], "did you mean data.augment.flip"),
+        (["data.augment.flip=2"], "data.augment.flip must be a number from 0 to 1"),
+        (["data.augment.policy=best"], "rand, trivial, auto"),
+        (["+data.augment.blur=1"], "data.augment has the keys flip"),
+        (["data.preprocess.crop_pct=2"], "data.preprocess.crop_pct must be"),
+        (["data.augment.flip=0", "data.train._target_=tests.helpers.Numbers"], "give your own dataset a transform"),
+        (["data=dali_tfrecord", "data.augment.policy=rand"], "DALI runs no"),
+        (["model.name=resnet18"], "needs model=timm"),
+        (["model=timm", "model.name=resnett18"], "did you mean resnet18"),
+        (["model=timm", "model.name=local-dir:gone"], "cannot load model.name=local-dir:gone"),
+        (["model=timm", "model.pretrained=false", "model.mixup=-1"], "model.mixup must be"),
         (["ckpt_path=gone.ckpt"], "gone.ckpt"),
         (["ckpt_path=index.txt"], "index.txt"),
         (["sampler=mixture"], "weights"),
