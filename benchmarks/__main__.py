@@ -43,22 +43,6 @@ def spread(values, digits=0):
     return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
 
 
-def chart(rows, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 0.3 * len(rows) + 1), layout="constrained")
-    axes, places = figure.subplots(), range(len(rows))
-    medians = [statistics.median(ratios) for _, ratios in rows]
-    axes.barh(places, [m - 1 for m in medians], left=1, color=["#2a7ab9" if m >= 1 else "#c8553d" for m in medians])
-    axes.hlines(places, [min(r) for _, r in rows], [max(r) for _, r in rows], color="black", linewidth=1)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_yticks(places, [row.title for row, _ in rows], fontsize=9)
-    axes.invert_yaxis()
-    axes.set_xlabel("Our speed over theirs: median and range")
-    figure.savefig(path, dpi=110)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     shared = os.environ.get("LIT_PREFETCH_TEST_DATA", "../shared/data")
@@ -67,8 +51,10 @@ def main():
     parser.add_argument("--only", default="", help="keep the comparisons whose title has this text")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=3, help="the least time for which a loader is measured")
-    parser.add_argument("--chart", help="where to write a PNG of the ratios")
+    parser.add_argument("--chart", help="where to write the README's chart; it needs the suites fuse and cache")
     options = parser.parse_args()
+    if options.chart and (options.only or not {"fuse", "cache"} <= set(options.suites)):
+        parser.error("--chart needs the whole suites fuse and cache")
     comparisons = [row for suite in options.suites for row in SUITES[suite] if options.only in row.title]
     results = {name: [] for row in comparisons for name in (row.ours, row.peer)}
     with tempfile.TemporaryDirectory() as work:
@@ -108,7 +94,9 @@ def main():
     if errors:
         print(f"\nMean absolute error against Pillow, of 255: {errors['photos']:.3f}; at 12 MP {errors['large']:.3f}")
     if options.chart:
-        chart(rows, options.chart)
+        from benchmarks.chart import draw
+
+        draw({(row.ours, row.peer): ratios for row, ratios in rows}, options.chart)
 
 
 if __name__ == "__main__":

@@ -54,13 +54,25 @@ class Comparison(NamedTuple):
     rate: str = "rate"
 
 
-CACHED_SCRIPTS = (
-    ("own dataset; crop and flip", "own_dataset", 3),
-    ("own dataset; resize and centre crop", "own_validation", 4),
-    ("torchvision's reference recipe", "reference_recipe", 2.3),
-    ("timm with RandAugment", "timm", 2.5),
-    ("lightly's SimCLR", "simclr", 2),
-    ("OpenCV with albumentations", "albumentations", 2),
+class Script(NamedTuple):
+    title: str
+    # Its key in `fused.SCRIPTS`.
+    name: str
+    target: float | None = None
+    cached_target: float | None = None
+
+
+SCRIPTS = (
+    Script("Own Pillow dataset; crop and flip", "own_dataset", 1.6, 3),
+    Script("The same; Resize and CenterCrop", "own_validation", 1.8, 4),
+    Script("torchvision's ImageFolder; crop and flip", "classic", 1.8),
+    Script("torchvision's reference recipe", "reference_recipe", 1.45, 2.3),
+    Script("timm's loader with RandAugment", "timm", 1.8, 2.5),
+    Script("lightly's SimCLR", "simclr", 1.6, 2),
+    Script("Hugging Face datasets; crop and flip", "hugging_face_images"),
+    Script("v2 transforms after ToImage", "tensor_steps"),
+    Script("OpenCV with albumentations", "albumentations", 0.97, 2),
+    Script("32 x 32 arrays", "small_arrays", 0.97),
 )
 
 SUITES = {
@@ -84,27 +96,17 @@ SUITES = {
         Comparison("DataLoader with 64 workers, 20 ms latency", "ours_latency", "stock_latency_64"),
     ],
     "fuse": [
-        Comparison(title, f"ours:{name}", f"stock:{name}", target)
-        for title, name, target in (
-            ("fit: own dataset that opens files with Pillow; crop and flip", "own_dataset", 1.6),
-            ("fit: the same with Resize(256) and CenterCrop(224)", "own_validation", 1.8),
-            ("fit: torchvision's reference recipe", "reference_recipe", 1.45),
-            ("fit: timm's create_loader, RandAugment and erasing", "timm", 1.8),
-            ("fit: lightly's SimCLRTransform", "simclr", 1.6),
-            ("fit: torchvision's ImageFolder; crop and flip", "classic", 1.8),
-            ("fit: our ImageFolder in its place", "our_dataset", 1.8),
-            ("fit: 32 x 32 arrays", "small_arrays", 0.97),
-            ("fit: OpenCV with albumentations", "albumentations", 0.97),
-        )
+        *(Comparison(f"fit: {title}", f"ours:{name}", f"stock:{name}", target) for title, name, target, _ in SCRIPTS),
+        Comparison("fit: our ImageFolder in place of torchvision's", "ours:our_dataset", "stock:classic", 1.8),
     ],
     "cache": [
         *(
             Comparison(f"cache=, later epochs: {title}", f"cached:{name}", f"stock:{name}", target, "later_epochs")
-            for title, name, target in CACHED_SCRIPTS
+            for title, name, _, target in SCRIPTS
         ),
         *(
             Comparison(f"first epoch, against no cache: {title}", f"cached:{name}", f"ours:{name}", 0.9, "first_epoch")
-            for title, name, _ in CACHED_SCRIPTS
+            for title, name, _, _ in SCRIPTS
         ),
     ],
     "storage": [

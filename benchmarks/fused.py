@@ -10,6 +10,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import transforms as t
 from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
 from benchmarks.fit import Steps, timed_fit
 from lit_prefetch import PrefetchCallback, datasets
@@ -90,6 +91,20 @@ def _albumentations(root):
     return _loader(OpenCvPhotos(root, a.Compose(steps, seed=0)))
 
 
+def _tensor_steps(root):
+    steps = [v2.ToImage(), v2.RandomResizedCrop(224), v2.RandomHorizontalFlip(), v2.ToDtype(torch.float32, scale=True)]
+    return _loader(ImageFolder(root, v2.Compose([*steps, v2.Normalize(*STATISTICS)])))
+
+
+def _hugging_face(root):
+    from datasets import Dataset
+    from datasets import Image as ImageColumn
+
+    table = Dataset.from_dict({"image": sorted(map(str, root.glob("*/*")))}).cast_column("image", ImageColumn())
+    table.set_transform(lambda rows: {"image": [CLASSIC(image.convert("RGB")) for image in rows["image"]]})
+    return _loader(table)
+
+
 # Each makes its loader from the folder of photos.
 SCRIPTS = {
     "own_dataset": lambda root: _loader(Photos(root, CLASSIC)),
@@ -101,6 +116,8 @@ SCRIPTS = {
     "our_dataset": lambda root: _loader(datasets.ImageFolder(root, CLASSIC)),
     "small_arrays": lambda root: _loader(SmallArrays()),
     "albumentations": _albumentations,
+    "tensor_steps": _tensor_steps,
+    "hugging_face_images": _hugging_face,
 }
 # Our dataset is fused under any loader, so it is compared with torchvision's.
 STOCK_SCRIPTS = SCRIPTS | {"our_dataset": SCRIPTS["classic"]}
