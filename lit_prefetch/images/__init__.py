@@ -1,4 +1,4 @@
-"""Image transforms for the tuned path: a crop chosen before decoding, and normalising on the device."""
+"""The built-in image transforms: a crop chosen before decoding, and normalising on the device."""
 
 from lit_prefetch._core.sample import target_size
 from lit_prefetch.images.crops import CenterCrop, RandomResizedCrop, Resize

@@ -16,7 +16,7 @@ from lit_prefetch.images.view import View
 
 
 class ImageTransform(PictureTransform):
-    """The base of transforms for the tuned path. A subclass defines ``views``, and draws from ``sample_rng()``.
+    """The base of transforms that crop before decoding. A subclass defines ``views``, and draws from ``sample_rng()``.
 
     Set ``thread_safe = True`` on the class if several threads may call it at once.
     """

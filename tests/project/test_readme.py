@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -15,25 +16,34 @@ from tests.helpers import ROOT, run, write_folder
 pytestmark = pytest.mark.slow
 
 README = (ROOT / "README.md").read_text()
-COMMANDS = [
-    shlex.split(line, comments=True)
-    for block in re.findall(r"```bash\n(.*?)```", README, re.DOTALL)
-    for line in block.splitlines()
-]
 
 
-@pytest.fixture(autouse=True)
-def photos(tmp_path):
-    for split in ("train", "val"):
-        write_folder(tmp_path / "photos" / split)
+def commands_in(text):
+    blocks = re.findall(r"```bash\n(.*?)```", text, re.DOTALL)
+    return [shlex.split(line, comments=True) for block in blocks for line in block.splitlines()]
 
 
-@pytest.mark.parametrize("command", COMMANDS, ids=" ".join)
+COMMANDS = commands_in(README)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/hydra.md"])
+def test_the_job_on_the_command_line(cli, page):
+    pytest.importorskip("timm")
+    write_folder(Path("new_photos"), ["monday"])
+    text = (ROOT / page).read_text().partition("## Modes")[0]
+    modes = []
+    for command in commands_in(text):
+        if command[0] == "lit-prefetch":
+            modes.append("fit" if "=" in command[1] else command[1])
+            small = ["model.pretrained=false", "data.image_size=40", "trainer.max_epochs=1"]
+            assert cli(*command[1:], *(small if modes[-1] == "fit" else []))[1] is None, command
+    assert {"fit", "predict"} <= set(modes)
+    assert len(Path("predictions.csv").read_text().splitlines()) == 7
+
+
+@pytest.mark.parametrize("command", [command for command in COMMANDS if command[0] != "lit-prefetch"], ids=" ".join)
 def test_commands(command):
-    if command[0] == "lit-prefetch":
-        output = run("-m", "lit_prefetch", *command[1:]).stdout
-        assert ("Best: data.num_workers" if "mode=profile" in command else "val_top1") in output
-    elif command[0] == "pip":  # tests/app/test_installed.py installs for real.
+    if command[0] == "pip":  # tests/app/test_installed.py installs for real.
         assert "Would install lit-prefetch" in run("-m", *command, "--dry-run", "--no-deps", cwd=ROOT).stdout.replace(
             "_", "-"
         )
@@ -51,6 +61,8 @@ def test_the_default_run_learns_and_shows_progress():
 
 
 def test_code_blocks():
+    for split in ("train", "val"):
+        write_folder(Path("photos", split))
     given = """
 from lightning import Trainer
 from torch.utils.data import DataLoader, TensorDataset

@@ -2,6 +2,8 @@
 
 import re
 import runpy
+import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +19,8 @@ pytestmark = pytest.mark.slow
 
 SCRIPTS = dict(re.findall(r"^## (.*?)\n.*?```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text(), re.S | re.M))
 FABRIC = SCRIPTS.pop("Fabric")
+RESUME = SCRIPTS.pop("Resume after a stop")
+PREDICT = SCRIPTS.pop("Label new photos")
 MODEL = SCRIPTS.pop("The model").replace("pretrained=True", "pretrained=False")
 
 
@@ -90,3 +94,35 @@ def test_fabric_goes_on_to_the_same_weights(monkeypatch, tmp_path):
     resumed = train_until(4, seed=1)
     Path("last.ckpt").unlink()
     torch.testing.assert_close(resumed, train_until(4, seed=0), rtol=0, atol=0)
+
+
+def test_a_stopped_script_goes_on_to_the_same_weights_and_labels_new_photos(monkeypatch, tmp_path, capsys):
+    pytest.importorskip("timm")
+    write_folder(Path("photos/train"), each=3)
+    write_folder(Path("new_photos"), ["monday", "tuesday"], 2)
+    Path("classifier.py").write_text(MODEL)
+    monkeypatch.syspath_prepend(tmp_path)
+    from classifier import Classifier
+
+    def follow(script, seed):
+        small = script.replace("max_epochs=10", "max_epochs=2").replace("train, 64,", "train, 2,").replace("224", "32")
+        Path("recipe.py").write_text(small)
+        torch.manual_seed(seed)
+        return runpy.run_path(str(tmp_path / "recipe.py"), run_name="__main__")
+
+    def stop_in_step_two(self, batch, batch_idx):
+        if batch_idx == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):
+        patch.setattr(Classifier, "on_train_batch_start", stop_in_step_two)
+        follow(RESUME, seed=0)
+    resumed = follow(RESUME, seed=1)["trainer"].lightning_module.state_dict()
+
+    follow(PREDICT, seed=2)
+    assert len(re.findall(r"new_photos/\w+day/\d.jpg (cat|dog)\n", capsys.readouterr().out)) == 4
+
+    shutil.rmtree("checkpoints")
+    unbroken = follow(RESUME, seed=0)["trainer"].lightning_module.state_dict()
+    shutil.rmtree("checkpoints")
+    torch.testing.assert_close(resumed, unbroken, rtol=0, atol=0)
