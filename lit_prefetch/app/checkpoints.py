@@ -42,7 +42,7 @@ def local_copy(path: str) -> Iterator[str]:
         yield copy
 
 
-def settings_in(file: str, name: str) -> Settings:
+def settings_in(file: str, name: str, *, to_resume: bool) -> Settings:
     """Raise unless the whole checkpoint is tensors and plain values. ``name`` is for messages."""
     if not os.path.isfile(file):  # One of Lightning's names, or the folder of a sharded strategy.
         return Settings()
@@ -60,4 +60,6 @@ def settings_in(file: str, name: str) -> Settings:
         raise ValueError(f"{name} is not a checkpoint, or is damaged: {error}") from None
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise ValueError(f"{name} is not a Lightning checkpoint: it has no state_dict")
+    if to_resume and "lr_schedulers" not in checkpoint:  # Lightning needs this key under every strategy.
+        raise ValueError(f"{name} holds only weights (save_weights_only=True), so a fit cannot resume from it")
     return settings.read(checkpoint, name)

@@ -111,14 +111,14 @@ def _of_this_job(paths: list[str], given: Given) -> str:
     for path in paths:
         try:
             with checkpoints.local_copy(path) as file:
-                jobs[path] = checkpoints.settings_in(file, path).job
+                jobs[path] = checkpoints.settings_in(file, path, to_resume=True).job
         except ValueError as error:
             log.warning("ckpt_path=last skips a file: %s", error)
             continue
         if jobs[path] == own_job:
             return path
     if not jobs:
-        raise ValueError(f"ckpt_path=last can open none of the checkpoints, such as {paths[0]}")
+        raise ValueError(f"ckpt_path=last can resume none of the checkpoints, such as {paths[0]}")
     fitting = [path for path, job in jobs.items() if not _conflicts(given, job)]
     if not fitting:
         newest = next(iter(jobs))

@@ -111,7 +111,7 @@ def run(config: DictConfig) -> int:
         saved = None
         if path is not None:
             file = stack.enter_context(checkpoints.local_copy(path))
-            saved = checkpoints.settings_in(file, path)
+            saved = checkpoints.settings_in(file, path, to_resume=mode == "fit")
         builder = Builder(config, given, saved)
         if trainer is None or trainer.is_global_zero:
             builder.explain()

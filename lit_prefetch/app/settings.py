@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lightning.pytorch import Callback
+from lightning.pytorch import Callback, Trainer
 
 KEY = "lit_prefetch_settings"
 VERSION = 1
@@ -51,5 +51,12 @@ class SettingsSaver(Callback):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
-    def on_save_checkpoint(self, trainer: object, pl_module: object, checkpoint: dict[str, Any]) -> None:
-        checkpoint[KEY] = {"version": VERSION, **asdict(self._settings)}
+    def setup(self, trainer: Trainer, pl_module: object, stage: str) -> None:
+        """Lightning skips a callback's ``on_save_checkpoint`` where it saves only weights."""
+        save = trainer.strategy.save_checkpoint
+
+        def save_with_settings(checkpoint: dict[str, Any], *arguments: Any, **options: Any) -> None:
+            checkpoint[KEY] = {"version": VERSION, **asdict(self._settings)}
+            save(checkpoint, *arguments, **options)
+
+        trainer.strategy.save_checkpoint = save_with_settings  # type: ignore[method-assign]

@@ -90,6 +90,16 @@ def test_the_checkpoint_carries_the_settings_and_a_typed_key_overrides_them(cli)
     assert "\n" not in message
 
 
+def test_a_checkpoint_of_weights_alone_carries_the_settings_but_resumes_nothing(cli):
+    weights_alone = "{_target_:lightning.pytorch.callbacks.ModelCheckpoint,save_weights_only:true}"
+    fit, _ = cli(*FOLDER, "data.preprocess.mean=0.2", f"+trainer.callbacks=[{weights_alone}]")
+    assert score(cli("validate", *PHOTOS, *LAST)[0], "val_loss") == score(fit, "val_loss")
+    assert "holds only weights" in cli(*FOLDER, f"ckpt_path={checkpoint_in(fit)}")[1]
+    output, message = cli(*FOLDER, "ckpt_path=last")
+    assert "holds only weights" in output
+    assert "can resume none" in message
+
+
 def test_a_key_of_the_users_own_config_file_overrides_the_checkpoint_too(cli):
     fit, _ = cli(*FOLDER)
     Path("conf/data").mkdir(parents=True)
