@@ -61,6 +61,17 @@ class Script(NamedTuple):
     target: float | None = None
     cached_target: float | None = None
 
+    def callback_over_stock(self):
+        return Comparison(f"fit: {self.title}", f"ours:{self.name}", f"stock:{self.name}", self.target)
+
+    def later_epochs_over_stock(self):
+        title = f"cache=, later epochs: {self.title}"
+        return Comparison(title, f"cached:{self.name}", f"stock:{self.name}", self.cached_target, "later_epochs")
+
+    def first_epoch_over_callback(self):
+        title = f"first epoch, against no cache: {self.title}"
+        return Comparison(title, f"cached:{self.name}", f"ours:{self.name}", 0.9, "first_epoch")
+
 
 SCRIPTS = (
     Script("Own Pillow dataset; crop and flip", "own_dataset", 1.6, 3),
@@ -96,18 +107,12 @@ SUITES = {
         Comparison("DataLoader with 64 workers, 20 ms latency", "ours_latency", "stock_latency_64"),
     ],
     "fuse": [
-        *(Comparison(f"fit: {title}", f"ours:{name}", f"stock:{name}", target) for title, name, target, _ in SCRIPTS),
+        *(script.callback_over_stock() for script in SCRIPTS),
         Comparison("fit: our ImageFolder in place of torchvision's", "ours:our_dataset", "stock:classic", 1.8),
     ],
     "cache": [
-        *(
-            Comparison(f"cache=, later epochs: {title}", f"cached:{name}", f"stock:{name}", target, "later_epochs")
-            for title, name, _, target in SCRIPTS
-        ),
-        *(
-            Comparison(f"first epoch, against no cache: {title}", f"cached:{name}", f"ours:{name}", 0.9, "first_epoch")
-            for title, name, _, _ in SCRIPTS
-        ),
+        *(script.later_epochs_over_stock() for script in SCRIPTS),
+        *(script.first_epoch_over_callback() for script in SCRIPTS),
     ],
     "storage": [
         Comparison("Our ImageFolder, from tar shards", "ours_tar", "ours", 0.9),

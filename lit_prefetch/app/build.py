@@ -52,9 +52,10 @@ def _check_numbering(split: object, classes: list[str]) -> None:
         for name, label in numbering.items():
             if labels.get(str(name), label) != label:
                 missing = sorted(labels.keys() - map(str, numbering))
+                detail = f", which lacks {missing[:5]}" if missing else ""
                 raise DataError(
                     f"the class {name!r} has the label {labels[str(name)]} in the checkpoint, and {label} in your "
-                    f"dataset{f', which lacks {missing[:5]}' if missing else ''}; give it the classes of the fit"
+                    f"dataset{detail}; give it the classes of the fit"
                 )
 
 
@@ -81,6 +82,7 @@ class Builder:
         self._has_checkpoint = saved is not None
         self._saved = saved or Settings()
         self._model_target = self._choose_model()
+        self._is_built_in_model = self._model_target in (_CONVNET, _TIMM)
         self._own_arguments, self._saved_arguments = self._model_arguments()
         self._is_built_in_data = bool(defaults_of("data", config.data.get("_target_")))
         self._has_own_train = given.values.get("data.train._target_") is not None
@@ -148,7 +150,7 @@ class Builder:
         return Purpose(mode, self._saved.classes or None, self._saved.divided if scores_held_out_part else None)
 
     def _reads_no_labels(self) -> bool:
-        return self._config.mode == "predict" and self._model_target in (_CONVNET, _TIMM)
+        return self._config.mode == "predict" and self._is_built_in_model
 
     # Building
 
@@ -179,7 +181,7 @@ class Builder:
 
     def model(self, classes: list[str]) -> Any:
         arguments = dict(self._saved_arguments)
-        if self._model_target in (_CONVNET, _TIMM):
+        if self._is_built_in_model:
             arguments["classes"] = list(map(str, self._arguments.get("classes") or classes))
             arguments["num_classes"] = self._num_classes(arguments["classes"])
         if self._model_target == _TIMM:
@@ -198,7 +200,7 @@ class Builder:
 
     def settings(self, datamodule: LightningDataModule, classes: list[str]) -> Settings:
         arguments = {key: value for key, value in self._arguments.items() if not key.startswith("_")}
-        if self._model_target in (_CONVNET, _TIMM):
+        if self._is_built_in_model:
             arguments["num_classes"] = self._num_classes(arguments.get("classes") or classes)
         redaction = Redaction()
         redaction.note(self._config)
@@ -242,7 +244,7 @@ class Builder:
         dropped = [key for key in dropped if not key.startswith(carried)]
         if dropped:
             log.warning("The run that saved the checkpoint also set %s, and this one does not.", ", ".join(dropped))
-        if self._model_target in (_CONVNET, _TIMM):
+        if self._is_built_in_model:
             for key in ("lr", "weight_decay"):
                 stored = self._saved.model_settings.get(key)
                 if stored is not None and stored != self._arguments.get(key):

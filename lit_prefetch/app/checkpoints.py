@@ -24,9 +24,10 @@ def local_copy(path: str) -> Iterator[str]:
         yield path
         return
     if not files.is_url(path):
-        if not os.path.exists(files.absolute(path)):
+        local = files.absolute(path)
+        if not os.path.exists(local):
             raise FileNotFoundError(f"ckpt_path={path} does not exist")
-        yield files.absolute(path)
+        yield local
         return
     store, name = url_to_fs(path)
     if not path.startswith("http") and store.isdir(name):
@@ -52,8 +53,9 @@ def settings_in(file: str, name: str, *, to_resume: bool) -> Settings:
         checkpoint = torch.load(file, "cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
+        detail = f" (it names {named[1]})" if named else ""
         raise ValueError(
-            f"{name} holds more than data{f' (it names {named[1]})' if named else ''}, and opening it could run code. "
+            f"{name} holds more than data{detail}, and opening it could run code. "
             "If that is your own class, pass it to torch.serialization.add_safe_globals in your model's module."
         ) from None
     except RuntimeError as error:

@@ -52,7 +52,10 @@ def job_of(given: Given, resumed: Settings | None = None) -> dict[str, str]:
     values = {key: given.values.get(key) for key in ("data._target_", "sampler._target_")} | given.changed
     if given.values["model._target_"] != packaged("model/convnet")["_target_"]:
         values["model._target_"] = given.values["model._target_"]
-    job = {key: value for key, value in (resumed.job if resumed else {}).items() if key not in _typed(given)}
+    job = {}
+    if resumed is not None:
+        typed = _typed(given)
+        job = {key: value for key, value in resumed.job.items() if key not in typed}
     for key, value in values.items():
         group, _, inner = key.partition(".")
         is_of_loading = group == "data" and inner.partition(".")[0] in _NOT_OF_THE_JOB
@@ -68,6 +71,12 @@ def _conflicts(given: Given, stored: dict[str, str]) -> list[str]:
     job = job_of(given)
     keys = job.keys() | (_typed(given) & stored.keys())
     return sorted(key for key in keys if job.get(key) != stored.get(key))
+
+
+def _differing_keys(jobs: list[dict[str, str]]) -> list[str]:
+    """Return the keys that do not have the same value in every job."""
+    keys = {key for job in jobs for key in job}
+    return sorted(key for key in keys if len({job.get(key) for job in jobs}) > 1)
 
 
 class _Place(NamedTuple):
@@ -126,7 +135,7 @@ def _of_this_job(paths: list[str], given: Given) -> str:
             f"ckpt_path=last finds no checkpoint of this job. The newest one differs in "
             f"{', '.join(_conflicts(given, jobs[newest]))}; to resume it all the same, set ckpt_path={newest}"
         )
-    keys = sorted({key for path in fitting for key, _ in jobs[path].items() ^ jobs[fitting[0]].items()})
+    keys = _differing_keys([jobs[path] for path in fitting])
     if keys:
         raise ValueError(
             f"ckpt_path=last finds several jobs, which differ in {', '.join(keys)}. Repeat the whole command of one, "

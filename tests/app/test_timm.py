@@ -66,7 +66,7 @@ def test_size_and_normalisation_are_the_models(cli, monkeypatch):
 
 
 def test_a_transformer_is_built_for_a_typed_size(cli):
-    fit, status = cli(*FOLDER[:2], *UNTRAINED, "model.name=test_vit", "data.image_size=32")
+    fit, status = cli(*PHOTOS, *UNTRAINED, "model.name=test_vit", "data.image_size=32")
     assert status is None
     assert weights_in(fit)["net.pos_embed"].shape[1] == 5
     output, _ = cli("validate", *PHOTOS, f"ckpt_path={checkpoint_in(fit)}")
