@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
-# DALI has wheels for Linux only. Elsewhere its tests skip.
-DALI := $(if $(filter Linux,$(shell uname -s)),dali-cuda13,tfrecord)
+# The exact versions of the development environment, for every Python and platform. `make lock` writes it.
+LOCK := .ci/pins/dev.txt
 
 # The Python of each environment in `make test-matrix`. Its versions are pinned in .ci/pins.
 PYTHON_oldest ?= python3.10
@@ -15,7 +15,7 @@ OLDER_PILLOWS := 10.3.0 11.3.0
 KERNEL := lit_prefetch/images/_kernel
 BUILT_FROM := pyproject.toml setup.py $(wildcard $(KERNEL)/*.[ch])
 
-.PHONY: run test test-fast lint bench gpu-check soak fuzz wheel test-aarch64 test-matrix $(MATRIX)
+.PHONY: run test test-fast lint lock bench gpu-check soak fuzz wheel test-aarch64 test-matrix $(MATRIX)
 
 run: $(VENV)/.installed
 	$(VENV)/bin/lit-prefetch $(ARGS)
@@ -33,6 +33,12 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	for source in $(KERNEL)/*.c; do $(CC) -O2 -Wall -Wextra -Werror -c -o /dev/null $$source || exit 1; done
+
+lock:
+	$(PYTHON) -m venv .venv-lock
+	.venv-lock/bin/pip install -q -U uv
+	.venv-lock/bin/uv pip compile -q --upgrade --universal --python-version 3.10 --no-annotate \
+		--custom-compile-command "make lock" --extra dev --extra tfrecord pyproject.toml .ci/pins/dev.in -o $(LOCK)
 
 bench: $(VENV)/.installed-dev
 	-$(VENV)/bin/pip install -q simplejpeg spdl turboloader
@@ -68,7 +74,7 @@ $(MATRIX): test-%: .venv-%/.pinned
 .venv-%/.pinned: .ci/pins/%.txt $(BUILT_FROM)
 	$(PYTHON_$*) -m venv .venv-$*
 	.venv-$*/bin/pip install -q -c $< -e ".[dev,tfrecord]"
-	-.venv-$*/bin/pip install -q -c $< -e ".[$(DALI)]"
+	-.venv-$*/bin/pip install -q -c $< -e ".[dali-cuda13]"
 	touch $@
 
 $(VENV)/.installed: $(BUILT_FROM)
@@ -76,13 +82,15 @@ $(VENV)/.installed: $(BUILT_FROM)
 	$(VENV)/bin/pip install -q -e .
 	touch $@
 
+# The second install uses no index, so it fails if pyproject.toml needs a package that the lock file lacks.
 # compileall is faster than pip here: it uses all cores, and skips the libraries' own tests.
 # Its status is ignored, because some libraries ship files that only a newer Python can compile.
-$(VENV)/.installed-dev: $(BUILT_FROM)
+$(VENV)/.installed-dev: $(BUILT_FROM) $(LOCK)
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q --no-compile -e ".[dev,tfrecord,$(DALI)]"
+	$(VENV)/bin/pip install -q --no-compile --no-deps -r $(LOCK)
+	$(VENV)/bin/pip install -q --no-index --no-build-isolation -e ".[dev,tfrecord]"
 	$(VENV)/bin/python -W ignore -m compileall -qq -j 0 -x "/tests/" $(VENV)/lib || true
 	-for version in $(OLDER_PILLOWS); do \
-		$(VENV)/bin/pip install -q -U --only-binary :all: --target $(VENV)/pillow-$$version pillow==$$version; \
+		$(VENV)/bin/pip install -q -U --no-deps --only-binary :all: --target $(VENV)/pillow-$$version pillow==$$version; \
 	done
 	touch $@ $(VENV)/.installed

@@ -24,6 +24,8 @@ from lit_prefetch import sample_rng
 from lit_prefetch._core import producer
 
 ROOT = Path(__file__).parent.parent
+# With these options pip builds with the locked setuptools, and downloads nothing.
+OFFLINE = ["--no-deps", "--no-build-isolation", "--check-build-dependencies"]
 
 
 class Numbers(Dataset):

@@ -13,7 +13,7 @@ import pytest
 from lit_prefetch import Loader
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import RandomResizedCrop
-from tests.helpers import ROOT, python_path, run, write_folder
+from tests.helpers import OFFLINE, ROOT, python_path, run, write_folder
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +47,7 @@ def test_without_the_means_to_build_the_kernel_the_pixels_are_the_same(
 ):
     (tmp_path / "jpeglib.h").write_text("#error no such file")
     environment = {"CC": "/no/compiler"} if lacking == "compiler" else {"CFLAGS": f"-I{tmp_path}"}
-    run("-m", "pip", "install", "--no-deps", "--target", "site", source, env=environment)
+    run("-m", "pip", "install", *OFFLINE, "--target", "site", source, env=environment)
     done = run("-c", PIXELS, env=python_path(tmp_path / "site"))
     pixels, home, path = done.stdout.splitlines()
     assert home.startswith(str(tmp_path / "site"))
@@ -60,7 +60,7 @@ def test_without_the_means_to_build_the_kernel_the_pixels_are_the_same(
 @pytest.mark.parametrize(("origin", "options"), [("wheel", []), ("git", ["trainer=ddp", "--config-name", "config"])])
 def test_an_installed_copy_trains_and_validates(tmp_path, source, origin, options):
     if origin == "wheel":
-        run("-m", "pip", "wheel", "--no-deps", "-w", "wheels", source)
+        run("-m", "pip", "wheel", *OFFLINE, "-w", "wheels", source)
         path = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
         run("-m", "auditwheel", "repair", "-w", "dist", *(tmp_path / "wheels").glob("*.whl"), env=path)
         (target,) = (tmp_path / "dist").glob("*-cp310-abi3-manylinux*.whl")
@@ -69,7 +69,7 @@ def test_an_installed_copy_trains_and_validates(tmp_path, source, origin, option
         for command in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
             subprocess.run(["git", *command.split()], cwd=source, check=True, capture_output=True)
         target = f"git+{source.as_uri()}"
-    run("-m", "pip", "install", "--no-deps", "--target", "site", target)
+    run("-m", "pip", "install", *OFFLINE, "--target", "site", target)
     shutil.rmtree(source)
     assert (tmp_path / "site/lit_prefetch/py.typed").exists()
     for split in ("train", "val"):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from lit_prefetch import PrefetchDataModule
-from tests.helpers import ROOT, run, write_folder
+from tests.helpers import OFFLINE, ROOT, run, write_folder
 
 pytestmark = pytest.mark.slow
 
@@ -44,9 +44,8 @@ def test_the_job_on_the_command_line(cli, page):
 @pytest.mark.parametrize("command", [command for command in COMMANDS if command[0] != "lit-prefetch"], ids=" ".join)
 def test_commands(command):
     if command[0] == "pip":  # tests/app/test_installed.py installs for real.
-        assert "Would install lit-prefetch" in run("-m", *command, "--dry-run", "--no-deps", cwd=ROOT).stdout.replace(
-            "_", "-"
-        )
+        plan = run("-m", *command, "--dry-run", *OFFLINE, cwd=ROOT).stdout
+        assert "Would install lit-prefetch" in plan.replace("_", "-")
     else:
         assert command[0] == "make"
         plan = subprocess.run(
