@@ -1,6 +1,7 @@
 import functools
 import gc
 import logging
+import math
 import multiprocessing
 import os
 import signal
@@ -13,9 +14,13 @@ from lightning.fabric.utilities import registry
 from lightning_utilities.core.inheritance import get_all_subclasses
 from torch.utils.data import BatchSampler, DataLoader
 
+from lit_prefetch._core import cpus
 from lit_prefetch.app.cli import main
 from tests.helpers import ROOT, python_path, write_folder, write_image_records
+from tests.startup import machine
 
+machine.hide_gpus()
+machine.show_two_cpus()
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Otherwise importing it asks the internet for a newer version.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["LITDATA_DISABLE_VERSION_CHECK"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
@@ -38,8 +43,9 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
-    """Each test has its own working directory, cache, environment and seed."""
+    """Each test has its own working directory, cache, environment and seed, and no CPU quota."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cpus, "cgroup_limit", lambda: math.inf)
     os.environ["LIT_PREFETCH_CACHE"] = str(tmp_path / "cache")
     os.environ["OMP_NUM_THREADS"] = "1"
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "LIT_PREFETCH"):

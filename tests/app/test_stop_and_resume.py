@@ -94,8 +94,12 @@ def test_ranks_stop_together_whichever_process_gets_the_signal(cli):
 
 
 def test_last_trains_only_the_epochs_that_are_left(cli):
-    first = checkpoint_in(cli(*FOLDER, "trainer.max_epochs=2")[0])
-    output, _ = cli(*FOLDER, "trainer.max_epochs=3", "data.num_workers=1", "ckpt_path=last")
+    job = [
+        *FOLDER,
+        "+trainer.logger={_target_:lightning.pytorch.loggers.CSVLogger,save_dir:${hydra:runtime.output_dir}}",
+    ]
+    first = checkpoint_in(cli(*job, "trainer.max_epochs=2")[0])
+    output, _ = cli(*job, "trainer.max_epochs=3", "data.num_workers=1", "ckpt_path=last")
     assert f"ckpt_path=last is {first}" in output
     (metrics,) = Path(checkpoint_in(output)).parent.parent.glob("metrics.csv")
     assert {line.split(",")[0] for line in metrics.read_text().splitlines()[1:]} - {""} == {"2"}

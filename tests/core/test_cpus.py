@@ -4,6 +4,7 @@ import os
 import pytest
 
 from lit_prefetch._core import cpus
+from lit_prefetch._core.cpus import cgroup_limit
 
 
 @pytest.mark.parametrize(
@@ -18,7 +19,7 @@ def test_cgroup_quotas(tmp_path, member, files, limit):
     for name, text in {"member": member, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cpus.cgroup_limit(tmp_path, tmp_path / "member") == limit
+    assert cgroup_limit(tmp_path, tmp_path / "member") == limit
 
 
 @pytest.mark.parametrize(
@@ -27,5 +28,6 @@ def test_cgroup_quotas(tmp_path, member, files, limit):
 )
 def test_auto_workers(monkeypatch, affinity, quota, ranks, workers):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(affinity), raising=False)
+    monkeypatch.setenv("SLURM_CPUS_ON_NODE", str(affinity))
     monkeypatch.setattr(cpus, "cgroup_limit", lambda: quota)
     assert cpus.auto_workers(ranks) == workers

@@ -129,6 +129,6 @@ def test_a_dead_worker_does_not_leave_shutdown_waiting_for_the_pin_thread():
 def test_cpus_that_numactl_has_divided_are_not_divided_again(monkeypatch, tmp_path, cpuset, workers):
     (tmp_path / "cpuset.cpus.effective").write_text(f"{cpuset}\n")
     monkeypatch.setattr(cpus.cpus_of_job, "__defaults__", (tmp_path,))
-    monkeypatch.setattr(cpus, "cgroup_limit", lambda: float("inf"))
+    monkeypatch.delenv("SLURM_CPUS_ON_NODE")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(12)), raising=False)
     assert cpus.auto_workers(8) == workers

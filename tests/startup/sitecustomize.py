@@ -1,4 +1,4 @@
-"""Each new Python that a test starts runs this first. It shortens the import of Lightning, and the exit.
+"""Each new Python that a test starts runs this first. It sees two CPUs, and imports Lightning and exits sooner.
 
 The garbage collector pauses while a large library is imported, and leaves the objects from then alone afterwards.
 """
@@ -6,6 +6,8 @@ The garbage collector pauses while a large library is imported, and leaves the o
 import gc
 import sys
 from importlib.machinery import PathFinder, SourceFileLoader
+
+import machine
 
 LARGE = {"torch", "torchvision", "lightning", "pytorch_lightning"}
 
@@ -33,3 +35,4 @@ class LargeLibraryFinder:
 
 
 sys.meta_path.insert(0, LargeLibraryFinder)
+machine.show_two_cpus()

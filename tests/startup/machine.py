@@ -1,0 +1,26 @@
+"""The machine that every test sees, on whichever it runs: two CPUs and no GPU. Only `tests/gpu` sees the real one."""
+
+import os
+
+_REAL_GPUS = "LIT_PREFETCH_TEST_REAL_GPUS"
+_ALL = "all"
+
+
+def hide_gpus():
+    """Call before CUDA is first used. New processes inherit it."""
+    os.environ.setdefault(_REAL_GPUS, os.environ.get("CUDA_VISIBLE_DEVICES", _ALL))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def show_two_cpus():
+    os.sched_getaffinity = lambda _: {0, 1}
+    os.environ["SLURM_CPUS_ON_NODE"] = "2"  # It comes before the count of the machine's CPUs.
+
+
+def real_environment():
+    """Return the variables with which a new process sees the real GPUs and CPUs."""
+    hiding = ("CUDA_VISIBLE_DEVICES", "SLURM_CPUS_ON_NODE", "PYTHONPATH")
+    environment = {name: value for name, value in os.environ.items() if name not in hiding}
+    if os.environ[_REAL_GPUS] != _ALL:
+        environment["CUDA_VISIBLE_DEVICES"] = os.environ[_REAL_GPUS]
+    return environment
