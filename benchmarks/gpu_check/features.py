@@ -61,12 +61,20 @@ def _trains_as_stock(setting, net=small_net, **options):
 
 def compiled(setting):
     options = {"mode": "reduce-overhead"} if setting.gpu else {"backend": "eager"}
-    yield _trains_as_stock(setting, lambda: torch.compile(small_net(), **options))
+
+    def net():
+        torch.compiler.reset()  # Otherwise the second fit meets the CUDA graphs of the first, and fails.
+        return torch.compile(small_net(), **options)
+
+    yield _trains_as_stock(setting, net)
 
 
 def nccl(setting):
     yield _trains_as_stock(setting, strategy="ddp")
     yield "backend", torch.distributed.get_backend()
+    # A thread of the group that is still at work when Python exits would abort the process.
+    gc.collect()
+    torch.distributed.destroy_process_group()
 
 
 def fsdp(setting):
