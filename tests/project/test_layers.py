@@ -37,7 +37,7 @@ def test_imports_go_down_only():
 def test_the_tests_mirror_the_package():
     folders = {path.parent.name for path in (ROOT / "tests").glob("*/test_*.py")}
     packages = {path.parent.name.lstrip("_") for path in PACKAGE.glob("*/__init__.py")}
-    assert folders - {"project", "release"} == packages
+    assert folders - {"gpu", "project", "release"} == packages
     assert all((PACKAGE / path.name.removeprefix("test_")).exists() for path in (ROOT / "tests").glob("test_*.py"))
 
 

@@ -1,0 +1,2 @@
+# The exit status of a script that cannot run on this machine.
+SKIPPED = 77
