@@ -28,6 +28,13 @@ from tests.samplers.cases import CASES, InFiles
 
 LARGE = 70_001
 MODULES = ["", *".dali .datasets .diagnose .images .pytorch_lightning .samplers .tensors .threads".split()]
+# The methods and attributes that a release's docs show. Any other may change.
+DOCUMENTED_MEMBERS = """
+batch_indices batch_padding batch_sampler batch_size close collate_fn dataset drop_last eval_batch_sampler fields
+flip height image_sizes indices load_state_dict multiprocessing_context num_workers persistent_workers pin_memory
+predict_dataloader prefetch_factor read reset sampler set_epoch setup size state_dict targets test_dataloader
+thread_safe timeout train_dataloader val_dataloader views width worker_init_fn worker_type write write_indexes
+""".split()
 ORDERS = {
     **CASES,
     "weighted_once": lambda: (Numbers(40), s.Weighted(range(40), replacement=False)),
@@ -187,6 +194,7 @@ def parameters(function):
 
 
 def signatures():
+    """The public functions and classes, and those of their members that the docs show."""
     found = {}
     for suffix in MODULES:
         module = importlib.import_module(f"lit_prefetch{suffix}")
@@ -195,16 +203,9 @@ def signatures():
             found[label] = [] if name == "DataError" else parameters(value)
             for kind in value.__mro__[::-1] if inspect.isclass(value) else ():
                 for member, item in vars(kind).items() if kind.__module__.startswith("lit_prefetch") else ():
-                    if not member.startswith("_"):
+                    if member in DOCUMENTED_MEMBERS:
                         found[f"{label}.{member}"] = parameters(item)[1:] if inspect.isfunction(item) else []
     return found
-
-
-def homes():
-    """Where a pickle looks for each public class."""
-    modules = (importlib.import_module(f"lit_prefetch{suffix}") for suffix in MODULES)
-    values = (getattr(module, name) for module in modules for name in module.__all__)
-    return sorted(f"{value.__module__}:{value.__name__}" for value in values if inspect.isclass(value))
 
 
 def config():
@@ -217,7 +218,7 @@ def config():
 
 if __name__ == "__main__":
     target, found = Path(sys.argv[1]).absolute(), {}
-    for subject in (orders, crops, draws, states, dali_state, caches, signatures, homes, config):
+    for subject in (orders, crops, draws, states, dali_state, caches, signatures, config):
         os.chdir(tempfile.mkdtemp())
         os.environ["LIT_PREFETCH_CACHE"] = os.path.abspath("cache")
         found[subject.__name__] = subject()

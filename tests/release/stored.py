@@ -1,6 +1,7 @@
 """Source files, with the indexes and caches that a release made of them.
 
-`python -m tests.release.stored FILE.zip` writes them. `237de29.zip` was written with that commit's package.
+`python -m tests.release.stored FILE.zip` writes them. Each zip file here was written with the package of
+the commit that names it.
 """
 
 import io
@@ -73,7 +74,8 @@ def samples():
 def cached_files():
     """Each file of the cache, with a mark that changes if the file is written again."""
     root = Path(os.environ["LIT_PREFETCH_CACHE"])
-    files = (path for path in root.rglob("*") if path.is_file() and not path.name.endswith("lock"))
+    bookkeeping = ("lock", ".check", "last-cleanup")
+    files = (path for path in root.rglob("*") if path.is_file() and not path.name.endswith(bookkeeping))
     return {path.relative_to(root).as_posix(): (path.stat().st_ino, path.stat().st_mtime_ns) for path in files}
 
 

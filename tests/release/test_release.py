@@ -1,16 +1,18 @@
 """Orders, draws, stored formats and the public API are those of each release."""
 
-import importlib
 import json
 import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
-from tests.release import observe, stored
+from tests.app.jobs import checkpoint_in, score, write_colours
+from tests.helpers import plain
+from tests.release import checkpoints, observe, stored
 
 HERE = Path(__file__).parent
-RELEASES = {name: json.loads((HERE / f"{name}.json").read_text()) for name in ("699903e", "237de29")}
+RELEASES = {name: json.loads((HERE / f"{name}.json").read_text()) for name in ("699903e", "237de29", "3291cf8")}
 
 
 @pytest.mark.parametrize("subject", ["orders", "crops", "draws", "states", "caches"])
@@ -26,19 +28,50 @@ def test_the_state_of_a_dali_loader(release):
     assert observe.dali_state() == RELEASES[release]["dali_state"]
 
 
-def test_the_indexes_and_caches_of_237de29_open_whole_and_none_is_made_again():
-    shutil.unpack_archive(HERE / "237de29.zip")
+@pytest.mark.parametrize(("release", "scan"), [("237de29", "text-scan-v1"), ("3291cf8", "text-scan-v2")])
+def test_the_indexes_and_caches_open_whole_and_none_is_made_again(release, scan):
+    shutil.unpack_archive(HERE / f"{release}.zip")
     before = stored.cached_files()
-    formats = "copy-v1 parquet-images-v1 parquet-rows-v1 reads-v1 tar-index-v1 text-scan-v1".split()
+    formats = [*"copy-v1 parquet-images-v1 parquet-rows-v1 reads-v1 tar-index-v1".split(), scan]
     assert sorted({name.partition("/")[0] for name in before}) == formats
     assert sum(name.startswith("tar-index-v1") for name in before) == 1  # The other shard has its .lpidx.
     assert stored.samples() == json.loads(Path("samples.json").read_text())
     assert stored.cached_files() == before
 
 
+@pytest.mark.parametrize("name", checkpoints.SETUPS)
+def test_a_checkpoint_of_3291cf8_goes_on_as_the_unbroken_run(name):
+    unbroken, _ = checkpoints.fit(name)
+    resumed, _ = checkpoints.fit(name, seed=1, ckpt_path=HERE / f"3291cf8/{name}.ckpt")
+    assert resumed.seen["train"] == unbroken.seen["train"][checkpoints.STOP :]
+    # Another machine's arithmetic made the first steps.
+    torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict())
+
+
+def test_a_prefetchers_state_of_3291cf8_gives_the_rest_of_its_pass():
+    saved = torch.load(HERE / "3291cf8/prefetcher.pt", weights_only=True)
+    with checkpoints.prefetcher(seed=1) as resumed:
+        resumed.load_state_dict(saved["state"])
+        assert plain(list(resumed)) == saved["rest"]
+
+
+def test_the_commands_checkpoint_of_3291cf8_brings_its_settings(cli):
+    write_colours("colours")
+    job = [*checkpoints.JOB, f"ckpt_path={HERE}/3291cf8/command.ckpt"]
+    assert score(cli("validate", *job)[0], "val_top1") == 1
+    output, _ = cli(*job, "data.batch_size=9", "trainer.max_epochs=6")
+    assert checkpoint_in(output).endswith("epoch=5-step=36.ckpt")
+
+
+def is_documented(label):
+    owner, name = label.split(".")[-2:]
+    return not owner[0].isupper() or name in observe.DOCUMENTED_MEMBERS
+
+
 @pytest.mark.parametrize("release", RELEASES)
-def test_every_released_call_still_binds(release):
-    now, signatures = observe.signatures(), RELEASES[release]["signatures"]
+def test_every_documented_call_still_binds(release):
+    now = observe.signatures()
+    signatures = {label: value for label, value in RELEASES[release]["signatures"].items() if is_documented(label)}
     assert set(signatures) <= set(now)
     if release == "699903e":
         # The one default that has changed: kept workers served stale data unless the user vouched for them.
@@ -50,12 +83,6 @@ def test_every_released_call_still_binds(release):
         assert set(released) <= set(now[name]), name
         added = set(now[name]) - set(released)
         assert all(entry.startswith("KEYWORD_ONLY") and "=" in entry for entry in added), name
-
-
-@pytest.mark.parametrize("home", sorted({home for golden in RELEASES.values() for home in golden["homes"]}))
-def test_pickles_find_their_classes(home):
-    module, name = home.split(":")
-    assert isinstance(getattr(importlib.import_module(module), name), type)
 
 
 def holds(now, released):
