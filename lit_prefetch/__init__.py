@@ -7,12 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lit_prefetch._core.background import BackgroundGenerator
     from lit_prefetch._core.errors import DataError
     from lit_prefetch._core.gate import paused
     from lit_prefetch._core.sample import sample_rng
     from lit_prefetch._core.version import __version__ as __version__
     from lit_prefetch._lightning.public import PrefetchCallback, PrefetchDataModule
+    from lit_prefetch._loading.background import BackgroundGenerator
     from lit_prefetch._loading.combined import CombinedSources
     from lit_prefetch._loading.loader import Loader
     from lit_prefetch._loading.prefetcher import Prefetcher
@@ -35,7 +35,7 @@ __all__ = [
 
 _HOMES = {
     "__version__": "_core.version",
-    "BackgroundGenerator": "_core.background",
+    "BackgroundGenerator": "_loading.background",
     "CombinedSources": "_loading.combined",
     "DataError": "_core.errors",
     "Loader": "_loading.loader",

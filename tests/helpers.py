@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from pathlib import Path
 
 import google_crc32c
@@ -179,6 +180,11 @@ def until(condition, timeout=20):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.005)
+
+
+def unseen(value):
+    """For a hook that only watches a dataset. One that the step is seen to use would not be read ahead."""
+    return weakref.proxy(value)
 
 
 def our_threads():

@@ -14,12 +14,16 @@ _READING_METHODS = ("__getitem__", "__getitems__", "_getitem")
 _CONVERSIONS = {"dtype", "device"}
 
 
+def is_stream(value: object) -> bool:
+    """Whether this is an ``IterableDataset``. Its ``set_epoch`` takes care of the generators that it holds."""
+    return is_instance(value, "datasets.iterable_dataset", "IterableDataset")
+
+
 def forget_loaded_state(values: Iterable[object]) -> None:
     """A stream starts every pass from the state that was loaded into it, and not only the next."""
     for value in values:
-        attributes = getattr(value, "__dict__", None)
-        if isinstance(attributes, dict) and _LOADED_STATE in attributes:
-            attributes[_LOADED_STATE] = None
+        if is_stream(value) and _LOADED_STATE in vars(value):
+            vars(value)[_LOADED_STATE] = None
 
 
 class ArrowDataset:

@@ -12,10 +12,9 @@ def is_shuffle_buffer(value: object) -> bool:
     return has_base_named(value, "BufferShuffledExamplesIterable")
 
 
-def is_tokenizer(value: object) -> bool:
-    """Whether this is a tokenizer or a processor. Calling one can change its settings."""
-    names = [kind.__name__.lower() for kind in type(value).__mro__]
-    return any("tokenizer" in name or "processor" in name for name in names)
+def is_batch_encoding(value: object) -> bool:
+    """Whether this is what a tokenizer returns. Its attributes are made anew by each call."""
+    return has_base_named(value, "BatchEncoding")
 
 
 def parquet_features(metadata: Mapping[bytes, bytes] | None) -> dict[str, Any]:

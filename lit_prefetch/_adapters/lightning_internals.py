@@ -246,6 +246,11 @@ def validation_follows(trainer: Trainer) -> bool:
         trainer.should_stop = should_stop
 
 
+def validates_in_mid_epoch(trainer: Trainer) -> bool:
+    is_whole_epoch = isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1
+    return trainer.enable_validation and not is_whole_epoch
+
+
 def batches_until_validation(trainer: Trainer) -> float:
     """Call as a train batch is fetched. Return how many more are fetched before the next validation."""
     interval = getattr(trainer, "val_check_batch", None)  # It is set only after an unsized loader's first batch.
@@ -437,9 +442,8 @@ def is_trainer(value: object) -> bool:
     return has_base_named(value, "Trainer")
 
 
-def is_framework_class(kind: type) -> bool:
-    """Whether torch or Lightning defines this base class of a user's module."""
-    return kind.__module__.startswith(("torch", "lightning", "pytorch_lightning"))
+def is_batch_size_finder(callback: object) -> bool:
+    return has_base_named(callback, "BatchSizeFinder")
 
 
 def is_seeding_worker_init(function: object) -> bool:

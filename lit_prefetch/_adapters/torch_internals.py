@@ -1,7 +1,6 @@
 """Every use of a private part of torch, and a check at import that those parts are still there."""
 
 import inspect
-import itertools
 import math
 import operator
 import os
@@ -11,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -43,8 +42,6 @@ _NEEDED_FIELDS = {
     "nn.Module": "_forward_hooks _forward_pre_hooks",
 }
 _NEEDED_FOR_RANKS = "distributed.distributed_c10d._get_default_store"
-# The bytes at the start of a CPU generator's state that hold `torch.initial_seed()`.
-_SEED_BYTES = 8
 
 
 def _names_in_methods(kind: type) -> set[str]:
@@ -108,6 +105,13 @@ def collates_as_stock() -> bool:
     return kinds == [torch.Tensor] and functions[torch.Tensor] is stack_for_collate
 
 
+def shared_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a copy in shared memory, with the strides that ``clone`` would give it."""
+    like = torch.empty_like(tensor, device="meta")
+    storage = torch.UntypedStorage._new_shared(tensor.nbytes)
+    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, 0, like.shape, like.stride()).copy_(tensor)
+
+
 def bytes_for_collate(rows: Mapping[int, NDArray[np.uint8]], shape: tuple[int, ...]) -> torch.Tensor:
     """A uint8 tensor with these rows. In a worker it is in shared memory, so that sending it copies nothing."""
     in_worker = get_worker_info() is not None
@@ -160,6 +164,13 @@ def edit_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def is_compiled(value: object) -> bool:
+    """Whether ``torch.compile`` made this function or module, or the module's ``compile`` was called."""
+    attributes = vars(value) if isinstance(value, torch.nn.Module | FunctionType) else {}
+    marks = ("_torchdynamo_orig_callable", "_compiled_call_impl", "dynamo_ctx")
+    return any(attributes.get(mark) is not None for mark in marks)
+
+
 def has_hooks(step: object) -> bool:
     return isinstance(step, torch.nn.Module) and bool(step._forward_hooks or step._forward_pre_hooks)
 
@@ -179,13 +190,6 @@ def route_seeding(generator: object) -> None:
     """Choose what ``torch.manual_seed`` and ``torch.set_rng_state`` act on."""
     torch.random.__class__ = ModuleType if generator is torch.default_generator else _RandomModule
     vars(torch.random)["default_generator"] = generator
-
-
-def jump_generator(seed: int) -> None:
-    """Move torch's CPU generator to the numbers of another seed, and leave ``torch.initial_seed()`` as it is."""
-    state = torch.Generator("cpu").manual_seed(seed).get_state()
-    state[:_SEED_BYTES] = torch.get_rng_state()[:_SEED_BYTES]
-    torch.set_rng_state(state)
 
 
 def job_store() -> Any:
@@ -267,12 +271,6 @@ def index_sampler_replaced(loader: DataLoader[Any], replacement: object) -> Iter
         yield
     finally:
         use(original)
-
-
-def draw_first_indices(iterator: Any) -> None:
-    """Make the sampler of a DataLoader's iterator draw its first batch now, if it has not yet."""
-    first = list(itertools.islice(iterator._sampler_iter, 1))
-    iterator._sampler_iter = itertools.chain(first, iterator._sampler_iter)
 
 
 class WorkerIterator:

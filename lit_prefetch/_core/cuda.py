@@ -1,6 +1,8 @@
 """CUDA's streams, events and current device, as every part of the package uses them."""
 
+import gc
 import os
+import threading
 import weakref
 from contextlib import AbstractContextManager, nullcontext
 
@@ -51,10 +53,31 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
-def _after_fork() -> None:
-    """Keep inherited events alive: destroying one in a forked child aborts the process."""
-    _inherited.extend(_events)
+class _Fork(threading.local):
+    """A forked child aborts if it frees an event, or a tensor that had ``record_stream``.
+
+    A batch that a step left in a reference cycle holds such tensors. So no child collects its parent's garbage.
+    """
+
+    paused_collector = False
+
+    def before(self) -> None:
+        # Other fork hooks run in the child before ours, and could start a collection.
+        self.paused_collector = bool(_streams) and gc.isenabled()
+        if self.paused_collector:
+            gc.disable()
+
+    def in_parent(self) -> None:
+        if self.paused_collector:
+            gc.enable()
+
+    def in_child(self) -> None:
+        _inherited.extend(_events)
+        if _streams:
+            gc.freeze()
+        self.in_parent()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    _fork = _Fork()
+    os.register_at_fork(before=_fork.before, after_in_parent=_fork.in_parent, after_in_child=_fork.in_child)

@@ -60,15 +60,6 @@ def locate(dataset: Any, index: Any) -> tuple[Any, Any]:
     return dataset, index
 
 
-def innermost_parts(dataset: Any) -> list[Any]:
-    """Return the datasets that ``locate`` can give."""
-    if type(dataset) is Subset:
-        return innermost_parts(dataset.dataset)
-    if type(dataset) is ConcatDataset:
-        return [part for inner in dataset.datasets for part in innermost_parts(inner)]
-    return [dataset]
-
-
 def items_at(container: Any, indices: Sequence[Any]) -> Sequence[Any]:
     """Look them up in one loop in C. The processor then waits for several places in memory at once."""
     found = operator.itemgetter(*indices)(container)

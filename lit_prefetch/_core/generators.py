@@ -24,12 +24,15 @@ RANDOM = "random"
 class _Access(NamedTuple):
     get: Callable[[], object]
     set: Callable[[Any], object]
+    # Takes a seed of 32 bits.
+    seed: Callable[[int], object]
 
 
-def _torch_access(get: Callable[[], torch.Tensor], set_state: Callable[[torch.Tensor], object]) -> _Access:
+def _torch_access(get: Callable[[], torch.Tensor], set_state: Callable[[torch.Tensor], object], seed: Any) -> _Access:
     return _Access(
         lambda: get().numpy().tobytes(),
         lambda state: set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+        seed,
     )
 
 
@@ -40,26 +43,41 @@ def _without_arrays(state: object) -> object:
 
 
 def _legacy_numpy_access(owner: Any) -> _Access:
-    return _Access(lambda: _without_arrays(owner.get_state(legacy=False)), owner.set_state)
+    def seed(value: int) -> None:
+        bits = getattr(np.random, owner.get_state(legacy=False)["bit_generator"])
+        if bits is np.random.MT19937:
+            owner.seed(value)
+        else:  # `seed` refuses any other kind.
+            owner.set_state(np.random.RandomState(bits(value)).get_state(legacy=False))
+
+    return _Access(lambda: _without_arrays(owner.get_state(legacy=False)), owner.set_state, seed)
+
+
+def _numpy_access(bits: np.random.BitGenerator) -> _Access:
+    set_state = partial(setattr, bits, "state")
+    return _Access(lambda: _without_arrays(bits.state), set_state, lambda seed: set_state(type(bits)(seed).state))
 
 
 def _access_to(value: object) -> _Access | None:
     """Return ``None`` for any object that is no random generator."""
     if isinstance(value, torch.Generator):
-        return _torch_access(value.get_state, value.set_state)
+        return _torch_access(value.get_state, value.set_state, value.manual_seed)
     if type(value) is np.random.Generator:
-        bits = value.bit_generator
-        return _Access(lambda: _without_arrays(bits.state), partial(setattr, bits, "state"))
+        return _numpy_access(value.bit_generator)
     if type(value) is np.random.RandomState:
         return _legacy_numpy_access(value)
     if type(value) is random.Random:
-        return _Access(value.getstate, value.setstate)
+        return _Access(value.getstate, value.setstate, value.seed)
     return None
+
+
+def is_generator(value: object) -> bool:
+    return _access_to(value) is not None
 
 
 def _device_access(device: torch.device) -> _Access | None:
     if device.type == "mps":
-        return _torch_access(torch.mps.get_rng_state, torch.mps.set_rng_state)
+        return _torch_access(torch.mps.get_rng_state, torch.mps.set_rng_state, torch.mps.manual_seed)
     # There are none until the device is first used.
     generators = getattr(getattr(torch, device.type, None), "default_generators", ())
     return _access_to(generators[device.index or 0]) if generators else None
@@ -83,17 +101,19 @@ class Generators:
         self._named = dict(named)
 
     @classmethod
-    def of_torch(cls) -> "Generators":
-        """Torch's CPU generator. On a thread with a private generator, it is that one."""
-        return cls({TORCH: _torch_access(torch.get_rng_state, torch.set_rng_state)})
+    def of_numpy_and_random(cls) -> "Generators":
+        """Their global generators."""
+        python = _Access(random.getstate, random.setstate, random.seed)
+        return cls({NUMPY: _legacy_numpy_access(np.random), RANDOM: python})
 
     @classmethod
     def of_process(cls, device: torch.device | None = None) -> "Generators":
         """The global generators of torch, numpy and ``random``, and that of ``device``."""
-        named = {NUMPY: _legacy_numpy_access(np.random), RANDOM: _Access(random.getstate, random.setstate)}
+        cpu = torch.default_generator
+        named = {TORCH: _torch_access(cpu.get_state, cpu.set_state, cpu.manual_seed)}
         if device is not None and (access := _device_access(device)) is not None:
             named[device.type] = access
-        return cls.of_torch() | cls(named)
+        return cls(named) | cls.of_numpy_and_random()
 
     @classmethod
     def among(cls, values: Iterable[object]) -> "Generators":
@@ -128,6 +148,12 @@ class Generators:
         for name, access in self._named.items():
             if name in states:
                 access.set(states[name])
+
+    def without(self, names: set[str]) -> "Generators":
+        return Generators({name: access for name, access in self._named.items() if name not in names})
+
+    def seed_functions(self) -> dict[str, Callable[[int], object]]:
+        return {name: access.seed for name, access in self._named.items()}
 
     @contextmanager
     def kept(self) -> Iterator[None]:

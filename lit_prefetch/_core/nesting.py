@@ -15,13 +15,21 @@ _ATOMS = frozenset({str, bytes, int, float, bool, type(None)})
 
 def movable(value: object) -> bool:
     """Whether this is an object, other than a tensor, that knows how to move itself."""
-    return not isinstance(value, torch.Tensor | type) and callable(getattr(value, "to", None))
+    return has_method(value, "to")
 
 
-def map_leaves(function: Callable[[Any], Any], value: object, leaf: Callable[[Any], bool] | None = None) -> Any:
+def has_method(value: object, name: str) -> bool:
+    """Whether the class of an object, other than a tensor, has this method. A ``__getattr__`` is not asked."""
+    return not isinstance(value, torch.Tensor | type) and callable(getattr(type(value), name, None))
+
+
+def map_leaves(
+    function: Callable[[Any], Any], value: object, leaf: Callable[[Any], bool] | None = None, *, renew: bool = False
+) -> Any:
     """Apply ``function`` to all but containers, strings and numbers. ``value`` is never modified.
 
-    A container for which ``leaf`` holds is not entered. One whose items all stay is returned itself.
+    A container for which ``leaf`` holds is not entered. One whose items all stay is returned itself, unless
+    ``renew`` is set.
     """
     if type(value) in _ATOMS:
         return value
@@ -38,15 +46,22 @@ def map_leaves(function: Callable[[Any], Any], value: object, leaf: Callable[[An
         old = list(value)
     else:
         return function(value)
-    new = [map_leaves(function, item, leaf) for item in old]
-    if all(a is b for a, b in zip(old, new, strict=True)):
+    new = [map_leaves(function, item, leaf, renew=renew) for item in old]
+    if not renew and all(a is b for a, b in zip(old, new, strict=True)):
         return value
     return rebuild(value, names, new)
+
+
+def _has_items_as_attributes(value: dict[Any, Any]) -> bool:
+    """``copy.copy`` would ask such a dict's ``__getattr__`` for hooks, or leave the old items as its attributes."""
+    return hasattr(type(value), "__getattr__") or getattr(value, "__dict__", None) is value
 
 
 def rebuild(original: Any, names: list[Any], items: list[Any]) -> Any:
     """Return a container of the same type with other items. ``names`` are its keys or fields, if it has any."""
     kind = type(original)
+    if isinstance(original, dict) and _has_items_as_attributes(original):
+        return kind(dict(zip(names, items, strict=True)))
     if isinstance(original, dict) or (isinstance(original, MutableMapping) and hasattr(kind, "__copy__")):
         clone = copy.copy(original)
         for name, item in zip(names, items, strict=True):
@@ -64,7 +79,7 @@ def rebuild(original: Any, names: list[Any], items: list[Any]) -> Any:
         sequence.clear()
         sequence.extend(items)
         return sequence
-    return kind(*items) if hasattr(original, "_fields") else kind(items)
+    return kind(*items) if hasattr(kind, "_fields") else kind(items)
 
 
 def leaves(value: object, leaf: Callable[[Any], bool] | None = None) -> list[Any]:
@@ -78,12 +93,16 @@ def leaves(value: object, leaf: Callable[[Any], bool] | None = None) -> list[Any
     return found
 
 
+def _dimensions(value: Any) -> int:
+    return int(value.ndim) if hasattr(type(value), "ndim") and hasattr(type(value), "shape") else 0
+
+
 def _is_zipped(batch: list[Any] | tuple[Any, ...]) -> bool:
     """Whether the batch looks like ``zip(*samples)``, with a sequence for each field and nothing stacked."""
     first = batch[0]
     if not all(isinstance(field, list | tuple) and len(field) == len(first) for field in batch):
         return False
-    return bool(first) and (type(first) is tuple or getattr(first[0], "ndim", 0) == 3)
+    return bool(first) and (type(first) is tuple or _dimensions(first[0]) == 3)
 
 
 def count_samples(batch: object) -> int:
@@ -98,6 +117,6 @@ def count_samples(batch: object) -> int:
         if not isinstance(batch, dict) and _is_zipped(batch):
             return len(first)
     for value in leaves(batch):
-        if getattr(value, "ndim", 0):
+        if _dimensions(value):
             return int(value.size(0) if isinstance(value, torch.Tensor) else value.shape[0])
     return 1

@@ -1,4 +1,4 @@
-"""Give one thread a torch generator of its own, without a change to the code that draws.
+"""Give one thread a torch generator of its own, or tell it of its draws, without a change to the code that draws.
 
 Torch's default generator is shared by all threads, so draws from a loading thread would interleave
 with the model's, differently in every run.
@@ -10,7 +10,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -18,6 +18,9 @@ from torch.nn import functional, init
 from torch.overrides import TorchFunctionMode
 
 from lit_prefetch._adapters import torch_internals
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
 
 # `torch.initial_seed()` must fit an int64. The CPU generator uses only the low 32 bits, so no draw changes.
 _INT64 = (1 << 63) - 1
@@ -57,8 +60,66 @@ _RANDOM = frozenset(
     + list(_STAND_INS)
 )
 
+# These draw too, and take no generator.
+_RANDOM_LAYERS = frozenset(
+    _named(functional, "dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout rrelu rrelu_ gumbel_softmax")
+    + _named(functional, "fractional_max_pool2d fractional_max_pool3d")
+    + _named(torch, "dropout dropout_ native_dropout alpha_dropout feature_dropout feature_alpha_dropout rrelu")
+)
+# These make their result on the default device, unless they are given another.
+_FACTORIES = frozenset(_named(torch, "rand randn randint randperm"))
 
-class PrivateRandom(TorchFunctionMode):
+
+class _ThreadMode(TorchFunctionMode):
+    """Inside ``with``, it also answers this thread's calls of ``torch.manual_seed`` and its like."""
+
+    _outer: "_ThreadMode | None" = None
+
+    def generator(self, device: torch.device) -> torch.Generator:
+        raise NotImplementedError
+
+    def seed_devices(self, seed: int, seed_real_ones: Callable[[int], None]) -> None:
+        raise NotImplementedError
+
+    def __enter__(self) -> "Self":
+        self._outer = _thread.mode
+        _thread.mode = self
+        _router.acquire()
+        TorchFunctionMode.__enter__(self)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        TorchFunctionMode.__exit__(self, *error)
+        _router.release()
+        _thread.mode = self._outer
+
+
+class BeforeDraws(_ThreadMode):
+    """Inside ``with``, ``callback`` runs before this thread uses one of torch's global generators."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        super().__init__()
+        self._callback = callback
+
+    def generator(self, device: torch.device) -> torch.Generator:
+        self._callback()
+        return torch.default_generator
+
+    def seed_devices(self, seed: int, seed_real_ones: Callable[[int], None]) -> None:
+        self._callback()
+        seed_real_ones(seed)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func in _RANDOM or func in _RANDOM_LAYERS:
+            generator = kwargs.get("generator") if kwargs else None
+            if generator is None or generator is torch.default_generator:
+                self._callback()
+        return func(*args, **kwargs) if kwargs else func(*args)
+
+
+class PrivateRandom(_ThreadMode):
     """Inside ``with``, this thread's torch draws come from generators seeded by ``seed``."""
 
     def __init__(self, seed: int = 0) -> None:
@@ -66,14 +127,13 @@ class PrivateRandom(TorchFunctionMode):
         self._seed = seed & _INT64
         self._generators: dict[torch.device, torch.Generator] = {}
         self._seeded: set[torch.device] = set()
-        self._outer: PrivateRandom | None = None
 
     def reseed(self, seed: int) -> None:
         # Seeding is put off until a draw, because most samples of most datasets make none.
         self._seed = seed & _INT64
         self._seeded.clear()
 
-    def reseed_devices(self, seed: int) -> None:
+    def seed_devices(self, seed: int, seed_real_ones: Callable[[int], None]) -> None:
         self.generator(_CPU)
         self._seed = seed & _INT64
         self._seeded = {_CPU}
@@ -92,6 +152,8 @@ class PrivateRandom(TorchFunctionMode):
         if func not in _RANDOM or (kwargs and kwargs.get("generator") is not None):
             return func(*args, **kwargs) if kwargs else func(*args)
         options = {name: value for name, value in (kwargs or {}).items() if name != "generator"}
+        if func in _FACTORIES and options.get("device") is None and options.get("out") is None:
+            options["device"] = torch.get_default_device()
         tensors = (value.device for value in (*args, *options.values()) if isinstance(value, torch.Tensor))
         device = torch.device(next(tensors, _CPU) if options.get("device") is None else options["device"])
         if device.type == "cuda" and device.index is None:  # One generator for each real device, whatever its name.
@@ -102,40 +164,9 @@ class PrivateRandom(TorchFunctionMode):
             return _STAND_INS[func](self.generator(device), *args, **options)
         return func(*args, **options, generator=self.generator(device))
 
-    @property
-    def was_used(self) -> bool:
-        return bool(self._generators)
-
-    @contextmanager
-    def routing_only(self) -> Iterator[None]:
-        """Take over ``torch.manual_seed`` and its like, but not the draws. Torch's operations keep their speed."""
-        self._begin_routing()
-        try:
-            yield
-        finally:
-            self._end_routing()
-
-    def __enter__(self) -> "PrivateRandom":
-        self._begin_routing()
-        TorchFunctionMode.__enter__(self)
-        return self
-
-    def __exit__(self, *error: Any) -> None:
-        TorchFunctionMode.__exit__(self, *error)
-        self._end_routing()
-
-    def _begin_routing(self) -> None:
-        self._outer = _thread.mode
-        _thread.mode = self
-        _router.acquire()
-
-    def _end_routing(self) -> None:
-        _router.release()
-        _thread.mode = self._outer
-
 
 class _Thread(threading.local):
-    mode: PrivateRandom | None = None
+    mode: _ThreadMode | None = None
 
 
 class _Router:
@@ -168,7 +199,7 @@ class _Router:
 
         def guarded(real: Callable[[int], None]) -> Callable[[int], None]:
             return functools.wraps(real)(
-                lambda seed: real(seed) if _thread.mode is None else _thread.mode.reseed_devices(seed)
+                lambda seed: real(seed) if _thread.mode is None else _thread.mode.seed_devices(seed, real)
             )
 
         for owner, name in _SEEDERS:
@@ -195,29 +226,16 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_router.after_fork)
 
 
-def has_private_generator() -> bool:
-    """Whether this thread is inside a ``PrivateRandom``."""
-    return _thread.mode is not None
-
-
-def seed_torch(seed: int) -> None:
-    torch.default_generator.manual_seed(seed & _INT64)
-
-
-def seed_numpy(seed: int) -> None:
-    np.random.seed(seed & 0xFFFFFFFF)
-
-
 def _seed_numpy_and_random(seed: int) -> None:
-    seed_numpy(seed)
+    np.random.seed(seed & 0xFFFFFFFF)
     random.seed(seed)
 
 
 def seed_process(seed: int) -> None:
     """Seed torch, numpy and ``random`` in a process that does nothing but load."""
-    if _thread.mode is not None:  # Forked from a thread that was inside a private generator.
+    if isinstance(_thread.mode, PrivateRandom):  # Forked from a thread that was inside a private generator.
         _thread.mode.reseed(seed)
-    seed_torch(seed)
+    torch.default_generator.manual_seed(seed & _INT64)
     _seed_numpy_and_random(seed)
 
 

@@ -9,7 +9,7 @@ import time
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any, TypeVar
 
@@ -36,7 +36,8 @@ class Producer(Iterator[T]):
 
     The thread holds at most ``depth`` items, counting the one in flight, and stops after ``budget``
     items in all. An item that the thread may not read is read by the consumer when it asks, so a depth
-    of 0 means loading inline. With a ``timeout`` every read is on the thread, where it can be given up.
+    of 0 means loading inline. So is every item after one for which ``stops_at`` holds.
+    With a ``timeout`` every read is on the thread, where it can be given up.
 
     The thread refers to this object alone: an owner that is dropped can close it from a finalizer.
     """
@@ -50,6 +51,7 @@ class Producer(Iterator[T]):
         budget: float = math.inf,
         timeout: float | None = None,
         device: torch.device | None = None,
+        stops_at: Callable[[T], bool] = lambda _: False,
     ) -> None:
         self.name = name
         self.produced = 0
@@ -57,6 +59,8 @@ class Producer(Iterator[T]):
         self._depth = depth
         self._budget = budget
         self._timeout = timeout
+        self._stops_at = stops_at
+        self._has_stopped = False
         self._settings = ThreadSettings(device)
         self._ready: deque[T] = deque()
         self._error: BaseException | None = None
@@ -92,10 +96,9 @@ class Producer(Iterator[T]):
             self._depth = depth
             self._changed.notify_all()
 
-    def allow(self, count: float) -> None:
-        """Let the thread read up to ``count`` items past those that were taken."""
+    def set_budget(self, budget: float) -> None:
         with self._changed:
-            self._budget = self.produced - len(self._ready) + count
+            self._budget = budget
             self._changed.notify_all()
 
     def __next__(self) -> T:
@@ -154,7 +157,7 @@ class Producer(Iterator[T]):
         self._source = None
 
     def _may_read(self) -> bool:
-        return len(self._ready) < self._depth and self.produced < self._budget
+        return len(self._ready) < self._depth and self.produced < self._budget and not self._has_stopped
 
     def _is_done_waiting(self) -> bool:
         thread_will_read = self._busy or self._wanted or self._may_read()
@@ -205,6 +208,7 @@ class Producer(Iterator[T]):
             with self._changed:
                 self._busy = False
                 self.produced += 1
+                self._has_stopped = self._has_stopped or self._stops_at(item)
                 if not self._closed:
                     self._ready.append(item)
                 self._changed.notify_all()

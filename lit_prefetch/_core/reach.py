@@ -1,50 +1,109 @@
-"""The objects that some code can get at, as far as a short walk shows."""
+"""The objects that some code can get at, as far as a short walk shows. The walk runs none of their code."""
 
 import functools
-import inspect
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from types import FunctionType, MethodType, ModuleType
+from itertools import islice
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
 
 import numpy as np
 import torch
 
-_ENDS = (str, bytes, int, float, type(None), type, ModuleType, torch.Tensor, np.ndarray)
+_ENDS = (str, bytes, int, float, type(None), type, ModuleType)
+_ARRAYS = (torch.Tensor, np.ndarray)
+_CONTAINERS = (list, tuple, dict)
 _MOST_ITEMS = 64
-_MOST_OBJECTS = 2000
+MOST_OBJECTS = 2000
 
 
-def neighbours(value: object) -> list[object]:
-    if isinstance(value, list | tuple | dict):  # A long one holds data.
-        return [] if len(value) > _MOST_ITEMS else list(value.values() if isinstance(value, dict) else value)
-    if isinstance(value, MethodType):
+def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
+    """As ``isinstance``, which would also ask a proxy for its ``__class__``."""
+    return issubclass(type(value), kinds)
+
+
+def class_member(value: object, name: str) -> object:
+    """Return what the value's class defines under this name, or ``None``."""
+    return next((vars(kind)[name] for kind in type(value).__mro__ if name in vars(kind)), None)
+
+
+def own_attributes(value: object) -> dict[str, Any]:
+    """As ``vars``, but without a call of ``__getattr__`` or of a property. It may be empty."""
+    descriptor = class_member(value, "__dict__")
+    if isinstance(descriptor, GetSetDescriptorType | MemberDescriptorType):
+        with suppress(AttributeError, TypeError):
+            return dict(descriptor.__get__(value))
+    return {}
+
+
+def _items_of(container: Any, with_data: bool) -> list[object]:
+    """A long container holds data, for which its first item stands."""
+    base: Any = next(kind for kind in _CONTAINERS if is_a(container, kind))
+    items = dict.values(container) if base is dict else base.__iter__(container)
+    if base.__len__(container) <= _MOST_ITEMS:
+        return list(items)
+    return list(islice(items, 1)) if with_data else []
+
+
+def closure_of(function: FunctionType) -> list[object]:
+    found = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # Not bound yet.
+            found.append(cell.cell_contents)
+    return found
+
+
+def contents(value: Any, with_data: bool = False) -> list[object] | None:
+    """Return what a container, a method, a partial or a function holds, and ``None`` for any other object."""
+    if is_a(value, _CONTAINERS):
+        return _items_of(value, with_data)
+    if is_a(value, MethodType):
         return [value.__self__, value.__func__]
-    if isinstance(value, functools.partial):
+    if is_a(value, functools.partial):
         return [value.func, value.args, value.keywords]
-    if isinstance(value, FunctionType):
-        found = [value.__defaults__, *(value.__globals__.get(name) for name in value.__code__.co_names)]
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # Not bound yet.
-                found.append(cell.cell_contents)
-        return [item for item in found if not isinstance(item, FunctionType) or item.__module__ == value.__module__]
-    methods = (inspect.getattr_static(type(value), name, None) for name in ("__getitem__", "__iter__", "__call__"))
-    with suppress(TypeError):
-        return [*vars(value).values(), *(method for method in methods if isinstance(method, FunctionType))]
-    return []
+    if not is_a(value, FunctionType):
+        return None
+    named = [value.__globals__.get(name) for name in value.__code__.co_names]
+    found = [value.__defaults__, *named, *closure_of(value)]
+    return [item for item in found if not is_a(item, FunctionType) or item.__module__ == value.__module__]
 
 
-def reachable(roots: Iterable[object], closed: Callable[[object], bool] = lambda _: False) -> Iterator[object]:
-    """Yield the objects that ``roots`` lead to, nearest first.
+def _neighbours(value: object, with_data: bool) -> list[object]:
+    held = contents(value, with_data)
+    if held is not None:
+        return held
+    if is_a(value, _ARRAYS) or class_member(value, "__dict__") is None:
+        return []
+    methods = (class_member(value, name) for name in ("__getitem__", "__iter__", "__call__"))
+    return [*own_attributes(value).values(), *(method for method in methods if is_a(method, FunctionType))]
+
+
+def is_proxy(value: object) -> bool:
+    """Whether even ``isinstance`` would run this object's code."""
+    hooks = (class_member(value, name) for name in ("__class__", "__getattribute__"))
+    return any(is_a(hook, (property, FunctionType)) for hook in hooks)
+
+
+def reachable(
+    roots: Iterable[object], closed: Callable[[object], bool] = lambda _: False, *, with_data: bool = False
+) -> Iterator[object]:
+    """Yield the objects that ``roots`` lead to, nearest first. Checkpoints number generators in this order.
 
     The search goes through attributes, short containers, closures and the globals that functions name.
-    An object for which ``closed`` holds is given, but not looked into.
+    An object for which ``closed`` holds is given, but not looked into. A proxy is looked into, but not given.
+    ``with_data`` adds tensors, arrays and the first item of each long container.
     """
+    ends = _ENDS if with_data else (*_ENDS, *_ARRAYS)
     waiting = deque(roots)
     seen = dict[int, object]()
-    while waiting and len(seen) < _MOST_OBJECTS:
+    while waiting and len(seen) < MOST_OBJECTS:
         value = waiting.popleft()
-        if id(value) not in seen and not isinstance(value, _ENDS):
-            seen[id(value)] = value
+        if id(value) in seen or is_a(value, ends):
+            continue
+        seen[id(value)] = value
+        if not is_proxy(value):
             yield value
-            waiting.extend(() if closed(value) else neighbours(value))
+            if closed(value):
+                continue
+        waiting.extend(_neighbours(value, with_data))

@@ -1,26 +1,22 @@
 """Move batches to a device: on a side stream under CUDA, and plainly anywhere else."""
 
-import gc
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from enum import Enum
-from numbers import Number
-from pathlib import PurePath
-from types import FunctionType, ModuleType
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from lit_prefetch._adapters import torch_internals
 from lit_prefetch._core import cuda
-from lit_prefetch._core.nesting import leaves, map_leaves, movable
+from lit_prefetch._core.copying import CONSTANTS, is_dense, pin, tensors_inside
+from lit_prefetch._core.nesting import has_method, leaves, map_leaves, movable
 from lit_prefetch._core.private_rng import PrivateRandom
+from lit_prefetch._core.reach import reachable
 from lit_prefetch._core.traits import BUILT_IN, has_trait
 
 Transform = Callable[[Any], Any]
-
-_WITHOUT_TENSORS = (str, bytes, Number, Enum, PurePath, range, slice, np.generic, torch.dtype, torch.device)
 
 
 class Sent(NamedTuple):
@@ -28,7 +24,7 @@ class Sent(NamedTuple):
 
     batch: Any
     event: cuda.Event | None = None
-    # False where some of it must be moved on the consumer's stream, and so the transform must wait.
+    # False if the consumer has to move some of it, or to run the transform.
     complete: bool = True
 
 
@@ -74,65 +70,24 @@ def apply_transform(transform: Transform, batch: object, seed: int) -> Any:
         raise RuntimeError("device_transform raised StopIteration") from error
 
 
-def _plain(value: object) -> TypeGuard[torch.Tensor]:
-    return (
-        isinstance(value, torch.Tensor)
-        and value.layout == torch.strided
-        and not (value.is_nested or value.is_quantized)
-    )
-
-
 def _needs_consumer(value: object) -> bool:
     # Neither has a record_stream that covers its memory, so it must be allocated where it is used.
-    return not _plain(value) if isinstance(value, torch.Tensor) else movable(value)
+    return not is_dense(value) if isinstance(value, torch.Tensor) else movable(value)
 
 
 def _may_hide_tensors(value: object) -> bool:
     """Whether this leaf of a batch could hold a tensor that a walk over the batch does not reach."""
     if isinstance(value, np.ndarray):
         return bool(value.dtype.hasobject)
-    return not _plain(value) and not isinstance(value, _WITHOUT_TENSORS)
-
-
-def _tensors_inside(batch: object) -> list[torch.Tensor]:
-    """Every tensor that the batch refers to, through objects of any class. Too slow to run on each batch."""
-    tensors: list[torch.Tensor] = []
-    seen: set[int] = set()
-    waiting = [batch]
-    while waiting:
-        value = waiting.pop()
-        if id(value) in seen or isinstance(value, type | ModuleType):
-            continue
-        seen.add(id(value))
-        if isinstance(value, torch.Tensor):
-            tensors.append(value)
-        elif isinstance(value, FunctionType):  # Its globals lead to the whole program.
-            waiting += [value.__closure__, value.__defaults__]
-        elif isinstance(value, np.ndarray) and value.dtype == object:
-            waiting += value.flat
-        else:
-            waiting += gc.get_referents(value)
-    return tensors
-
-
-def pin(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.device.type != "cpu" or tensor.is_pinned():
-        return tensor
-    # pin_memory() keeps strides: it would pin all that a slice spans, and cannot write an expanded tensor.
-    span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    pinned = (tensor if span == tensor.numel() and 0 not in tensor.stride() else tensor.clone()).pin_memory()
-    if type(pinned) is torch.Tensor and type(tensor) not in (torch.Tensor, torch.nn.Parameter):  # Older TVTensors.
-        pinned = pinned.as_subclass(type(tensor))
-        vars(pinned).update(vars(tensor))
-    return pinned
+    return not is_dense(value) and not isinstance(value, CONSTANTS)
 
 
 def pin_batch(batch: object) -> Any:
     def pins_itself(value: object) -> bool:
-        return not isinstance(value, torch.Tensor) and hasattr(value, "pin_memory")
+        return has_method(value, "pin_memory")
 
     def pin_leaf(value: Any) -> Any:
-        if _plain(value):
+        if is_dense(value):
             return pin(value)
         return value.pin_memory() if pins_itself(value) else value
 
@@ -148,14 +103,26 @@ class Transfer:
         transform: Transform | None = None,
         unpack: Transform | None = None,
         stage: str = "train",
+        *,
+        transforms_late: bool = False,
+        caller_finishes: bool = False,
     ) -> None:
-        """``unpack`` runs before ``transform``, and draws nothing."""
+        """
+        Args:
+            unpack: It runs before ``transform``, and draws nothing.
+            transforms_late: Whether the transform must wait until its batch is asked for.
+            caller_finishes: Whether an incomplete batch is handed over as it is. Lightning moves every batch itself,
+                and an object's ``to`` must run only once.
+        """
         self.device = device
         self.transform = transform
         self._unpack = unpack
         self._stage = stage
-        self._stream: torch.cuda.Stream | None = None
         self._unprotected: Any = None
+        # The compiler takes over the whole process while it traces, so it must not run beside the step.
+        is_compiled = any(map(torch_internals.is_compiled, reachable([transform])))
+        self._transforms_late = transforms_late or is_compiled
+        self.caller_finishes = caller_finishes
         # On the consumer's stream, the start of each step that the GPU may not have reached.
         self._steps: deque[cuda.Event] = deque()
         if isinstance(transform, torch.nn.Module):
@@ -164,11 +131,19 @@ class Transfer:
     @property
     def works_ahead(self) -> bool:
         """Whether ``send`` has work for a thread. MPS and the like may be used from one thread only."""
-        return self.device.type == "cuda" or (self.device.type == "cpu" and self._transforms)
+        transforms_early = self.transform is not None and not self._transforms_late
+        return self.device.type == "cuda" or (self.device.type == "cpu" and transforms_early)
+
+    def begin_pass(self) -> None:
+        """Call before a pass's first ``send``. Hooks may have queued writes to the transform's buffers."""
+        if self.device.type == "cuda":
+            self._side_stream().wait_stream(torch.cuda.current_stream(self.device))
 
     def send(self, batch: object, seed: int) -> Sent:
         if self.device.type == "cuda":
             return self._send_on_stream(batch, seed)
+        if self._transforms_late or (self.caller_finishes and any(map(movable, leaves(batch, movable)))):
+            return Sent(batch, complete=False)
         return Sent(self._finish(batch, seed))
 
     def receive(self, sent: Sent, seed: int) -> Any:
@@ -178,8 +153,8 @@ class Transfer:
             self._wait_for(sent.event, consumer)
             self._keep_alive(sent.batch, consumer)
             if sent.batch is self._unprotected:
-                self._keep_alive(_tensors_inside(sent.batch), consumer)
-        return sent.batch if sent.complete else self._finish(sent.batch, seed)
+                self._keep_alive(tensors_inside(sent.batch), consumer)
+        return sent.batch if sent.complete or self.caller_finishes else self._finish(sent.batch, seed)
 
     def end_pass(self) -> None:
         self._steps = deque()
@@ -197,37 +172,35 @@ class Transfer:
     def _finish(self, batch: object, seed: int) -> Any:
         return self._transformed(move(batch, self.device), seed)
 
-    @property
-    def _transforms(self) -> bool:
-        return self.transform is not None or self._unpack is not None
-
     def _transformed(self, batch: object, seed: int) -> Any:
-        batch = batch if self._unpack is None else self._unpack(batch)
         return batch if self.transform is None else apply_transform(self.transform, batch, seed)
 
+    def _side_stream(self) -> torch.cuda.Stream:
+        return cuda.side_stream(self.device, self._stage)
+
     def _send_on_stream(self, batch: object, seed: int) -> Sent:
-        if self._stream is None:
-            self._stream = cuda.side_stream(self.device, self._stage)
-            # The transform's own parameters were copied on the default stream.
-            self._stream.wait_stream(torch.cuda.current_stream(self.device))
+        stream = self._side_stream()
         self._keep_pace()
         found = leaves(batch, movable)
-        complete = self._unprotected is None and not any(map(_needs_consumer, found))
-        if any(_plain(value) and value.device == self.device for value in found):
+        complete = not self._transforms_late and not any(map(_needs_consumer, found))
+        if any(is_dense(value) and value.device == self.device for value in found):
             # The source made these on its own stream, which may not have written them yet.
-            self._stream.wait_stream(torch.cuda.current_stream(self.device))
-            self._keep_alive(batch, self._stream)
-        with torch.cuda.stream(self._stream):
+            stream.wait_stream(torch.cuda.current_stream(self.device))
+            self._keep_alive(batch, stream)
+        with torch.cuda.stream(stream):
             batch = map_leaves(self._copy, batch, movable)
-            if complete and self._transforms:
+            if self._unpack is not None:
+                batch = self._unpack(batch)
+            if complete and self.transform is not None:
                 batch = self._transformed(batch, seed)
-                if self.transform is not None and any(map(_may_hide_tensors, leaves(batch, movable))):
+                if any(map(_may_hide_tensors, leaves(batch, movable))):
                     # record_stream may miss some of this result: keep it, and let the consumer make the rest.
                     self._unprotected = batch
-        return Sent(batch, cuda.Event(self._stream), complete)
+                    self._transforms_late = True
+        return Sent(batch, cuda.Event(stream), complete)
 
     def _copy(self, value: object) -> Any:
-        return pin(value).to(self.device, non_blocking=True) if _plain(value) else value
+        return pin(value).to(self.device, non_blocking=True) if is_dense(value) else value
 
     @staticmethod
     def _wait_for(event: cuda.Event, stream: torch.cuda.Stream) -> None:
@@ -237,5 +210,5 @@ class Transfer:
     def _keep_alive(self, batch: object, stream: torch.cuda.Stream) -> None:
         # Otherwise the allocator hands a freed tensor's memory to the next copy while `stream` still reads it.
         for value in leaves(batch):
-            if _plain(value) and value.device == self.device:
+            if is_dense(value) and value.device == self.device:
                 value.record_stream(stream)

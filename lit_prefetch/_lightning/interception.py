@@ -14,6 +14,7 @@ from lit_prefetch._core.patching import Patch, SharedPatches
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
     from lit_prefetch._lightning.hooks import Hooks
+    from lit_prefetch._lightning.trainer_view import TrainerView
 
 # By the id of the trainer, while it runs.
 _running: dict[int, Interception] = {}
@@ -22,12 +23,11 @@ _running: dict[int, Interception] = {}
 class Interception:
     """Our hooks run before those of the user's callbacks, and not during the Tuner's trials."""
 
-    def __init__(self, trainer: Trainer, hooks: Hooks) -> None:
-        self._trainer = trainer
+    def __init__(self, view: TrainerView, hooks: Hooks) -> None:
+        trainer = view.trainer
+        self._view = view
         self._hooks = hooks
         self._undo = ExitStack()
-        # The trainer's callbacks as of the outermost callback hook that is under way.
-        self._callbacks: object = None
 
         _running[id(trainer)] = self
         self._undo.callback(_running.pop, id(trainer), None)
@@ -54,34 +54,29 @@ class Interception:
         """Run hooks around a method of one of the loops. ``after`` is left out if the method raises."""
 
         def method(*args: object, **kwargs: object) -> object:
-            if before is not None and not self._is_in_trial:
+            if before is not None and not self._view.is_in_trial:
                 before()
             result = original(*args, **kwargs)
-            if after is not None and not self._is_in_trial:
+            if after is not None and not self._view.is_in_trial:
                 after()
             return result
 
         original = self.replace(owner, name, method)
 
-    @property
-    def _is_in_trial(self) -> bool:
-        """The Tuner runs the loop from inside a callback's hook, with a list of callbacks of its own."""
-        return self._callbacks is not None and self._callbacks is not self._trainer.callbacks
-
     def call_hook(self, stock: Callable[[], None], name: str, arguments: tuple[object, ...], is_ours_due: bool) -> None:
         hook = getattr(self._hooks, name, None)
-        if hook is not None and is_ours_due and not self._is_in_trial:
+        if hook is not None and is_ours_due and not self._view.is_in_trial:
             hook(*arguments)
-        outer = self._callbacks
+        outer = self._view.outer_callbacks
         if outer is None:
-            self._callbacks = self._trainer.callbacks
+            self._view.outer_callbacks = self._view.trainer.callbacks
         try:
             stock()
         finally:
-            self._callbacks = outer
+            self._view.outer_callbacks = outer
 
     def load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._hooks.load_checkpoint(checkpoint, is_from_tuner=self._callbacks is not None)
+        self._hooks.load_checkpoint(checkpoint, is_from_tuner=self._view.outer_callbacks is not None)
 
 
 @cache

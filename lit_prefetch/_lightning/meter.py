@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+import torch
+
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._adapters.lightning_internals import LoopSlot
 from lit_prefetch._core.nesting import count_samples
@@ -79,6 +81,10 @@ class Meter:
 
     def close(self) -> None:
         self._clock.close()
+
+    def is_device_busy(self) -> bool:
+        device = self._trainer.strategy.root_device
+        return device.type == "cuda" and not torch.cuda.current_stream(device).query()
 
     def was_interrupted(self) -> bool:
         """Whether anything but steps of one stage has run since the last call."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from lit_prefetch._core import dataset_parts
+from lit_prefetch._core.batch_reader import ReadCost
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._core.traits import BUILT_IN
 from lit_prefetch._lightning import cache_report
@@ -62,8 +63,10 @@ def advice(
             return f"use PrefetchDataModule with overlap_epochs, {why}"
     if workers is None:
         return "load in parallel: give the dataset to PrefetchDataModule"
-    if not workers and _chooses_its_workers(loader):
-        return "none, as these samples are so cheap that workers would cost more than they save"
+    if workers and _are_samples_cheap(stats, work):
+        return "set num_workers=0, as these samples take less time to load than to get from a worker"
+    if not workers and _is_gathered(loader):
+        return "none, as these batches are so cheap that workers would cost more than they save"
     if workers < cpus:
         return f"raise num_workers from {workers} to {cpus}"
     if not all(fusing.enabled for fusing in fusings):
@@ -73,9 +76,16 @@ def advice(
     return on_cache or "find the slow part with lit_prefetch.diagnose.profile; if it is I/O, use more workers than CPUs"
 
 
-def _chooses_its_workers(loader: object) -> bool:
+def _are_samples_cheap(stats: StageStats, work: Work) -> bool:
+    """Whether a worker loads a batch in less time than the step waits for it."""
+    return work.fetches > 0 and work.seconds / work.fetches < stats.wait_per_step
+
+
+def _is_gathered(loader: object) -> bool:
     source = source_of(loader) if isinstance(loader, EpochLoader) else None
-    return isinstance(source, DatasetSource) and source.pool().is_automatic
+    if not isinstance(source, DatasetSource):
+        return False
+    return all(entry.reader.cost() is ReadCost.GATHER for entry in source.pool().fetcher.entries.values())
 
 
 def _keeps_its_workers(loader: object) -> bool:

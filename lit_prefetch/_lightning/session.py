@@ -5,11 +5,13 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from lit_prefetch._adapters import lightning_internals
+from lit_prefetch._core.errors import log
 from lit_prefetch._core.gate import paused
 from lit_prefetch._lightning.checkpoints.checkpointing import Checkpointing
 from lit_prefetch._lightning.checkpoints.requeue import Requeue
@@ -61,7 +63,7 @@ class Session:
         requeue = Requeue(services.view, services.ranks, getattr(signal_connector, handler))
         self._checkpointing = Checkpointing(services, self._feeds)
         self._hooks = Hooks(services, self._feeds, self._checkpointing, requeue, self.close)
-        self._interception = Interception(trainer, self._hooks)
+        self._interception = Interception(services.view, self._hooks)
         replace = self._interception.replace
         replace(signal_connector, handler, requeue.on_signal)
         if trainer.state.fn == "fit":
@@ -106,15 +108,28 @@ class Session:
         self._update_options()
 
     def close(self, failed: bool = False) -> None:
-        trainer = self._trainer
+        """After an error it raises none. CUDA may be unusable then, and Lightning has yet to finalise its loggers."""
         if self._view.is_closed:
             return
-        self._interception.close()
-        self._checkpointing.note_close(failed)
-        self._view.note_close()
-        self._meter.pause()
-        self._feeds.close()
-        self._meter.close()
+        steps = (
+            self._interception.close,
+            partial(self._checkpointing.note_close, failed),
+            self._view.note_close,
+            self._meter.pause,
+            self._feeds.close,
+            self._meter.close,
+            self._write_trace,
+        )
+        for step in steps:
+            try:
+                step()
+            except Exception:
+                if not failed:
+                    raise
+                log.debug("lit_prefetch: a part of the clean-up failed after the run's own error", exc_info=True)
+
+    def _write_trace(self) -> None:
+        trainer = self._trainer
         trace_file = self._feeds.options.trace
         if self._meter.trace is not None and trace_file is not None:
             self._meter.trace.write(files.for_rank(trace_file, trainer.global_rank), trainer.global_rank)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._lightning.checkpoints.resume import Resume
@@ -25,7 +25,18 @@ class TrainerView:
         self.resume: Resume | None = None
         # Whether the session has left the trainer.
         self.is_closed = False
+        # The trainer's callbacks as of the outermost callback hook that is under way.
+        self.outer_callbacks: list[Any] | None = None
         self._untrained_when_stopped: int | None = None
+
+    @property
+    def is_in_trial(self) -> bool:
+        """The Tuner runs the loop from inside a callback's hook, with a list of callbacks of its own."""
+        return self.outer_callbacks is not None and self.outer_callbacks is not self.trainer.callbacks
+
+    @property
+    def is_tuning_batch_size(self) -> bool:
+        return self.is_in_trial and any(map(lightning_internals.is_batch_size_finder, self.outer_callbacks or ()))
 
     def note_resume(self, resume: Resume) -> None:
         self.resume = resume

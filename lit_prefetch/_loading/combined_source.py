@@ -127,7 +127,7 @@ class CombinedSource(CursorSource):
         try:
             for name, part in self._parts.items():
                 options = PipelineOptions(part.name, self._depths)
-                pipelines[name] = Pipeline(self._open_part(name, request), options, budget)
+                pipelines[name] = Pipeline(self._open_part(name, request), options, part.capabilities(), budget)
             if budget <= 0:
                 return
             # A first batch may need a collective, and ranks must make those in one order. So it is read inline.

@@ -4,17 +4,21 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
+
 from lit_prefetch._core.closing import close
+from lit_prefetch._core.copying import CannotCopy, out_of_shared_memory, own_copy
+from lit_prefetch._core.draw_watch import DrawWatch
 from lit_prefetch._core.errors import check_int, check_timeout
 from lit_prefetch._core.producer import Producer
 from lit_prefetch._core.trace import Trace
 from lit_prefetch._core.transfer import Sent, Transfer
+from lit_prefetch._sources.base import Capabilities
 from lit_prefetch._sources.item import Item
-from lit_prefetch._sources.turns import Turns
 
 
 @dataclass(frozen=True)
@@ -40,10 +44,12 @@ class PipelineOptions:
     depths: Depths
     transfer: Transfer | None = None
     # Held while a batch loads.
-    lock: AbstractContextManager[Any] | None = None
+    lock: AbstractContextManager[Any] = field(default_factory=nullcontext)
     trace: Trace | None = None
     # The start of the names of the loader's rows in the trace.
     lane: str = ""
+    # The run's device, even if we do not move its batches.
+    device: torch.device | None = None
 
     def record(self, event: str, began: float) -> None:
         if self.trace is not None:
@@ -51,17 +57,48 @@ class PipelineOptions:
 
 
 class _Loading(Iterator[Item]):
-    def __init__(self, items: Iterator[Item], options: PipelineOptions) -> None:
-        self._items = items
+    def __init__(
+        self, items: Iterator[Item], options: PipelineOptions, source: Capabilities, draws: DrawWatch | None
+    ) -> None:
+        self._next_item = items.__next__ if draws is None else partial(draws.read, items.__next__)
         self._options = options
-        self._lock = options.lock or nullcontext()
+        self._source = source
+        self._draws = draws
+        # Under CUDA a batch is copied to pinned memory anyway, so that is its only copy on the host.
+        self._pins = options.transfer is not None and options.transfer.device.type == "cuda"
+        self.may_read_ahead = options.depths.host != 0 and not source.reads_ahead
+        self.is_inline = False
 
     def __next__(self) -> Item:
-        with self._lock:
+        with self._options.lock:
             began = time.perf_counter()
-            item = next(self._items)
+            item = self._next_item()
+            if self.may_read_ahead:
+                item.inline_reason = self._prepare_to_wait(item)
+                self.may_read_ahead = item.inline_reason is None
         self._options.record("load", began)
         return item
+
+    def close(self) -> None:
+        """Let go of the source, and so of its workers."""
+        self._next_item = iter(()).__next__
+
+    def _prepare_to_wait(self, item: Item) -> str | None:
+        """Make it safe to read the next batch before this one is used. If that cannot be done, return why."""
+        if self._draws is not None and self._draws.finding is not None:
+            return self._draws.finding
+        try:
+            if self._source.reuses_memory:
+                item.data = own_copy(item.data, self._pins)
+            elif self._source.has_processes and not self.is_inline:
+                item.data = out_of_shared_memory(item.data, self._pins)
+        except CannotCopy as error:
+            return f"its batches hold {error}, which cannot be copied"
+        return None
+
+
+def _ends_read_ahead(item: Item) -> bool:
+    return item.inline_reason is not None
 
 
 # A batch whose copy has started. A timeout travels as a value, because raising it would end the device stage.
@@ -73,6 +110,7 @@ class _Sending(Iterator[_InFlight]):
         self._items = items
         self._transfer = transfer
         self._options = options
+        self._has_begun = False
 
     def __next__(self) -> _InFlight:
         try:
@@ -82,10 +120,17 @@ class _Sending(Iterator[_InFlight]):
         if item.error is not None:
             return item, Sent(None)
         began = time.perf_counter()
+        if not self._has_begun:
+            self._has_begun = True
+            self._transfer.begin_pass()
         sent = self._transfer.send(item.data, item.seed)
         item.data = None  # Free the host's copy.
         self._options.record("copy", began)
         return item, sent
+
+
+def _sent_ends_read_ahead(in_flight: _InFlight) -> bool:
+    return not isinstance(in_flight, TimeoutError) and _ends_read_ahead(in_flight[0])
 
 
 def _receive(transfer: Transfer, in_flight: _InFlight) -> Item:
@@ -96,6 +141,7 @@ def _receive(transfer: Transfer, in_flight: _InFlight) -> Item:
             del in_flight  # Break the cycle between the traceback and this frame.
     item, sent = in_flight
     item.data = transfer.receive(sent, item.seed)
+    item.is_transformed = sent.complete or not transfer.caller_finishes
     return item
 
 
@@ -106,10 +152,18 @@ class Pipeline(Iterator[Item]):
     """
 
     def __init__(
-        self, items: Iterator[Item], options: PipelineOptions, budget: float = math.inf, turns: Turns | None = None
+        self,
+        items: Iterator[Item],
+        options: PipelineOptions,
+        source: Capabilities,
+        budget: float = math.inf,
+        draws: DrawWatch | None = None,
     ) -> None:
-        # If there are any, they limit the threads too.
-        self.turns = turns
+        self._draws = draws
+        self._taken = 0
+        # The most batches that the consumer will take in all, and the most that the threads may read by now.
+        self._wanted = budget
+        self._budget = 0 if draws is not None and draws.batches_in_turn else budget
         depths = options.depths
         transfer = options.transfer
         device = None if transfer is None else transfer.device
@@ -117,11 +171,16 @@ class Pipeline(Iterator[Item]):
         self._transfer = transfer
         self._host_depth = math.inf if depths.host is None else depths.host
         self._device_depth = depths.device if self._host_depth else 0
-        self._is_inline = False
 
-        loading = _Loading(items, options)
+        self._loading = _Loading(items, options, source, draws)
         self.host = Producer(
-            loading, options.name, depth=self._host_depth, budget=budget, timeout=depths.timeout, device=device
+            self._loading,
+            options.name,
+            depth=self._host_depth,
+            budget=self._budget,
+            timeout=depths.timeout,
+            device=device,
+            stops_at=_ends_read_ahead,
         )
         self._device: Producer[_InFlight] | None = None
         self._output: Iterator[Item] = self.host
@@ -129,12 +188,31 @@ class Pipeline(Iterator[Item]):
             in_flight: Iterator[_InFlight] = _Sending(self.host, transfer, options)
             if transfer.works_ahead:
                 name = f"{options.name} to {device}"
-                self._device = Producer(in_flight, name, depth=self._device_depth, budget=budget, device=device)
+                self._device = Producer(
+                    in_flight,
+                    name,
+                    depth=self._device_depth,
+                    budget=self._budget,
+                    device=device,
+                    stops_at=_sent_ends_read_ahead,
+                )
                 in_flight = self._device
             self._output = map(partial(_receive, transfer), in_flight)
 
     def __next__(self) -> Item:
-        return next(self._output)
+        draws = self._draws
+        if draws is not None:
+            draws.ask(self._taken)
+        item = next(self._output)
+        self._taken += 1
+        if draws is not None and self._taken == draws.batches_in_turn:
+            self._update_budget()
+        return item
+
+    @property
+    def is_held(self) -> bool:
+        """Whether the threads may not read the next batch."""
+        return self._taken >= self._budget or not self._loading.may_read_ahead
 
     @property
     def queued(self) -> int:
@@ -159,14 +237,22 @@ class Pipeline(Iterator[Item]):
 
     def allow(self, count: float) -> None:
         """Read no more than ``count`` batches past those handed over."""
-        if self._device is not None:
-            self._device.allow(count)
-        self.host.allow(count - self._queued_on_device)
+        self._wanted = self._taken + count
+        self._update_budget()
+
+    def _update_budget(self) -> None:
+        is_in_turn = self._draws is not None and self._taken < self._draws.batches_in_turn
+        budget = 0 if is_in_turn else self._wanted
+        if budget != self._budget:
+            self._budget = budget
+            self.host.set_budget(budget)
+            if self._device is not None:
+                self._device.set_budget(budget)
 
     def set_inline(self, inline: bool) -> None:
-        if inline == self._is_inline:
+        if inline == self._loading.is_inline:
             return
-        self._is_inline = inline
+        self._loading.is_inline = inline
         self.host.set_depth(0 if inline else self._host_depth)
         if self._device is not None:
             self._device.set_depth(0 if inline else self._device_depth)
@@ -179,9 +265,11 @@ class Pipeline(Iterator[Item]):
 
     def close(self) -> None:
         self.stop()
-        self.host.close()
+        with nullcontext() if self._draws is None else self._draws.closing():
+            self.host.close()
         if self._device is not None:
             self._device.close()
+        self._loading.close()
         if self._transfer is not None:
             self._transfer.end_pass()
         items = self._items

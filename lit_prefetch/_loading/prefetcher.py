@@ -21,7 +21,6 @@ from lit_prefetch._loading.reader import Reader
 from lit_prefetch._sources.base import BatchSource, Binding, PassRequest
 from lit_prefetch._sources.cursor_source import CursorSource
 from lit_prefetch._sources.own_iterator import OwnIterator
-from lit_prefetch._sources.turns import TurnRules
 from lit_prefetch.images._fusing.packing import expand
 from lit_prefetch.images.cache import ImageCache, cache_from
 
@@ -54,9 +53,7 @@ class _PrefetcherPass(Pass):
         request = PassRequest(
             reader.source.resumable().begin_pass(),
             stays_packed=reader.stays_packed,
-            inline=reader.options.depths.host == 0,
             iterator=own_iterator,
-            turn_rules=TurnRules(exact=self._state.resume),
         )
         read_ahead = ReadAhead(reader, request)
         return Chain(map(self._state.count, read_ahead), read_ahead)
@@ -125,7 +122,8 @@ class Prefetcher:
         self._transform = transforms_by_stage(device_transform)[stage]
         stays_packed = fuse and self.device.type == "cuda"
         transfer = Transfer(self.device, self._transform, expand if stays_packed else None, stage)
-        self._reader = Reader(self._source, PipelineOptions(self._source.name, self._depths, transfer), stays_packed)
+        options = PipelineOptions(self._source.name, self._depths, transfer, device=self.device)
+        self._reader = Reader(self._source, options, stays_packed)
         self._prefetch_state = PrefetcherState(self._reader, self.device, fabric, resume)
         # Checkpointing code looks for these two without `__getattr__`, and a stateless loader must not have them.
         for name in ("state_dict", "load_state_dict"):
@@ -140,6 +138,13 @@ class Prefetcher:
         if name == "_loader":
             raise AttributeError(name)
         return getattr(self._loader, name)
+
+    def __delattr__(self, name: str) -> None:
+        # Lightning deletes the iterator that it has found on a loader.
+        if name in vars(self):
+            super().__delattr__(name)
+        else:
+            delattr(self._loader, name)
 
     def __enter__(self) -> "Prefetcher":
         return self

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lit_prefetch._loading.pipeline import Pipeline
@@ -19,8 +19,14 @@ class ReadAhead(Iterator[Item]):
     """
 
     def __init__(
-        self, reader: Reader, request: PassRequest, budget: float = math.inf, pipeline: Pipeline | None = None
+        self,
+        reader: Reader,
+        request: PassRequest,
+        budget: float = math.inf,
+        pipeline: Pipeline | None = None,
+        batches_until_break: Callable[[], float] | None = None,
     ) -> None:
+        """``batches_until_break`` is called after each batch. No thread reads more batches than it says."""
         self.pipeline: Pipeline | None = None
         # How many items were taken, failed ones included.
         self.taken = 0
@@ -28,8 +34,7 @@ class ReadAhead(Iterator[Item]):
         self._request = request
         self._budget = budget
         self._is_inline = False
-        # What the latest batch said.
-        self._source_needs_inline = False
+        self._batches_until_break = batches_until_break
         self._finalizer: weakref.finalize[Any, Any] | None = None
         if pipeline is not None:
             self._use(pipeline)
@@ -41,25 +46,20 @@ class ReadAhead(Iterator[Item]):
             pipeline = reader.open(self._request, self._budget - self.taken)
             self._use(pipeline)
         queue_fill = pipeline.fill
-        turns = pipeline.turns
-        if turns is not None:
-            turns.await_batch()
         try:
             item = next(pipeline)
         except StopIteration:
-            if turns is not None:
-                turns.hand_over()
             reader.source.deliver(None)
             release_wrappers(reader.source)
             raise
         if not self.taken:
             reader.refresh_capabilities()
         self.taken += 1
-        if turns is not None and (turns.hand_over() or self.taken == 1):
-            pipeline.allow(min(turns.allowed, self._budget - self.taken))
-        if item.error is None:
-            self._source_needs_inline = item.needs_inline
-        needs_inline = reader.capabilities.needs_inline or self._source_needs_inline
+        if item.inline_reason is not None:
+            reader.stay_inline(item.inline_reason)
+        if self._batches_until_break is not None:
+            pipeline.allow(min(self._batches_until_break(), self._budget - self.taken))
+        needs_inline = reader.capabilities.needs_inline
         pipeline.set_inline(self._is_inline or needs_inline)
         if not needs_inline and not reader.capabilities.reads_ahead:
             pipeline.start()

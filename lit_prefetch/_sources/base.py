@@ -11,7 +11,6 @@ from lit_prefetch._sources.item import Cursor, Item
 from lit_prefetch._sources.own_iterator import OwnIterator
 from lit_prefetch._sources.replaying.replay import Replay
 from lit_prefetch._sources.resume import Resumable
-from lit_prefetch._sources.turns import TurnRules, Turns
 from lit_prefetch.images._fusing.loader_fusing import Fusing
 from lit_prefetch.images.cache import ImageCache
 from lit_prefetch.samplers.phases import PhaseLog
@@ -42,8 +41,15 @@ class Capabilities:
     shares_iterator: bool = False
     # A user's code may run in this process while a batch is read.
     runs_user_code: bool = True
-    # The objects that are known to hold that code.
+    # The objects that are known to hold the code which loads samples here, and a user's own samplers.
     user_code: tuple[object, ...] = ()
+    samplers: tuple[object, ...] = ()
+    # That code runs on the thread that reads, where it may draw from the process's generators.
+    shares_generators: bool = False
+    # It may write a later batch into the memory of an earlier one.
+    reuses_memory: bool = False
+    # Its batches come from other processes, and so may lie in shared memory.
+    has_processes: bool = False
 
 
 class Binding(NamedTuple):
@@ -71,14 +77,9 @@ class PassRequest(NamedTuple):
     stays_packed: bool = False
     # Only a trainer's own loop has one.
     gather: Gather | None = None
-    # Whether every batch is read on the consumer's thread.
-    inline: bool = False
     # The rest is for a source that reads through its loader's own iterator.
     iterator: OwnIterator | None = None
     rank: int = 0
-    turn_rules: TurnRules = TurnRules()
-    # From `OwnIterators.new_turns`.
-    turns: Turns | None = None
     # Makes the pass a function of this seed and the cursor, and not of torch's generator.
     seed: int | None = None
 
@@ -88,9 +89,6 @@ class OwnIterators(Protocol):
 
     def new_iterator(self, stays_packed: bool) -> OwnIterator:
         """Return an ``iter(loader)`` for one pass to read through."""
-
-    def new_turns(self, request: PassRequest) -> Turns | None:
-        """Return what keeps a pass's draws in order, if it needs that."""
 
     def record_with(self, replay: Replay, stays_packed: bool) -> None:
         """Make a loader that has no state resumable."""

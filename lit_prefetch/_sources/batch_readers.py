@@ -18,7 +18,7 @@ def choose_reader(dataset: object, default_collation: bool, device: torch.device
     if default_collation and can_gather(dataset):
         return GatherReader(dataset, device)
     if type(dataset) in CONTAINERS:
-        return ContainerReader(dataset)
+        return ContainerReader(dataset, default_collation)
     if has_built_in_part(dataset):
         return BuiltInReader(dataset, default_collation)
     return OneByOne()

@@ -1,7 +1,6 @@
 """The source behind a ``Loader``."""
 
 import copy
-import warnings
 from collections.abc import Iterator, Sized
 from typing import Any, Protocol
 
@@ -53,7 +52,6 @@ class DatasetSource(CursorSource):
         self.replaced_samples = 0
         # Each as its source and its index.
         self._bad_samples: set[tuple[str | None, str]] = set()
-        self._has_warned_of_draws = False
         self._make_parts()
 
     def _make_parts(self) -> None:
@@ -87,7 +85,10 @@ class DatasetSource(CursorSource):
 
     def capabilities(self) -> Capabilities:
         settings = self.settings
-        runs_user_code = self._pools.runs_user_code_here()
+        worker_type, has_user_code = self._pools.workers()
+        runs_user_code = has_user_code and worker_type != "process"
+        # Built-in code, and our own collation, make every batch in new memory.
+        has_own_collation = settings.collate_fn or settings.has_hook("collate_fn") or settings.batch_size is None
         return Capabilities(
             is_stream=self._is_stream,
             changes_by_epoch=settings.has_hook("set_epoch"),
@@ -95,6 +96,9 @@ class DatasetSource(CursorSource):
             needs_inline=settings.planner.is_lazy(),
             runs_user_code=runs_user_code,
             user_code=(settings.dataset, settings.collate_fn) if runs_user_code else (),
+            shares_generators=has_user_code and worker_type is None,
+            reuses_memory=runs_user_code and bool(has_own_collation),
+            has_processes=worker_type == "process",
         )
 
     def length(self, epoch: int) -> int | None:
@@ -121,8 +125,6 @@ class DatasetSource(CursorSource):
         if item is not None:
             for sample in item.replaced:
                 self._count_bad_sample(sample)
-            if item.used_copied_generator:
-                self._warn_of_repeated_draws()
             if item.phases is not None:
                 self.coordinates.phase_log.phases = item.phases
         super().deliver(item)
@@ -140,9 +142,7 @@ class DatasetSource(CursorSource):
         planner = settings.planner
         if self._is_stream or settings.has_hook("set_epoch") or not planner.is_pure():
             return None
-        if not settings.changes_are_visible() or self.pool().needs_main_thread:
-            return None
-        if settings.persistent_workers is not True and not has_trait(transform, BUILT_IN):
+        if not settings.changes_are_visible() or not has_trait(transform, BUILT_IN):
             return None
         return (
             data_key(settings),
@@ -200,15 +200,3 @@ class DatasetSource(CursorSource):
             self._bad_samples.add(key)
             log.warning("replaced a bad sample: %s", sample.reason)
         self.replaced_samples += 1
-
-    def _warn_of_repeated_draws(self) -> None:
-        pool = self._pools.pool
-        if self._has_warned_of_draws or pool is None or (pool.persistent and pool.count == 1):
-            return
-        self._has_warned_of_draws = True
-        warnings.warn(
-            f"{self.name} draws from a random generator of its own, and each worker process starts with a copy of "
-            "it. Unless it is seeded for each sample, workers and epochs repeat each other's numbers. Draw from "
-            "lit_prefetch.sample_rng(), which is new for each sample and epoch.",
-            stacklevel=2,
-        )

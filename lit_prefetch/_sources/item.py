@@ -42,13 +42,14 @@ class Item:
     # For a `Mixture`: its weights so far.
     phases: Phases | None = None
     replaced: list[ReplacedSample] = field(default_factory=list)
-    used_copied_generator: bool = False
     # The items that this one was merged from, by source.
     parts: "dict[Any, Item]" = field(default_factory=dict)
     # Whether the pass ends here, if that is earlier than its length says.
     is_last: bool = False
-    # Whether the source wants to be asked for the next batch on the consumer's thread.
-    needs_inline: bool = False
+    # Whether the device transform has run.
+    is_transformed: bool = False
+    # Why no batch after this one may be read ahead.
+    inline_reason: str | None = None
     error: Exception | None = None
 
     # For statistics.

@@ -44,7 +44,8 @@ class IterableStylePasses:
         # The key is the same on every rank: a stream that shuffles before it is sharded must shuffle alike.
         key = derive(self._coordinates.seed_of(cursor), "stream", cursor.epoch, request.training)
         stateful = request.training and self._has_usable_state()
-        task = StreamTask(key, cursor.epoch, self._settings.batch_size or 1, stateful)
+        is_first_pass = not cursor.epoch and not cursor.lap
+        task = StreamTask(key, cursor.epoch, self._settings.batch_size or 1, stateful, is_first_pass)
         round_robin = RoundRobin(task, max(1, pool.count), pool.has_init, cursor.stream if cursor.step else None)
         pieces = pool.run(round_robin.tasks(), key, stream=True)
         try:

@@ -126,8 +126,7 @@ class MapStylePasses:
         shares = ((step.share(spec.rank, spec.world_size), step) for step in self._steps(plan, order, request))
         for_tasks, for_items = itertools.tee(shares)
         tasks = (self._task(share, key, request) for share, _ in for_tasks)
-        steps = min((count for count in (order.steps, request.limit) if count is not None), default=None)
-        results = pool.run(tasks, derive(key, "workers", rank), steps=steps)
+        results = pool.run(tasks, derive(key, "workers", rank))
         self._running_plans.append(plan)
         try:
             yield None
@@ -145,9 +144,7 @@ class MapStylePasses:
                     is_uneven=whole.is_uneven(spec.world_size),
                     phases=phases,
                     replaced=loaded.replaced,
-                    used_copied_generator=loaded.used_copied_generator,
                     retried_reads=loaded.retried_reads,
-                    needs_inline=loaded.needs_inline,
                 )
         finally:
             self._running_plans = [other for other in self._running_plans if other is not plan]

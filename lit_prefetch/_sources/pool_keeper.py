@@ -15,7 +15,7 @@ from lit_prefetch._sources.batch_readers import entries_of
 from lit_prefetch._sources.cache_keys import data_key
 from lit_prefetch._sources.settings import Settings
 from lit_prefetch._workers.fetch import Fetcher
-from lit_prefetch._workers.pool import WorkerOptions, WorkerPool, choose_worker_type
+from lit_prefetch._workers.pool import WorkerOptions, WorkerPool, choose_count, choose_worker_type
 from lit_prefetch.datasets._gather.reader import can_gather
 from lit_prefetch.images._fusing.loader_fusing import Fusing
 from lit_prefetch.images.cache import ImageCache
@@ -66,8 +66,8 @@ class PoolKeeper:
     def for_pass(self, binding: Binding, epoch: int) -> WorkerPool:
         """Return a pool whose processes have the data as it is now, and tell the datasets their epoch."""
         pool = self.current(binding)
-        # Workers that are kept have copies of the data, and an automatic choice was made for it.
-        depends_on_data = pool.may_start_processes and (pool.is_automatic or self._settings.changes_are_visible())
+        # Workers that are kept have copies of the data.
+        depends_on_data = pool.may_start_processes and self._settings.changes_are_visible()
         if depends_on_data and self._data_key not in (None, data_key(self._settings)):
             self._retire()
             pool = self.current(binding)
@@ -75,11 +75,15 @@ class PoolKeeper:
         self._data_key = data_key(self._settings) if depends_on_data else None
         return pool
 
-    def runs_user_code_here(self) -> bool:
-        """Whether the present settings load a user's code in this process. It leaves the pool alone."""
+    def workers(self) -> tuple[str | None, bool]:
+        """Return the type of workers that the present settings give, and whether they run a user's code.
+
+        The type is ``None`` if there are no workers. This leaves the pool alone.
+        """
         fetcher = self._fetcher(None, False)
-        in_this_process = self._settings.num_workers == 0 or choose_worker_type(fetcher, self._settings) == "thread"
-        return in_this_process and bool(fetcher.user_code)
+        worker_type = choose_worker_type(fetcher, self._settings)
+        has_workers = choose_count(fetcher, self._settings, worker_type, None) > 0
+        return worker_type if has_workers else None, bool(fetcher.user_code)
 
     def close(self) -> None:
         if self.pool is not None:

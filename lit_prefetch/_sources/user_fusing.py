@@ -48,22 +48,22 @@ class UserLoaderFusing:
         return UserLoaderFusing, (self._loader, self._is_idle)
 
     @functools.cached_property
-    def _inner(self) -> list[DataLoader[Any]]:
+    def inner_loaders(self) -> list[DataLoader[Any]]:
         return data_loaders(self._loader)
 
     def _loads_here(self) -> bool:
         if self._is_idle:
             return False
-        if not self._inner:
+        if not self.inner_loaders:
             return True
-        return any(not inner.num_workers and type(inner.dataset) is not TensorDataset for inner in self._inner)
+        return any(not inner.num_workers and type(inner.dataset) is not TensorDataset for inner in self.inner_loaders)
 
     def starting_workers(self, stays_packed: bool = False) -> AbstractContextManager[None]:
         """For any call into the loader that may start its workers."""
         if self._is_idle:
             return nullcontext()
         # Built-in datasets fuse by themselves, so their workers must be told not to.
-        parts = (part for inner in self._inner for part in dataset_parts.parts(inner.dataset))
+        parts = (part for inner in self.inner_loaders for part in dataset_parts.parts(inner.dataset))
         has_work = self.fusing.enabled or self.fusing.cache is not None
         if not has_work and not any(isinstance(part, ImageRecords) for part in parts):
             return nullcontext()

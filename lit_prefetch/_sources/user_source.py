@@ -15,7 +15,6 @@ from torch.utils import data
 from lit_prefetch._adapters import dali_internals, torch_internals
 from lit_prefetch._adapters.torch_internals import WorkerIterator
 from lit_prefetch._core.errors import describe
-from lit_prefetch._core.generators import Generators
 from lit_prefetch._core.keys import derive, digest, key_at
 from lit_prefetch._core.lengths import length_of
 from lit_prefetch._core.private_rng import PrivateRandom
@@ -30,21 +29,13 @@ from lit_prefetch._sources.base import (
     release_wrappers,
 )
 from lit_prefetch._sources.item import Item
+from lit_prefetch._sources.loading_code import loading_code, makes_new_batches, own_samplers
 from lit_prefetch._sources.own_iterator import OwnIterator
 from lit_prefetch._sources.replaying.recording import Recording
 from lit_prefetch._sources.replaying.replay import Replay, Subject
-from lit_prefetch._sources.turns import Habits, Turns
 from lit_prefetch._sources.user_fusing import UserLoaderFusing, data_loaders
 from lit_prefetch._sources.user_resume import UserLoaderResume
 from lit_prefetch._workers import liveness
-
-_SAMPLERS_THAT_DRAW_ONCE = (
-    data.SequentialSampler,
-    data.RandomSampler,
-    data.DistributedSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
-)
 
 
 def _is_one_shot(loader: object) -> bool:
@@ -68,27 +59,12 @@ def _has_workers(loader: object) -> bool:
     return bool(getattr(loader, "num_workers", 0))
 
 
-def _user_code(loader: object) -> tuple[object, ...]:
-    if not isinstance(loader, data.DataLoader):
-        return (loader,)
-    return () if loader.num_workers else (loader.dataset, loader.collate_fn, loader.sampler, loader.batch_sampler)
-
-
-def _shuffles_once(loader: Any) -> bool:
-    """Whether this is a DataLoader whose sampler draws from the process's generators only for its first batch."""
-    if not torch_internals.iterates_as_data_loader(loader):
-        return False
-    sampler = torch_internals.index_sampler(loader)
-    inner = sampler.sampler if type(sampler) is data.BatchSampler else sampler
-    return isinstance(loader.dataset, data.IterableDataset) or type(inner) in _SAMPLERS_THAT_DRAW_ONCE
-
-
-def _draws_nothing(loader: Any) -> bool:
-    """Whether, after its first batch, the loader is known to leave the process's generators alone."""
-    if not _shuffles_once(loader):
-        return type(loader) in (list, tuple, range)
-    only_stacks_tensors = type(loader.dataset) is data.TensorDataset and loader.collate_fn is data.default_collate
-    return only_stacks_tensors or loader.num_workers > 0
+def _outer_code(loader: object) -> tuple[object, ...]:
+    """Return the loader if it has code of its own, as a wrapper or a subclass does."""
+    if type(loader) in (list, tuple, range) or torch_internals.iterates_as_data_loader(loader):
+        return ()
+    # A search does not enter a DataLoader, so it is given a subclass's method.
+    return (type(loader).__iter__,) if isinstance(loader, data.DataLoader) else (loader,)
 
 
 class UserSource(BatchSource):
@@ -104,12 +80,13 @@ class UserSource(BatchSource):
         self.fusings = () if self._reads_ahead else (self._fusing.fusing,)
         self._resume = UserLoaderResume(loader, self._fusing)
         self._passes = 0
-        self._habits = Habits(self.name)
-        self._device: torch.device | None = None
         self._replay: Replay | None = None
 
     def capabilities(self) -> Capabilities:
         loader = self._loader
+        inner = [] if self._reads_ahead else self._fusing.inner_loaders
+        user_code = (*_outer_code(loader), *(code for one in inner for code in loading_code(one)))
+        samplers = tuple(sampler for one in inner for sampler in own_samplers(one))
         return Capabilities(
             has_cursor=False,
             stateful=is_stateful(loader),
@@ -119,13 +96,15 @@ class UserSource(BatchSource):
             one_shot=self._one_shot,
             shares_iterator=self._shares_iterator,
             runs_user_code=not _has_workers(loader),
-            user_code=_user_code(loader),
+            user_code=user_code,
+            samplers=samplers,
+            shares_generators=bool(user_code or samplers),
+            reuses_memory=not makes_new_batches(loader),
+            has_processes=any(one.num_workers for one in inner),
         )
 
     def record_with(self, replay: Replay, stays_packed: bool) -> None:
-        replay.attach(
-            Subject(self._loader, self._fusing, stays_packed, self._habits, self._one_shot, self._reads_ahead)
-        )
+        replay.attach(Subject(self._loader, self._fusing, stays_packed, self.name, self._one_shot, self._reads_ahead))
         self._replay = replay
 
     def start_persistent_workers(self, stays_packed: bool) -> None:
@@ -134,7 +113,6 @@ class UserSource(BatchSource):
             self._fusing.start_idle_workers(stays_packed)
 
     def bind(self, binding: Binding) -> None:
-        self._device = binding.device or self._device
         if binding.fuse is not None:
             self._fusing.fusing.enabled = binding.fuse
             self._fusing.fusing.cache = binding.cache
@@ -147,15 +125,6 @@ class UserSource(BatchSource):
 
     def new_iterator(self, stays_packed: bool) -> OwnIterator:
         return OwnIterator(partial(self._start_iterator, stays_packed))
-
-    def new_turns(self, request: PassRequest) -> Turns | None:
-        rules = request.turn_rules
-        if request.inline:
-            return None
-        if _draws_nothing(self._loader):
-            # It may still share a generator of its own with a validation loader.
-            return Turns(self._habits, rules, Generators({})) if rules.exact else None
-        return Turns(self._habits, rules, Generators.of_process(self._device if rules.exact else None))
 
     def open(self, request: PassRequest) -> Iterator[Item]:
         own_iterator = request.iterator or self.new_iterator(stays_packed=False)
@@ -214,13 +183,6 @@ class UserSource(BatchSource):
             key = derive(recording.point.start.key, request.rank)
             last_batch = None if request.limit is None else recording.begun + request.limit
             read = partial(self._read_recorded, next_batch, recording, iterator, last_batch)
-        turns = request.turns
-        if turns is not None:
-            turns.key = key
-            read = partial(turns.read, read)
-            if _shuffles_once(loader) and not loader.num_workers:
-                torch_internals.draw_first_indices(iterator)
-                turns.first_batch_may_shuffle = False
         yield from self._numbered(iterator, read, key, request.limit, 0 if recording is None else recording.begun)
 
     def _numbered(

@@ -1,20 +1,23 @@
 """A loader's workers, of whichever type, behind one interface."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.context import BaseContext
 from typing import Any
 
+import torch
+
+from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.batch_reader import ReadCost
 from lit_prefetch._core.cpus import auto_workers, usable_cpus
-from lit_prefetch._workers import payoff
-from lit_prefetch._workers.automatic import AutomaticWorkers, Workers
+from lit_prefetch._core.producer import explain_if_read_ahead
+from lit_prefetch._core.reach import reachable
 from lit_prefetch._workers.fetch import Fetcher
-from lit_prefetch._workers.inline import InPlaceOfProcesses, InPlaceOfThreads, result_of
 from lit_prefetch._workers.process_workers import ProcessWorkers
 from lit_prefetch._workers.stream import StreamReader
+from lit_prefetch._workers.tasks import Failure
 from lit_prefetch._workers.thread_workers import ThreadWorkers
 from lit_prefetch._workers.worker_process import WorkerInit, WorkerProcess, run_all
 
@@ -50,13 +53,34 @@ def choose_worker_type(fetcher: Fetcher, options: WorkerOptions) -> str:
     return "thread" if is_thread_safe and not _init_functions(fetcher, options) else "process"
 
 
-def _choose_count(fetcher: Fetcher, options: WorkerOptions, worker_type: str, local_ranks: int | None) -> int:
+def _uses_a_device(user_code: list[object]) -> bool:
+    """Whether this code makes or holds tensors on an accelerator, which a forked process cannot use."""
+    held = reachable([torch.get_default_device(), *user_code], lightning_internals.is_trainer, with_data=True)
+    devices = (value.device if isinstance(value, torch.Tensor) else value for value in held)
+    return any(isinstance(device, torch.device) and device.type != "cpu" for device in devices)
+
+
+def _result_of(handle: Callable[[Any], object], task: object) -> object:
+    try:
+        return handle(task)
+    except Exception as error:
+        return Failure(explain_if_read_ahead(error))
+
+
+def choose_count(fetcher: Fetcher, options: WorkerOptions, worker_type: str, local_ranks: int | None) -> int:
     entries = list(fetcher.entries.values())
     if worker_type == "thread" and dataset_parts.is_stream(entries[0].dataset):
         return 0  # One iterator cannot be shared.
     if options.num_workers != "auto":
         return int(options.num_workers)
     costs = {entry.reader.cost() for entry in entries}
+    if options.worker_type == "auto":
+        # Only a worker can be given up, or run a `worker_init_fn`.
+        needs_workers = options.timeout is not None or _init_functions(fetcher, options)
+        if costs == {ReadCost.GATHER} and not needs_workers:
+            return 0
+        if worker_type == "process" and _uses_a_device(fetcher.user_code):
+            return 0
     count = auto_workers(local_ranks)
     if worker_type == "thread" and not fetcher.user_code and costs != {ReadCost.NATIVE}:
         return min(count, _MOST_THREADS_IN_PYTHON)
@@ -72,11 +96,10 @@ class WorkerPool:
         self.persistent = persistent
         self._options = options
         self._inits = _init_functions(fetcher, options)
-        self._first_count = _choose_count(fetcher, options, self.worker_type, local_ranks)
+        self._first_count = choose_count(fetcher, options, self.worker_type, local_ranks)
         # With "auto", threads are added while these CPUs are idle.
         self._cpus = usable_cpus(local_ranks) if options.num_workers == "auto" else None
         self._workers: ThreadWorkers | ProcessWorkers | None = None
-        self._automatic = self._new_automatic()
 
     @property
     def has_init(self) -> bool:
@@ -84,57 +107,17 @@ class WorkerPool:
 
     @property
     def count(self) -> int:
-        if self._automatic is not None and self._automatic.is_inline:
-            return 0
         return self._first_count if self._workers is None else self._workers.count
 
     @property
     def may_start_processes(self) -> bool:
         return self.worker_type == "process" and self._first_count > 0
 
-    @property
-    def is_automatic(self) -> bool:
-        return self._automatic is not None
-
-    @property
-    def needs_main_thread(self) -> bool:
-        return self._automatic is not None and self._automatic.needs_main_thread
-
-    def run(self, tasks: Iterator[Any], seed: int, stream: bool = False, steps: int | None = None) -> Iterator[Any]:
-        """Return the result or ``Failure`` of each task, in order.
-
-        ``seed`` is that of new processes, and ``steps`` the number of tasks if it is known.
-        """
+    def run(self, tasks: Iterator[Any], seed: int, stream: bool = False) -> Iterator[Any]:
+        """Return the result or ``Failure`` of each task, in order. ``seed`` is that of new processes."""
         if not self._first_count:
             handle = StreamReader(self.fetcher).read if stream else self.fetcher.run
-            return map(partial(result_of, handle), tasks)
-        on_workers = partial(self._run_on_workers, seed=seed)
-        if self._automatic is None:
-            return on_workers(tasks)
-        return self._automatic.run(tasks, Workers(on_workers, self._release_workers), steps)
-
-    def _new_automatic(self) -> AutomaticWorkers | None:
-        options = self._options
-        entries = self.fetcher.entries.values()
-        costs = {entry.reader.cost() for entry in entries}
-        if self._cpus is None or options.worker_type != "auto" or self._inits or ReadCost.NATIVE in costs:
-            return None
-        if any(dataset_parts.is_stream(entry.dataset) for entry in entries):
-            return None  # Its batches may depend on the number of workers.
-        if options.timeout is not None:
-            return None  # Only a worker can be given up.
-        if costs == {ReadCost.GATHER}:
-            return AutomaticWorkers(InPlaceOfThreads(self.fetcher), payoff.gather_threads_pay, starts_inline=True)
-        if self.worker_type == "thread":
-            return AutomaticWorkers(InPlaceOfThreads(self.fetcher), payoff.threads_pay)
-        pay = partial(payoff.processes_pay, workers=self._first_count, cpus=self._cpus)
-        return AutomaticWorkers(InPlaceOfProcesses(self.fetcher), pay, restarts_workers=not self.persistent)
-
-    def _release_workers(self) -> None:
-        self.retire()
-        self._workers = None
-
-    def _run_on_workers(self, tasks: Iterator[Any], seed: int) -> Iterator[Any]:
+            return map(partial(_result_of, handle), tasks)
         if self._workers is None:
             self._workers = self._start_threads() if self.worker_type == "thread" else self._start_processes()
         if isinstance(self._workers, ProcessWorkers):

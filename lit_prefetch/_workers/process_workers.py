@@ -12,11 +12,13 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from lit_prefetch._adapters.torch_internals import WorkerIterator, persistent_iterator, set_worker_info
+from lit_prefetch._adapters.torch_internals import WorkerIterator, persistent_iterator, set_worker_info, shared_copy
 from lit_prefetch._core import gate
 from lit_prefetch._core.closing import started
+from lit_prefetch._core.copying import is_dense
 from lit_prefetch._core.errors import explain, log
 from lit_prefetch._workers import liveness
 from lit_prefetch._workers.tasks import Failure
@@ -59,10 +61,21 @@ def _storage_from(data: bytearray) -> torch.UntypedStorage:
     return torch.frombuffer(data, dtype=torch.uint8).clone().untyped_storage()
 
 
-class _SmallByValue(ForkingPickler):
-    """A tensor in shared memory holds a file descriptor for as long as the user keeps it, as many do with labels."""
+def _is_large_and_private(value: torch.Tensor) -> bool:
+    is_plain = is_dense(value) and value.is_cpu and not value.requires_grad
+    return is_plain and not value.is_shared() and value.untyped_storage().nbytes() > _MOST_BYTES_BY_VALUE
+
+
+class _BatchPickler(ForkingPickler):
+    """Sends small tensors by value, and copies of large ones in shared memory.
+
+    A tensor in shared memory holds a file descriptor for as long as the user keeps it, as many do with labels. And
+    torch would move a tensor's own memory there, to which a ``collate_fn`` may write its next batch.
+    """
 
     def reducer_override(self, value: object) -> Any:
+        if type(value) is torch.Tensor and _is_large_and_private(value):
+            return reduce_tensor(shared_copy(value))
         if type(value) is not torch.UntypedStorage or value.device.type != "cpu":
             return NotImplemented
         if not 0 < value.nbytes() <= _MOST_BYTES_BY_VALUE:
@@ -77,7 +90,7 @@ class _Pickled:
     """
 
     def __init__(self, value: object) -> None:
-        self._data = bytes(_SmallByValue.dumps(value))
+        self._data = bytes(_BatchPickler.dumps(value))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return pickle.loads, (self._data,)

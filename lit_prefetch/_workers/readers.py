@@ -29,8 +29,12 @@ class OneByOne:
 class ContainerReader(OneByOne):
     """Indexes one of ``CONTAINERS``. That draws no random numbers, so it saves the seeding of each sample."""
 
-    def __init__(self, container: Any) -> None:
+    def __init__(self, container: Any, default_collation: bool) -> None:
         self._container = container
+        self._default_collation = default_collation
+
+    def cost(self) -> ReadCost:
+        return ReadCost.GATHER if self._default_collation else ReadCost.PYTHON
 
     def read(self, batch: PartialBatch, rows: range) -> Sequence[int]:
         try:

@@ -1,23 +1,20 @@
 """Seed the generators that a sample may draw from, so that its draws depend on its position alone."""
 
-import random
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 from torch.utils.data import Dataset
 
-from lit_prefetch._adapters import albumentations, lightning_internals, monai
-from lit_prefetch._core.generators import NUMPY, RANDOM, TORCH, Generators, changed
-from lit_prefetch._core.keys import key_at
-from lit_prefetch._core.private_rng import PrivateRandom, seed_numpy, seed_process, seed_torch
+from lit_prefetch._adapters import albumentations, datasets_internals, lightning_internals, monai
+from lit_prefetch._core.generators import Generators, changed
+from lit_prefetch._core.keys import derive, key_at
+from lit_prefetch._core.private_rng import PrivateRandom, seed_process
 from lit_prefetch._core.reach import reachable
 from lit_prefetch._core.sample import enter_sample, restored
 
 # Call it with a key and a position before loading each sample.
 SeedSample = Callable[[int, int], None]
-_SEED_GLOBAL: dict[str, Callable[[int], None]] = {TORCH: seed_torch, NUMPY: seed_numpy, RANDOM: random.seed}
 
 
 def _seed_function(value: object) -> Callable[[int], object] | None:
@@ -27,9 +24,13 @@ def _seed_function(value: object) -> Callable[[int], object] | None:
     return albumentations.seed_function(value) or monai.seed_function(value)
 
 
-def held_by(code: Iterable[object]) -> Iterator[object]:
+def _held_by(code: Iterable[object], is_closed: Callable[[object], bool] = lambda _: False) -> Iterator[object]:
     """Yield the objects that the code can reach. A trainer is not entered, as it leads to everything."""
-    return reachable(code, lambda value: _seed_function(value) is not None or lightning_internals.is_trainer(value))
+
+    def closed(value: object) -> bool:
+        return _seed_function(value) is not None or lightning_internals.is_trainer(value) or is_closed(value)
+
+    return reachable(code, closed)
 
 
 class Seeder:
@@ -38,14 +39,14 @@ class Seeder:
         self.in_worker_process = False
         self._seed_functions: list[Callable[[int], object]] = []
         self._searched_for: int | None = None
-        # The time that seeding has taken in a worker process.
-        self.seconds = 0.0
+        # In a worker process, for the generators that a map-style dataset holds.
+        self.seed_copied: list[Callable[[int], object]] = []
 
     def find_generators(self, user_code: Iterable[object], key: int) -> None:
         """Look for transforms with generators of their own, once for each pass. ``key`` is that of the pass."""
         if key != self._searched_for:
-            functions = map(_seed_function, held_by(user_code))
-            self._seed_functions = [function for function in functions if function is not None]
+            functions = map(_seed_function, _held_by(user_code))
+            self._seed_functions = [function for function in functions if function is not None] + self.seed_copied
             self._searched_for = key
 
     @contextmanager
@@ -55,15 +56,10 @@ class Seeder:
             if not for_user_code:
                 yield enter_sample
             elif self.in_worker_process:
-                yield self._seed_process
+                yield partial(self._seed, seed_process)
             else:
                 with PrivateRandom() as private:
                     yield partial(self._seed, private.reseed)
-
-    def _seed_process(self, key: int, position: int) -> None:
-        began = time.perf_counter()
-        self._seed(seed_process, key, position)
-        self.seconds += time.perf_counter() - began
 
     def _seed(self, seed_generators: Callable[[int], None], key: int, position: int) -> None:
         enter_sample(key, position)
@@ -73,48 +69,21 @@ class Seeder:
             seed_transform(key_at(seed, number) >> 32)
 
 
-class SelectiveSeeder(Seeder):
-    """Seeds as a worker process does, but only the global generators in ``seeded``. Its user must put those back."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.seeded: set[str] = set()
-
-    @contextmanager
-    def seeding(self, for_user_code: bool) -> Iterator[SeedSample]:
-        functions = [_SEED_GLOBAL[name] for name in self.seeded]
-
-        def seed_generators(seed: int) -> None:
-            for function in functions:
-                function(seed)
-
-        with restored():
-            if functions or self._seed_functions:
-                yield partial(self._seed, seed_generators)
-            else:
-                yield enter_sample
-
-
 class CopiedGenerators:
     """The generators that a new worker process has copied with its dataset, such as ``self.rng``.
 
-    We cannot seed those. Every worker starts from the same state, so their draws repeat.
+    Every worker of every epoch starts with the same states, so without new seeds all would draw the same numbers.
     """
 
     def __init__(self, user_code: Iterable[object]) -> None:
-        self._generators = Generators.among(held_by(user_code))
+        self._generators = Generators.among(_held_by(user_code, datasets_internals.is_stream))
         self._states = self._generators.capture()
 
-    def _changed(self) -> set[str]:
-        return changed(self._generators.capture(), self._states) if self._states else set()
+    def unchanged(self) -> dict[str, Callable[[int], object]]:
+        """Return the functions that seed them. One that ``worker_init_fn`` or ``set_epoch`` has seeded is left out."""
+        return self._generators.without(changed(self._states, self._generators.capture())).seed_functions()
 
-    def forget_changed(self) -> None:
-        """Call after ``worker_init_fn`` and ``set_epoch``, which may have seeded some."""
-        for name in self._changed():
-            del self._states[name]
-
-    def were_used(self) -> bool:
-        """Call after the first batch. Later calls cost nothing, and return false."""
-        were_used = bool(self._changed())
-        self._states = {}
-        return were_used
+    def seed_for_pass(self, key: int) -> None:
+        """For a stream. Workers and ranks that had one state get one seed, as it may shuffle before it shards."""
+        for name, seed in self.unchanged().items():
+            seed(derive(key, "copied", repr(self._states[name])) >> 32)

@@ -26,6 +26,8 @@ class StreamTask:
     batch_size: int
     # Whether to answer with the dataset's `state_dict`.
     stateful: bool = False
+    # Whether no pass of the run comes before this one.
+    is_first_pass: bool = True
     # Whether this is the worker's first task of the pass, and the state that it then starts from.
     is_first: bool = True
     start: WorkerState | None = None

@@ -16,8 +16,6 @@ class BatchTask(NamedTuple):
     advice: str = ""
     # Whether the reader of the batch unpacks it: see `Packer`.
     stays_packed: bool = False
-    # Whether a worker process is to fill in `LoadedBatch.has_side_effects`.
-    checks_side_effects: bool = False
 
 
 class ReplacedSample(NamedTuple):
@@ -33,15 +31,6 @@ class LoadedBatch:
     indices: list[Any]
     replaced: list[ReplacedSample] = field(default_factory=list)
     retried_reads: int = 0
-    # Whether the worker drew from its copy of a generator that the dataset holds.
-    used_copied_generator: bool = False
-    # The time that a worker took for the samples and their collation, and apart from that for seeding them.
-    load_seconds: float = 0.0
-    seeding_seconds: float = 0.0
-    # Whether loading may give other samples outside a worker process. `None` if that was not checked.
-    has_side_effects: bool | None = None
-    # Whether the next batch should be asked for on the consumer's thread.
-    needs_inline: bool = False
 
 
 @dataclass
@@ -49,6 +38,3 @@ class Failure:
     """In place of one task's result. The tasks after it are not affected."""
 
     error: Exception
-
-
-Result = LoadedBatch | Failure

@@ -74,7 +74,6 @@ class _Batch:
 
     def result(self) -> LoadedBatch | Failure:
         if self._result is not None:
-            self._result.load_seconds = self.seconds
             return self._result
         if not self._errors:
             raise RuntimeError("the loader was closed")

@@ -1,14 +1,12 @@
 """What runs in a worker process."""
 
-import time
 from collections.abc import Callable
 
 from lit_prefetch._core import dataset_parts
 from lit_prefetch._workers.fetch import Fetcher
 from lit_prefetch._workers.seeding import CopiedGenerators
-from lit_prefetch._workers.side_effects import SideEffects
 from lit_prefetch._workers.stream import StreamReader, StreamTask
-from lit_prefetch._workers.tasks import BatchTask, LoadedBatch
+from lit_prefetch._workers.tasks import BatchTask
 
 WorkerInit = Callable[[int], None]
 
@@ -26,8 +24,6 @@ class WorkerProcess:
         self._copied_generators = CopiedGenerators(())
         self._epoch: int | None = None
         self._id = 0
-        # Some show only once, in a batch whose pass may have been dropped.
-        self._has_side_effects = False
 
     def start(self, worker_id: int) -> None:
         self._id = worker_id
@@ -39,26 +35,18 @@ class WorkerProcess:
 
     def handle(self, task: BatchTask | StreamTask) -> object:
         """Return what unpickles as a ``LoadedBatch``, a ``Piece`` or ``None``."""
-        if task.epoch != self._epoch:
-            self._epoch = task.epoch
-            self._fetcher.set_epoch(task.epoch)
-            self._copied_generators.forget_changed()
-        if isinstance(task, StreamTask):
-            return self._fetcher.hooks.with_report(self._stream_reader.read(task, self._id))
-        return self._fetcher.hooks.with_report(self._load(task))
-
-    def _load(self, task: BatchTask) -> LoadedBatch:
         fetcher = self._fetcher
-        side_effects = None
-        if task.checks_side_effects:
-            side_effects = SideEffects(fetcher.entries[task.batch.source], task.batch.indices)
-        fetcher.seeder.seconds = 0.0
-        began = time.perf_counter()
-        loaded = fetcher.run(task)
-        loaded.seeding_seconds = fetcher.seeder.seconds
-        loaded.load_seconds = time.perf_counter() - began - loaded.seeding_seconds
-        loaded.used_copied_generator = self._copied_generators.were_used()
-        if side_effects is not None:
-            self._has_side_effects = self._has_side_effects or side_effects.were_found()
-            loaded.has_side_effects = self._has_side_effects
-        return loaded
+        if task.epoch != self._epoch:
+            self._begin_epoch(task)
+        loaded = self._stream_reader.read(task, self._id) if isinstance(task, StreamTask) else fetcher.run(task)
+        return fetcher.hooks.with_report(loaded)
+
+    def _begin_epoch(self, task: BatchTask | StreamTask) -> None:
+        is_new_worker = self._epoch is None
+        self._epoch = task.epoch
+        # In the first epoch a stream's generators give what they would without workers.
+        if is_new_worker and isinstance(task, StreamTask) and not task.is_first_pass:
+            self._copied_generators.seed_for_pass(task.key)
+        self._fetcher.set_epoch(task.epoch)
+        if is_new_worker and isinstance(task, BatchTask):
+            self._fetcher.seeder.seed_copied = list(self._copied_generators.unchanged().values())

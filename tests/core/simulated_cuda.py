@@ -45,6 +45,9 @@ class DeviceTensor(torch.Tensor):
         assert device == self.place
         return self
 
+    def new_empty(self, shape):
+        return self.cuda_.allocate(shape, self.place)
+
     def record_stream(self, stream):
         self.block.users.add(stream)
 
@@ -79,6 +82,9 @@ class SimulatedCuda:
             def wait_event(self, event):
                 cuda.weak_references.append(weakref.getweakrefcount(event))
                 self.work.append(event)
+
+            def query(self):
+                return not self.work
 
             def wait_stream(self, other):
                 event = Event()
@@ -134,6 +140,11 @@ class SimulatedCuda:
         def empty(*args, pin_memory=False, real=torch.empty, **kwargs):
             return noted(real(*args, **kwargs)) if pin_memory else real(*args, **kwargs)
 
+        def tensor(*args, device=None, real=torch.tensor, **kwargs):
+            """Lightning makes a few small ones on its device. They stay on the CPU."""
+            return real(*args, device=None if str(device).startswith("cuda") else device, **kwargs)
+
+        monkeypatch.setattr(torch, "tensor", tensor)
         monkeypatch.setattr(ours, "_streams", {})
         monkeypatch.setattr(torch, "empty", empty)
         monkeypatch.setattr(torch.Tensor, "to", to)

@@ -10,9 +10,10 @@ import torch
 from torchvision import tv_tensors
 
 from lit_prefetch import Loader, Prefetcher
+from lit_prefetch._core.copying import pin
 from lit_prefetch._core.cuda import Event
 from lit_prefetch._core.stats import Clock, StageStats
-from lit_prefetch._core.transfer import Transfer, pin
+from lit_prefetch._core.transfer import Transfer
 from tests.core.simulated_cuda import SimulatedCuda
 from tests.helpers import Numbers, until
 

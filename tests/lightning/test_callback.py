@@ -27,6 +27,7 @@ from tests.helpers import (
     plain,
     producers_are_idle,
     trainer,
+    unseen,
     until,
 )
 
@@ -244,14 +245,17 @@ def test_loaders_that_share_a_dataset_never_enter_it_together():
             inside.release()
             return super().__getitem__(index)
 
+    def stop(trainer, *_):
+        """Lightning validates before it stops, which no reader can foresee."""
+        if trainer.global_step == 3:
+            until(inside.locked)
+            trainer.should_stop = True
+
     data = OneAtATime(12)
-    begin = LambdaCallback(
-        on_train_batch_end=lambda t, *_: t.global_step == 3 and until(inside.locked),
-        on_validation_start=lambda *_: validating.set(),
-    )
-    options = {"val_check_interval": 3, "num_sanity_val_steps": 0, "callbacks": [begin]}
+    begin = LambdaCallback(on_train_batch_end=stop, on_validation_start=lambda *_: validating.set())
+    options = {"num_sanity_val_steps": 0, "callbacks": [begin]}
     seen, *_ = fit([PrefetchCallback()], train=lambda: DataLoader(data), val=lambda: DataLoader(data), **options)
-    assert len(seen["train"]) == 24
+    assert (len(seen["train"]), len(seen["val"])) == (3, 12)
 
 
 def test_draws_repeat_whether_inline_or_threaded_and_backing_off_is_said_once(monkeypatch, caplog):
@@ -328,13 +332,14 @@ def test_a_true_precision_does_not_leak_into_the_dataset(precision):
 
     class SlowStep(Recorder):
         def on_train_batch_start(self, *_):
-            until(lambda: any(is_waiting_in(thread, until) for thread in our_threads()) or len(data._loaded) > 1)
+            until(lambda: any(is_waiting_in(thread, until) for thread in our_threads()) or len(watched._loaded) > 1)
 
         def training_step(self, batch):
-            until(lambda: len(data._loaded) > 1)
+            until(lambda: len(watched._loaded) > 1)
             return super().training_step(batch)
 
     data, main = Watching(8), threading.main_thread()
+    watched = unseen(data)
     trainer(callbacks=[PrefetchCallback()], precision=precision, max_epochs=1).fit(SlowStep(), DataLoader(data))
     assert dtypes == {torch.float32}
 

@@ -20,6 +20,7 @@ from tests.helpers import (
     plain,
     producers_are_idle,
     trainer,
+    unseen,
     until,
 )
 
@@ -122,14 +123,15 @@ def test_a_training_sample_is_replaced_and_an_evaluation_sample_never():
 
 
 def test_the_next_epoch_and_validation_are_ready_early_and_nothing_more_is_loaded():
-    train, val = Numbers(8), Numbers(8)
+    datasets = Numbers(8), Numbers(8)
+    train, val = map(unseen, datasets)
 
     def before_the_first_epoch_ends(trainer, module, _, __, step):
         if (trainer.current_epoch, step) == (0, 1):
             until(lambda: len(train._loaded) == 16 and len(val._loaded) == 8)
 
     wait = LambdaCallback(on_train_batch_end=before_the_first_epoch_ends)
-    fit(module(train, val, persistent_workers=True), callbacks=[wait], num_sanity_val_steps=0)
+    fit(module(*datasets, persistent_workers=True), callbacks=[wait], num_sanity_val_steps=0)
     assert (len(train._loaded), len(val._loaded)) == (16, 16)
 
 

@@ -441,6 +441,4 @@ def test_a_dataset_that_begins_to_draw_late():
     def loader():
         return DataLoader(DrawsLate(40), 2)
 
-    assert_goes_on(fit(loader, dropout=0.0), fit(loader, ours=False, dropout=0.0), 0)
-    (warning,) = warnings_of(lambda: fit(loader), "though its first batches drew none")
-    assert "depth=0" in warning
+    assert_goes_on(fit(loader), fit(loader, ours=False), 0)

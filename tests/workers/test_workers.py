@@ -7,7 +7,6 @@ import pickle
 import random
 import signal
 import threading
-import warnings
 import weakref
 
 import numpy as np
@@ -78,6 +77,10 @@ def test_a_loader_that_shares_state_with_the_step_is_read_inline(held, caplog):
             super().__init__()
             self.tokenizer, self.threads = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a")), set()
 
+        def loss(self, batch, stage):
+            assert self.tokenizer
+            return super().loss(batch, stage)
+
         def collate(self, samples):
             return torch.stack(samples)
 
@@ -90,13 +93,13 @@ def test_a_loader_that_shares_state_with_the_step_is_read_inline(held, caplog):
 
     loaders = [DataLoader(Numbers(8), collate_fn=collate) for _ in range(2)]
     trainer(callbacks=[PrefetchCallback()]).fit(model, *loaders)
-    assert threads == {threading.main_thread()} and caplog.text.count("read inline") == 1
+    assert threads == {threading.main_thread()} and caplog.text.count("which the step may change") == 2
 
 
 def test_an_error_that_our_thread_causes_says_so_and_depth_0_fixes_it():
     def sample(index):
         signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
-        return torch.rand(3)
+        return torch.ones(3)
 
     def fit(*callbacks):
         seed_everything(0)
@@ -193,11 +196,9 @@ def draw_from_torch(generator):
     return torch.rand((), generator=generator)
 
 
-def three_epochs(dataset, **options):
-    with Loader(dataset, 2, **options) as loader, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        values = {value for _ in range(3) for batch in loader for value in batch.tolist()}
-    return len(values), sum("sample_rng()" in str(warning.message) for warning in caught)
+def distinct_in_three_epochs(dataset, **options):
+    with Loader(dataset, 2, **options) as loader:
+        return len({value for _ in range(3) for batch in loader for value in batch.tolist()})
 
 
 @pytest.mark.parametrize(
@@ -209,8 +210,10 @@ def three_epochs(dataset, **options):
         (torch.Generator().manual_seed, draw_from_torch),
     ],
 )
-def test_a_generator_that_workers_copy_gets_one_warning(make, draw):
-    assert three_epochs(OwnGenerator(make(0), draw), num_workers=2) == (4, 1)
+def test_a_generator_that_workers_copy_repeats_no_number(make, draw):
+    assert distinct_in_three_epochs(OwnGenerator(make(0), draw), num_workers=2) == 24
+    by_count = [plain(list(Loader(OwnGenerator(make(0), draw), 2, seed=0, num_workers=count))) for count in (1, 2)]
+    assert by_count[0] == by_count[1]
 
 
 def seed_by_worker(worker_id):
@@ -222,10 +225,10 @@ def draw_from_globals(_):
     return random.randint(0, 1 << 40) + np.random.random_sample()
 
 
-def test_a_generator_that_repeats_nothing_gets_no_warning():
+def test_a_generator_repeats_no_number_with_any_other_options():
     own = OwnGenerator(random.Random(0), operator.methodcaller("random"))
-    assert three_epochs(own, num_workers=0) == (24, 0)
-    assert three_epochs(own, num_workers=1, persistent_workers=True) == (24, 0)
-    assert three_epochs(own, num_workers=2, worker_init_fn=seed_by_worker) == (24, 0)
+    assert distinct_in_three_epochs(own, num_workers=0) == 24
+    assert distinct_in_three_epochs(own, num_workers=1, persistent_workers=True) == 24
+    assert distinct_in_three_epochs(own, num_workers=2, worker_init_fn=seed_by_worker) == 24
     unused = (random.Random(0), random.randint, np.random.mtrand._rand)
-    assert three_epochs(OwnGenerator(unused, draw_from_globals), num_workers=2) == (24, 0)
+    assert distinct_in_three_epochs(OwnGenerator(unused, draw_from_globals), num_workers=2) == 24

@@ -114,8 +114,8 @@ class BackOffToInline(Iterator[Item]):
         backoff = self._backoff
         pipeline = self._read_ahead.pipeline
         if pipeline is not None:
-            is_held = pipeline.turns is not None and not pipeline.turns.allowed
-            if self._meter.was_interrupted() or is_held:
+            # While the GPU has work, a step's time is the GPU's, and says nothing about the CPU.
+            if self._meter.was_interrupted() or pipeline.is_held or self._meter.is_device_busy():
                 backoff.interrupt()
             backoff.step(pipeline.queued)
             self._read_ahead.set_inline(backoff.inline)

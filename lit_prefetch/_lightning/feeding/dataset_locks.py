@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from lit_prefetch._core import dataset_parts
+from lit_prefetch._core.reach import own_attributes
 
 # A dataset's own `dataset` attribute may lead in a circle.
 _MOST_LEVELS = 8
@@ -13,8 +14,8 @@ _MOST_LEVELS = 8
 
 def _datasets(loader: object) -> Iterator[object]:
     owner = loader
-    for _ in range(_MOST_LEVELS):
-        owner = getattr(owner, "dataset", None)
+    for level in range(_MOST_LEVELS):
+        owner = own_attributes(owner).get("dataset") if level else getattr(owner, "dataset", None)
         if owner is None:
             return
         yield from dataset_parts.parts(owner)

@@ -18,7 +18,8 @@ from lit_prefetch._lightning.feeding.lockstep import Lockstep
 from lit_prefetch._lightning.feeding.pass_plan import PassPlan
 from lit_prefetch._lightning.feeding.peek import Peek
 from lit_prefetch._lightning.feeding.placement import Placement
-from lit_prefetch._lightning.feeding.sharing import shared_with
+from lit_prefetch._lightning.feeding.sharing import Step
+from lit_prefetch._lightning.feeding.tuning import holding_spare_batches
 from lit_prefetch._lightning.meter import Timed
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.report import innermost
@@ -31,7 +32,6 @@ from lit_prefetch._sources.base import BatchSource, PassRequest
 from lit_prefetch._sources.cursor_source import CursorSource
 from lit_prefetch._sources.item import Cursor, Item
 from lit_prefetch._sources.own_iterator import OwnIterator
-from lit_prefetch._sources.turns import TurnRules
 
 
 class _LoopPass(NamedTuple):
@@ -43,18 +43,9 @@ class _LoopPass(NamedTuple):
     cursor: Cursor
 
 
-def _depths(loader: object, source: BatchSource, options: Options, services: Services) -> Depths:
-    """Return the depths that were asked for, unless this loader must be read inline."""
-    depths = options.depths()
-    if xla.is_device_loader(loader):
-        return replace(depths, host=0, timeout=None)
-    if depths.host == 0:
-        return depths
-    shared = shared_with(services.view.trainer.lightning_module, source.capabilities().user_code)
-    if shared is None:
-        return depths
-    services.notices.shares_with_module(source.name, shared)
-    return replace(depths, host=0)
+def _depths(loader: object, options: Options) -> Depths:
+    """Return the depths that were asked for. XLA's loader must be read on the training thread."""
+    return replace(options.depths(), host=0, timeout=None) if xla.is_device_loader(loader) else options.depths()
 
 
 class Feed:
@@ -77,17 +68,23 @@ class Feed:
         self._has_workers = bool(getattr(innermost(loader), "num_workers", 0))
         self._loop_pass: _LoopPass | None = None
 
-        self.placement = Placement(trainer, options, slot.stage)
+        step = Step(trainer, slot.stage, loader)
+        self.placement = Placement(trainer, options, slot.stage, step)
         pipeline_options = PipelineOptions(
             source.name,
-            _depths(loader, source, options, services),
+            _depths(loader, options),
             self.placement.transfer,
             lock=services.locks.for_loader(loader),
             trace=services.meter.trace,
             lane=f"{slot.stage} {slot.number}",
+            device=trainer.strategy.root_device,
         )
         self.reader = Reader(source, pipeline_options, self.placement.stays_packed)
-        self._is_inline = pipeline_options.depths.host == 0
+        capabilities = self.reader.capabilities
+        if not self.reader.is_inline and not capabilities.reads_ahead:
+            shared = step.shared_with((*capabilities.user_code, *capabilities.samplers))
+            if shared is not None:
+                self.reader.stay_inline(f"it uses {shared}, which the step may change")
         self._early = EarlyPass(self.reader, self.placement.transform)
         self._epoch_length = EpochLength(trainer, services.notices, source.name)
         self._backoff = Backoff() if self._may_back_off() else None
@@ -154,21 +151,23 @@ class Feed:
         items: Iterator[Item] = read_ahead
         if self._training and view.resume is not None and not plan.limit:
             items = iter(())  # The checkpoint is from after this epoch's last batch.
-        elif self._backoff is not None:
+        elif self._backoff is not None and not self.reader.is_inline:
             warn = partial(self._services.notices.backed_off, self.reader.source.name, self._has_workers)
             items = BackOffToInline(read_ahead, self._backoff, meter, warn)
         items = self.lockstep.wrap(items)
-        if self._training and self._options.overlaps_epochs and not self._is_inline:
+        if self._training and self._options.overlaps_epochs and not self.reader.is_inline:
             items = PrefetchValidation(items, prefetch_validation)
             if slot.alone and self.reader.capabilities.has_cursor:
                 items = PrefetchNextEpoch(items, read_ahead, plan, slot.limit, self._early, view)
+        if view.is_tuning_batch_size and self.placement.transfer is not None:
+            items = holding_spare_batches(items, self.placement.transfer.device, self._most_batches_on_device())
         items = Timed(items, meter, slot)
         if self._training and slot.alone:
             items = WatchLength(items, read_ahead, plan.limit, self._epoch_length)
         return Chain(map(self._hand_over, items), read_ahead)
 
     def prefetch_validation(self) -> None:
-        if not self._early.is_waiting and self.slot.sequential and not self._is_inline:
+        if not self._early.is_waiting and self.slot.sequential and not self.reader.is_inline:
             with torch.no_grad():
                 self._early.start(PassPlan(Cursor(), training=False, limit=self.slot.epoch_limit))
 
@@ -186,9 +185,15 @@ class Feed:
         self._early.close()
         self.reader.close()
 
+    def _most_batches_on_device(self) -> int:
+        """Return how many batches can wait on the device, beside the step's own."""
+        # The early passes of the next epoch and of validation have queues too.
+        queues = 3 if self._options.overlaps_epochs else 1
+        return queues * self._options.device_depth + 1
+
     def _may_back_off(self) -> bool:
         capabilities = self.reader.capabilities
-        is_read_on_our_thread = not (self._is_inline or capabilities.has_cursor or capabilities.reads_ahead)
+        is_read_on_our_thread = not (self.reader.is_inline or capabilities.has_cursor or capabilities.reads_ahead)
         # A timeout needs the thread.
         return self._training and is_read_on_our_thread and self._options.timeout is None
 
@@ -234,18 +239,23 @@ class Feed:
         data_rank, _ = lightning_internals.data_ranks(self._services.view.trainer)
         request = plan.request(self.reader)._replace(
             gather=ranks.gather if ranks.available else None,
-            inline=self._is_inline,
             iterator=own_iterator,
             rank=data_rank,
-            turn_rules=self._turn_rules(),
         )
-        return ReadAhead(self.reader, request, plan.thread_budget(self.reader), self._early.claim(plan))
+        budget = plan.thread_budget(self.reader)
+        return ReadAhead(self.reader, request, budget, self._early.claim(plan), self._batches_until_break())
 
-    def _turn_rules(self) -> TurnRules:
+    def _batches_until_break(self) -> Callable[[], float] | None:
+        """A validation draws random numbers, and its hooks may change the data. So no user's code reads past one."""
+        trainer = self._services.view.trainer
+        capabilities = self.reader.capabilities
         if not self._training:
-            return TurnRules(self._options.resume, beside_others=not self.slot.alone)
-        until_validation = partial(lightning_internals.batches_until_validation, self._services.view.trainer)
-        return TurnRules(self._options.resume, not self.slot.alone, until_validation)
+            return None
+        # A source with a cursor stops at the end of the epoch by itself.
+        has_breaks = capabilities.runs_user_code and lightning_internals.validates_in_mid_epoch(trainer)
+        if capabilities.has_cursor and not has_breaks:
+            return None
+        return partial(lightning_internals.batches_until_validation, trainer)
 
     def _hand_over(self, item: Item) -> Item:
         """The last stage: record what the loop is about to get."""

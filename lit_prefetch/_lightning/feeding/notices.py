@@ -19,15 +19,6 @@ class Notices:
         self._trainer = trainer
         self._given: set[str] = set()
 
-    def shares_with_module(self, name: str, shared: str) -> None:
-        if self._is_new("shared"):
-            log.warning(
-                "lit_prefetch: %s holds %s, which the step may change meanwhile, so it is read inline. Give it "
-                "process workers (num_workers), or a copy of its own, to read it ahead.",
-                name,
-                shared,
-            )
-
     def backed_off(self, name: str, has_workers: bool) -> None:
         if self._is_new("backed off"):
             log.warning(

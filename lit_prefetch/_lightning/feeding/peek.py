@@ -1,7 +1,6 @@
 """A pass that the user starts during a run, as in ``next(iter(trainer.train_dataloader))``."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
 from lit_prefetch._loading.reader import Reader
@@ -21,7 +20,7 @@ class Peek(Iterator[Item]):
         reader = self._reader
         if reader.shared_pipeline is not None:  # It holds the next batches of a one-shot source.
             return next(reader.shared_pipeline)
-        with reader.options.lock or nullcontext():
+        with reader.options.lock:
             if self._request.iterator is not None:
                 return _next_item(self._request.iterator.get())
             if self._items is None:

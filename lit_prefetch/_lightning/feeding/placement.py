@@ -11,6 +11,7 @@ import torch
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._core.traits import BUILT_IN, has_trait
 from lit_prefetch._core.transfer import Transfer, apply_transform
+from lit_prefetch._lightning.feeding.sharing import Step
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._sources.item import Item
 from lit_prefetch.images._fusing.packing import expand
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Placement:
-    def __init__(self, trainer: Trainer, options: Options, stage: str) -> None:
+    def __init__(self, trainer: Trainer, options: Options, stage: str, step: Step) -> None:
         device = trainer.strategy.root_device
         self.transform = options.transform_for(stage)
         self._precision = trainer.precision_plugin
@@ -36,11 +37,18 @@ class Placement:
         self.stays_packed = options.fuse and device.type == "cuda" and moves_early and not step_moves_batches
         self.transfer = None
         if moves_early and (self.transform is not None or device.type == "cuda"):
-            self.transfer = Transfer(device, self.transform, expand if self.stays_packed else None, stage)
+            self.transfer = Transfer(
+                device,
+                self.transform,
+                expand if self.stays_packed else None,
+                stage,
+                transforms_late=step.shared_with([self.transform]) is not None,
+                caller_finishes=not step_moves_batches,
+            )
         elif isinstance(self.transform, torch.nn.Module):
             self.transform.to(device)
-        # The seeds of batches that were handed over with their transform still to run.
-        self._pending_seeds: deque[int] = deque()
+        # For each batch that Lightning has yet to move: the seed of its transform, or `None` if that has run.
+        self._pending_seeds: deque[int | None] = deque()
 
     @property
     def runs_user_code_on_a_thread(self) -> bool:
@@ -54,12 +62,11 @@ class Placement:
         self._pending_seeds.clear()
 
     def hand_over(self, item: Item) -> Item:
-        if self.transfer is None and self.transform is not None:
-            self._pending_seeds.append(item.seed)
+        if self.transform is not None and not self._casts:
+            self._pending_seeds.append(None if item.is_transformed else item.seed)
         return replace(item, data=self._precision.convert_input(item.data)) if self._casts else item
 
     def finish(self, batch: object) -> Any:
         """Run a pending transform on the batch that Lightning has just moved."""
-        if self.transform is None or not self._pending_seeds:
-            return batch
-        return apply_transform(self.transform, batch, self._pending_seeds.popleft())
+        seed = self._pending_seeds.popleft() if self._pending_seeds else None
+        return batch if self.transform is None or seed is None else apply_transform(self.transform, batch, seed)

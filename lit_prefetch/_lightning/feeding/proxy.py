@@ -28,7 +28,7 @@ def _itself(loader: object) -> object:
 
 
 class _Proxy:
-    """Attributes, both read and written, and ``isinstance`` go through to the loader."""
+    """Attributes that are read, written or deleted, and ``isinstance`` go through to the loader."""
 
     reads_ahead = True
     _wrapped: Wrapped
@@ -48,6 +48,9 @@ class _Proxy:
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._wrapped.loader, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._wrapped.loader, name)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return _itself, (self._wrapped.loader,)

@@ -1,37 +1,79 @@
-"""Find a loader that shares changing state with the module, and so must not run beside the step."""
+"""Find code that shares changing state with the step, and so must not run ahead of it."""
 
-import inspect
+from __future__ import annotations
+
+import functools
+import logging
 from collections.abc import Iterable
-
-import torch
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING
 
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._adapters.hugging_face import is_tokenizer
-from lit_prefetch._core.reach import reachable
+from lit_prefetch._core.code_use import Use, use_of
+from lit_prefetch._core.reach import is_a, reachable
+from lit_prefetch._sources.loading_code import use_of_loader
+
+if TYPE_CHECKING:
+    from lit_prefetch._adapters.lightning_internals import Trainer
+
+_STEPS = {
+    "train": "training_step on_train_batch_start on_train_batch_end on_before_backward backward on_after_backward "
+    "on_before_optimizer_step optimizer_step on_before_zero_grad",
+    "val": "validation_step on_validation_batch_start on_validation_batch_end",
+    "test": "test_step on_test_batch_start on_test_batch_end",
+    "predict": "predict_step on_predict_batch_start on_predict_batch_end",
+}
+_IN_EVERY_STAGE = "forward __call__ on_before_batch_transfer transfer_batch_to_device on_after_batch_transfer"
+_LOADER_ATTRIBUTES = {
+    "train": "train_dataloader",
+    "val": "val_dataloaders",
+    "test": "test_dataloaders",
+    "predict": "predict_dataloaders",
+}
+# Sharing one of these changes no batch.
+_CODE = (FunctionType, MethodType, BuiltinMethodType, functools.partial, ModuleType, type)
+_HARMLESS = (*_CODE, tuple, frozenset, logging.Logger)
+_MADE_FOR_SHARING = ("threading", "_thread", "queue", "_queue", "multiprocessing")
 
 
-def _is_opaque(value: object) -> bool:
-    """Whether the search stops here. A trainer leads to everything."""
-    return is_tokenizer(value) or lightning_internals.is_trainer(value)
+def _may_change(value: object) -> bool:
+    return not is_a(value, _HARMLESS) and type(value).__module__.partition(".")[0] not in _MADE_FOR_SHARING
 
 
-def _own_methods(module: torch.nn.Module) -> list[object]:
-    classes = [kind for kind in type(module).__mro__ if not lightning_internals.is_framework_class(kind)]
-    return [member for kind in classes for member in vars(kind).values() if inspect.isfunction(member)]
+class Step:
+    """The user's code that runs between two batches of a loader: the module's and the callbacks' hooks."""
 
+    def __init__(self, trainer: Trainer, stage: str, loader: object) -> None:
+        self._trainer = trainer
+        self._stage = stage
+        self._loader = loader
+        self._home = type(trainer.lightning_module).__module__.partition(".")[0]
 
-def shared_with(module: torch.nn.Module, loader_code: Iterable[object]) -> str | None:
-    """Name what the loader holds of the module's: itself, a part with weights, or a tokenizer."""
-    with_weights = {id(part) for part in module.modules() if next(part.parameters(), None) is not None}
-    tokenizers = set[int]()
-    for value in reachable(loader_code, _is_opaque):
-        if value is module:
-            return "the module"
-        if id(value) in with_weights:
-            return f"the module's {type(value).__name__}"
-        if is_tokenizer(value):
-            tokenizers.add(id(value))
-    if not tokenizers:
-        return None
-    held = reachable([*vars(module).values(), *_own_methods(module)], _is_opaque)
-    return "the module's tokenizer" if any(id(value) in tokenizers for value in held) else None
+    @functools.cached_property
+    def _use(self) -> Use:
+        trainer = self._trainer
+        # It stands for the trainer, which would lead to everything.
+        attributes = SimpleNamespace(datamodule=trainer.datamodule, **{_LOADER_ATTRIBUTES[self._stage]: self._loader})
+        roots = [trainer.lightning_module, *trainer.callbacks, trainer.datamodule, attributes]
+        hooks = f"{_STEPS[self._stage]} {_IN_EVERY_STAGE}".split()
+        return use_of(roots, hooks, lightning_internals.is_trainer, home=self._home)
+
+    def shared_with(self, code: Iterable[object]) -> str | None:
+        """Name what this code uses that the step may change."""
+        roots = [part for part in code if part is not None]
+        if not roots:
+            return None
+        module = self._trainer.lightning_module
+        with_weights = {id(part) for part in module.modules() if next(part.parameters(), None) is not None}
+        for value in reachable(roots, lightning_internals.is_trainer):
+            if value is module:
+                return "the module"
+            if id(value) in with_weights:
+                return f"the module's {type(value).__name__}"
+        use = use_of_loader(roots, self._home)
+        step = self._use
+        for key, value in use.objects.items():
+            if key in step.objects and _may_change(value):
+                return f"an object of the class {type(value).__name__}"
+        variables = sorted(step.assigned & use.variables)
+        return f"the variable {variables[0]}" if variables else None

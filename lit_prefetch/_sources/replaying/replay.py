@@ -16,7 +16,6 @@ from lit_prefetch._sources.replaying.draw_log import MOST_ENTRIES, Draws
 from lit_prefetch._sources.replaying.recording import PassStart, Point, Recording
 from lit_prefetch._sources.replaying.sampler_memory import SamplerMemory
 from lit_prefetch._sources.replaying.worker_states import StatesByWorker, WorkerStates
-from lit_prefetch._sources.turns import Habits
 from lit_prefetch._sources.user_fusing import UserLoaderFusing, data_loaders
 
 StateDict = dict[str, Any]
@@ -28,7 +27,7 @@ class Subject(NamedTuple):
     loader: Any
     fusing: UserLoaderFusing
     stays_packed: bool
-    habits: Habits
+    name: str
     one_shot: bool
     reads_ahead: bool
 
@@ -231,7 +230,7 @@ class Replay:
         lost = list(dict.fromkeys(self._lost))
         if any(inner.num_workers > 1 and not inner.in_order for inner in data_loaders(self._attached.loader)):
             lost.append("its order, which in_order=False leaves to the workers' timing")
-        if not point.has_sampler and not point.draws.is_complete and self._attached.habits.of_loader:
+        if not point.has_sampler and not point.draws.is_complete:
             lost.append(f"its draws, as it took turns with the step at one generator for over {MOST_ENTRIES} batches")
         return lost
 
@@ -248,9 +247,7 @@ class Replay:
         if stored["is_over"]:  # Now, as the caller may set the sampler's epoch before the next pass.
             self._memory.restore(loader, stored.get("memory", {}))
             self._own_generators().restore(stored.get("own_generators", {}))
-        self._report(
-            [f"{self._attached.habits.name}: {what}" for what in (*stored.get("lost", ()), *self._changes(stored))]
-        )
+        self._report([f"{self._attached.name}: {what}" for what in (*stored.get("lost", ()), *self._changes(stored))])
 
     def _changes(self, stored: StateDict) -> Iterator[str]:
         if "length" not in stored:
@@ -299,7 +296,7 @@ class Replay:
         is_same = _has_same_order(recording.point, stored) and stored["length"] == length_of(loader)
         if not is_same and not stored["lost"]:
             loss = (
-                f"{self._attached.habits.name}: its order, so this epoch may repeat or miss samples (its data, "
+                f"{self._attached.name}: its order, so this epoch may repeat or miss samples (its data, "
                 "batch size or sampler has changed, or it draws from a generator that it does not keep)"
             )
             self._report([loss])

@@ -3,16 +3,43 @@
 import math
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import NamedTuple, TypeVar, cast
 
-from lit_prefetch._core.errors import check_int, check_timeout, describe
+from lit_prefetch._core.copying import CannotCopy, own_copy
+from lit_prefetch._core.errors import check_int, check_timeout, describe, log
 from lit_prefetch._core.producer import Producer
+from lit_prefetch._sources.loading_code import makes_new_batches
 
 T = TypeVar("T")
 
 
+class _Held(NamedTuple):
+    item: object
+    # Whether the source may still write to it.
+    is_borrowed: bool = False
+
+
+class _Copier:
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._has_failed = False
+
+    def __call__(self, item: object) -> _Held:
+        if not self._has_failed:
+            try:
+                return _Held(own_copy(item))
+            except CannotCopy as error:
+                self._has_failed = True
+                log.warning("lit_prefetch: %s is not read ahead, as its items hold %s.", self._name, error)
+        return _Held(item, is_borrowed=True)
+
+
 class BackgroundGenerator(Iterator[T]):
     """Reads ``iterable`` ahead on a thread and yields its items in order, once.
+
+    Tensors, arrays and their containers are copied, as the source may write its next item over them. An item that
+    holds any other object cannot be copied, and ends the reading ahead. A list needs no copies, and neither does a
+    ``DataLoader`` with workers or the default collation.
 
     An error in the source is raised where its item would have come. ``close()``, leaving a ``with``
     block, dropping the last reference and interpreter exit all end the thread.
@@ -28,13 +55,15 @@ class BackgroundGenerator(Iterator[T]):
     def __init__(self, iterable: Iterable[T], depth: int | None = 4, *, timeout: float | None = None) -> None:
         bound = math.inf if depth is None else check_int("depth", depth)
         timeout = check_timeout("timeout", timeout)
-        self._producer = Producer(iter(iterable), describe(iterable), depth=bound, timeout=timeout)
+        name = describe(iterable)
+        items = map(_Held if makes_new_batches(iterable) else _Copier(name), iter(iterable))
+        self._producer = Producer(items, name, depth=bound, timeout=timeout, stops_at=lambda held: held.is_borrowed)
         weakref.finalize(self, self._producer.close).atexit = False
         self._producer.start()
 
     def __next__(self) -> T:
         try:
-            return next(self._producer)
+            return cast(T, next(self._producer).item)
         except KeyboardInterrupt:
             self._producer.stop()
             raise

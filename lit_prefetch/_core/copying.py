@@ -1,0 +1,136 @@
+"""Give a batch memory of its own, so that it can wait in a queue while its source makes the next."""
+
+import dataclasses
+import gc
+from collections import UserDict, deque
+from collections.abc import Mapping
+from enum import Enum
+from functools import partial
+from numbers import Number
+from pathlib import PurePath
+from types import FunctionType, ModuleType
+from typing import Any, TypeGuard
+
+import numpy as np
+import torch
+
+from lit_prefetch._adapters import hugging_face
+from lit_prefetch._core.nesting import map_leaves
+from lit_prefetch._core.reach import own_attributes
+
+# These never change, and hold no tensor.
+CONSTANTS = (
+    *(str, bytes, Number, type(None), Enum, PurePath, range, slice),
+    *(np.number, np.bool_, np.datetime64, np.timedelta64, torch.dtype, torch.device),
+)
+
+
+class CannotCopy(Exception):
+    """Its message names the part of the batch that we have no safe way to copy."""
+
+
+def is_dense(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether this is a tensor with ordinary memory and strides."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_quantized)
+    )
+
+
+def pin(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.device.type != "cpu" or tensor.is_pinned():
+        return tensor
+    # pin_memory() keeps strides: it would pin all that a slice spans, and cannot write an expanded tensor.
+    span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    pinned = (tensor if span == tensor.numel() and 0 not in tensor.stride() else tensor.clone()).pin_memory()
+    if type(pinned) is torch.Tensor and type(tensor) not in (torch.Tensor, torch.nn.Parameter):  # Older TVTensors.
+        pinned = pinned.as_subclass(type(tensor))
+        vars(pinned).update(vars(tensor))
+    return pinned
+
+
+def tensors_inside(batch: object) -> list[torch.Tensor]:
+    """Every tensor that the batch refers to, through objects of any class. It is slow for a large object."""
+    tensors: list[torch.Tensor] = []
+    seen: set[int] = set()
+    waiting = [batch]
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen or isinstance(value, type | ModuleType):
+            continue
+        seen.add(id(value))
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, FunctionType):  # Its globals lead to the whole program.
+            waiting += [value.__closure__, value.__defaults__]
+        elif isinstance(value, np.ndarray) and value.dtype == object:
+            waiting += value.flat
+        else:
+            waiting += gc.get_referents(value)
+    return tensors
+
+
+def _copy_tensor(tensor: torch.Tensor, pinned: bool) -> torch.Tensor:
+    if not is_dense(tensor):
+        copy = tensor.clone()
+    elif tensor.is_pinned():
+        copy = pin(tensor.clone())
+    else:
+        copy = pin(tensor) if pinned else tensor.clone()
+    for name, value in vars(tensor).items():
+        vars(copy).setdefault(name, value)
+    return copy
+
+
+def _hides_state(value: Any) -> bool:
+    """Whether this is a container of which a walk over the items would miss a part."""
+    if type(value) in (dict, list, tuple) or hugging_face.is_batch_encoding(value):
+        return False
+    attributes = own_attributes(value)
+    if isinstance(value, UserDict):
+        del attributes["data"]
+    elif isinstance(value, Mapping) and not isinstance(value, dict):
+        return True
+    elif dataclasses.is_dataclass(value) and not isinstance(value, dict):
+        for field in dataclasses.fields(value):
+            attributes.pop(field.name, None)
+    elif not isinstance(value, dict | list | tuple | deque):
+        return False
+    return not all(isinstance(attribute, CONSTANTS) for attribute in attributes.values())
+
+
+def _copy_leaf(value: object, pinned: bool) -> object:
+    if isinstance(value, CONSTANTS):
+        return value
+    if isinstance(value, torch.Tensor):
+        if not value.is_cpu or value.requires_grad:
+            raise CannotCopy("tensors that need gradients" if value.is_cpu else f"tensors on {value.device}")
+        return _copy_tensor(value, pinned)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return value.copy("K")
+    if isinstance(value, bytearray):
+        return value.copy()
+    raise CannotCopy(f"objects of the class {type(value).__name__}")
+
+
+def own_copy(batch: object, pinned: bool = False) -> Any:
+    """Return a copy that shares nothing which the source could write to. With ``pinned``, its tensors are pinned."""
+    return map_leaves(partial(_copy_leaf, pinned=pinned), batch, _hides_state, renew=True)
+
+
+def _is_shared(tensor: torch.Tensor) -> bool:
+    return is_dense(tensor) and tensor.is_cpu and tensor.is_shared()
+
+
+def _unshare_leaf(value: object, pinned: bool) -> object:
+    if isinstance(value, torch.Tensor):
+        return _copy_tensor(value, pinned) if _is_shared(value) and not value.requires_grad else value
+    if not isinstance(value, CONSTANTS) and any(map(_is_shared, tensors_inside(value))):
+        raise CannotCopy(f"objects of the class {type(value).__name__} in shared memory")
+    return value
+
+
+def out_of_shared_memory(batch: object, pinned: bool = False) -> Any:
+    """For a batch from a worker process. A container may have as little as 64 MB of such memory."""
+    return map_leaves(partial(_unshare_leaf, pinned=pinned), batch, _hides_state)
