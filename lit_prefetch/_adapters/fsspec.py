@@ -2,8 +2,10 @@
 
 import inspect
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 MOST_CONNECTIONS = 64
 # The keys under which file systems give something that changes with a file's content. The best come first.
@@ -23,12 +25,15 @@ _TRANSIENT_S3_CODES = {
     "BandwidthLimitExceeded",
 }
 
+# For each file system of the Hub: a file's `info`, by its path and the ETag of its download.
+_hub_files: WeakKeyDictionary[Any, dict[tuple[str, str | None], Any]] = WeakKeyDictionary()
+
 
 class Refusal(NamedTuple):
     """What a store answered, as far as its library's error shows."""
 
     status: int
-    # The value of the header `Retry-After`.
+    # The value of the header `Retry-After`, or the seconds that a `RateLimit` header gives.
     retry_after: str | None = None
     # Whether the answer says that it is transient, whatever its status.
     says_transient: bool = False
@@ -61,26 +66,46 @@ def settings_in_environment() -> list[tuple[str, str]]:
     return sorted(item for item in os.environ.items() if item[0].startswith(("AWS_", "AZURE_", "GOOGLE_", "STORAGE_")))
 
 
-def file_system(url: str, storage_options: Mapping[str, Any]) -> Any:
-    """Return a new file system for the URL. It caches no listing, and leaves retrying to us."""
+def file_system(url: str, storage_options: Mapping[str, Any], timeout: float | None) -> Any:
+    """Return a new file system for the URL. It caches no listing, and leaves retrying to us.
+
+    ``timeout`` is for each request of a listing, which only the file system sees one by one.
+    """
     from fsspec.core import url_to_fs
 
     options = {"skip_instance_cache": True, "use_listings_cache": False, **storage_options}
     is_s3 = url.startswith(("s3://", "s3a://"))
     if is_s3:
-        ours = {"max_pool_connections": MOST_CONNECTIONS, "retries": {"total_max_attempts": 1}}
+        ours: dict[str, Any] = {"max_pool_connections": MOST_CONNECTIONS, "retries": {"total_max_attempts": 1}}
+        if timeout is not None:
+            ours["read_timeout"] = timeout
         options["config_kwargs"] = ours | options.get("config_kwargs", {})
+    elif url.startswith(("gs://", "gcs://")):
+        options.setdefault("requests_timeout", timeout)
     system, _ = url_to_fs(url, **options)
     if is_s3:
         system.retries = 1
     return system
 
 
+def _hub_info(system: Any, path: str) -> Any:
+    """The Hub allows 500 calls of its API in five minutes. The head of a download is not one, and shows a change."""
+    from huggingface_hub import get_hf_file_metadata
+
+    tag = get_hf_file_metadata(system.url(path), token=system.token).etag
+    known = _hub_files.setdefault(system, {})
+    if (path, tag) not in known:
+        info = system.info(path)
+        if tag not in (info.get("blob_id"), (info.get("lfs") or {}).get("sha256"), info.get("xet_hash")):
+            # It keeps listings whatever it is told, and drops `blob_id` unless expanded.
+            info = system.info(path, refresh=True, expand_info=True)
+        known[path, tag] = info
+    return known[path, tag]
+
+
 def fresh_info(system: Any, path: str) -> Any:
     """Return a blocking file system's ``info``, and not what it remembers of the file."""
-    if has_protocol(system, "hf"):  # It keeps listings whatever it is told, and drops `blob_id` unless expanded.
-        return system.info(path, refresh=True, expand_info=True)
-    return system.info(path)
+    return _hub_info(system, path) if has_protocol(system, "hf") else system.info(path)
 
 
 def file_version(info: Mapping[str, Any]) -> str:
@@ -108,7 +133,10 @@ def refusal_in(error: BaseException) -> Refusal | None:
 def _refusal(status: object, headers: Mapping[str, str] | None, says_transient: bool = False) -> Refusal | None:
     if not isinstance(status, int) or status < 300:
         return None
-    return Refusal(status, headers.get("retry-after") if headers else None, says_transient)
+    headers = headers or {}
+    # As in `RateLimit: "api";r=0;t=55`: no request is left, and the quota is renewed in 55 seconds.
+    used_up = re.findall(r"\br=0\s*;\s*t=(\d+)", headers.get("ratelimit") or "") if status == 429 else []
+    return Refusal(status, headers.get("retry-after") or max(used_up, key=int, default=None), says_transient)
 
 
 def is_permanent(error: BaseException) -> bool:

@@ -10,6 +10,8 @@ import xxhash
 from lit_prefetch._storage import files
 from lit_prefetch._storage.versions import local_version
 
+# A local file, and its version.
+Source = tuple[str, tuple[int, str]]
 SUFFIX = ".check"
 _FORMAT = 1
 # A larger file is read only if its version has changed. Reading every shard would slow each start.
@@ -25,9 +27,18 @@ def _checksum(path: str) -> str:
     return state.hexdigest()
 
 
-def write_check(path: str, checksum: str | None = None) -> None:
-    check = {"format": _FORMAT, "version": local_version(path), "xxh3": checksum or _checksum(path)}
+def write_check(path: str, source: Source | None, checksum: str | None = None) -> None:
+    check = {"format": _FORMAT, "version": local_version(path), "xxh3": checksum or _checksum(path), "source": source}
     files.write(path + SUFFIX, json.dumps(check).encode())
+
+
+def has_lost_its_source(path: str) -> bool:
+    """Whether the local file that this one was derived from is gone, or has been replaced."""
+    try:
+        source, version = json.loads(files.read(path + SUFFIX))["source"]
+        return local_version(source) != tuple(version)
+    except (OSError, ValueError, LookupError, TypeError):  # It has a remote source, or names none.
+        return False
 
 
 def note_use(path: str) -> None:
@@ -53,5 +64,5 @@ def is_intact(path: str, is_whole: Callable[[str], bool]) -> bool:
         note_use(path)
     else:
         with suppress(OSError):
-            write_check(path, check["xxh3"])
+            write_check(path, check.get("source"), check["xxh3"])
     return True

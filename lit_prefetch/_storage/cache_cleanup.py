@@ -1,11 +1,14 @@
 """Remove the derived files that no job uses any more."""
 
+import math
 import re
 import time
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from lit_prefetch._storage.cache_checks import SUFFIX
+from lit_prefetch._storage import jobs
+from lit_prefetch._storage.cache_checks import SUFFIX, has_lost_its_source
 
 _DAY = 24 * 3600
 # How long a file stays after its last use: one of an earlier version of its source, and any other.
@@ -40,6 +43,22 @@ def remove_unused(root: Path, versions: Path) -> None:
         if last_cleanup.exists() and time.time() - last_cleanup.stat().st_mtime < _DAY:
             return
         last_cleanup.touch()
-        for kind in _KINDS.split():
-            for path in root.glob(f"{kind}-v[0-9]*/**/*"):
-                _remove_if_unused(path, _UNUSED_SECONDS)
+        for path in _derived_files(root):
+            _remove_if_unused(path, _UNUSED_SECONDS)
+
+
+def remove_orphans(root: Path, in_use: Container[str]) -> None:
+    """Remove the files whose local source is gone or was replaced, unless a running job may have opened them.
+
+    Such a job may be on another node, where the source still exists. ``in_use`` has this process's own files.
+    """
+    others_began = jobs.earliest_start_of_others(root)
+    for path in _derived_files(root):
+        with suppress(OSError):
+            if str(path) not in in_use and has_lost_its_source(str(path)) and _last_use(path) < others_began:
+                _remove_if_unused(path, -math.inf)
+
+
+def _derived_files(root: Path) -> Iterator[Path]:
+    for kind in _KINDS.split():
+        yield from (path for path in root.glob(f"{kind}-v[0-9]*/**/*") if _OURS.fullmatch(path.name))

@@ -12,7 +12,7 @@ from typing import IO
 from filelock import FileLock
 
 from lit_prefetch._core.keys import derive
-from lit_prefetch._storage import cache_checks, cache_cleanup
+from lit_prefetch._storage import cache_checks, cache_cleanup, jobs
 from lit_prefetch._storage.retrying import StorageError
 
 
@@ -51,6 +51,7 @@ def find_derived(
 ) -> str | None:
     """Return the file that ``derived`` would, if it is there and undamaged."""
     for root in _candidates():
+        jobs.announce(root)
         path = str(root / _name(source, version, kind))
         if cache_checks.is_intact(path, is_whole):
             return path
@@ -63,24 +64,27 @@ def derived(
     kind: str,
     build: Callable[[IO[bytes]], object],
     is_whole: Callable[[str], bool] = is_not_empty,
+    local_file: str | None = None,
 ) -> str:
     """Return the cached file that ``build`` writes from this version of ``source``. A damaged one is built again.
 
     Args:
         kind: Names the format and its version.
         is_whole: Checks a file from an earlier release, which has no checksum beside it.
+        local_file: The source's path, if it is local. The cached file is removed once that is gone.
     """
     found = find_derived(source, version, kind, is_whole)
     if found is not None:
         return found
     root = cache_folder()
+    jobs.announce(root)
     target = root / _name(source, version, kind)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{target.parent}.lock"):
             if not cache_checks.is_intact(str(target), is_whole):
                 cache_cleanup.remove_unused(root, target.parent)
-                _write(target, build)
+                _write(target, build, None if local_file is None else (local_file, version))
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG):
             raise
@@ -89,7 +93,7 @@ def derived(
     return str(target)
 
 
-def _write(target: Path, build: Callable[[IO[bytes]], object]) -> None:
+def _write(target: Path, build: Callable[[IO[bytes]], object], source: cache_checks.Source | None) -> None:
     partial = target.with_name("partial")  # One that a killed job left is written over.
     try:
         with open(partial, "wb") as file:
@@ -97,6 +101,6 @@ def _write(target: Path, build: Callable[[IO[bytes]], object]) -> None:
             file.flush()
             os.fsync(file.fileno())  # After a power cut, the name must not be there without its content.
         os.replace(partial, target)
-        cache_checks.write_check(str(target))
+        cache_checks.write_check(str(target), source)
     finally:
         partial.unlink(missing_ok=True)

@@ -61,17 +61,20 @@ class Remote:
             systems = connections().file_systems
         else:
             systems = self._own_systems.setdefault(os.getpid(), FileSystems())
-        self._settings = self._settings or repr((self._options, fsspec.settings_in_environment()))
+        self._settings = self._settings or repr((self._options, self._timeout, fsspec.settings_in_environment()))
         archive = "" if url.is_web else url.after
         key = (kind, url.before, archive, repr(options_in_url(kind, link)), self._settings)
-        system = await systems.get(key, lambda: fsspec.file_system(revealed, self._options))
+        system = await systems.get(key, lambda: fsspec.file_system(revealed, self._options, self._timeout))
         return client_for(system, path_in(kind, link), url.is_chain)
 
-    async def _request(self, url: str, request: Callable[[Client], Awaitable[T]]) -> T:
+    async def _request(self, url: str, request: Callable[[Client], Awaitable[T]], has_pages: bool = False) -> T:
+        """With ``has_pages`` it is many requests, and the file system limits the time of each."""
+
         async def attempt() -> T:
             async with connections().permits:
                 client = await self._client(url)
-                return await asyncio.wait_for(request(client), self._timeout if client.can_time_out else None)
+                timeout = self._timeout if client.can_time_out and not has_pages else None
+                return await asyncio.wait_for(request(client), timeout)
 
         return await with_retries(attempt, url, self._retries)
 
@@ -109,7 +112,9 @@ class Remote:
         async def request(client: Client) -> list[Entry]:
             return _entries(await client.list(), client.path.rstrip("/"), url.is_web)
 
-        return await self._request(url.with_path(url.path.rstrip("/") + "/") if url.is_web else folder, request)
+        if url.is_web:
+            return await self._request(url.with_path(url.path.rstrip("/") + "/"), request)
+        return await self._request(folder, request, has_pages=True)
 
 
 async def _version(client: Client, fresh: bool) -> FileVersion | None:

@@ -4,7 +4,8 @@ import re
 
 from lit_prefetch._core.keys import derive
 
-_USER = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@")
+# On the web a user's name alone is a token. Elsewhere it may be a container's, as in `abfs://container@account`.
+_USER = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|(?:(?<=http://)|(?<=https://))[^/?#@\s]+@", re.IGNORECASE)
 _NAMES = r"x-amz-[\w-]+|x-goog-[\w-]+|[\w-]*(?:signature|token|secret|password|key|keyid|key-pair-id)|sig|policy"
 _PARAMETER = re.compile(rf"(?<=[?&])({_NAMES})=[^&\s'\"]+", re.IGNORECASE)
 # The signing schemes of S3, Google Cloud Storage, CloudFront and Azure. Their values say who may read a file.
@@ -21,7 +22,8 @@ def secrets_in(text: str) -> list[str]:
     """Return the passwords and the parameters' values that ``shown`` takes out."""
     if "://" not in text:
         return []
-    passwords = [user.partition(":")[2].removesuffix("@") for user in _USER.findall(text)]
+    credentials = (user.removesuffix("@").partition(":") for user in _USER.findall(text))
+    passwords = [password or name for name, _, password in credentials]
     return passwords + [parameter[0].partition("=")[2] for parameter in _PARAMETER.finditer(text)]
 
 

@@ -5,10 +5,11 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import IO, Any
+from weakref import WeakSet
 
 from lit_prefetch._core.errors import check_int, check_timeout, explain, parse_bytes
 from lit_prefetch._core.keys import digest
-from lit_prefetch._storage import cache_checks, disk_cache, files, urls
+from lit_prefetch._storage import cache_checks, cache_cleanup, disk_cache, files, urls
 from lit_prefetch._storage.cached_reads import CachedReads, read_together
 from lit_prefetch._storage.connections import finish
 from lit_prefetch._storage.known_files import KnownFiles
@@ -23,6 +24,9 @@ READ_TIMEOUT = 60.0
 # So many files in the disk cache are checked when a dataset is built. A small one then trains without a request.
 _CHECKED_AT_START = 1024
 _NOTE_USE_SECONDS = 3600
+
+# The stores of this process that may read from the cache folder.
+_stores: "WeakSet[Store]" = WeakSet()
 
 
 class _RemoteFile(io.RawIOBase):
@@ -66,9 +70,14 @@ class Store:
         # The files of the cache folder that the dataset reads from, and when it last said so.
         self._derived: set[str] = set()
         self._noted_use_at = time.time()
+        self._has_made_room = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_reads_ahead": None, "_cached_reads": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        _stores.add(self)
 
     # Names and versions.
 
@@ -137,8 +146,19 @@ class Store:
         version: FileVersion | None = None,
     ) -> str:
         """Return the file that ``build`` writes from ``path``, or from a ``part`` of it. See ``disk_cache.derived``."""
-        found = disk_cache.derived(self.name(path) + part, version or self.version(path), kind, build, is_whole)
+
+        def make_room_and_build(target: IO[bytes]) -> None:
+            if not self._has_made_room:
+                self._has_made_room = True
+                in_use = {file for store in list(_stores) for file in tuple(store._derived)}
+                cache_cleanup.remove_orphans(disk_cache.cache_folder(), in_use)
+            build(target)
+
+        local_file = None if files.is_url(path) else path
+        version = version or self.version(path)
+        found = disk_cache.derived(self.name(path) + part, version, kind, make_room_and_build, is_whole, local_file)
         self._derived.add(found)
+        _stores.add(self)
         return found
 
     def find_derived(self, path: str, kind: str, part: str = "") -> str | None:

@@ -74,7 +74,7 @@ def samples():
 def cached_files():
     """Each file of the cache, with a mark that changes if the file is written again."""
     root = Path(os.environ["LIT_PREFETCH_CACHE"])
-    bookkeeping = ("lock", ".check", "last-cleanup")
+    bookkeeping = ("lock", ".check", ".start", "last-cleanup")
     files = (path for path in root.rglob("*") if path.is_file() and not path.name.endswith(bookkeeping))
     return {path.relative_to(root).as_posix(): (path.stat().st_ino, path.stat().st_mtime_ns) for path in files}
 

@@ -32,7 +32,7 @@ class _Handler(BaseHTTPRequestHandler):
             if value is not None:
                 self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.server.sent += len(body)
             self.wfile.write(body[:sent])
 
@@ -73,6 +73,10 @@ class _Handler(BaseHTTPRequestHandler):
         self.answer(206 if wanted else 200, body, headers, len(body) // 2 if str(fault)[:5] == "short" else None)
 
     do_HEAD = do_GET
+
+    def do_POST(self):
+        self.rfile.read(int(self.headers["Content-Length"]))
+        self.do_GET()
 
 
 class FileServer(ThreadingHTTPServer):

@@ -14,6 +14,7 @@ import time
 import tracemalloc
 from email.utils import formatdate
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import fsspec
 import pandas
@@ -24,8 +25,9 @@ from lit_prefetch import DataError, Loader
 from lit_prefetch._adapters import fsspec_internals
 from lit_prefetch._storage import retrying
 from lit_prefetch._storage.retrying import StorageError
+from lit_prefetch._storage.secrets import secrets_in, shown
 from lit_prefetch._storage.store import Store
-from lit_prefetch.datasets import ImageTable, TarRecords
+from lit_prefetch.datasets import ImageTable, ParquetRecords, TarRecords
 from tests.datasets.formats import grey, greys_of, keys_of, tar_with
 from tests.helpers import ROOT, python_path
 from tests.storage.servers import FileServer
@@ -170,6 +172,63 @@ def test_a_sample_on_the_hub_costs_its_size_and_a_later_job_nothing(server):
     before = server.sent
     assert job() == (0, 0)
     assert server.sent - before < 1000
+
+
+def test_a_row_group_on_the_hub_costs_no_call_of_its_api_and_a_change_is_noticed(server):
+    pytest.importorskip("huggingface_hub")
+    os.makedirs(folder := "datasets/me/data/resolve/main")
+    pandas.DataFrame({"x": range(40)}).to_parquet(f"{folder}/a.parquet", row_group_size=2)
+    entry = {"type": "file", "path": "a.parquet", "size": os.path.getsize(f"{folder}/a.parquet"), "oid": "0" * 40}
+
+    def hub(_, path):
+        if path.startswith("/api/"):
+            is_listing = "/tree/" in path or "/paths-info/" in path
+            return 200, json.dumps([entry] if is_listing else {"id": "me/data"}).encode()
+
+    server.fault, server.headers = hub, {"ETag": entry["oid"]}
+    rows = ParquetRecords("hf://datasets/me/data/a.parquet", storage_options={"endpoint": server.url, "token": False})
+    server.requests.clear()
+    assert [rows[index]["x"] for index in range(30)] == list(range(30))
+    assert [path for _, path in server.requests if path.startswith("/api/")] == []
+    entry["oid"] = server.headers["ETag"] = "1" * 40
+    with pytest.raises(StorageError, match="has changed"):
+        rows[39]
+
+
+def test_the_wait_of_a_ratelimit_header_is_kept(server, monkeypatch):
+    pauses, faults = [], [(429, b"", {"RateLimit": '"pages";r=7;t=200, "api";r=0;t=55'})]
+    sleep = asyncio.sleep
+    monkeypatch.setattr(retrying.asyncio, "sleep", lambda seconds: pauses.append(seconds) or sleep(0))
+    server.fault = lambda *_: faults.pop() if faults else None
+    assert Store().read(f"{server.url}/bucket/file") == b"content"
+    assert 55 in pauses
+
+
+def test_the_timeout_is_for_each_page_of_a_listing(server):
+    pytest.importorskip("s3fs")
+    stalls = ["stall"]
+
+    def pages(_, path):
+        page = int(parse_qs(urlsplit(path).query).get("continuation-token", ["0"])[0])
+        if page == 0 and stalls:
+            return stalls.pop()
+        more = f"<IsTruncated>true</IsTruncated><NextContinuationToken>{page + 1}</NextContinuationToken>"
+        contents = f"<Contents><Key>photos/{page}.jpg</Key><Size>1</Size><ETag>e</ETag></Contents>"
+        return 200, f"<ListBucketResult>{more if page < 7 else ''}{contents}</ListBucketResult>".encode()
+
+    server.fault, server.latency = pages, 0.1
+    listing = Store(server.s3_options, read_timeout=0.6).list("s3://bucket/photos")
+    assert [entry.name for entry in listing] == [f"{page}.jpg" for page in range(8)]
+
+
+def test_a_token_in_place_of_a_users_name_is_sent_and_never_shown(server):
+    url = server.url.replace("://", "://s3cr3t-token@")
+    assert len(TarRecords(f"{url}/{tar_with('ab')}")) == 2
+    with pytest.raises(FileNotFoundError) as raised:
+        TarRecords(f"{url}/missing.tar")
+    assert "s3cr3t" not in str(raised.value)
+    assert secrets_in(url) == ["s3cr3t-token"]
+    assert shown("abfs://container@account/a") == "abfs://container@account/a"
 
 
 def test_datasets_share_their_connections(server):
