@@ -1,4 +1,4 @@
-"""Where OpenCV's decoders are, if it has been imported."""
+"""Where OpenCV's decoders and encoder are, if it has been imported."""
 
 import functools
 import sys
@@ -10,10 +10,10 @@ from typing import Any
 IMREAD_COLOR = 1
 
 
-def decoder(name: str) -> Callable[..., Any] | None:
+def function(name: str) -> Callable[..., Any] | None:
     """Return ``cv2.<name>``, unless other code has replaced it."""
-    function = getattr(sys.modules.get("cv2"), name, None)
-    return function if isinstance(function, BuiltinFunctionType) else None
+    found = getattr(sys.modules.get("cv2"), name, None)
+    return found if isinstance(found, BuiltinFunctionType) else None
 
 
 def modules_with(name: str, function: object) -> list[ModuleType]:
@@ -21,7 +21,7 @@ def modules_with(name: str, function: object) -> list[ModuleType]:
     return _modules_with(name, function, len(sys.modules))
 
 
-@functools.lru_cache(maxsize=4)
+@functools.lru_cache(maxsize=6)
 def _modules_with(name: str, function: object, _module_count: int) -> list[ModuleType]:
     modules = [module for module in sys.modules.copy().values() if type(module) is ModuleType]
     return [module for module in modules if vars(module).get(name) is function]

@@ -15,7 +15,8 @@ TO_BYTE_TENSORS = ("PILToTensor", "ToImage")
 TO_FLOAT_TENSORS = ("ToTensor",)
 DTYPE_CONVERSIONS = ("ConvertImageDtype", "ToDtype")
 POINTWISE = (*DTYPE_CONVERSIONS, "Normalize", "ToPureTensor")
-_DECODERS = ("decode_image", "decode_jpeg", "decode_png", "decode_gif", "decode_webp")
+ENCODERS = ("encode_jpeg",)
+DECODERS = ("decode_image", "decode_jpeg", "decode_png", "decode_gif", "decode_webp")
 
 
 def transform_name(step: object) -> str:
@@ -73,13 +74,13 @@ def places(version: str, name: str) -> list[Place]:
     return [place for place in found if _is_torchvisions_own(place.function)]
 
 
-def decoder_places() -> list[Place]:
-    """Return the operators in which ``torchvision.io``'s CPU decoders end, however those were imported."""
+def operator_places(names: tuple[str, ...]) -> list[Place]:
+    """Return the operators in which ``torchvision.io``'s CPU functions end, however those were imported."""
     if "torchvision.io" not in sys.modules:
         return []
-    operators = {name: getattr(torch.ops.image, name, None) for name in _DECODERS}
+    operators = {name: getattr(torch.ops.image, name, None) for name in names}
     return [
         Place(torch.ops.image, name, operator)
         for name, operator in operators.items()
-        if isinstance(operator, torch._ops.OpOverloadPacket)
+        if operator is not None and hasattr(operator, "overloads")
     ]

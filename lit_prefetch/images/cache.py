@@ -35,9 +35,13 @@ class ImageCache:
     Under a shuffle the hit rate is then the share of the dataset that fits, where evicting the oldest would do worse.
     """
 
-    # The second argument is for caches that were pickled with their number of records.
-    def __init__(self, size: int | str, _records: int = 0) -> None:
+    def __init__(self, size: int | str) -> None:
         self.size = size if size == AUTO else parse_bytes("cache", size)
+        self.clear()
+
+    def clear(self) -> None:
+        """Give up the table and its memory, and start an empty one."""
+        vars(self).pop("table", None)
         available = available_memory()
         self._reserve = int(available * _RESERVED_SHARE)
         self._available = available

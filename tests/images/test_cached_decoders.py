@@ -156,8 +156,9 @@ def test_a_function_that_a_module_imported_from_cv2(fusing, monkeypatch):
     script = types.ModuleType("script")
     exec("from cv2 import imread\ndef load(path):\n    return imread(path)", vars(script))
     monkeypatch.setitem(sys.modules, "script", script)
+    path = saved("a.jpg")
     for _ in range(2):
-        fetched(fusing, lambda: script.load(saved("a.jpg")))
+        fetched(fusing, lambda: script.load(path))
     assert lookups(fusing) == (1, 1)
     assert script.imread is cv2.imread
     assert isinstance(cv2.imread, types.BuiltinFunctionType)

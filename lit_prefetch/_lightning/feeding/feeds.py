@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._adapters.lightning_internals import LoopSlot
@@ -22,6 +22,8 @@ from lit_prefetch._sources.replaying.replay import Replay
 from lit_prefetch._sources.replaying.run_state import warn_of_losses
 from lit_prefetch.datasets import ImageRecords
 from lit_prefetch.datasets._identity import check_classes
+from lit_prefetch.images._caching import finished
+from lit_prefetch.images.cache import ImageCache
 from lit_prefetch.samplers.phases import PhaseLog
 
 # For each trainer, by the number of the train loader. A later `fit` goes on from the epoch of the one before.
@@ -47,6 +49,7 @@ class Feeds:
         self.options = Options()
         self.wrapped: list[Wrapped] = []
         self.cache_use = CacheUse()
+        self._caches: WeakSet[ImageCache] = WeakSet()
         self._services = services
         self._trainer = services.view.trainer
         # By the number of the train loader.
@@ -54,8 +57,11 @@ class Feeds:
 
     def wrap(self, loader: Iterable[Any]) -> Iterable[Any]:
         source = source_of(loader)
+        caches = caches_of(loader, self.options.cache)
+        finished.begin_using(caches)
+        self._caches.update(caches)
         share_caches(loader, self.options.cache)
-        self.cache_use.note_start(caches_of(loader, self.options.cache))
+        self.cache_use.note_start(caches)
         source.bind(binding_of(self._trainer, fuse=self.options.fuse, cache=self.options.cache))
         wrapped = Wrapped(loader, source, source.capabilities(), self._iterate)
         self.wrapped.append(wrapped)
@@ -98,6 +104,7 @@ class Feeds:
                 iterators.start_persistent_workers(self._feed(wrapped, slot).reader.stays_packed)
 
     def close(self) -> None:
+        finished.finish_using(list(self._caches))
         with ExitStack() as releases:  # Release all of them, even if a signal handler raises during one.
             for wrapped in reversed(self.wrapped):
                 releases.callback(_release, wrapped)

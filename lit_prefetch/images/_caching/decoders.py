@@ -10,10 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 
 from lit_prefetch._adapters import opencv, torchvision_internals
+from lit_prefetch._adapters.pillow_internals import is_pillows_own
 from lit_prefetch._core.patching import Patch, SharedPatches
 from lit_prefetch._storage import files
+from lit_prefetch.images._caching import encoders
 from lit_prefetch.images._fusing.state import current
 from lit_prefetch.images.cache import ImageCache, content_key, derived_key
 
@@ -64,7 +67,7 @@ def _imread_key(filename: object, flags: object = opencv.IMREAD_COLOR) -> bytes 
     if not isinstance(filename, str | os.PathLike) or type(flags) is not int:
         return None
     status = os.stat(filename)
-    if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_FILE:
+    if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_FILE or encoders.was_just_encoded(status.st_size):
         return None
     # Some versions refuse a `Path`, which must not depend on what is cached.
     return derived_key(content_key(files.read(os.fspath(filename))), "imread", flags, type(filename))
@@ -73,13 +76,15 @@ def _imread_key(filename: object, flags: object = opencv.IMREAD_COLOR) -> bytes 
 def _imdecode_key(buf: object, flags: object) -> bytes | None:
     if type(buf) is not np.ndarray or buf.dtype != np.uint8 or not buf.flags.c_contiguous or type(flags) is not int:
         return None
+    if encoders.was_just_encoded(buf.size):
+        return None
     return derived_key(content_key(buf.data), "imdecode", flags, buf.shape)
 
 
 def _torchvision_key(name: str, data: object, *options: object) -> bytes | None:
     if type(data) is not torch.Tensor or not data.is_cpu or data.dtype != torch.uint8 or data.stride() != (1,):
         return None
-    if not all(type(option) in (int, bool) for option in options):
+    if not all(type(option) in (int, bool) for option in options) or encoders.was_just_encoded(data.numel()):
         return None
     content = (ctypes.c_char * data.numel()).from_address(data.data_ptr())
     return derived_key(content_key(memoryview(content)), name, options)
@@ -124,22 +129,53 @@ class _Wrapper:
         return image
 
 
-class _OperatorWrapper(_Wrapper):
+class _EncoderWrapper(_Wrapper):
+    """Stands for an encoder, and notes the size of its file. OpenCV returns a flag beside that."""
+
+    def __init__(self, original: _Function) -> None:
+        self.__wrapped__ = original
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        result = self.__wrapped__(*args, **kwargs)
+        if current.cache is not None:
+            encoders.note(len(result[1] if isinstance(result, tuple) else result))
+        return result
+
+
+class _AsOperator:
     """``torch.jit.script`` compiles a call to the operator itself, if ``isinstance`` takes this for one."""
+
+    __wrapped__: _Function
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.__wrapped__)
 
 
+class _OperatorWrapper(_AsOperator, _Wrapper):
+    pass
+
+
+class _EncodingOperatorWrapper(_AsOperator, _EncoderWrapper):
+    pass
+
+
 def _patches() -> list[Patch]:
     found = []
     for name, key_of in _OPENCV_KEYS.items():
-        function = opencv.decoder(name)
+        function = opencv.function(name)
         if function is not None:
             wrapper = _Wrapper(function, key_of)
             found += [Patch(module, name, wrapper) for module in opencv.modules_with(name, function)]
-    for place in torchvision_internals.decoder_places():
+    imencode = opencv.function("imencode")
+    if imencode is not None:
+        modules = opencv.modules_with("imencode", imencode)
+        found += [Patch(module, "imencode", _EncoderWrapper(imencode)) for module in modules]
+    for place in torchvision_internals.operator_places(torchvision_internals.ENCODERS):
+        found.append(Patch(place.owner, place.key, _EncodingOperatorWrapper(place.function)))
+    if is_pillows_own(Image.Image.save):
+        found.append(Patch(Image.Image, "save", encoders.save_wrapper(Image.Image.save)))
+    for place in torchvision_internals.operator_places(torchvision_internals.DECODERS):
         key_of = functools.partial(_torchvision_key, str(place.key))
         found.append(Patch(place.owner, place.key, _OperatorWrapper(place.function, key_of)))
     return found

@@ -13,6 +13,7 @@ from lit_prefetch._adapters import pillow_decoding
 from lit_prefetch._adapters.pillow_decoding import Load, pixel_memory
 from lit_prefetch._adapters.pillow_internals import is_pillows_own
 from lit_prefetch._core.patching import Patch
+from lit_prefetch.images._caching import encoders
 from lit_prefetch.images._caching.pictures import CachedFile, CachedPicture, get_decoded, put_decoded
 from lit_prefetch.images._fusing.state import current, stock_libraries
 from lit_prefetch.images.cache import ImageCache, content_key, derived_key
@@ -25,10 +26,12 @@ def load_key(image: Image.Image, data: bytes) -> bytes:
 
 
 def _whole_file(image: Image.Image) -> bytes | None:
+    """Return ``None`` for a file that is not to be cached."""
     try:
-        return pillow_decoding.whole_file(image)
+        data = pillow_decoding.whole_file(image)
     except Exception:  # A closed file, or one that cannot seek to its end. Pillow raises its own error, if any.
         return None
+    return None if data is None or encoders.was_just_encoded(len(data)) else data
 
 
 def _decoded_bytes(image: Image.Image) -> int:

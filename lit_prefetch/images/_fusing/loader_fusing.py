@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from lit_prefetch.images._caching import decoders
+from lit_prefetch.images._caching import decoders, encoders
 from lit_prefetch.images._fusing import wrappers
 from lit_prefetch.images._fusing.packing import Packer
 from lit_prefetch.images._fusing.state import Work, current, stock_libraries, using_cache
@@ -75,6 +75,7 @@ class Fusing:
 
     @contextmanager
     def fetch(self, packer: Packer | None = None) -> Iterator[None]:
+        encoders.forget()
         if self.enabled or self.cache is not None:
             self._keep_wrappers()
         if not self.enabled:

@@ -11,6 +11,7 @@ from typing import Any
 from PIL import Image, ImageFilter
 
 from lit_prefetch._adapters.pillow_internals import is_decoded, is_own_filter_class, mark_as_loaded, unread_jpeg
+from lit_prefetch.images._caching.encoders import was_just_encoded
 from lit_prefetch.images._caching.pictures import CachedFile, CachedPicture
 from lit_prefetch.images._caching.pillow_loads import load_key, load_without_pixels
 from lit_prefetch.images._fusing import geometry
@@ -65,7 +66,7 @@ def _picture_of_jpeg(fetch: Fetch, image: Image.Image) -> Picture | None:
         return None
     encoded = Encoded(data, "the image", Header(*size, exif=b""))
     cache = current.cache
-    if cache is None:
+    if cache is None or was_just_encoded(len(data)):
         picture = Picture(encoded)
     else:
         picture = CachedPicture(cache, CachedFile(load_key(image, data), size, encoded))
