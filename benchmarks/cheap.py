@@ -128,7 +128,9 @@ class Counted:
 
 
 def ours_tokens(work):
-    return Counted(Loader(TokenFiles(_token_file(work), WINDOW), WINDOWS_IN_BATCH, True, num_workers="auto"))
+    return Counted(
+        Loader(TokenFiles(_token_file(work), WINDOW, dtype="uint16"), WINDOWS_IN_BATCH, True, num_workers="auto")
+    )
 
 
 def memmap_tokens(work, workers=0):

@@ -8,5 +8,5 @@ train_files: null
 val_files: null
 # The tokens in a sample.
 length: 1024
-# For files without a header.
-dtype: uint16
+# The type of a token, such as uint16 or uint32, for files that do not state it.
+dtype: null

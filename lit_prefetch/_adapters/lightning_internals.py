@@ -68,6 +68,7 @@ _NEEDED = (
 CALL_HOOKS = "_call_callback_hooks"
 CALL_LOAD_HOOKS = "_call_callbacks_on_load_checkpoint"
 _DATA_CONNECTOR = ".trainer.connectors.data_connector"
+_OURS_AND_LIGHTNINGS = ("lit_prefetch.", "lightning.", "pytorch_lightning.")
 _STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
 
 
@@ -436,6 +437,21 @@ def count_in_floats(trainer: Trainer) -> None:
         count = getattr(entry, "cumulated_batch_size", None)
         if count is not None and not count.is_floating_point():
             entry.cumulated_batch_size = count.to(entry.value.dtype)
+
+
+def is_fetching_to_overfit() -> bool:
+    """Whether the calls that led here are those of a trainer's loop with ``overfit_batches``.
+
+    Without our callback, nothing else tells a loader of that option.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and str(frame.f_globals.get("__name__")).startswith(_OURS_AND_LIGHTNINGS):
+        if ".loops." in frame.f_globals["__name__"]:
+            trainer = getattr(frame.f_locals.get("self"), "trainer", None)
+            if trainer is not None:
+                return bool(trainer.overfit_batches)
+        frame = frame.f_back
+    return False
 
 
 def is_trainer(value: object) -> bool:

@@ -142,3 +142,30 @@ def distinct(array: Array) -> tuple[list[Any], NDArray[np.int32]]:
     """Return the different values, a null among them, and each item's number in that list."""
     encoded = compute("dictionary_encode", array, null_encoding="encode")
     return encoded.dictionary.to_pylist(), _buffer_of(encoded.indices)
+
+
+def _nan_for_null(array: Any) -> Any:
+    """An array without nulls among its floats is returned itself."""
+    types = arrow().types
+    if types.is_floating(array.type):
+        if not array.null_count:
+            return array
+        return arrow().array(array.to_numpy(zero_copy_only=False), array.type)
+    is_fixed = types.is_fixed_size_list(array.type)
+    if not (is_fixed or types.is_list(array.type) or types.is_large_list(array.type)) or array.offset:
+        return array
+    values = array.values
+    filled = _nan_for_null(values)
+    if filled is values:
+        return array
+    own_buffers = array.buffers()[: array.type.num_buffers]
+    return arrow().Array.from_buffers(array.type, len(array), own_buffers, children=[filled])
+
+
+def with_nan_for_null(table: Table) -> Table:
+    """pandas writes a NaN as a null, also inside a list."""
+    columns = [
+        arrow().chunked_array([_nan_for_null(chunk) for chunk in column.chunks], column.type)
+        for column in table.columns
+    ]
+    return arrow().Table.from_arrays(columns, schema=table.schema)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._core.errors import log
+from lit_prefetch._core.errors import explain, log
 from lit_prefetch._core.gate import paused
 from lit_prefetch._lightning.checkpoints.checkpointing import Checkpointing
 from lit_prefetch._lightning.checkpoints.requeue import Requeue
@@ -28,6 +28,11 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
     from lit_prefetch._adapters.lightning_internals import Trainer
+
+_LONE_SAMPLE = (
+    "this rank's last batch has a single sample, as the data does not divide evenly among the ranks; "
+    "pass drop_last=True to leave that step out, or pad_ranks=True to repeat samples as DistributedSampler does"
+)
 
 
 def _has_pending_transform(loader: object) -> bool:
@@ -90,6 +95,8 @@ class Session:
         surround(fit_loop.epoch_loop, "on_advance_end", before=hooks.after_step, after=hooks.after_step_and_validation)
         surround(fit_loop.epoch_loop.val_loop, "reset", before=hooks.before_validation)
         self._stock_reset = self._interception.replace(fit_loop.epoch_loop, "reset", self._reset_epoch_loop)
+        if self._trainer.world_size > 1:
+            self._stock_advance = self._interception.replace(fit_loop.epoch_loop, "advance", self._advance)
         SaveHook.install(self._trainer, self._checkpointing.save)
 
     @classmethod
@@ -190,6 +197,16 @@ class Session:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", lightning_internals.NOT_RESUMABLE)
             self._stock_reset()
+
+    def _advance(self, *args: object, **kwargs: object) -> None:
+        """Batch norm refuses a batch of one sample, which ``DistributedSampler``'s repeats would have filled."""
+        try:
+            self._stock_advance(*args, **kwargs)
+        except ValueError as error:
+            if any(feed.has_lone_sample for feed in self._feeds.running("train")) and self._trainer.training:
+                explained = explain(error, _LONE_SAMPLE)
+                raise explained from explained.__cause__
+            raise
 
     def _batch_size(self) -> int:
         """DeepSpeed only logs with it. Lightning reads it from a batch sampler, which not every loader has."""

@@ -6,11 +6,12 @@ from typing import Any
 
 from torch.utils.data import SequentialSampler
 
+from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._core.closing import close
 from lit_prefetch._core.traits import Forwarded
 from lit_prefetch._sources.base import BatchSource, PassRequest, release_wrappers
 from lit_prefetch._sources.cursor_source import CursorSource
-from lit_prefetch._sources.item import Item
+from lit_prefetch._sources.item import Cursor, Item
 from lit_prefetch._sources.user_source import UserSource
 
 
@@ -51,7 +52,7 @@ class _Batches(Iterator[Any]):
             raise RuntimeError("this pass of the loader has failed and cannot go on; start a new one")
         try:
             if self._items is None:
-                self._items = self._source.open(PassRequest(self._source.resumable().begin_pass()))
+                self._items = self._source.open(PassRequest(self._first_cursor()))
             item = next(self._items, None)
         except BaseException:
             self._failed = True
@@ -63,6 +64,10 @@ class _Batches(Iterator[Any]):
         item.raise_error()
         self._source.deliver(item)
         return item.data
+
+    def _first_cursor(self) -> Cursor:
+        cursor = self._source.resumable().begin_pass()
+        return cursor._replace(epoch=0) if lightning_internals.is_fetching_to_overfit() else cursor
 
     def close(self) -> None:
         items = self._items

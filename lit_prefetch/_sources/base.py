@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from lit_prefetch._sources.file_log import FileLog
 from lit_prefetch._sources.item import Cursor, Item
 from lit_prefetch._sources.own_iterator import OwnIterator
 from lit_prefetch._sources.replaying.replay import Replay
@@ -77,6 +78,8 @@ class PassRequest(NamedTuple):
     stays_packed: bool = False
     # Only a trainer's own loop has one.
     gather: Gather | None = None
+    # For a pass that starts early: it is told of each file that will be read.
+    files: FileLog | None = None
     # The rest is for a source that reads through its loader's own iterator.
     iterator: OwnIterator | None = None
     rank: int = 0

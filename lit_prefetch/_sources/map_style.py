@@ -13,6 +13,7 @@ from lit_prefetch._sources.item import Cursor, Item
 from lit_prefetch._sources.settings import Settings
 from lit_prefetch._workers.pool import WorkerPool
 from lit_prefetch._workers.tasks import BatchTask, Failure
+from lit_prefetch.datasets._identity import image_files
 from lit_prefetch.samplers import Identity, Mixture, Weighted
 from lit_prefetch.samplers.columns import has_unlabelled_samples
 from lit_prefetch.samplers.mixture import MixedOrder
@@ -158,6 +159,9 @@ class MapStylePasses:
         return order.after(phases.ended), phases
 
     def _task(self, share: RankBatch, key: int, request: PassRequest) -> BatchTask:
+        # With `persistent_workers=True` the user says that the data does not change.
+        if request.files is not None and request.files.is_open and self._settings.persistent_workers is not True:
+            request.files.add(image_files(self._settings.datasets()[share.source], share.indices))
         return BatchTask(
             share,
             key,

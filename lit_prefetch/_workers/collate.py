@@ -32,15 +32,20 @@ def outline(value: object) -> str:
         return f"the keys {sorted(map(str, value))}"
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return f"length {len(value)}"
-    return "None" if value is None else "a single value"
+    return "a single value"
 
 
-def _mismatch(values: Sequence[Any], names: Sequence[Any], field: str) -> str | None:
+def _mismatch(values: Sequence[Any], names: Sequence[Any], field: str) -> CollateError | None:
     values = [as_image(value) if isinstance(value, Row) else value for value in values]
     first = values[0]
     for name, value in zip(names, values, strict=True):
+        if value is None:
+            return null_in(field, name)
         if outline(value) != outline(first):
-            return f"{field} has {outline(first)} in sample {names[0]} but {outline(value)} in sample {name}"
+            return CollateError(
+                f"cannot collate: {field} has {outline(first)} in sample {names[0]} but {outline(value)} in sample "
+                f"{name}; make them equal, or pass a collate_fn such as lit_prefetch.pad_collate"
+            )
     if isinstance(first, Mapping):
         keys = list(first)
     else:
@@ -50,6 +55,13 @@ def _mismatch(values: Sequence[Any], names: Sequence[Any], field: str) -> str | 
         if found := _mismatch([value[key] for value in values], names, field + label):
             return found
     return None
+
+
+def null_in(field: str, name: object) -> CollateError:
+    return CollateError(
+        f"cannot collate: {field} is None in sample {name}; fill the null in, leave the column out, "
+        "or replace it in a transform"
+    )
 
 
 def _stack_pinned(values: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -122,7 +134,6 @@ def collate(
         return _collate(samples, device, pin, packer)
     except (RuntimeError, KeyError, TypeError, ValueError) as error:
         mismatch = _mismatch(samples, names or range(len(samples)), "sample")
-        if mismatch:
-            advice = "make them equal, or pass a collate_fn such as lit_prefetch.pad_collate"
-            raise CollateError(f"cannot collate: {mismatch}; {advice}") from error
+        if mismatch is not None:
+            raise mismatch from error
         raise

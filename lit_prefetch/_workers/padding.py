@@ -11,7 +11,7 @@ from torch.utils.data import default_collate
 
 from lit_prefetch._core.nesting import rebuild
 from lit_prefetch._core.typed_values import TypedList, tensor_of
-from lit_prefetch._workers.collate import CollateError, outline
+from lit_prefetch._workers.collate import CollateError, null_in, outline
 
 Number = int | float
 
@@ -71,6 +71,8 @@ class _Padder:
 
 def _check_same_structure(values: Sequence[Any], field: str) -> None:
     expected = outline(values[0])
+    if any(value is None for value in values):
+        raise null_in(field, next(row for row, value in enumerate(values) if value is None))
     for row, value in enumerate(values):
         if outline(value) != expected:
             raise CollateError(

@@ -281,7 +281,7 @@ def token_files(
     train_files: Files | None = None,
     val_files: Files | None = None,
     length: int = 1024,
-    dtype: str = "uint16",
+    dtype: str | None = None,
     cache: int | str | None = None,
     purpose: Purpose = _FOR_FIT,
     **options: Any,

@@ -88,7 +88,7 @@ def fingerprint_if_divided(train: object) -> str:
 
 
 def _warn_of_other_files(names: set[str]) -> None:
-    """Some may be photos, as a phone's HEIC files are."""
+    """Some may be photos, as a camera's raw files are."""
     endings = Counter(PurePosixPath(name).suffix.lower() or "no ending" for name in sorted(names))
     if endings:
         log.warning(

@@ -3,6 +3,7 @@
 import struct
 import zipfile
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.keys import Indices, digest
 from lit_prefetch._core.shares import edges_of, shares_of
-from lit_prefetch._storage.files import is_url
+from lit_prefetch._storage.files import is_url, read
 from lit_prefetch._storage.retrying import file_changed
 from lit_prefetch._storage.store import Store
 from lit_prefetch._storage.versions import FileVersion, local_version
@@ -24,6 +25,10 @@ _TOKENS = Format("token", (".bin", ".npy"))
 # llm.c writes 256 numbers before the tokens. The first says their type, the third their count, and the rest are 0.
 _LLM_C_HEADER = struct.Struct("<3i1012s")
 _LLM_C_TYPES: dict[int, np.dtype[Any]] = {20240520: np.dtype("<u2"), 20240801: np.dtype("<u4")}
+# Megatron's and fairseq's index begins with a mark, a version, and a code for the type of the tokens in its `.bin`.
+_INDEX_HEADER = struct.Struct("<9sQB")
+_INDEX_MARK = b"MMIDIDX\0\0"
+_INDEX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 # Each map holds an open file.
 _MOST_MAPS = 256
 
@@ -59,7 +64,18 @@ def _inspect_npy(path: str, version: FileVersion) -> _TokenFile:
     return _TokenFile(path, version, array.dtype, array.offset, len(array))
 
 
-def _inspect(store: Store, path: str, dtype: np.dtype[Any]) -> _TokenFile:
+def _type_in_index(path: str) -> np.dtype[Any] | None:
+    index = Path(path).with_suffix(".idx")
+    head = read(str(index), 0, _INDEX_HEADER.size) if index.is_file() else b""
+    if len(head) < _INDEX_HEADER.size or not head.startswith(_INDEX_MARK):
+        return None
+    _, _, code = _INDEX_HEADER.unpack(head)
+    if code not in _INDEX_TYPES:
+        raise DataError(f"{index} says that {path} holds no whole numbers, and so no tokens")
+    return np.dtype(_INDEX_TYPES[code])
+
+
+def _inspect(store: Store, path: str, given: np.dtype[Any] | None) -> _TokenFile:
     """The file's first bytes say whether it has a header. Its name does not: some tools call bare tokens ``.npy``."""
     if is_url(path):
         raise DataError(f"{path} is not local, and token files are read by memory map; copy it to a disk")
@@ -77,6 +93,14 @@ def _inspect(store: Store, path: str, dtype: np.dtype[Any]) -> _TokenFile:
             if version.size != len(head) + tokens * stated.itemsize:
                 raise DataError(f"{path} has {version.size:,} bytes, but states {tokens:,} tokens; copy it again")
             return _TokenFile(path, version, stated, len(head), tokens)
+    dtype = _type_in_index(path)
+    if dtype is None:
+        dtype = given
+    if dtype is None:
+        raise DataError(
+            f"{path} does not state the type of its tokens; pass the dtype that it was written with, "
+            "such as dtype='uint16' or dtype='uint32'"
+        )
     tokens, rest = divmod(version.size, dtype.itemsize)
     if rest:
         raise DataError(
@@ -95,8 +119,8 @@ def _mapped(file: _TokenFile, length: int) -> NDArray[Any]:
 class TokenWindows:
     """It holds no map, so it pickles small."""
 
-    def __init__(self, files: Files, length: int, dtype: DTypeLike) -> None:
-        bare_type = _integer_type(dtype)
+    def __init__(self, files: Files, length: int, dtype: DTypeLike | None) -> None:
+        bare_type = None if dtype is None else _integer_type(dtype)
         store = Store()
         self.paths = shard_paths(store, files, _TOKENS, MAX_SHARDS)
         self._files = [_inspect(store, path, bare_type) for path in self.paths]

@@ -9,6 +9,7 @@ from urllib.parse import quote
 import numpy as np
 from numpy.typing import NDArray
 
+from lit_prefetch._adapters import pillow_plugins
 from lit_prefetch._core.daemon_threads import in_parallel
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._core.unlabelled import UNLABELLED
@@ -21,8 +22,9 @@ from lit_prefetch.datasets._labels.heuristics import splits_among
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.images.view import MAX_PIXELS
 
-_ENDINGS = "jpg jpeg jpe jfif mpo png apng webp avif bmp gif tif tiff ppm pgm pbm pnm"
-EXTENSIONS = tuple(f".{ending}" for ending in _ENDINGS.split())
+_ENDINGS = "jpg jpeg jpe jfif mpo png apng webp avif bmp gif tif tiff ppm pgm pbm pnm jp2 j2k tga"
+_NEED_A_PLUGIN = tuple(pillow_plugins.PACKAGES)
+EXTENSIONS = (*(f".{ending}" for ending in _ENDINGS.split()), *_NEED_A_PLUGIN)
 _MOST_SPLITS = 8
 _TOOL_FOLDERS = {
     "__MACOSX",
@@ -40,7 +42,15 @@ def _visible(name: str) -> bool:
 
 
 def images_among(names: Iterable[str]) -> list[str]:
-    return [name for name in names if name.lower().endswith(EXTENSIONS)]
+    """Raise for a photo that Pillow has no plugin for. Leaving it out would change the dataset in silence."""
+    images = [name for name in names if name.lower().endswith(EXTENSIONS)]
+    for name in images:
+        if name.lower().endswith(_NEED_A_PLUGIN):
+            ending = "." + name.lower().rpartition(".")[2]
+            if not pillow_plugins.can_open(ending):
+                package = pillow_plugins.PACKAGES[ending]
+                raise DataError(f"Pillow cannot open {name}; pip install {package}, or move the {ending} files away")
+    return images
 
 
 def _list(store: Store, folder: str) -> tuple[list[str], list[str]]:

@@ -60,6 +60,9 @@ class Records(ABC):
 class ShardRecords(Records):
     """Built-in records whose images lie in larger files."""
 
+    # Whether a record may hold the path of its image instead.
+    may_name_files = False
+
     @abstractmethod
     def places(self, indices: Sequence[int]) -> list[Place]:
         """Return each image's shard and its position. Equal places must hold the same image, in any dataset.

@@ -19,13 +19,14 @@ class TokenFiles(BuiltIn):
     Args:
         files: A local path, a folder, a glob, a brace pattern, a list of these, or a ``.txt`` file that names them.
         length: The tokens in a window. For inputs and their shifted targets, take one more than the model's context.
-        dtype: The type of a token in a file that has no header. A ``.npy`` file states its own.
+        dtype: The type of a token in a file that does not state it. A ``.npy`` file, one of llm.c, and Megatron's
+            ``.bin`` with its ``.idx`` do.
     """
 
     thread_safe = True
     known_code = True
 
-    def __init__(self, files: Files, length: int, *, dtype: DTypeLike = "uint16") -> None:
+    def __init__(self, files: Files, length: int, *, dtype: DTypeLike | None = None) -> None:
         windows = TokenWindows(files, check_int("length", length), dtype)
         self._builtin_windows = windows
         self.files = windows.paths

@@ -83,7 +83,7 @@ class RandomResizedCrop(Crop):
         *,
         scale: Sequence[float] = (0.08, 1.0),
         ratio: Sequence[float] = (3 / 4, 4 / 3),
-        reduced_decode: bool = True,
+        reduced_decode: bool = False,
         interpolation: str = "bilinear",
     ) -> None:
         super().__init__(size, reduced_decode, interpolation)
@@ -177,7 +177,7 @@ class CenterCrop(Crop):
         size: int | Sequence[int],
         resize: int | None = None,
         *,
-        reduced_decode: bool = True,
+        reduced_decode: bool = False,
         interpolation: str = "bilinear",
     ) -> None:
         super().__init__(size, reduced_decode, interpolation)
@@ -217,7 +217,7 @@ class Resize(Crop):
     known_code = True
 
     def __init__(
-        self, size: int | Sequence[int], *, reduced_decode: bool = True, interpolation: str = "bilinear"
+        self, size: int | Sequence[int], *, reduced_decode: bool = False, interpolation: str = "bilinear"
     ) -> None:
         super().__init__(size, reduced_decode, interpolation)
         self.keeps_ratio = not isinstance(size, Sequence)

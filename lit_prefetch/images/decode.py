@@ -14,10 +14,12 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
+from lit_prefetch._adapters import pillow_plugins
 from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import files
 from lit_prefetch._storage.secrets import shown
 from lit_prefetch._storage.store import DEFAULT_STORE
+from lit_prefetch.images._caching import encoders
 from lit_prefetch.images._caching.decoders import remembered
 from lit_prefetch.images._fusing.state import current, using_cache
 from lit_prefetch.images._kernel.choice import decoder, library
@@ -62,7 +64,11 @@ def _pillow_errors(name: str) -> Iterator[None]:
 def _open(data: bytes) -> Image.Image:
     if data.startswith(b"\xff\xd8\xff"):  # Image.open would apply Pillow's pixel limit in place of ours.
         return JpegImageFile(io.BytesIO(data))
-    return Image.open(io.BytesIO(data))
+    try:
+        return Image.open(io.BytesIO(data))
+    except UnidentifiedImageError:
+        pillow_plugins.register()
+        return Image.open(io.BytesIO(data))
 
 
 def too_many_pixels(name: str, width: int, height: int, max_pixels: int) -> DataError:
@@ -244,7 +250,7 @@ def read_image(
         return _as_array(Encoded(data, name, exif=exif, max_pixels=max_pixels), mode, background)
 
     cache = current.cache
-    if cache is None:
+    if cache is None or encoders.was_just_encoded(len(data)):
         return decode()
     key = derived_key(content_key(data), "read_image", mode, exif, background, max_pixels)
     pixels: NDArray[Any] = remembered(cache, key, decode, is_unchanged=lambda: True)

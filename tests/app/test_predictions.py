@@ -18,10 +18,10 @@ def test_every_image_in_the_folder_gets_one_row_on_any_number_of_ranks(cli, fold
     write_folder(Path("new"), ["monday", "tuesday/evening", "train/cat", "val/cat"], 5)
     shutil.copy(folder / "cat/0.jpg", "new/loose.JPG")
     Path("new/notes.txt").write_text("no image")
-    Path("new/monday/phone.HEIC").write_text("a format that Pillow lacks")
+    Path("new/monday/camera.CR2").write_text("a format that Pillow lacks")
     log, status = cli(*PREDICT, "data.root=new")
     assert status is None
-    assert "1 with .heic, 1 with .txt" in log
+    assert "1 with .cr2, 1 with .txt" in log
     rows = rows_of("predictions.csv")
     assert sorted(row["path"] for row in rows) == sorted(map(str, Path("new").absolute().rglob("*.[jJ]*")))
     assert len(rows) == 21

@@ -39,7 +39,7 @@ def memory_map():
 
 def token_files():
     NUMBERS.astype(np.uint16).tofile("tokens.bin")
-    return TokenFiles("tokens.bin", 6)
+    return TokenFiles("tokens.bin", 6, dtype="uint16")
 
 
 def table():
@@ -171,7 +171,7 @@ class DoubledRecords(Doubled, ParquetRecords):
         lambda: DoubledTensors(torch.arange(SIZE)),
         lambda: DoubledStack(torch.arange(SIZE)),
         lambda: DoubledConcat([NUMBERS]),
-        lambda: DoubledTokens(token_files().files, 6),
+        lambda: DoubledTokens(token_files().files, 6, dtype="uint16"),
         lambda: DoubledRecords(parquet_records().files, columns=["fixed"]),
     ],
 )
@@ -249,9 +249,9 @@ def test_the_fields_of_a_parquet_struct_keep_their_types():
     assert_same(batch["x"], {"a": torch.ones(1), "b": torch.tensor([[2]], dtype=torch.uint8)})
 
 
-@pytest.mark.parametrize("values", [[1.5, None], [[1.5], [None]], [[1.5], None]])
-def test_a_parquet_null_is_an_error_and_never_a_number(values):
-    kind = pa.list_(pa.float32()) if isinstance(values[0], list) else pa.float32()
+@pytest.mark.parametrize("values", [[1, None], [[1], [None]], [[1], None]])
+def test_a_null_among_whole_numbers_is_an_error_and_never_a_number(values):
+    kind = pa.list_(pa.int32()) if isinstance(values[0], list) else pa.int32()
     dataset = parquet_records(with_column(pa.array(values * 12, kind)))
     for collate_fn in (None, pad_collate):
         with pytest.raises(DataError, match=r"sample\['x'\].* None"):

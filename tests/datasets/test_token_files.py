@@ -46,7 +46,7 @@ def test_items_are_windows_in_file_order_and_none_spans_two_files(dtype):
 )
 def test_shuffled_batches(forked, options):
     windows = write_tokens()
-    with Loader(TokenFiles("tokens", 16), 5, True, **options) as loader:
+    with Loader(TokenFiles("tokens", 16, dtype="uint16"), 5, True, **options) as loader:
         for batch in loader:
             assert_same(batch, windows[loader.batch_indices])
 
@@ -68,14 +68,14 @@ def test_a_header_decides_the_type_whatever_the_name_is():
     Path("llm_c.BIN").write_bytes(header.tobytes() + tokens.astype("<u2").tobytes())
     Path("empty.bin").touch()
     Path("README.md").write_text("no tokens")
-    assert next(iter(Loader(TokenFiles(".", 8), 8))).tolist() == [tokens.tolist()] * 3
+    assert next(iter(Loader(TokenFiles(".", 8, dtype="uint16"), 8))).tolist() == [tokens.tolist()] * 3
 
 
 def test_more_files_than_may_be_open_at_once():
     for number in range(600):
         np.full(4, number, np.uint16).tofile(f"{number:03}.bin")
     open_before = len(os.listdir("/dev/fd"))
-    assert next(iter(Loader(TokenFiles("*.bin", 4), 600)))[:, 0].tolist() == list(range(600))
+    assert next(iter(Loader(TokenFiles("*.bin", 4, dtype="uint16"), 600)))[:, 0].tolist() == list(range(600))
     assert len(os.listdir("/dev/fd")) - open_before < 300
 
 
@@ -109,22 +109,22 @@ def test_a_file_that_is_not_flat_tokens_is_named(write, dtype, message):
 
 def test_wrong_arguments():
     write_tokens()
-    for dtype in ("float32", "tokens", None):
+    for dtype in ("float32", "tokens"):
         with pytest.raises(ValueError, match="dtype must be a type of whole numbers"):
             TokenFiles("tokens", 16, dtype=dtype)
     with pytest.raises(ValueError, match="length must be"):
-        TokenFiles("tokens", 0)
+        TokenFiles("tokens", 0, dtype="uint16")
     with pytest.raises(FileNotFoundError, match="no token file matches"):
-        TokenFiles("tokens/*.dat", 16)
+        TokenFiles("tokens/*.dat", 16, dtype="uint16")
     with pytest.warns(UserWarning, match="no token file has 101 tokens"):
-        TokenFiles("tokens", 101)
+        TokenFiles("tokens", 101, dtype="uint16")
     with FileServer("tokens") as server, pytest.raises(DataError, match="is not local"):
-        TokenFiles(f"{server.url}/a.bin", 16)
+        TokenFiles(f"{server.url}/a.bin", 16, dtype="uint16")
 
 
 def test_a_file_that_shrinks_gives_an_error_and_no_crash():
     np.zeros(1 << 20, np.uint16).tofile("tokens.bin")
-    loader = Loader(TokenFiles("tokens.bin", 1024), 512)
+    loader = Loader(TokenFiles("tokens.bin", 1024, dtype="uint16"), 512)
     batches = iter(loader)
     next(batches)
     os.truncate("tokens.bin", 2)
@@ -134,6 +134,19 @@ def test_a_file_that_shrinks_gives_an_error_and_no_crash():
 
 def test_resuming_with_other_windows_warns():
     np.zeros(100, np.uint16).tofile("tokens.bin")
-    state = Loader(TokenFiles("tokens.bin", 26)).state_dict()
+    state = Loader(TokenFiles("tokens.bin", 26, dtype="uint16")).state_dict()
     with pytest.warns(UserWarning, match="the dataset has changed"):
-        Loader(TokenFiles("tokens.bin", 27)).load_state_dict(state)
+        Loader(TokenFiles("tokens.bin", 27, dtype="uint16")).load_state_dict(state)
+
+
+def test_a_file_that_does_not_state_its_type_needs_dtype():
+    np.arange(64, dtype=np.uint32).tofile("tokens.bin")
+    with pytest.raises(DataError, match=r"tokens.bin.*dtype"):
+        TokenFiles("tokens.bin", 8)
+
+
+@pytest.mark.parametrize(("dtype", "code"), [("int32", 4), ("uint16", 8), ("uint32", 9)])
+def test_megatrons_index_states_the_type(dtype, code):
+    np.arange(50_000, 50_064).astype(dtype).tofile("text_document.bin")
+    Path("text_document.idx").write_bytes(b"MMIDIDX\0\0" + (1).to_bytes(8, "little") + bytes([code]) + bytes(16))
+    assert TokenFiles(".", 8)[1].tolist() == list(range(50_008, 50_016))

@@ -54,11 +54,12 @@ def test_real_photos_give_pillows_crop(real_data):
 
 
 @pytest.mark.parametrize("orientation", [1, 3, 6, 8])
-def test_a_reduced_decode_stays_close_and_can_be_turned_off(tmp_path, orientation):
+def test_a_large_photo_gives_pillows_bytes_and_a_reduced_decode_stays_close(tmp_path, orientation):
     root = folder_of(tmp_path / "data", [tagged(orientation, image=picture(1201, 1603).resize((2403, 1801)))] * 3)
-    assert RandomResizedCrop(64).reduction((1801, 2403)) == 4
-    assert RandomResizedCrop(64, reduced_decode=False).reduction((1801, 2403)) == 1
-    assert error_against_pillow(ImageFolder(root, RandomResizedCrop(64)), 2, orientation) < 0.5
+    reduced = RandomResizedCrop(64, reduced_decode=True)
+    assert reduced.reduction((1801, 2403)) == 4
+    assert error_against_pillow(ImageFolder(root, reduced), 2, orientation) < 0.5
+    assert error_against_pillow(ImageFolder(root, RandomResizedCrop(64)), 2, orientation) == 0
 
 
 @pytest.mark.parametrize("size", [(60, 80), (97, 41), (20, 20)])

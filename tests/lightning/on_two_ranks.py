@@ -315,6 +315,19 @@ def gathering():
     Path(f"gather-errors.{torch.distributed.get_rank()}.json").write_text(json.dumps(errors))
 
 
+class Normalizing(Recorder):
+    def training_step(self, batch):
+        torch.nn.functional.batch_norm(batch, None, None, training=True)
+        return super().training_step(batch)
+
+
+def lone_sample():
+    for option in ("drop_last", "pad_ranks", "overlap_epochs"):
+        data = module(Numbers(11), batch_size=4, **{option: True})
+        trainer(strategy="ddp", devices=2, max_epochs=1).fit(Normalizing(), data)
+        Path(f"trained with {option}").touch()
+
+
 def with_fabric():
     fabric = Fabric(accelerator="cpu", strategy="ddp", devices=2)
     fabric.launch()

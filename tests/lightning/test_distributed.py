@@ -1,6 +1,8 @@
 import json
+import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -178,3 +180,9 @@ def test_each_rank_resumes_with_its_own_draws():
     for rank in (first, second):
         assert rank["DataLoader"]["passes"] == rank["stock"]
         assert rank["rest"] == rank["whole"][3:]
+
+
+def test_a_last_batch_of_one_sample_that_batch_norm_refuses_names_the_options():
+    done = run(SCRIPT, "ddp", 1, "lone_sample", check=False)
+    assert sorted(path.name for path in Path().glob("trained*")) == ["trained with drop_last", "trained with pad_ranks"]
+    assert re.search(r"more than 1 value per channel.*drop_last.*pad_ranks", done.stderr)

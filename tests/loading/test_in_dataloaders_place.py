@@ -104,3 +104,10 @@ def test_overfitting_with_a_torch_sampler():
 @pytest.mark.usefixtures("forked")
 def test_the_initial_seed_collates(workers):
     assert len(list(Loader(Computed(lambda _: torch.initial_seed(), 40), 4, **workers))) == 10
+
+
+@pytest.mark.parametrize("callbacks", [[], [PrefetchCallback()]])
+def test_overfit_batches_gives_the_same_samples_in_each_epoch(callbacks):
+    loader, model = Loader(Numbers(40), 2, shuffle=True), Recorder()
+    trainer(overfit_batches=2, max_epochs=3, callbacks=callbacks).fit(model, loader)
+    assert model.seen["train"] == model.seen["train"][:2] * 3

@@ -1,5 +1,6 @@
 """Orders, draws, stored formats and the public API are those of each release."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -13,6 +14,18 @@ from tests.release import checkpoints, observe, stored
 
 HERE = Path(__file__).parent
 RELEASES = {name: json.loads((HERE / f"{name}.json").read_text()) for name in ("699903e", "237de29", "3291cf8")}
+
+# The changelog has the upgrade step of each.
+CHANGED_DEFAULTS = {
+    (name, f"KEYWORD_ONLY {argument}={then!r}"): f"KEYWORD_ONLY {argument}={now!r}"
+    for name, argument, then, now in [
+        ("Loader", "persistent_workers", True, "auto"),
+        ("RandomResizedCrop", "reduced_decode", True, False),
+        ("CenterCrop", "reduced_decode", True, False),
+        ("Resize", "reduced_decode", True, False),
+        ("TokenFiles", "dtype", "uint16", None),
+    ]
+}
 
 
 @pytest.mark.parametrize("subject", ["orders", "crops", "draws", "states", "caches"])
@@ -73,11 +86,8 @@ def test_every_documented_call_still_binds(release):
     now = observe.signatures()
     signatures = {label: value for label, value in RELEASES[release]["signatures"].items() if is_documented(label)}
     assert set(signatures) <= set(now)
-    if release == "699903e":
-        # The one default that has changed: kept workers served stale data unless the user vouched for them.
-        loader = now["lit_prefetch.Loader"]
-        now["lit_prefetch.Loader"] = [entry.replace("workers='auto'", "workers=True") for entry in loader]
     for name, released in signatures.items():
+        released = [CHANGED_DEFAULTS.get((name.rpartition(".")[2], entry), entry) for entry in released]
         by_position = [entry for entry in released if entry.startswith("POSITIONAL")]
         assert now[name][: len(by_position)] == by_position, name
         assert set(released) <= set(now[name]), name
@@ -93,5 +103,7 @@ def holds(now, released):
 
 @pytest.mark.parametrize("release", RELEASES)
 def test_every_released_config_key_keeps_its_default(release):
-    now, files = observe.config(), RELEASES[release]["config"]
+    now, files = observe.config(), copy.deepcopy(RELEASES[release]["config"])
+    if "data/token_files.yaml" in files:  # See CHANGED_DEFAULTS.
+        files["data/token_files.yaml"]["dtype"] = None
     assert [name for name, released in files.items() if not holds(now.get(name), released)] == []

@@ -51,7 +51,7 @@ DATASETS = {
     "TFRecords": lambda folder: ([write_image_records("records", range(1, 7))], {}),
     "TarImages": lambda folder: ([write_tars(folder), CROP], {}),
     "TarRecords": lambda folder: ([write_tars(folder)], {}),
-    "TokenFiles": lambda folder: ([token_file(), 4], {}),
+    "TokenFiles": lambda folder: ([token_file(), 4], {"dtype": "uint16"}),
 }
 SAMPLERS = {
     "AspectBuckets": [[(8, 16), (16, 8)]],

@@ -85,7 +85,7 @@ def test_mixed_types_are_promoted_and_no_value_is_cut():
         ([ones(1), ones(2)], "[PAD]", TypeError, "must be a number"),
         ([ones(1), ones(2, 2)], 0, DataError, r"shapes \(1,\) and \(2, 2\)"),
         ([{"a": ones(1)}, {"b": ones(1)}], 0, DataError, r"keys \['a'\] .* keys \['b'\]"),
-        ([{"a": ones(1)}, {"a": None}], 0, DataError, r"sample\['a'\] has shape \(1,\) .* None"),
+        ([{"a": ones(1)}, {"a": None}], 0, DataError, r"sample\['a'\] is None in sample 1"),
         ([[ones(1)], [ones(1), ones(1)]], 0, DataError, "length 1 .* length 2"),
         ([], 0, ValueError, "at least one sample"),
     ],

@@ -9,12 +9,14 @@ from lit_prefetch._loading.pipeline import Pipeline
 from lit_prefetch._loading.read_ahead import ReadAhead
 from lit_prefetch._loading.reader import Reader
 from lit_prefetch._sources.base import PassRequest
+from lit_prefetch._sources.file_log import FileLog
 from lit_prefetch._sources.item import Cursor, Item
 
 
 class _Prefetched(NamedTuple):
     request: PassRequest
     cache_key: object
+    files: FileLog
     pipeline: Pipeline
 
 
@@ -25,6 +27,7 @@ class EarlyPass:
         self._reader = reader
         self._transform = transform
         self._prefetched: _Prefetched | None = None
+        self._can_check_files = True
 
     @property
     def is_waiting(self) -> bool:
@@ -33,10 +36,11 @@ class EarlyPass:
     def start(self, plan: PassPlan) -> None:
         """Do nothing if the source cannot tell whether its data changes meanwhile."""
         cache_key = self._reader.source.cache_key(self._transform)
-        if cache_key is not None:
+        if cache_key is not None and self._can_check_files:
             request = plan.request(self._reader)
-            pipeline = self._reader.open(request, plan.thread_budget(self._reader))
-            self._prefetched = _Prefetched(request, cache_key, pipeline)
+            files = FileLog()
+            pipeline = self._reader.open(request._replace(files=files), plan.thread_budget(self._reader))
+            self._prefetched = _Prefetched(request, cache_key, files, pipeline)
             pipeline.start()
 
     def claim(self, plan: PassPlan) -> Pipeline | None:
@@ -45,7 +49,9 @@ class EarlyPass:
         if prefetched is None:
             return None
         cache_key = self._reader.source.cache_key(self._transform)
-        if prefetched.request != plan.request(self._reader) or prefetched.cache_key != cache_key:
+        has_same_files = prefetched.files.close()
+        self._can_check_files = not prefetched.files.has_remote_files
+        if prefetched.request != plan.request(self._reader) or prefetched.cache_key != cache_key or not has_same_files:
             self.close()
             return None
         self._prefetched = None

@@ -101,8 +101,9 @@ class Feed:
             self.index_record = lightning_internals.batch_index_record(trainer)
         # The steps of this round that only repeat another rank's batch.
         self.padded_steps: set[int] = set()
-        # Whether the ranks' batches may differ in size at the latest step.
+        # Whether the ranks' batches may differ in size at the latest step, and this rank's has one sample.
         self.is_uneven = False
+        self.has_lone_sample = False
 
         # A user's own evaluation loader is left as Lightning has it.
         ranks_agree = (
@@ -266,6 +267,7 @@ class Feed:
         if self.index_record is not None and item.indices is not None:
             self.index_record.seen_batch_indices.append(item.indices)
         self.is_uneven = item.is_uneven
+        self.has_lone_sample = item.is_uneven and item.samples == 1
         if item.padding:
             self.padded_steps.add(self.slot.fetched)
             self._services.notices.padding(self.reader.source.name, self.slot)

@@ -69,6 +69,7 @@ def labels_of(shards: ParquetShards, label: str | Sequence[str] | None, classes:
 class ParquetImageRecords(ShardRecords):
     thread_safe = True
     known_code = True
+    may_name_files = True
 
     def __init__(self, shards: ParquetShards, image: str, targets: NDArray[Any]) -> None:
         self._shards = shards

@@ -78,7 +78,7 @@ def _add_types(record: dict[str, Any], number_types: dict[str, Any]) -> None:
 
 class _MappedGroup(ArrowRows):
     def __init__(self, path: str) -> None:
-        super().__init__(arrow().ipc.open_file(arrow().memory_map(path)).read_all())
+        super().__init__(pyarrow.with_nan_for_null(arrow().ipc.open_file(arrow().memory_map(path)).read_all()))
         self.number_types = _number_types(self.table.schema)
 
 
