@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
+from lit_prefetch._adapters import features
 from lit_prefetch._adapters.classes import is_instance
 from lit_prefetch._adapters.pyarrow import DataType, Table
 
@@ -37,6 +38,9 @@ class ArrowDataset:
     def is_one(value: object) -> bool:
         """Whether this is such a dataset, or a subclass that reads its samples in the same way."""
         if not is_instance(value, _MODULE, "Dataset"):
+            return False
+        missing = features.missing_from(value, ["_indices"])
+        if not features.is_on("gathering whole batches from Hugging Face", "this version of datasets", missing):
             return False
         base = import_module(_MODULE).Dataset
         return all(getattr(type(value), name, None) is getattr(base, name, None) for name in _READING_METHODS)

@@ -29,20 +29,21 @@ class Fabric(Protocol):
 
     def setup_dataloaders(self, *dataloaders: DataLoader[Any], move_to_device: bool = True) -> Any: ...
 
-    def _validate_launched(self) -> None: ...
-
 
 def check(fabric: Fabric) -> None:
     if not has_base_named(fabric, "Fabric"):
         raise TypeError(f"fabric must be a lightning.Fabric, not {type(fabric).__name__}")
-    fabric._validate_launched()  # Before that, every process takes itself for rank 0.
+    # Before the launch, every process takes itself for rank 0.
+    getattr(fabric, "_validate_launched", lambda: None)()
 
 
 def set_up(fabric: Fabric, loader: Any) -> Iterable[Any]:
     """Return a ``DataLoader`` as ``setup_dataloaders`` shards and seeds it, without Fabric's wrapper around it."""
     if isinstance(loader, DataLoader):
         loader = fabric.setup_dataloaders(loader, move_to_device=False)
-    inner: Iterable[Any] = loader._dataloader if has_base_named(loader, "_FabricDataLoader") else loader
+    inner: Iterable[Any] = (
+        getattr(loader, "_dataloader", loader) if has_base_named(loader, "_FabricDataLoader") else loader
+    )
     return inner
 
 

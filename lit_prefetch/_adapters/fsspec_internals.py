@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from lit_prefetch._adapters import features
 from lit_prefetch._adapters.fsspec import MOST_CONNECTIONS, file_version
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)")
@@ -122,6 +123,11 @@ async def http_info(system: Any, url: str) -> dict[str, Any]:
 def _http_file(response: Any, size: int | None) -> dict[str, Any]:
     kind = "directory" if response.content_type == "text/html" else "file"
     return {"type": kind, "size": None if _is_encoded(response) else size, "ETag": _http_version(response)}
+
+
+def has_s3_calls(system: Any) -> bool:
+    missing = features.missing_from(system, ["_call_s3", "req_kw"])
+    return features.is_on("checking a file's version with each read from S3", "this version of s3fs", missing)
 
 
 async def s3_read(system: Any, path: str, start: int, stop: int | None) -> Answer:

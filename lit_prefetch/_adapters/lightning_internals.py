@@ -1,15 +1,17 @@
-"""Every use of a private part of Lightning, and a check that those parts are still there."""
+"""Every use of a private part of Lightning, and the feature that goes off if that part has changed."""
 
 from __future__ import annotations
 
 import copy
 import inspect
 import math
-import operator
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from lit_prefetch._adapters import features
 from lit_prefetch._adapters.classes import has_base_named
 
 if TYPE_CHECKING:
@@ -30,45 +32,50 @@ if TYPE_CHECKING:
         reload_dataloaders_every_n_epochs: int
 
 
-_NEEDED = (
-    "fit_loop._combined_loader",
-    "fit_loop._data_fetcher",
-    "fit_loop.epoch_progress.current.processed",
-    "fit_loop.epoch_loop._batches_that_stepped",
-    "fit_loop.epoch_loop._results",
-    "fit_loop.epoch_loop.batch_progress.current.processed",
-    "fit_loop.epoch_loop.batch_progress.is_last_batch",
-    "fit_loop.epoch_loop._should_check_val_fx",
-    "fit_loop.epoch_loop.restarting",
-    "fit_loop.epoch_loop.val_loop._combined_loader",
-    "fit_loop.epoch_loop.val_loop._max_batches",
-    "validate_loop._combined_loader",
-    "test_loop._combined_loader",
-    "predict_loop._combined_loader",
-    "predict_loop._predictions",
-    "predict_loop.epoch_batch_indices",
-    "_logger_connector.epoch_end_reached",
-    "lightning_module._call_batch_hook",
-    "_signal_connector._slurm_sigusr_handler_fn",
-    "_signal_connector._sigterm_notifier_fn",
-    "_signal_connector.received_sigterm",
-    "_run_stage",
-    "fit_loop._should_accumulate",
-    "_accelerator_connector.use_distributed_sampler",
-    "_checkpoint_connector.dump_checkpoint",
-    "fit_loop._last_train_dl_reload_epoch",
-    "fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch",
-    "fit_loop.on_advance_start",
-    "fit_loop.on_advance_end",
-    "fit_loop.epoch_loop.on_advance_end",
-    "strategy.process_dataloader",
-    "strategy.batch_to_device",
+class Feature(NamedTuple):
+    name: str
+    # Dotted paths from the trainer, or from one of the samples in `_parts`.
+    paths: str
+
+
+FEEDING = Feature(
+    "prefetching",
+    """trainer.fit_loop._combined_loader trainer.fit_loop._data_fetcher
+    trainer.fit_loop.epoch_progress.current.processed
+    trainer.fit_loop.epoch_loop.batch_progress.current.processed
+    trainer.fit_loop.epoch_loop.batch_progress.is_last_batch
+    trainer.fit_loop.epoch_loop.val_loop._combined_loader trainer.fit_loop.epoch_loop.val_loop._max_batches
+    trainer.validate_loop._combined_loader trainer.test_loop._combined_loader
+    trainer.predict_loop._combined_loader trainer.fit_loop.on_advance_start trainer.fit_loop.on_advance_end
+    trainer.fit_loop.epoch_loop.on_advance_end trainer.lightning_module._call_batch_hook
+    call._call_callback_hooks combined._mode combined._iterator._idx combined._iterator.iterators
+    fetcher.fetched fetcher.batches fetcher.length""",
+)
+RESUME = Feature(
+    "resuming at the next batch",
+    """trainer._checkpoint_connector.dump_checkpoint call._call_callbacks_on_load_checkpoint
+    trainer.fit_loop.epoch_loop._should_check_val_fx trainer.fit_loop.epoch_loop.restarting
+    trainer.fit_loop._last_train_dl_reload_epoch trainer.fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch""",
+)
+EXACT_METRICS = Feature(
+    "counting each sample once in the metrics of several ranks",
+    """trainer._logger_connector.epoch_end_reached trainer._results metric._defaults
+    trainer.predict_loop._predictions trainer.predict_loop.epoch_batch_indices""",
+)
+PREDICTION_INDICES = Feature("giving indices to prediction writers", "distributed._IndexBatchSamplerWrapper")
+CHANGING_LENGTHS = Feature("following a loader whose length changes", "data_connector._parse_num_batches")
+REQUEUE = Feature("holding SLURM's signal until the step ends", "trainer._signal_connector._slurm_sigusr_handler_fn")
+STOPPING = Feature(
+    "saving a checkpoint on a signal",
+    """trainer._signal_connector._sigterm_notifier_fn trainer._signal_connector.received_sigterm trainer._run_stage
+    trainer.fit_loop._should_accumulate trainer._checkpoint_connector.dump_checkpoint call._interrupt""",
 )
 # The functions through which Lightning calls the hooks of all callbacks.
 CALL_HOOKS = "_call_callback_hooks"
 CALL_LOAD_HOOKS = "_call_callbacks_on_load_checkpoint"
 _DATA_CONNECTOR = ".trainer.connectors.data_connector"
 _OURS_AND_LIGHTNINGS = ("lit_prefetch.", "lightning.", "pytorch_lightning.")
+_known: dict[tuple[type, Feature], bool] = {}
 _STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
 
 
@@ -78,27 +85,37 @@ def package(trainer: Trainer, module: str = "") -> Any:
     return import_module(home.removesuffix(".trainer.trainer") + module)
 
 
-def _require(owner: object, paths: tuple[str, ...], trainer: Trainer) -> None:
-    for path in paths:
-        try:
-            operator.attrgetter(path)(owner)
-        except AttributeError:
-            raise RuntimeError(
-                f"lit_prefetch needs {type(owner).__name__}.{path}, which Lightning {package(trainer).__version__} "
-                "does not have. Upgrade lit_prefetch, or install a Lightning from 2.5 to 2.6."
-            ) from None
-
-
-def check(trainer: Trainer) -> None:
-    _require(trainer, _NEEDED, trainer)
-    _require(hook_caller(trainer), (CALL_HOOKS, CALL_LOAD_HOOKS, "_interrupt"), trainer)
-    _require(package(trainer, _DATA_CONNECTOR), ("_parse_num_batches",), trainer)
-    _require(package(trainer, ".overrides.distributed"), ("_IndexBatchSamplerWrapper",), trainer)
+def _started_combined_loader(trainer: Trainer) -> object:
     combined = package(trainer, ".utilities").CombinedLoader([[]])
     iter(combined)
-    _require(combined, ("_mode", "_iterator._idx", "_iterator.iterators"), trainer)
-    _require(package(trainer, ".loops.fetchers"), ("_PrefetchDataFetcher",), trainer)
-    _require(package(trainer, ".loops.fetchers")._PrefetchDataFetcher(), ("fetched", "batches", "length"), trainer)
+    return combined
+
+
+def _parts(trainer: Trainer, wanted: set[str]) -> SimpleNamespace:
+    """Return the trainer, and the wanted modules and sample objects. One that cannot be made is left out."""
+    makers: dict[str, Callable[[], object]] = {
+        "trainer": lambda: trainer,
+        "call": lambda: hook_caller(trainer),
+        "data_connector": lambda: package(trainer, _DATA_CONNECTOR),
+        "distributed": lambda: package(trainer, ".overrides.distributed"),
+        "combined": lambda: _started_combined_loader(trainer),
+        "fetcher": lambda: package(trainer, ".loops.fetchers")._PrefetchDataFetcher(),
+        "metric": lambda: import_module("torchmetrics").SumMetric(),
+    }
+    parts = SimpleNamespace()
+    for name in wanted:
+        with suppress(AttributeError, ImportError):
+            setattr(parts, name, makers[name]())
+    return parts
+
+
+def has(trainer: Trainer, feature: Feature) -> bool:
+    if (type(trainer), feature) not in _known:
+        paths = feature.paths.split()
+        missing = features.missing_from(_parts(trainer, {path.partition(".")[0] for path in paths}), paths)
+        library = f"Lightning {package(trainer).__version__}"
+        _known[type(trainer), feature] = features.is_on(feature.name, library, missing)
+    return _known[type(trainer), feature]
 
 
 def hook_caller(trainer: Trainer) -> Any:
@@ -194,7 +211,7 @@ def ranks_from(distributed_sampler_kwargs: dict[str, int] | None) -> tuple[int, 
 
 
 def shards_users_loaders(trainer: Trainer) -> bool:
-    return bool(trainer._accelerator_connector.use_distributed_sampler)
+    return bool(getattr(getattr(trainer, "_accelerator_connector", None), "use_distributed_sampler", True))
 
 
 def end_fetching_here(trainer: Trainer) -> int:
@@ -237,7 +254,7 @@ def validation_follows(trainer: Trainer) -> bool:
     loop = trainer.fit_loop.epoch_loop
     fetcher = trainer.fit_loop._data_fetcher
     done = loop.batch_progress.current.ready == loop.batch_progress.current.processed > 0
-    if not done or fetcher is None:
+    if not done or fetcher is None or not has(trainer, RESUME):
         return False
     should_stop = trainer.should_stop
     trainer.should_stop = False
@@ -296,7 +313,7 @@ def set_up_validation(trainer: Trainer) -> None:
 
 
 def logger_step(trainer: Trainer) -> int:
-    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+    return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
 
 
 def fetched_but_not_trained(trainer: Trainer) -> int:

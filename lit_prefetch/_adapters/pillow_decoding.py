@@ -12,6 +12,7 @@ from typing import Any
 
 from PIL import Image, ImageFile
 
+from lit_prefetch._adapters import features
 from lit_prefetch._adapters.pillow_internals import CORE
 
 # The function of `PIL.Image` that makes each decoder.
@@ -24,6 +25,11 @@ _FRAME_FORMATS = ("WEBP", "AVIF")
 _ORIENTATION = 0x0112
 
 Load = Callable[[Any], object]
+
+
+def is_supported() -> bool:
+    missing = features.missing_from(Image, [NEW_DECODER, "Image._new"])
+    return features.is_on("fusing and caching Pillow's work", "this version of Pillow", missing)
 
 
 def classes_with_own_load() -> list[type]:

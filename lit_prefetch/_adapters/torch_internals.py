@@ -1,5 +1,6 @@
-"""Every use of a private part of torch, and a check at import that those parts are still there."""
+"""Every use of a private part of torch, and the feature that goes off if that part has changed."""
 
+import functools
 import inspect
 import math
 import operator
@@ -11,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 from types import FrameType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,95 +21,145 @@ from torch.multiprocessing import get_sharing_strategy
 from torch.multiprocessing.spawn import ProcessRaisedException
 from torch.utils.data import DataLoader, get_worker_info
 
-from lit_prefetch._adapters import torchdata
+from lit_prefetch._adapters import features, torchdata
 
-_ITERATOR = "utils.data.dataloader._MultiProcessingDataLoaderIter"
-_NEEDED = (
-    "_sample_dirichlet _standard_gamma Tensor._version random.default_generator "
-    "utils.data._utils.collate.collate utils.data._utils.collate.collate_tensor_fn "
-    "utils.data._utils.collate.default_collate_fn_map utils.data._utils.signal_handling._remove_worker_pids "
-    "utils.data._utils.fetch._MapDatasetFetcher.fetch utils.data._utils.fetch._IterableDatasetFetcher.fetch "
-    "utils.data.DataLoader._get_iterator utils.data.DataLoader._index_sampler utils.data._utils.worker._worker_loop "
-    "UntypedStorage._new_shared UntypedStorage._get_shared_fd utils.data._utils.collate.collate_numpy_array_fn "
-    f"{_ITERATOR}._shutdown_workers {_ITERATOR}._next_data"
+_COLLATE = "utils.data._utils.collate"
+_FETCH = "utils.data._utils.fetch"
+_ITERATORS = "utils.data.dataloader"
+_WORKER_ITERATOR = f"{_ITERATORS}._MultiProcessingDataLoaderIter"
+_ITERATOR_FIELDS = "_data_queue _persistent_workers _workers _workers_done_event _workers_status"
+
+
+class Feature(NamedTuple):
+    name: str
+    # Dotted paths from `torch`.
+    paths: str = ""
+    # Pairs of a class and the attributes of its instances, which its methods must name.
+    fields: tuple[tuple[str, str], ...] = ()
+
+
+COLLATION = Feature(
+    "our faster collation",
+    f"{_COLLATE}.collate {_COLLATE}.collate_tensor_fn {_COLLATE}.collate_numpy_array_fn "
+    f"{_COLLATE}.default_collate_fn_map",
 )
-_ITERATOR_FIELDS = "_data_queue _persistent_workers _worker_pids_set _workers _workers_done_event _workers_status"
-# Attributes of instances, which the methods of each class must name.
-_NEEDED_FIELDS = {
-    _ITERATOR: f"{_ITERATOR_FIELDS} _index_queues _pin_memory_thread _pin_memory_thread_done_event _rcvd_idx _send_idx",
-    "utils.data.dataloader._BaseDataLoaderIter": "_index_sampler _sampler_iter",
-    "utils.data.dataloader._SingleProcessDataLoaderIter": "_dataset_fetcher",
-    "utils.data.DataLoader": "_iterator",
-    "nn.Module": "_forward_hooks _forward_pre_hooks",
-}
-_NEEDED_FOR_RANKS = "distributed.distributed_c10d._get_default_store"
+SHARED_MEMORY = Feature("writing straight to shared memory", "UntypedStorage._new_shared UntypedStorage._get_shared_fd")
+WORKER_LOOP = Feature(
+    "fusing and the cache in a DataLoader's workers, and skipping their batches on resume,",
+    f"utils.data._utils.worker._worker_loop {_FETCH}._MapDatasetFetcher.fetch {_FETCH}._IterableDatasetFetcher.fetch",
+)
+WORKER_ITERATOR = Feature(
+    "noticing a dead worker at once, and the exact resume of persistent workers,",
+    f"{_WORKER_ITERATOR}._shutdown_workers {_WORKER_ITERATOR}._next_data",
+    (
+        (_WORKER_ITERATOR, f"{_ITERATOR_FIELDS} _index_queues _rcvd_idx _send_idx"),
+        (_WORKER_ITERATOR, "_pin_memory_thread _pin_memory_thread_done_event"),
+        (f"{_ITERATORS}._BaseDataLoaderIter", "_index_sampler"),
+    ),
+)
+SIGCHLD = Feature(
+    "keeping a dead worker's error out of the step",
+    "utils.data._utils.signal_handling._remove_worker_pids",
+    ((_WORKER_ITERATOR, "_worker_pids_set"),),
+)
+FETCHER = Feature(
+    "sending images to the GPU as bytes without workers",
+    fields=((f"{_ITERATORS}._SingleProcessDataLoaderIter", "_dataset_fetcher"),),
+)
+EDIT_COUNT = Feature("loading the next epoch early for data with tensors", "Tensor._version")
+MODULE_HOOKS = Feature("fusing the steps of a Compose", fields=(("nn.Module", "_forward_hooks _forward_pre_hooks"),))
+SEEDING = Feature("keeping a dataset's torch.manual_seed to its own thread", "random.default_generator")
+JOB_STORE = Feature(
+    "sharing the cache, random states and waits among ranks", "distributed.distributed_c10d._get_default_store"
+)
 
 
-def _names_in_methods(kind: type) -> set[str]:
-    methods = [inspect.unwrap(member) for member in vars(kind).values() if inspect.isfunction(member)]
+def _names_in_methods(path: str) -> set[str]:
+    if features.missing_from(torch, [path]):
+        return set()
+    members = vars(operator.attrgetter(path)(torch)).values()
+    methods = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
     return {name for method in methods for name in method.__code__.co_names}
 
 
-def check() -> None:
-    paths = [*_NEEDED.split(), *_NEEDED_FIELDS]
-    if torch.distributed.is_available():
-        paths.append(_NEEDED_FOR_RANKS)
-    missing = []
-    for path in paths:
-        try:
-            operator.attrgetter(path)(torch)
-        except AttributeError:
-            missing.append(f"torch.{path}")
-    if not missing:
-        for path, fields in _NEEDED_FIELDS.items():
-            used = _names_in_methods(operator.attrgetter(path)(torch))
-            missing += [f"torch.{path}.{name}" for name in fields.split() if name not in used]
-    if missing:
-        raise ImportError(
-            f"lit_prefetch needs {', '.join(missing)}, which torch {torch.__version__} does not have. "
-            "Upgrade lit_prefetch, or install a torch from 2.6 to 2.14."
-        )
+@functools.cache
+def has(feature: Feature) -> bool:
+    missing = features.missing_from(torch, feature.paths.split())
+    for path, fields in feature.fields:
+        used = _names_in_methods(path)
+        missing += [f"{path}.{name}" for name in fields.split() if name not in used]
+    return features.is_on(feature.name, f"torch {torch.__version__}", missing)
 
 
-check()
-_utils: Any = torch.utils.data._utils
-DISTRIBUTION_SAMPLERS = [torch._standard_gamma, torch._sample_dirichlet]
-stack_for_collate: Callable[[Sequence[torch.Tensor]], torch.Tensor] = _utils.collate.collate_tensor_fn
-collate_arrays: Callable[..., object] = _utils.collate.collate_numpy_array_fn
-STREAM_FETCHER: Any = _utils.fetch._IterableDatasetFetcher
-# Every DataLoader, and torchdata's, loads and collates a batch in the `fetch` of one of these.
-FETCHERS: tuple[Any, ...] = (_utils.fetch._MapDatasetFetcher, STREAM_FETCHER)
+def _part(path: str) -> Any:
+    return operator.attrgetter(path)(torch)
+
+
+DISTRIBUTION_SAMPLERS = [
+    getattr(torch, name) for name in ("_standard_gamma", "_sample_dirichlet") if hasattr(torch, name)
+]
 # The function that a worker process runs, and the modules that have one.
 _WORKER_LOOP = "_worker_loop"
 _WORKER_MODULES = ("torch.utils.data._utils.worker", torchdata.WORKER_MODULE)
 
 
+def _collation() -> Any:
+    return torch.utils.data._utils.collate
+
+
+def stack_for_collate(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    stacked: torch.Tensor = _collation().collate_tensor_fn(tensors)
+    return stacked
+
+
+def collate_arrays(arrays: Sequence[Any], **options: object) -> object:
+    return _collation().collate_numpy_array_fn(arrays, **options)
+
+
+def stream_fetcher() -> Any:
+    return _part(_FETCH)._IterableDatasetFetcher
+
+
+def fetchers() -> tuple[Any, ...]:
+    """Every DataLoader, and torchdata's, loads and collates a batch in the ``fetch`` of one of these."""
+    return _part(_FETCH)._MapDatasetFetcher, stream_fetcher()
+
+
 def collate_with(samples: Sequence[Any], functions: Mapping[type, Callable[..., object]]) -> Any:
     """Default collation, with other functions for some types. Each gets a field's values, and ``collate_fn_map``."""
-    return _utils.collate.collate(samples, collate_fn_map={**_utils.collate.default_collate_fn_map, **functions})
+    return _collation().collate(samples, collate_fn_map={**_collation().default_collate_fn_map, **functions})
 
 
 def has_stock_array_collation() -> bool:
     """Whether nobody has registered another way to collate numpy arrays."""
-    return _utils.collate.default_collate_fn_map[np.ndarray] is collate_arrays
+    return _collation().default_collate_fn_map[np.ndarray] is _collation().collate_numpy_array_fn
 
 
 def register_collate(kind: type, function: Callable[..., object]) -> None:
     """Teach torch's ``default_collate`` a class of ours."""
-    _utils.collate.default_collate_fn_map[kind] = function
+    if has(COLLATION):
+        _collation().default_collate_fn_map[kind] = function
 
 
 def collates_as_stock() -> bool:
     """Whether nobody has registered another way to collate tensors, or a subclass of them."""
-    functions = _utils.collate.default_collate_fn_map
+    if not has(COLLATION):
+        return False
+    functions = _collation().default_collate_fn_map
     kinds = [kind for kind in functions if isinstance(kind, type) and issubclass(kind, torch.Tensor)]
-    return kinds == [torch.Tensor] and functions[torch.Tensor] is stack_for_collate
+    return kinds == [torch.Tensor] and functions[torch.Tensor] is _collation().collate_tensor_fn
+
+
+def _shared_storage(size: int) -> Any:
+    if has(SHARED_MEMORY):
+        return torch.UntypedStorage._new_shared(size)
+    return torch.UntypedStorage(size, device="cpu").share_memory_()
 
 
 def shared_copy(tensor: torch.Tensor) -> torch.Tensor:
     """Return a copy in shared memory, with the strides that ``clone`` would give it."""
     like = torch.empty_like(tensor, device="meta")
-    storage = torch.UntypedStorage._new_shared(tensor.nbytes)
+    storage = _shared_storage(tensor.nbytes)
     return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, 0, like.shape, like.stride()).copy_(tensor)
 
 
@@ -116,9 +167,11 @@ def bytes_for_collate(rows: Mapping[int, NDArray[np.uint8]], shape: tuple[int, .
     """A uint8 tensor with these rows. In a worker it is in shared memory, so that sending it copies nothing."""
     in_worker = get_worker_info() is not None
     size = math.prod(shape)
-    storage: Any = torch.UntypedStorage._new_shared(size) if in_worker else torch.UntypedStorage(size, device="cpu")
+    storage: Any = _shared_storage(size) if in_worker else torch.UntypedStorage(size, device="cpu")
     stacked = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).view(shape)
-    has_file = in_worker and sys.platform == "linux" and get_sharing_strategy() == "file_descriptor"
+    has_file = (
+        in_worker and has(SHARED_MEMORY) and sys.platform == "linux" and get_sharing_strategy() == "file_descriptor"
+    )
     for number, row in rows.items():
         # Writing to the file behind the memory saves a page fault, and the clearing of each page.
         if not has_file or os.pwrite(storage._get_shared_fd(), row.data, number * row.nbytes) < row.nbytes:
@@ -143,7 +196,7 @@ class WorkerArguments:
     """The arguments that a DataLoader gives to the loop of a worker."""
 
     def __init__(self, arguments: tuple[object, ...]) -> None:
-        self._named = inspect.signature(_utils.worker._worker_loop).bind(*arguments).arguments
+        self._named = inspect.signature(torch.utils.data._utils.worker._worker_loop).bind(*arguments).arguments
         self.id: int = self._named["worker_id"]
         self.collate_fn = self._named["collate_fn"]
         self.tasks = self._named["index_queue"]
@@ -160,7 +213,10 @@ def is_called_by_worker_loop(frame: FrameType | None) -> bool:
     return caller.f_globals.get("__name__") in _WORKER_MODULES
 
 
-def edit_count(tensor: torch.Tensor) -> int:
+def edit_count(tensor: torch.Tensor) -> object:
+    """Return what changes when the tensor is edited."""
+    if not has(EDIT_COUNT):
+        return object()
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -172,7 +228,9 @@ def is_compiled(value: object) -> bool:
 
 
 def has_hooks(step: object) -> bool:
-    return isinstance(step, torch.nn.Module) and bool(step._forward_hooks or step._forward_pre_hooks)
+    if not isinstance(step, torch.nn.Module):
+        return False
+    return not has(MODULE_HOOKS) or bool(step._forward_hooks or step._forward_pre_hooks)
 
 
 class _RandomModule(ModuleType):
@@ -188,12 +246,14 @@ class _RandomModule(ModuleType):
 
 def route_seeding(generator: object) -> None:
     """Choose what ``torch.manual_seed`` and ``torch.set_rng_state`` act on."""
+    if not has(SEEDING):
+        return
     torch.random.__class__ = ModuleType if generator is torch.default_generator else _RandomModule
     vars(torch.random)["default_generator"] = generator
 
 
 def job_store() -> Any:
-    """Return the key-value store that the process group was set up through."""
+    """Return the key-value store that the process group was set up through. It needs ``JOB_STORE``."""
     return torch.distributed.distributed_c10d._get_default_store()
 
 
@@ -218,26 +278,37 @@ def on_worker_info_read(names: tuple[str, ...], callback: Callable[[], None]) ->
     set_worker_info(__class__=WatchedInfo)
 
 
-def persistent_iterator(loader: DataLoader[Any], *, detach: bool = False) -> Iterator[Any] | None:
-    iterator = loader._iterator
-    if detach:
-        loader._iterator = None
-    return iterator
+def persistent_iterator(loader: DataLoader[Any], *, detach: bool = False) -> Any:
+    """Return the iterator in which a DataLoader keeps its workers, or ``None``."""
+    for name, value in vars(loader).items():
+        if isinstance(value, Iterator) and type(value).__module__ == DataLoader.__module__:
+            if detach:
+                vars(loader)[name] = None
+            return value
+    return None
 
 
 def iterates_as_data_loader(loader: object) -> bool:
     """Whether this is a DataLoader, or a subclass that leaves the iterator to it."""
     kind = type(loader)
-    return all(getattr(kind, name, None) is getattr(DataLoader, name) for name in ("__iter__", "_get_iterator"))
+    names = ("__iter__", "_get_iterator")
+    return all(getattr(kind, name, None) is getattr(DataLoader, name, None) for name in names)
+
+
+def can_skip_batches(loader: Any) -> bool:
+    """Whether this is a DataLoader whose sampler and workers we can take to the middle of a pass."""
+    if not iterates_as_data_loader(loader):
+        return False
+    return not loader.num_workers or (has(WORKER_LOOP) and (not loader.persistent_workers or has(WORKER_ITERATOR)))
 
 
 def uses_persistent_workers(loader: Any) -> bool:
-    return iterates_as_data_loader(loader) and bool(loader.persistent_workers and loader.num_workers)
+    return can_skip_batches(loader) and bool(loader.persistent_workers and loader.num_workers)
 
 
 def has_running_workers(loader: Any) -> bool:
     """Whether the next ``iter`` reuses running workers, and so draws no seed for them."""
-    return uses_persistent_workers(loader) and loader._iterator is not None
+    return uses_persistent_workers(loader) and persistent_iterator(loader) is not None
 
 
 def holds_workers(loader: DataLoader[Any]) -> bool:
@@ -252,7 +323,7 @@ def stop_persistent_workers(loader: Any) -> None:
 
 def index_sampler(loader: DataLoader[Any]) -> object:
     """Return the batch sampler, or without batching the sampler."""
-    return loader._index_sampler
+    return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
 
 @contextmanager
@@ -263,8 +334,9 @@ def index_sampler_replaced(loader: DataLoader[Any], replacement: object) -> Iter
 
     def use(sampler: Any) -> None:
         vars(loader)[name] = sampler
-        if loader._iterator is not None:
-            loader._iterator._index_sampler = sampler
+        iterator = persistent_iterator(loader)
+        if iterator is not None:
+            iterator._index_sampler = sampler
 
     use(replacement)
     try:
@@ -281,9 +353,11 @@ class WorkerIterator:
 
     @staticmethod
     def is_one(iterator: object) -> bool:
-        return getattr(iterator, "__dict__", {}).keys() >= set(_ITERATOR_FIELDS.split())
+        return getattr(iterator, "__dict__", {}).keys() >= set(_ITERATOR_FIELDS.split()) and has(WORKER_ITERATOR)
 
     def needed_workers(self) -> list[BaseProcess]:
+        if not has(WORKER_ITERATOR):
+            return []
         pairs = zip(self._inner._workers, self._inner._workers_status, strict=True)
         return [worker for worker, needed in pairs if needed or self._inner._persistent_workers]
 
@@ -316,8 +390,8 @@ class WorkerIterator:
 
         It raises once for each set of workers, so a second error could interrupt the clean-up after the first.
         """
-        if self._inner._worker_pids_set:
-            _utils.signal_handling._remove_worker_pids(id(self._inner))
+        if has(SIGCHLD) and self._inner._worker_pids_set:
+            _part(SIGCHLD.paths)(id(self._inner))
             self._inner._worker_pids_set = False
 
     def abandon_pin_thread(self) -> None:
@@ -330,6 +404,8 @@ class WorkerIterator:
             self._inner._pin_memory_thread = stand_in
 
     def shut_down(self, at_once: bool = False) -> None:
+        if not has(WORKER_ITERATOR):
+            return  # The iterator ends its workers when it is dropped.
         if at_once or any(worker.exitcode for worker in self._inner._workers):
             self.abandon_pin_thread()
             # One may have died holding the lock of the result queue, or that of the event which ends the others.

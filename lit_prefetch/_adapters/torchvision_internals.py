@@ -48,7 +48,8 @@ def plain_tensor(value: object) -> torch.Tensor | None:
     if type(value) is torch.Tensor:
         return value
     settings = sys.modules.get("torchvision.tv_tensors._torch_function_helpers")
-    if settings is None or type(value) is not image_class() or settings._must_return_subclass():
+    keeps_subclass = getattr(settings, "_must_return_subclass", lambda: True)
+    if type(value) is not image_class() or keeps_subclass():
         return None
     return value.as_subclass(torch.Tensor) if isinstance(value, torch.Tensor) else None
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from lit_prefetch._adapters.torch_internals import job_store
+from lit_prefetch._adapters.torch_internals import JOB_STORE, has, job_store
 from lit_prefetch._core import rank_exchange
 
 _YES = 1 << 24
@@ -49,7 +49,7 @@ class Collectives:
 
     def prepare_last_gather(self) -> None:
         """A collective."""
-        if self.available:
+        if self.available and has(JOB_STORE):
             self._last_topic = f"{self._key_prefix}/last"
 
     def last_gather(self, value: object) -> list[Any]:
@@ -61,8 +61,8 @@ class Collectives:
 
     def vote(self, yes: bool) -> tuple[bool, bool]:
         """Whether any rank says yes, and whether all do."""
-        if self._device.type == "cpu":
-            count = torch.tensor([int(yes)], device="cpu")
+        if self._device.type == "cpu" or not has(JOB_STORE):
+            count = torch.tensor([int(yes)], device=self._device)
             dist.all_reduce(count)
             total = int(count.item())
         else:
@@ -91,4 +91,6 @@ class Collectives:
 
     def first_proposal(self, topic: str, value: int) -> int:
         """Return the value of whichever rank asked first, without waiting for any other."""
+        if not has(JOB_STORE):
+            return value
         return int(job_store().compare_set(f"lit_prefetch/{topic}", "", str(value)))

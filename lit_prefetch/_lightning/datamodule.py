@@ -239,7 +239,9 @@ class DataModuleBase:
         # From every hook that needs it, because a subclass's setup may not call ours.
         if (trainer := self._running()) is not None:
             refuse_multirun_with_subprocesses(trainer)
-            Session.join(trainer, self, is_datamodule=True).use_datamodule(self.overlap_epochs)
+            session = Session.join(trainer, self, is_datamodule=True)
+            if session is not None:
+                session.use_datamodule(self.overlap_epochs)
 
     def _seed(self) -> int:
         if self._agreed_seed is None or self._agreed_for != self.seed:

@@ -130,8 +130,11 @@ class Hooks:
         slot = self._meter.slot
         if slot is not None and slot.alone:
             feed = feed_behind(slot.combined.flattened[dataloader_idx])
-            if feed is not None and batch_idx in feed.padded_steps:
+            if feed is not None and batch_idx in feed.padded_steps and self._can_roll_back():
                 self._rollback = Rollback(self._trainer, dataloader_idx)
+
+    def _can_roll_back(self) -> bool:
+        return lightning_internals.has(self._trainer, lightning_internals.EXACT_METRICS)
 
     def _roll_back(self) -> None:
         """This cannot run at the step's end, because the module's own hook there comes after ours."""

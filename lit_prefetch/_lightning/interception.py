@@ -87,10 +87,11 @@ def _patches(caller: ModuleType) -> SharedPatches:
         return Patch(caller, name, partial(function, getattr(caller, name)))
 
     def make() -> list[Patch]:
-        return [
-            patch(lightning_internals.CALL_HOOKS, _call_hooks),
-            patch(lightning_internals.CALL_LOAD_HOOKS, _call_load_hooks),
-        ]
+        functions: dict[str, Callable[..., None]] = {
+            lightning_internals.CALL_HOOKS: _call_hooks,
+            lightning_internals.CALL_LOAD_HOOKS: _call_load_hooks,
+        }
+        return [patch(name, function) for name, function in functions.items() if hasattr(caller, name)]
 
     return SharedPatches(make)
 

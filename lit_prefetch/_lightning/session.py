@@ -22,6 +22,7 @@ from lit_prefetch._lightning.hooks import Hooks
 from lit_prefetch._lightning.interception import Interception, SaveHook
 from lit_prefetch._lightning.options import Owner, Owners
 from lit_prefetch._lightning.services import Services
+from lit_prefetch._lightning.transforms_only import TransformsOnly
 from lit_prefetch._storage import files
 
 if TYPE_CHECKING:
@@ -54,7 +55,6 @@ class Session:
     """There is one for each run, however many callbacks and DataModules ask for it."""
 
     def __init__(self, trainer: Trainer) -> None:
-        lightning_internals.check(trainer)
         services = Services.of(trainer)
         self._trainer = trainer
         self._view = services.view
@@ -64,13 +64,13 @@ class Session:
         self._owners = Owners()
         self._has_checked_precision = False
 
-        signal_connector, handler = lightning_internals.requeue_handler(trainer)
-        requeue = Requeue(services.view, services.ranks, getattr(signal_connector, handler))
+        requeue = Requeue(services.view, services.ranks)
         self._checkpointing = Checkpointing(services, self._feeds)
         self._hooks = Hooks(services, self._feeds, self._checkpointing, requeue, self.close)
         self._interception = Interception(services.view, self._hooks)
         replace = self._interception.replace
-        replace(signal_connector, handler, requeue.on_signal)
+        if lightning_internals.has(trainer, lightning_internals.REQUEUE):
+            requeue.save_and_requeue = replace(*lightning_internals.requeue_handler(trainer), requeue.on_signal)
         if trainer.state.fn == "fit":
             self._enter_fit_loop()
 
@@ -79,8 +79,9 @@ class Session:
         self._stock_process_dataloader = replace(strategy, "process_dataloader", self._process_dataloader)
         self._stock_batch_to_device = replace(strategy, "batch_to_device", self._batch_to_device)
         self._stock_all_gather = replace(strategy, "all_gather", self._all_gather)
-        logger_connector, method = lightning_internals.before_epoch_results(trainer)
-        self._stock_before_results = replace(logger_connector, method, self._before_results)
+        if trainer.world_size > 1 and lightning_internals.has(trainer, lightning_internals.EXACT_METRICS):
+            logger_connector, method = lightning_internals.before_epoch_results(trainer)
+            self._stock_before_results = replace(logger_connector, method, self._before_results)
         if hasattr(strategy, lightning_internals.BATCH_SIZE_PROBE):
             self._stock_batch_size = replace(strategy, lightning_internals.BATCH_SIZE_PROBE, self._batch_size)
 
@@ -97,11 +98,18 @@ class Session:
         self._stock_reset = self._interception.replace(fit_loop.epoch_loop, "reset", self._reset_epoch_loop)
         if self._trainer.world_size > 1:
             self._stock_advance = self._interception.replace(fit_loop.epoch_loop, "advance", self._advance)
-        SaveHook.install(self._trainer, self._checkpointing.save)
+        if lightning_internals.has(self._trainer, lightning_internals.RESUME):
+            SaveHook.install(self._trainer, self._checkpointing.save)
 
     @classmethod
-    def join(cls, trainer: Trainer, owner: Owner, is_datamodule: bool = False) -> Session:
-        """Return the trainer's session, with ``owner``'s options merged in and its ``stats`` connected."""
+    def join(cls, trainer: Trainer, owner: Owner, is_datamodule: bool = False) -> Session | None:
+        """Return the trainer's session, with ``owner``'s options merged in and its ``stats`` connected.
+
+        There is none if this version of Lightning has changed its loops.
+        """
+        if not lightning_internals.has(trainer, lightning_internals.FEEDING):
+            TransformsOnly.join(trainer, owner, is_datamodule)
+            return None
         session = getattr(vars(trainer.strategy).get("process_dataloader"), "__self__", None)
         if not isinstance(session, cls):
             session = cls(trainer)

@@ -40,7 +40,7 @@ def may_draw(code: Iterable[object]) -> bool:
 
 def own_samplers(loader: data.DataLoader[Any]) -> tuple[object, ...]:
     """Return the loader's samplers, unless they are torch's own."""
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    sampler = torch_internals.index_sampler(loader)
     inner = sampler.sampler if type(sampler) is data.BatchSampler else sampler
     is_torchs = isinstance(loader.dataset, data.IterableDataset) or type(inner) in _TORCHS_SAMPLERS
     return () if is_torchs else (inner,)

@@ -74,6 +74,7 @@ class UserLoaderFusing:
         """Return ``iter(loader)``. With ``stays_packed``, the reader is able to unpack its batches."""
         # In any other class, a user's code may stand between the workers and the reader.
         stays_packed = stays_packed and self.fusing.enabled and type(self._loader) is DataLoader
+        stays_packed = stays_packed and torch_internals.has(torch_internals.WORKER_ITERATOR)
         # Pause the loading threads once for all the workers that may be forked, and not once for each.
         pause = gate.forking() if getattr(self._loader, "num_workers", 0) else nullcontext()
         with pause, self.starting_workers(stays_packed):
@@ -93,7 +94,8 @@ class UserLoaderFusing:
         is_plain = type(self._loader) is DataLoader
         stays_packed = stays_packed and is_plain
         loads_here = self._loads_here()
-        packs_here = stays_packed and loads_here and pack_when_collating(torch_internals.fetcher_of(iterator))
+        may_pack = stays_packed and loads_here and torch_internals.has(torch_internals.FETCHER)
+        packs_here = may_pack and pack_when_collating(torch_internals.fetcher_of(iterator))
 
         def load_here() -> Any:
             with self.fusing.fetch(Packer(stays_packed=True) if packs_here else None):

@@ -23,7 +23,7 @@ def _forget_loaded_state(owner: object) -> None:
 
 def _run_forgetting(loop: WorkerLoop, passes_with_state: int, *args: object, **kwargs: object) -> None:
     """Run a worker, which may be persistent. It makes a new fetcher for each pass."""
-    kind = torch_internals.STREAM_FETCHER
+    kind = torch_internals.stream_fetcher()
     stock_init = kind.__init__
     passes = itertools.count()
 

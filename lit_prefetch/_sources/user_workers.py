@@ -52,7 +52,7 @@ def _fusing_fetch(original: Callable[..., Any], fusing: Fusing, stays_packed: bo
 
 def _run_fusing(loop: WorkerLoop, fusing: Fusing, stays_packed: bool, *args: object, **kwargs: object) -> None:
     fusing = fusing.for_worker()
-    for kind in torch_internals.FETCHERS:
+    for kind in torch_internals.fetchers():
         kind.fetch = _fusing_fetch(kind.fetch, fusing, stays_packed)
     loop(*args, **kwargs)
 
@@ -66,7 +66,8 @@ def _start_patch() -> list[Patch]:
         wrappers = _starting.wrappers
         _starting.wrappers = ()
         try:
-            torch_internals.wrap_worker_loop(process, wrappers)
+            if wrappers and torch_internals.has(torch_internals.WORKER_LOOP):
+                torch_internals.wrap_worker_loop(process, wrappers)
             original(process)
         finally:
             _starting.wrappers = wrappers

@@ -75,6 +75,6 @@ def client_for(system: Any, path: str, is_chain: bool) -> Client:
         return Client(system, path)
     if has_protocol(system, "http"):
         return _HttpClient(system, path)
-    if has_protocol(system, "s3"):
+    if has_protocol(system, "s3") and fsspec_internals.has_s3_calls(system):
         return _S3Client(system, path)
     return _AsyncClient(system, path)

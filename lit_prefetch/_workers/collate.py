@@ -6,15 +6,19 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import default_collate
 
 from lit_prefetch._adapters.torch_internals import (
+    COLLATION,
     collate_arrays,
     collate_with,
+    has,
     has_stock_array_collation,
     stack_for_collate,
 )
 from lit_prefetch._core.batch_buffer import Row, as_image, whole_block
 from lit_prefetch._core.errors import DataError
+from lit_prefetch._core.nesting import map_leaves
 from lit_prefetch._workers.hooks import Packer
 
 # Larger arrays are left to torch, which stacks them straight into pinned or shared memory.
@@ -128,6 +132,8 @@ def collate(
     if packer is not None and not packer.may_pack(samples):
         packer = None
     try:
+        if not has(COLLATION):
+            return default_collate(map_leaves(as_image, samples, lambda value: isinstance(value, Row)))
         if type(samples[0]) is tuple and len(set(map(len, samples))) == 1:
             # The most common kind of sample, without torch's search for its type and its loop over the lengths.
             return [_collate(field, device, pin, packer) for field in zip(*samples, strict=True)]

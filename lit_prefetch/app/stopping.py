@@ -65,7 +65,8 @@ class StopOnSignal(Callback):
             if os.getpid() == pid:  # A forked worker inherits the handler, and is still needed for the step.
                 self._note(trainer, number)
 
-        if threading.current_thread() is threading.main_thread():
+        can_stop = lightning_internals.has(trainer, lightning_internals.STOPPING)
+        if can_stop and threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:
                 signal.signal(number, handle)
 
@@ -85,6 +86,8 @@ class StopOnSignal(Callback):
             os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop at once, with no new checkpoint.\n")
 
     def setup(self, trainer: Trainer, pl_module: object, stage: str) -> None:  # type: ignore[override]
+        if not lightning_internals.has(trainer, lightning_internals.STOPPING):
+            return
         self._ranks = Collectives(trainer.strategy.root_device, is_alone=trainer.world_size == 1)
         lightning_internals.take_over_sigterm(trainer)
         lightning_internals.call_exception_hooks_when_spawned(trainer, self._is_stop)
@@ -100,7 +103,8 @@ class StopOnSignal(Callback):
             self._stop_if_asked(trainer)
 
     def _stop_if_asked(self, trainer: Trainer) -> None:
-        assert self._ranks is not None
+        if self._ranks is None:
+            return
         # The accumulated batches would be served again, and change batch norm's statistics twice.
         if lightning_internals.is_accumulating(trainer):
             return

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 import torch
-from lightning.pytorch import Callback, LightningDataModule, seed_everything
+from lightning.pytorch import LightningDataModule, seed_everything
 from lightning.pytorch.callbacks import BasePredictionWriter, EarlyStopping, LambdaCallback
 from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
@@ -370,12 +370,3 @@ def test_a_loader_gives_the_same_epochs_with_and_without_the_callback():
 
     seen = fit([], train=train)[0]["train"]
     assert fit([PrefetchCallback()], train=train)[0]["train"] == seen and seen[:3] != seen[3:]
-
-
-def test_a_missing_private_attribute_is_a_clear_error():
-    class Renames(Callback):
-        def setup(self, trainer, *_, **__):
-            del trainer.fit_loop._combined_loader
-
-    with pytest.raises(RuntimeError, match=r"needs Trainer.fit_loop._combined_loader.*Upgrade"):
-        fit([PrefetchCallback()], callbacks=[Renames()])

@@ -2,9 +2,7 @@ import ast
 import re
 
 import pytest
-import torch
 
-from lit_prefetch._adapters import torch_internals
 from tests.helpers import ROOT, run
 
 LAYERS = (
@@ -98,18 +96,6 @@ def test_only_adapters_recognise_other_libraries_by_name():
 def test_few_parameters_are_bare_any():
     parameters = [n for tree in TREES.values() for n in ast.walk(tree) if isinstance(n, ast.arg) and n.annotation]
     assert sum(ast.unparse(n.annotation) == "Any" for n in parameters) <= 0.1 * len(parameters)
-
-
-def test_a_missing_private_part_of_torch_is_a_clear_error(monkeypatch):
-    monkeypatch.delattr(torch.utils.data._utils.signal_handling, "_remove_worker_pids")
-    with pytest.raises(ImportError, match=r"needs torch.*_remove_worker_pids.*Upgrade"):
-        torch_internals.check()
-
-
-def test_a_missing_field_of_torch_is_a_clear_error(monkeypatch):
-    monkeypatch.setattr(torch.utils.data.dataloader, "_SingleProcessDataLoaderIter", object)
-    with pytest.raises(ImportError, match=r"needs torch.*_dataset_fetcher"):
-        torch_internals.check()
 
 
 @pytest.mark.parametrize("library", ["torch", "lightning"])

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lit_prefetch._adapters import lightning_internals
+from lit_prefetch._adapters import lightning_internals, torch_internals
 from lit_prefetch._core.rank_exchange import RankExchange
 from lit_prefetch._lightning.checkpoints import progress, restoring, resume
 from lit_prefetch._lightning.checkpoints.snapshots import Snapshots
@@ -34,7 +34,8 @@ class Checkpointing:
 
     @property
     def _keeps_random_state(self) -> bool:
-        return self._feeds.options.resume or self._feeds.options.has_datamodule
+        is_wanted = self._feeds.options.resume or self._feeds.options.has_datamodule
+        return is_wanted and lightning_internals.has(self._trainer, lightning_internals.RESUME)
 
     @property
     def _resumes_inside_epoch(self) -> bool:
@@ -55,7 +56,7 @@ class Checkpointing:
 
     def before_epoch(self) -> None:
         if self._exchange is None and self._keeps_random_state and self._services.ranks.available:
-            self._exchange = RankExchange()
+            self._exchange = RankExchange() if torch_internals.has(torch_internals.JOB_STORE) else None
         if self._resumes_inside_epoch:
             return
         self._restore()
@@ -142,7 +143,7 @@ class Checkpointing:
 
     def load(self, checkpoint: dict[str, Any], is_from_tuner: bool) -> None:
         fit_loop = resume.fit_state(checkpoint)
-        if not fit_loop:
+        if not fit_loop or not lightning_internals.has(self._trainer, lightning_internals.RESUME):
             return
         self._view.note_resume(resume.Resume(checkpoint, fit_loop, self._feeds.options, is_from_tuner))
         self._validated_after = progress.validated_after(fit_loop)

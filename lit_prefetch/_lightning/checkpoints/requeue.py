@@ -13,10 +13,11 @@ Handler = Callable[[int, FrameType | None], None]
 
 
 class Requeue:
-    def __init__(self, view: TrainerView, ranks: Collectives, save_and_requeue: Handler) -> None:
+    def __init__(self, view: TrainerView, ranks: Collectives) -> None:
         self._view = view
         self._ranks = ranks
-        self._save_and_requeue = save_and_requeue
+        # Lightning's own handler, once `on_signal` has taken its place.
+        self.save_and_requeue: Handler | None = None
         self._held_signal: int | None = None
         self._count = 0
 
@@ -39,6 +40,6 @@ class Requeue:
         """Pass a held signal on to Lightning."""
         number = self._held_signal
         self._held_signal = None
-        if number is not None:
+        if number is not None and self.save_and_requeue is not None:
             self._count += 1
-            self._save_and_requeue(number, None)
+            self.save_and_requeue(number, None)

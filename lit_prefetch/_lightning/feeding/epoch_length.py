@@ -30,6 +30,8 @@ class EpochLength:
         trainer = self._trainer
         if not length or math.isinf(slot.epoch_limit):  # At a limit of 0, Lightning would end the whole fit.
             return
+        if not lightning_internals.has(trainer, lightning_internals.CHANGING_LENGTHS):
+            return
         limit = lightning_internals.limit_for(trainer, slot.stage, length)
         if not is_ours:
             # A shorter validation only ends early.

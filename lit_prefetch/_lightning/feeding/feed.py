@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lit_prefetch._adapters import lightning_internals, xla
-from lit_prefetch._adapters.lightning_internals import LoopSlot
+from lit_prefetch._adapters.lightning_internals import PREDICTION_INDICES, LoopSlot
 from lit_prefetch._lightning.checkpoints.trained_state import StateSlot, TrainedState
 from lit_prefetch._lightning.feeding.backoff import Backoff, BackOffToInline
 from lit_prefetch._lightning.feeding.early_pass import EarlyPass, PrefetchNextEpoch, PrefetchValidation
@@ -97,7 +97,7 @@ class Feed:
         )
         # What a prediction writer takes its indices from.
         self.index_record = None
-        if slot.stage == "predict" and has_cursor:
+        if slot.stage == "predict" and has_cursor and lightning_internals.has(trainer, PREDICTION_INDICES):
             self.index_record = lightning_internals.batch_index_record(trainer)
         # The steps of this round that only repeat another rank's batch.
         self.padded_steps: set[int] = set()

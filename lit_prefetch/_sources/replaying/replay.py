@@ -127,7 +127,7 @@ class Replay:
         loader = self._attached.loader
         process = Generators.of_process(self._device)
         own = self._own_generators()
-        is_data_loader = torch_internals.iterates_as_data_loader(loader)
+        is_data_loader = torch_internals.can_skip_batches(loader)
         reuses_workers = torch_internals.has_running_workers(loader)
         self._key = stored.get("key", derive(self._key, digest(torch.get_rng_state().numpy())))
         start = PassStart((process | own).capture(), self._memory.capture(loader), reuses_workers, self._key)
@@ -256,7 +256,7 @@ class Replay:
         if stored["own_generators"].keys() != self._own_generators().names:
             yield "its own generators, which are not the ones that it had"
         workers_then = stored["workers"]["count"] if "workers" in stored else 0
-        workers_now = loader.num_workers if torch_internals.iterates_as_data_loader(loader) else 0
+        workers_now = loader.num_workers if torch_internals.can_skip_batches(loader) else 0
         if workers_then != workers_now and (workers_then or not stored["is_over"]) and not stored["lost"]:
             yield f"its draws, and a stream's order, as num_workers was {workers_then} and is now {workers_now}"
 

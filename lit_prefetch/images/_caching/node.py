@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import get_worker_info
 
-from lit_prefetch._adapters.torch_internals import job_store
+from lit_prefetch._adapters.torch_internals import JOB_STORE, has, job_store
 from lit_prefetch._core.shared_table import Address, SharedTable, table_at
 from lit_prefetch.images.cache import AUTO, ImageCache
 
@@ -44,7 +44,7 @@ def share_with_node(cache: ImageCache, *, size_is_per_rank: bool) -> None:
     distributed = torch.distributed
     if cache.shared_by == os.getpid() or not (distributed.is_available() and distributed.is_initialized()):
         return
-    if get_worker_info() is not None:  # The connection to the store is its parent's.
+    if get_worker_info() is not None or not has(JOB_STORE):  # A worker's connection to the store is its parent's.
         return
     cache.shared_by = os.getpid()
     kind = f"{cache.size}/{size_is_per_rank}"

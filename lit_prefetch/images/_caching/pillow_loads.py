@@ -122,6 +122,8 @@ def load_wrapper_of(function: Any) -> Any:
 
 def patches() -> list[Patch]:
     """A ``load`` that other code has replaced is left alone, as it may take other arguments or do other work."""
+    if not pillow_decoding.is_supported():
+        return []
     new_decoder = pillow_decoding.new_decoder_wrapper(getattr(Image, pillow_decoding.NEW_DECODER))
     owners = pillow_decoding.classes_with_own_load()
     loads = [Patch(owner, "load", load_wrapper_of(vars(owner)["load"])) for owner in owners]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from lit_prefetch._adapters import pillow_decoding
 from lit_prefetch.images._caching import decoders, encoders
 from lit_prefetch.images._fusing import wrappers
 from lit_prefetch.images._fusing.packing import Packer
@@ -66,6 +67,7 @@ class Fusing:
     def begin(self) -> None:
         """Call where a pass starts, in the process that reads the batches."""
         wanted_path()  # A wrong setting is raised here, and not inside a dataset's `try`.
+        pillow_decoding.is_supported()  # A worker would not say that it is not.
         _listeners[self._key] = self
         self._spares = hold_spares()
 
