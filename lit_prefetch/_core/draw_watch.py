@@ -24,7 +24,7 @@ from lit_prefetch._core.private_rng import BeforeDraws
 T = TypeVar("T")
 
 DRAWS = "it draws random numbers in the training process"
-_OTHERS_DRAW = "it could share the global generator of numpy or `random` with the step, and one is drawn from"
+OTHERS_DRAW = "the run draws from the global generator of numpy or `random`, which its code may use too"
 # Lightning takes two batches of an unsized loader before its first step. So the third is the first to follow a step.
 _BATCHES_IN_TURN = 3
 # A thread that waits for its turn amid a batch could hold a lock that the step needs.
@@ -76,13 +76,13 @@ class DrawWatch:
         self._is_ahead = True
         try:
             if self._unguarded.capture() != self._states:
-                self._wait_for_turn(_OTHERS_DRAW, timeout=None)
+                self._wait_for_turn(OTHERS_DRAW, timeout=None)
             with BeforeDraws(self._wait_for_turn) if self._with_torch else nullcontext():
                 item = next_item()
         finally:
             self._is_ahead = False
         if self.finding is None and self._unguarded.capture() != self._states:
-            self.finding = _OTHERS_DRAW
+            self.finding = OTHERS_DRAW
         return item
 
     @contextmanager
@@ -110,7 +110,7 @@ class DrawWatch:
         elif drawn:
             self.finding = DRAWS
         elif changed(before, self._states):
-            self.finding = _OTHERS_DRAW
+            self.finding = OTHERS_DRAW
         self._states = {name: after[name] for name in self._unguarded.names}
         return item
 

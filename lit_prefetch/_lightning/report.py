@@ -18,6 +18,8 @@ from lit_prefetch.images._kernel.choice import decoder, path_in_use, wanted_path
 
 # Below this share of waiting, nothing that a user could change is worth the trouble.
 DATA_BOUND = 0.1
+# Sending a sample from a worker takes about as long.
+_CHEAP_SAMPLE_SECONDS = 50e-6
 
 
 def innermost(loader: object) -> object:
@@ -64,9 +66,9 @@ def advice(
     if workers is None:
         return "load in parallel: give the dataset to PrefetchDataModule"
     if workers and _are_samples_cheap(stats, work):
-        return "set num_workers=0, as these samples take less time to load than to get from a worker"
-    if not workers and _is_gathered(loader):
-        return "none, as these batches are so cheap that workers would cost more than they save"
+        return "set num_workers=0 unless the dataset edits its own data, as workers cost more than such cheap samples"
+    if not workers and (_are_samples_cheap(stats, work) or _is_gathered(loader)):
+        return "none, as these samples are so cheap that workers would cost more than they save"
     if workers < cpus:
         return f"raise num_workers from {workers} to {cpus}"
     if not all(fusing.enabled for fusing in fusings):
@@ -77,8 +79,7 @@ def advice(
 
 
 def _are_samples_cheap(stats: StageStats, work: Work) -> bool:
-    """Whether a worker loads a batch in less time than the step waits for it."""
-    return work.fetches > 0 and work.seconds / work.fetches < stats.wait_per_step
+    return work.fetches > 0 and work.seconds < _CHEAP_SAMPLE_SECONDS * stats.samples
 
 
 def _is_gathered(loader: object) -> bool:

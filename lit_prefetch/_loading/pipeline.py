@@ -20,6 +20,10 @@ from lit_prefetch._core.transfer import Sent, Transfer
 from lit_prefetch._sources.base import Capabilities
 from lit_prefetch._sources.item import Item
 
+# A pass is not read ahead if copying a batch takes this share of the time to load it, as that could make it slower.
+_LARGEST_COPY_SHARE = 0.1
+_FREE_COPY_SECONDS = 0.002
+
 
 @dataclass(frozen=True)
 class Depths:
@@ -74,8 +78,8 @@ class _Loading(Iterator[Item]):
             began = time.perf_counter()
             item = self._next_item()
             if self.may_read_ahead:
-                item.inline_reason = self._prepare_to_wait(item)
-                self.may_read_ahead = item.inline_reason is None
+                self.may_read_ahead = self._prepare_to_wait(item, load_seconds=time.perf_counter() - began)
+                item.ends_read_ahead = not self.may_read_ahead
         self._options.record("load", began)
         return item
 
@@ -83,22 +87,23 @@ class _Loading(Iterator[Item]):
         """Let go of the source, and so of its workers."""
         self._next_item = iter(()).__next__
 
-    def _prepare_to_wait(self, item: Item) -> str | None:
-        """Make it safe to read the next batch before this one is used. If that cannot be done, return why."""
+    def _prepare_to_wait(self, item: Item, load_seconds: float) -> bool:
+        """Make it safe to read the next batch before this one is used. Return whether to do so."""
         if self._draws is not None and self._draws.finding is not None:
-            return self._draws.finding
+            item.inline_reason = self._draws.finding
+            return False
+        began = time.thread_time()
         try:
             if self._source.reuses_memory:
                 item.data = own_copy(item.data, self._pins)
             elif self._source.has_processes and not self.is_inline:
                 item.data = out_of_shared_memory(item.data, self._pins)
         except CannotCopy as error:
-            return f"its batches hold {error}, which cannot be copied"
-        return None
-
-
-def _ends_read_ahead(item: Item) -> bool:
-    return item.inline_reason is not None
+            if not self._source.has_processes:
+                item.inline_reason = f"its batches hold {error}, which cannot be copied"
+            return False
+        copy_seconds = time.thread_time() - began
+        return self._pins or copy_seconds < max(_FREE_COPY_SECONDS, _LARGEST_COPY_SHARE * load_seconds)
 
 
 # A batch whose copy has started. A timeout travels as a value, because raising it would end the device stage.
@@ -130,7 +135,7 @@ class _Sending(Iterator[_InFlight]):
 
 
 def _sent_ends_read_ahead(in_flight: _InFlight) -> bool:
-    return not isinstance(in_flight, TimeoutError) and _ends_read_ahead(in_flight[0])
+    return not isinstance(in_flight, TimeoutError) and in_flight[0].ends_read_ahead
 
 
 def _receive(transfer: Transfer, in_flight: _InFlight) -> Item:
@@ -180,7 +185,7 @@ class Pipeline(Iterator[Item]):
             budget=self._budget,
             timeout=depths.timeout,
             device=device,
-            stops_at=_ends_read_ahead,
+            stops_at=lambda item: item.ends_read_ahead,
         )
         self._device: Producer[_InFlight] | None = None
         self._output: Iterator[Item] = self.host

@@ -48,7 +48,8 @@ class Item:
     is_last: bool = False
     # Whether the device transform has run.
     is_transformed: bool = False
-    # Why no batch after this one may be read ahead.
+    # Whether the rest of the pass is read on the consumer's thread, and why if that holds for later passes too.
+    ends_read_ahead: bool = False
     inline_reason: str | None = None
     error: Exception | None = None
 

@@ -30,10 +30,15 @@ def use_of_loader(code: Iterable[object], home: str = "") -> Use:
     return use_of(code, _METHODS, closed, enters_libraries=True, home=home)
 
 
+def names_global_generators(use: Use) -> bool:
+    """Those of numpy and ``random``, that is. A draw from torch's can be caught as it happens."""
+    return bool(use.modules & {"random", "numpy.random"})
+
+
 def may_draw(code: Iterable[object]) -> bool:
-    """Whether the code holds a generator, or names numpy's or Python's global one, however rarely it draws."""
+    """Whether the code holds a generator or names a global one, however rarely it draws."""
     use = use_of_loader(code)
-    if use.modules & {"random", "numpy.random"}:
+    if names_global_generators(use):
         return True
     return any(not is_proxy(value) and is_generator(value) for value in use.objects.values())
 

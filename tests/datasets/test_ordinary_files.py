@@ -20,6 +20,12 @@ from tests.storage.servers import FileServer
 CROP = CenterCrop(8)
 
 
+def validation_loader(train, val):
+    data = PrefetchDataModule(train, val)
+    data.setup("fit")
+    return data.val_dataloader()
+
+
 def table_of(root, **options):
     rows = [(str(path), int(path.parent.name)) for path in sorted(Path(root).absolute().glob("*/*.jpg"))]
     return ImageTable(pd.DataFrame(rows, columns=["file", "number"]), CROP, path="file", label="number", **options)
@@ -29,15 +35,15 @@ def table_of(root, **options):
 def test_numbered_folders_and_a_table_of_their_numbers_never_disagree_in_silence(names):
     train = ImageFolder(write_folder(Path("photos"), names, 1), CROP)
     with pytest.raises(DataError, match=r"classes=train\.classes"):
-        PrefetchDataModule(train, table_of("photos")).val_dataloader()
+        validation_loader(train, table_of("photos"))
     val = table_of("photos", classes=train.classes)
-    PrefetchDataModule(train, val).val_dataloader()
+    validation_loader(train, val)
     assert val.targets.tolist() == train.targets.tolist() == list(range(12))
 
 
 def test_numbered_folders_that_agree_with_their_table_are_accepted():
     train = ImageFolder(write_folder(Path("photos"), [f"{number:02}" for number in range(12)], 1), CROP)
-    assert len(PrefetchDataModule(train, table_of("photos")).val_dataloader()) == 1
+    assert len(validation_loader(train, table_of("photos"))) == 1
 
 
 @pytest.fixture

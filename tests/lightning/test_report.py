@@ -13,6 +13,8 @@ from lit_prefetch._core.stats import StageStats
 from lit_prefetch._lightning.report import advice, cache_advice, lines
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop
+from lit_prefetch.images._fusing.loader_fusing import Fusing
+from lit_prefetch.images._fusing.state import Work
 from tests.helpers import Numbers, Recorder, trainer
 
 
@@ -78,3 +80,12 @@ def test_the_advice(folder, loader, first_batch, expected):
             list(loader)
         fusings = loader._source.fusings
     assert expected in advice(stats, loader, cpus=2, overlaps=False, on_cache=cache_advice(stats, loader, fusings))
+
+
+@pytest.mark.parametrize(
+    ("workers", "seconds", "expected"), [(2, 0.01, "set num_workers=0"), (0, 0.01, "none"), (1, 1, "from 1 to 2")]
+)
+def test_cheap_samples_need_no_workers(workers, seconds, expected):
+    stats, fusing = StageStats(steps=20, samples=1000, epochs=2, seconds=2, wait_seconds=1), Fusing()
+    fusing.count(Work(fetches=20, seconds=seconds))
+    assert expected in advice(stats, DataLoader([0], num_workers=workers), cpus=2, overlaps=False, fusings=[fusing])

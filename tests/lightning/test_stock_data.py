@@ -78,9 +78,14 @@ def assert_as_stock(script, **options):
     assert outcome(script, ours=True, **options) == outcome(script, ours=False, **options)
 
 
+def shown(function):
+    return function
+
+
 def hidden(function):
     """As a draw inside a library, of which the dataset's own code shows nothing."""
-    return weakref.proxy(function)
+    opaque = types.MappingProxyType({"function": function})
+    return lambda: opaque["function"]()
 
 
 def numpy_draw():
@@ -119,17 +124,22 @@ def test_a_dataset_that_draws_from_torch_beside_dropout(kind, first):
 
 @pytest.mark.parametrize("draw", [numpy_draw, python_draw])
 @pytest.mark.parametrize(
-    ("is_hidden", "first_sample", "first_step"),
-    [(False, 0, 4), (True, 0, 4), (False, 10, 4), (True, 20, 0), (True, 4, 9)],
+    ("of_dataset", "first_sample", "of_step", "steps"),
+    [
+        (shown, 0, shown, range(4, 12, 5)),
+        (hidden, 0, hidden, range(4, 12, 5)),
+        (shown, 10, hidden, range(4, 12, 5)),
+        (hidden, 4, shown, range(12)),
+        (hidden, 10, hidden, range(12)),
+        (hidden, 4, hidden, range(9, 12)),
+    ],
 )
-def test_a_dataset_and_every_fifth_step_draw_from_one_generator(draw, is_hidden, first_sample, first_step):
-    function = hidden(draw) if is_hidden else draw
+def test_a_dataset_and_the_step_draw_from_one_generator(draw, of_dataset, first_sample, of_step, steps):
+    in_dataset, in_step = of_dataset(draw), of_step(draw)
 
     def script():
-        step = LambdaCallback(
-            on_train_batch_end=lambda *a: a[-1] >= first_step and a[-1] % 5 == first_step % 5 and draw()
-        )
-        return [DataLoader(Made(lambda index: index >= first_sample and function()), 2)], [step]
+        step = LambdaCallback(on_train_batch_end=lambda *arguments: arguments[-1] in steps and in_step())
+        return [DataLoader(Made(lambda index: index >= first_sample and in_dataset()), 2)], [step]
 
     assert_as_stock(script)
 

@@ -10,6 +10,7 @@ import torch
 
 from lit_prefetch._adapters import lightning_internals, xla
 from lit_prefetch._adapters.lightning_internals import PREDICTION_INDICES, LoopSlot
+from lit_prefetch._core.draw_watch import OTHERS_DRAW
 from lit_prefetch._lightning.checkpoints.trained_state import StateSlot, TrainedState
 from lit_prefetch._lightning.feeding.backoff import Backoff, BackOffToInline
 from lit_prefetch._lightning.feeding.early_pass import EarlyPass, PrefetchNextEpoch, PrefetchValidation
@@ -80,11 +81,7 @@ class Feed:
             device=trainer.strategy.root_device,
         )
         self.reader = Reader(source, pipeline_options, self.placement.stays_packed)
-        capabilities = self.reader.capabilities
-        if not self.reader.is_inline and not capabilities.reads_ahead:
-            shared = step.shared_with((*capabilities.user_code, *capabilities.samplers))
-            if shared is not None:
-                self.reader.stay_inline(f"it uses {shared}, which the step may change")
+        self._keep_inline_if_shared(step)
         self._early = EarlyPass(self.reader, self.placement.transform)
         self._epoch_length = EpochLength(trainer, services.notices, source.name)
         self._backoff = Backoff() if self._may_back_off() else None
@@ -185,6 +182,16 @@ class Feed:
     def close(self) -> None:
         self._early.close()
         self.reader.close()
+
+    def _keep_inline_if_shared(self, step: Step) -> None:
+        capabilities = self.reader.capabilities
+        if self.reader.is_inline or capabilities.reads_ahead:
+            return
+        shared = step.shared_with((*capabilities.user_code, *capabilities.samplers))
+        if shared is not None:
+            self.reader.stay_inline(f"it uses {shared}, which the step may change")
+        elif capabilities.shares_generators and step.may_draw():
+            self.reader.stay_inline(OTHERS_DRAW)
 
     def _most_batches_on_device(self) -> int:
         """Return how many batches can wait on the device, beside the step's own."""

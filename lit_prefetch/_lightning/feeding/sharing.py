@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._core.code_use import Use, use_of
 from lit_prefetch._core.reach import is_a, reachable
-from lit_prefetch._sources.loading_code import use_of_loader
+from lit_prefetch._sources.loading_code import names_global_generators, use_of_loader
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
@@ -57,6 +57,9 @@ class Step:
         roots = [trainer.lightning_module, *trainer.callbacks, trainer.datamodule, attributes]
         hooks = f"{_STEPS[self._stage]} {_IN_EVERY_STAGE}".split()
         return use_of(roots, hooks, lightning_internals.is_trainer, home=self._home)
+
+    def may_draw(self) -> bool:
+        return names_global_generators(self._use)
 
     def shared_with(self, code: Iterable[object]) -> str | None:
         """Name what this code uses that the step may change."""
