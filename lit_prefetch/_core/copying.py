@@ -38,12 +38,29 @@ def is_dense(value: object) -> TypeGuard[torch.Tensor]:
     )
 
 
+def _span(tensor: torch.Tensor) -> int:
+    """Return how many elements lie in memory from the tensor's first to its last."""
+    return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _fills_its_span(tensor: torch.Tensor) -> bool:
+    return _span(tensor) == tensor.numel() and 0 not in tensor.stride()
+
+
+def _clone_with_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """``clone`` would close the gaps of a slice, and write out an expanded tensor."""
+    if type(tensor) is not torch.Tensor or not tensor.numel() or _fills_its_span(tensor):
+        return tensor.clone()
+    if _span(tensor) > tensor.numel() and 0 not in tensor.stride():
+        return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+    return tensor.as_strided([_span(tensor)], [1]).clone().as_strided(tensor.shape, tensor.stride())
+
+
 def pin(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.device.type != "cpu" or tensor.is_pinned():
         return tensor
     # pin_memory() keeps strides: it would pin all that a slice spans, and cannot write an expanded tensor.
-    span = 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    pinned = (tensor if span == tensor.numel() and 0 not in tensor.stride() else tensor.clone()).pin_memory()
+    pinned = (tensor if _fills_its_span(tensor) else tensor.clone()).pin_memory()
     if type(pinned) is torch.Tensor and type(tensor) not in (torch.Tensor, torch.nn.Parameter):  # Older TVTensors.
         pinned = pinned.as_subclass(type(tensor))
         vars(pinned).update(vars(tensor))
@@ -77,7 +94,7 @@ def _copy_tensor(tensor: torch.Tensor, pinned: bool) -> torch.Tensor:
     elif tensor.is_pinned():
         copy = pin(tensor.clone())
     else:
-        copy = pin(tensor) if pinned else tensor.clone()
+        copy = pin(tensor) if pinned else _clone_with_strides(tensor)
     for name, value in vars(tensor).items():
         vars(copy).setdefault(name, value)
     return copy

@@ -118,6 +118,7 @@ class DatasetSource(CursorSource):
                 if self.settings.pin_memory and torch.cuda.is_available():
                     item.data = pin_batch(item.data)
                 yield item
+                del item
         finally:
             close(items)
 

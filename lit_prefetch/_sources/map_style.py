@@ -136,7 +136,7 @@ class MapStylePasses:
                     yield Item(None, error=loaded.error)
                     continue
                 yield Item(
-                    loaded.data,
+                    loaded.take_data(),
                     seed=derive(key, "device", share.position),
                     state=Cursor(cursor.epoch, cursor.lap, step, whole.after),
                     samples=len(share.indices),

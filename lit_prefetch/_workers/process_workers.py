@@ -231,6 +231,7 @@ class ProcessWorkers:
                 if result is _END:
                     return
                 yield Failure(self._explained(result.unpickle())) if isinstance(result, _PickledError) else result
+                del result
         except KeyboardInterrupt:
             self._shut_down(loader, at_once=True)  # Torch would wait five seconds for each worker that is stuck.
             raise

@@ -32,6 +32,12 @@ class LoadedBatch:
     replaced: list[ReplacedSample] = field(default_factory=list)
     retried_reads: int = 0
 
+    def take_data(self) -> Any:
+        """Return the batch and let go of it. It may hold shared memory, and this object outlives it in loops."""
+        data = self.data
+        self.data = None
+        return data
+
 
 @dataclass
 class Failure:

@@ -415,6 +415,20 @@ def test_any_kind_of_batch_around_one_buffer(kind, reader):
     assert seen == list(range(12))
 
 
+def test_a_copy_keeps_its_strides():
+    whole = torch.arange(24.0).view(2, 3, 4)
+    views = [
+        whole[:, 1:],
+        whole.permute(2, 0, 1),
+        whole[:1].expand(5, 3, 4),
+        whole.flatten().unfold(0, 4, 2),
+        whole[:0],
+    ]
+    (copies,) = Prefetcher(iter([views]), "cpu")
+    torch.testing.assert_close(copies, views, check_stride=True)
+    assert not any(copy.untyped_storage().data_ptr() == whole.data_ptr() for copy in copies)
+
+
 def test_a_source_that_reuses_its_dict():
     def batches():
         batch = {"numbers": []}
