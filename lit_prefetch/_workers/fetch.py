@@ -1,8 +1,10 @@
 """Load the samples of one batch, the same way inline, on a thread or in a worker process."""
 
+import gc
 import itertools
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +27,21 @@ from lit_prefetch._workers.seeding import Seeder, SeedSample
 from lit_prefetch._workers.tasks import BatchTask, LoadedBatch, ReplacedSample
 
 _MOST_REPLACEMENTS = 100
+# A batch of so many samples sets off collections, and garbage may wait for so long.
+_MANY_SAMPLES = 256
+_QUICK_BATCH_SECONDS = 0.2
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Samples live until they are collated. A collection meanwhile promotes them, which leads to full ones."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @dataclass(slots=True)
@@ -64,6 +81,7 @@ class Fetcher:
         self.seeder = Seeder()
         self._batched = batched
         self._pin = pin
+        self._was_quick = False
         # The datasets and collate functions, unless all of them are built in.
         self.user_code: list[object] = []
         if not all(entry.is_built_in for entry in entries.values()):
@@ -93,10 +111,15 @@ class Fetcher:
         return self.hooks.fetch(packer)
 
     def run(self, task: BatchTask) -> LoadedBatch:
+        began = time.perf_counter()
         job = self.begin(task)
-        with self.fetching(job.entry, job.packer):
+        pauses = self._was_quick and len(task.batch.indices) >= _MANY_SAMPLES
+        with _collector_paused() if pauses else nullcontext(), self.fetching(job.entry, job.packer):
             self.load(job, range(len(task.batch.indices)))
-            return self.finish(job)
+            loaded = self.finish(job)
+            job.batch.samples = []
+        self._was_quick = time.perf_counter() - began < _QUICK_BATCH_SECONDS
+        return loaded
 
     def begin(self, task: BatchTask) -> Job:
         entry = self.entries[task.batch.source]

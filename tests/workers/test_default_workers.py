@@ -1,6 +1,7 @@
 """Workers that the user did not ask for."""
 
 import functools
+import gc
 import os
 import resource
 import threading
@@ -161,3 +162,13 @@ def test_only_data_that_runs_no_users_code_is_loaded_without_workers(dataset, wo
     with Loader(dataset, 2, num_workers="auto") as loader:
         assert len(list(loader)) == len(loader)
         assert loader.num_workers == workers
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_the_garbage_collector_is_left_as_it_was(is_enabled):
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        states = [gc.isenabled() for _ in Loader(Computed(lambda index: index, 1024), 256)]
+    finally:
+        gc.enable()
+    assert states == [is_enabled] * 4
