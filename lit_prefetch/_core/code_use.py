@@ -30,7 +30,7 @@ from lit_prefetch._core.reach import MOST_OBJECTS, closure_of, contents, is_a, o
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages(), "<frozen")
 _BUILT_IN_MEMBERS = (GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType)
-_WITHOUT_CODE = (torch.Tensor, np.ndarray, ModuleType)
+_WITHOUT_CODE = (torch.Tensor, np.ndarray)
 
 
 @dataclass
@@ -42,6 +42,8 @@ class Use:
     # The globals and the variables of enclosing functions that it reads, and those that it assigns.
     variables: set[str] = field(default_factory=set)
     assigned: set[str] = field(default_factory=set)
+    # The attributes of classes and of the user's modules that it may assign.
+    assigned_attributes: set[str] = field(default_factory=set)
     # The modules that it names, such as `numpy.random`.
     modules: set[str] = field(default_factory=set)
 
@@ -86,6 +88,8 @@ class _Walk:
         self._enters_libraries = enters_libraries
         # For each object that has attributes, the names that were looked up on it.
         self._owners: list[tuple[object, set[str]]] = []
+        # The attributes that the code assigns, on whichever object.
+        self._stored: set[str] = set()
 
     def run(self, roots: Iterable[object]) -> None:
         waiting = list(roots)
@@ -98,20 +102,33 @@ class _Walk:
                     waiting += self._enter(value)
             waiting = [found for owner, tried in self._owners for found in self._look_up(owner, tried)]
 
-    def _is_users(self, code: CodeType, namespace: dict[str, Any]) -> bool:
+    def assigned_attributes(self) -> set[str]:
+        namespaces = (own_attributes(owner) for owner, _ in self._owners if is_a(owner, (type, ModuleType)))
+        return {name for namespace in namespaces for name in self._stored & namespace.keys()}
+
+    def _is_users(self, file: str, namespace: dict[str, Any]) -> bool:
         package = str(namespace.get("__name__")).partition(".")[0]
-        return package == self._home or not (package == "lit_prefetch" or code.co_filename.startswith(_LIBRARY_FOLDERS))
+        return package == self._home or not (package == "lit_prefetch" or file.startswith(_LIBRARY_FOLDERS))
+
+    def _is_users_function(self, function: FunctionType) -> bool:
+        return self._is_users(function.__code__.co_filename, function.__globals__)
+
+    def _is_users_module(self, module: ModuleType) -> bool:
+        namespace = own_attributes(module)
+        return is_a(namespace.get("__file__"), str) and self._is_users(namespace["__file__"], namespace)
 
     def _enter(self, value: Any) -> list[object]:
         if is_a(value, _WITHOUT_CODE) or self._closed(value):
             return []
+        if is_a(value, ModuleType) and not self._is_users_module(value):
+            return []
         if is_a(value, FunctionType):
-            if not self._is_users(value.__code__, value.__globals__):
+            if not self._is_users_function(value):
                 return [own_attributes(value).get("__wrapped__")]  # A library's decorator may hold a user's function.
             return [*self._read(value.__code__, value.__globals__), value.__defaults__, *closure_of(value)]
         if is_a(value, GeneratorType):
             frame = value.gi_frame
-            if frame is None or not self._is_users(frame.f_code, frame.f_globals):
+            if frame is None or not self._is_users(frame.f_code.co_filename, frame.f_globals):
                 return []
             return [*self._read(frame.f_code, frame.f_globals), *frame.f_locals.values()]
         if is_a(value, BuiltinMethodType):
@@ -123,6 +140,11 @@ class _Walk:
         """Note what a function names, and return the globals that it reads."""
         codes = list(_with_nested(outer))
         names = {name for code in codes for name in code.co_names}
+        if names & {"getattr", "setattr"}:
+            strings = {constant for code in codes for constant in code.co_consts if isinstance(constant, str)}
+            if "setattr" in names:
+                self._stored.update(strings)
+            names |= strings
         self.use.names.update(names)
         self.use.variables.update(outer.co_freevars)
         found = []
@@ -133,6 +155,8 @@ class _Walk:
                 found.append(namespace.get(name))
             elif operation == "IMPORT_NAME":
                 self.use.modules.add(name)
+            elif operation == "STORE_ATTR":
+                self._stored.add(name)
             elif operation == "STORE_GLOBAL" or (operation == "STORE_DEREF" and name in outer.co_freevars):
                 self.use.assigned.add(name)
         for module in [value for value in found if type(value) is ModuleType]:
@@ -147,11 +171,13 @@ class _Walk:
         tried |= names
         attributes = _attributes(owner)
         found = [attributes[name] for name in sorted(names & attributes.keys())]
+        if is_a(owner, ModuleType):
+            return found
         kinds = owner.__mro__ if is_a(owner, type) else type(owner).__mro__
         for kind in kinds:
             found += [_slot_or_member(owner, vars(kind)[name]) for name in sorted(names & vars(kind).keys())]
         functions = [value for value in found if type(value) is FunctionType]
-        if self._enters_libraries and not all(self._is_users(f.__code__, f.__globals__) for f in functions):
+        if self._enters_libraries and not all(map(self._is_users_function, functions)):
             found += attributes.values()  # We do not read a library's code, so it may use any of these.
         return found
 
@@ -174,4 +200,5 @@ def use_of(
     walk = _Walk(home, closed, enters_libraries)
     walk.use.names.update(methods)
     walk.run(roots)
+    walk.use.assigned_attributes = walk.assigned_attributes()
     return walk.use

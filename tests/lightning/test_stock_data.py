@@ -247,10 +247,13 @@ class Scaled(Made):
         return super().__getitem__(index) + self._offset(index)
 
     def _offset(self, index):
-        return self.scale + self.weights[index] + SHIFT
+        return self.scale + self.weights[index] + SHIFT + config.SHIFT + config.SETTINGS["shift"]
 
 
 SHIFT = 0
+# As after `import config`.
+config = types.ModuleType("config")
+config.__file__ = __file__
 
 
 class ThroughTheTrainer(Callback):
@@ -276,12 +279,52 @@ class ThroughAGlobal(Callback):
         SHIFT = trainer.global_step
 
 
+def through_the_class(trainer, *_):
+    Scaled.scale = trainer.global_step
+
+
+def through_a_module(trainer, *_):
+    config.SHIFT = trainer.global_step
+
+
+def through_a_dict_of_a_module(trainer, *_):
+    config.SETTINGS["shift"] = trainer.global_step
+
+
+def through_setattr(trainer, *_):
+    setattr(config, "SHIFT", trainer.global_step)  # noqa: B010
+
+
+def through_getattr(trainer, *_):
+    getattr(trainer.train_dataloader, "dataset", None).scale += 1
+
+
+def reset_shared_state():
+    Scaled.scale = globals()["SHIFT"] = config.SHIFT = 0
+    config.SETTINGS = {"shift": 0}
+
+
+@pytest.fixture(autouse=True)
+def fresh_shared_state():
+    reset_shared_state()
+
+
 @pytest.mark.parametrize(
-    "change", [lambda _: ThroughTheTrainer(), lambda data: ThroughAnArray(data.weights), lambda _: ThroughAGlobal()]
+    "change",
+    [
+        lambda _: ThroughTheTrainer(),
+        lambda data: ThroughAnArray(data.weights),
+        lambda _: ThroughAGlobal(),
+        lambda _: LambdaCallback(on_train_batch_end=through_the_class),
+        lambda _: LambdaCallback(on_train_batch_end=through_a_module),
+        lambda _: LambdaCallback(on_train_batch_end=through_a_dict_of_a_module),
+        lambda _: LambdaCallback(on_train_batch_end=through_setattr),
+        lambda _: LambdaCallback(on_train_batch_end=through_getattr),
+    ],
 )
 def test_a_step_that_changes_the_data(change):
     def script():
-        globals()["SHIFT"] = 0
+        reset_shared_state()
         data = Scaled()
         return [DataLoader(data, 2)], [change(data)]
 
@@ -302,6 +345,13 @@ def test_a_dataset_that_only_epoch_hooks_change_is_read_ahead():
     change = LambdaCallback(on_train_epoch_start=lambda *_: setattr(data, "scale", 1))
     outcome(lambda: ([DataLoader(data, 2)], [change]), ours=True)
     assert data.was_read_ahead
+
+
+def test_a_dataset_is_read_ahead_if_the_step_only_reads_their_settings():
+    data, seen = Scaled(), []
+    reading = LambdaCallback(on_train_batch_end=lambda *_: seen.append(config.SHIFT + Scaled.scale))
+    outcome(lambda: ([DataLoader(data, 2)], [reading]), ours=True)
+    assert seen and data.was_read_ahead
 
 
 def test_a_device_transform_that_the_step_changes():
