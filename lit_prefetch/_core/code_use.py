@@ -93,14 +93,18 @@ class _Walk:
 
     def run(self, roots: Iterable[object]) -> None:
         waiting = list(roots)
+        # What containers hold comes last, so that data does not use up the search before the code is read.
+        items: list[object] = []
         while waiting:
             for value in waiting:  # The list grows meanwhile.
                 if id(value) not in self.use.objects and not is_a(value, CONSTANTS):
                     if len(self.use.objects) >= MOST_OBJECTS:
                         return
                     self.use.objects[id(value)] = value
-                    waiting += self._enter(value)
+                    (items if is_a(value, (list, tuple, dict)) else waiting).extend(self._enter(value))
             waiting = [found for owner, tried in self._owners for found in self._look_up(owner, tried)]
+            if not waiting:
+                waiting, items = items, []
 
     def assigned_attributes(self) -> set[str]:
         namespaces = (own_attributes(owner) for owner, _ in self._owners if is_a(owner, (type, ModuleType)))

@@ -331,6 +331,22 @@ def test_a_step_that_changes_the_data(change):
     assert_as_stock(script)
 
 
+def test_a_step_that_changes_a_dataset_with_many_small_lists():
+    class Annotated(Scaled):
+        def __init__(self):
+            super().__init__()
+            self.boxes = [[[[index], [box]] for box in range(60)] for index in range(SIZE)]
+
+        def __getitem__(self, index):
+            return super().__getitem__(index) + len(self.boxes[index])
+
+    def script():
+        data = Annotated()
+        return [DataLoader(data, 2)], [ThroughAnArray(data.weights)]
+
+    assert_as_stock(script)
+
+
 def test_a_validation_in_mid_epoch_that_changes_the_data():
     def script():
         data = Scaled()
