@@ -74,6 +74,7 @@ STOPPING = Feature(
 CALL_HOOKS = "_call_callback_hooks"
 CALL_LOAD_HOOKS = "_call_callbacks_on_load_checkpoint"
 _DATA_CONNECTOR = ".trainer.connectors.data_connector"
+_FETCHER = "_PrefetchDataFetcher"
 _OURS_AND_LIGHTNINGS = ("lit_prefetch.", "lightning.", "pytorch_lightning.")
 _known: dict[tuple[type, Feature], bool] = {}
 _STEPS = {"train": "training_step", "val": "validation_step", "test": "test_step", "predict": "predict_step"}
@@ -99,7 +100,7 @@ def _parts(trainer: Trainer, wanted: set[str]) -> SimpleNamespace:
         "data_connector": lambda: package(trainer, _DATA_CONNECTOR),
         "distributed": lambda: package(trainer, ".overrides.distributed"),
         "combined": lambda: _started_combined_loader(trainer),
-        "fetcher": lambda: package(trainer, ".loops.fetchers")._PrefetchDataFetcher(),
+        "fetcher": lambda: getattr(package(trainer, ".loops.fetchers"), _FETCHER)(),
         "metric": lambda: import_module("torchmetrics").SumMetric(),
     }
     parts = SimpleNamespace()
@@ -264,9 +265,13 @@ def validation_follows(trainer: Trainer) -> bool:
         trainer.should_stop = should_stop
 
 
+def validates_by_time(trainer: Trainer) -> bool:
+    return trainer.enable_validation and not hasattr(trainer, "val_check_interval")
+
+
 def validates_in_mid_epoch(trainer: Trainer) -> bool:
-    is_whole_epoch = isinstance(trainer.val_check_interval, float) and trainer.val_check_interval == 1
-    return trainer.enable_validation and not is_whole_epoch
+    interval = getattr(trainer, "val_check_interval", None)
+    return trainer.enable_validation and not (isinstance(interval, float) and interval == 1)
 
 
 def batches_until_validation(trainer: Trainer) -> float:

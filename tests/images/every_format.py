@@ -14,6 +14,7 @@ import numpy as np
 import PIL
 from PIL import Image, ImageFile, ImageOps, ImageSequence, PngImagePlugin
 
+from lit_prefetch._adapters import pillow_plugins
 from lit_prefetch.images._fusing.loader_fusing import Fusing
 from lit_prefetch.images.cache import ImageCache
 from tests.images import chains
@@ -45,6 +46,7 @@ def _with_text():
 
 def _ways_to_save():
     Image.init()
+    pillow_plugins.register()
     for kind in sorted(set(Image.SAVE) - LEFT_OUT):
         for mode in MODES:
             yield f"{kind} {mode}", mode, kind, {}

@@ -50,7 +50,8 @@ def saved(name, seed=0, size=(90, 120)):
 @pytest.mark.parametrize("fuse", [True, False])
 def test_every_format_of_pillow(fuse):
     whole = {name for name in every_format.files() if "," not in name}
-    assert whole - every_format.compare_all(fuse) <= ANIMATED
+    of_plugins = {name for name in whole if not Image.SAVE[name.split()[0]].__module__.startswith("PIL.")}
+    assert whole - every_format.compare_all(fuse) <= ANIMATED | of_plugins
 
 
 def test_random_chains_of_calls():

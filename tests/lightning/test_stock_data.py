@@ -347,13 +347,17 @@ def test_a_step_that_changes_a_dataset_with_many_small_lists():
     assert_as_stock(script)
 
 
-def test_a_validation_in_mid_epoch_that_changes_the_data():
+BY_TIME = pytest.mark.skipif(not hasattr(trainer(), "_val_check_time_interval"), reason="no interval of time")
+
+
+@pytest.mark.parametrize("interval", [5, pytest.param("00:00:00:00", marks=BY_TIME)])
+def test_a_validation_in_mid_epoch_that_changes_the_data(interval):
     def script():
         data = Scaled()
         change = LambdaCallback(on_validation_end=lambda *_: setattr(data, "scale", data.scale + 1))
         return [DataLoader(data, 2), DataLoader(Numbers(2))], [change]
 
-    assert_as_stock(script, val_check_interval=5)
+    assert_as_stock(script, val_check_interval=interval)
 
 
 def test_a_dataset_that_only_epoch_hooks_change_is_read_ahead():

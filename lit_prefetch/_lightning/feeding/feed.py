@@ -263,6 +263,8 @@ class Feed:
         has_breaks = capabilities.runs_user_code and lightning_internals.validates_in_mid_epoch(trainer)
         if capabilities.has_cursor and not has_breaks:
             return None
+        if has_breaks and lightning_internals.validates_by_time(trainer):
+            return lambda: 0  # Any step may be the last before one.
         return partial(lightning_internals.batches_until_validation, trainer)
 
     def _hand_over(self, item: Item) -> Item:
