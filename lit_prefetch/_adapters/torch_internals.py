@@ -27,6 +27,7 @@ _COLLATE = "utils.data._utils.collate"
 _FETCH = "utils.data._utils.fetch"
 _ITERATORS = "utils.data.dataloader"
 _WORKER_ITERATOR = f"{_ITERATORS}._MultiProcessingDataLoaderIter"
+_REMOVE_WORKER_PIDS = "utils.data._utils.signal_handling._remove_worker_pids"
 _ITERATOR_FIELDS = "_data_queue _persistent_workers _workers _workers_done_event _workers_status"
 
 
@@ -59,7 +60,7 @@ WORKER_ITERATOR = Feature(
 )
 SIGCHLD = Feature(
     "keeping a dead worker's error out of the step",
-    "utils.data._utils.signal_handling._remove_worker_pids",
+    _REMOVE_WORKER_PIDS,
     ((_WORKER_ITERATOR, "_worker_pids_set"),),
 )
 FETCHER = Feature(
@@ -77,7 +78,7 @@ JOB_STORE = Feature(
 def _names_in_methods(path: str) -> set[str]:
     if features.missing_from(torch, [path]):
         return set()
-    members = vars(operator.attrgetter(path)(torch)).values()
+    members = vars(_part(path)).values()
     methods = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
     return {name for method in methods for name in method.__code__.co_names}
 
@@ -391,7 +392,7 @@ class WorkerIterator:
         It raises once for each set of workers, so a second error could interrupt the clean-up after the first.
         """
         if has(SIGCHLD) and self._inner._worker_pids_set:
-            _part(SIGCHLD.paths)(id(self._inner))
+            _part(_REMOVE_WORKER_PIDS)(id(self._inner))
             self._inner._worker_pids_set = False
 
     def abandon_pin_thread(self) -> None:

@@ -26,7 +26,7 @@ import numpy as np
 import torch
 
 from lit_prefetch._core.copying import CONSTANTS
-from lit_prefetch._core.reach import MOST_OBJECTS, closure_of, contents, is_a, own_attributes
+from lit_prefetch._core.reach import CONTAINERS, MOST_OBJECTS, closure_of, contents, is_a, own_attributes
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages(), "<frozen")
 _BUILT_IN_MEMBERS = (GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType)
@@ -101,7 +101,10 @@ class _Walk:
                     if len(self.use.objects) >= MOST_OBJECTS:
                         return
                     self.use.objects[id(value)] = value
-                    (items if is_a(value, (list, tuple, dict)) else waiting).extend(self._enter(value))
+                    if is_a(value, CONTAINERS):
+                        items += self._enter(value)
+                    else:
+                        waiting += self._enter(value)
             waiting = [found for owner, tried in self._owners for found in self._look_up(owner, tried)]
             if not waiting:
                 waiting, items = items, []

@@ -13,7 +13,7 @@ import torch
 
 _ENDS = (str, bytes, int, float, type(None), type, ModuleType)
 _ARRAYS = (torch.Tensor, np.ndarray)
-_CONTAINERS = (list, tuple, dict)
+CONTAINERS = (list, tuple, dict)
 _MOST_ITEMS = 64
 MOST_OBJECTS = 2000
 
@@ -39,7 +39,7 @@ def own_attributes(value: object) -> dict[str, Any]:
 
 def _items_of(container: Any, with_data: bool) -> list[object]:
     """A long container holds data, for which its first item stands."""
-    base: Any = next(kind for kind in _CONTAINERS if is_a(container, kind))
+    base: Any = next(kind for kind in CONTAINERS if is_a(container, kind))
     items = dict.values(container) if base is dict else base.__iter__(container)
     if base.__len__(container) <= _MOST_ITEMS:
         return list(items)
@@ -56,7 +56,7 @@ def closure_of(function: FunctionType) -> list[object]:
 
 def contents(value: Any, with_data: bool = False) -> list[object] | None:
     """Return what a container, a method, a partial or a function holds, and ``None`` for any other object."""
-    if is_a(value, _CONTAINERS):
+    if is_a(value, CONTAINERS):
         return _items_of(value, with_data)
     if is_a(value, MethodType):
         return [value.__self__, value.__func__]

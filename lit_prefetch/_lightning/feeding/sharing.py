@@ -78,5 +78,6 @@ class Step:
         for key, value in use.objects.items():
             if key in step.objects and _may_change(value):
                 return f"an object of the class {type(value).__name__}"
-        variables = sorted(step.assigned & use.variables | step.assigned_attributes & use.names)
-        return f"the variable {variables[0]}" if variables else None
+        variables = step.assigned & use.variables
+        variables |= step.assigned_attributes & use.names
+        return f"the variable {min(variables)}" if variables else None

@@ -31,8 +31,7 @@ def forget() -> None:
 
 
 def note(size: int) -> None:
-    if current.cache is not None:
-        _encoded.sizes.append(size)
+    _encoded.sizes.append(size)
 
 
 def was_just_encoded(size: int) -> bool:
