@@ -12,7 +12,7 @@ MATRIX := test-oldest test-torch-2.11 test-newest
 # The property tests also run on these, where this Python has a wheel of them.
 OLDER_PILLOWS := 10.3.0 11.3.0
 
-KERNEL := lit_prefetch/images/_kernel
+KERNEL := lit_prefetch/images/_backends/c
 BUILT_FROM := pyproject.toml setup.py $(wildcard $(KERNEL)/*.[ch])
 
 .PHONY: run test test-fast lint lock bench gpu-check soak fuzz wheel test-aarch64 test-matrix $(MATRIX)

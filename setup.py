@@ -2,14 +2,14 @@
 
 from setuptools import Extension, setup
 
-FOLDER = "lit_prefetch/images/_kernel"
+FOLDER = "lit_prefetch/images/_backends/c"
 # A fused multiply-add would round differently. Ignoring traps changes no value, and lets more loops be vectorised.
 FLAGS = ["-O3", "-ffp-contract=off", "-fno-trapping-math", "-fno-strict-aliasing", "-fvisibility=hidden"]
 
 
 def library(name: str, sources: list[str], needs: str) -> Extension:
     return Extension(
-        f"lit_prefetch.images._kernel.{name}",
+        f"lit_prefetch.images._backends.c.{name}",
         [f"{FOLDER}/{source}.c" for source in sources],
         depends=[f"{FOLDER}/kernel.h"],
         libraries=[needs],

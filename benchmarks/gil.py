@@ -3,16 +3,18 @@
 import statistics
 import threading
 import time
+from collections import deque
+from unittest.mock import patch
 
 from benchmarks import fit, loaders
 from lit_prefetch import Loader
 from lit_prefetch.datasets import ImageFolder, IndexFile, TFRecordImages
 from lit_prefetch.images import RandomResizedCrop
-from lit_prefetch.images._kernel.choice import library
+from lit_prefetch.images._backends.cpu import cpu_backend
 
 
 class _Timed:
-    """Sums the CPU time inside the kernel. All other time counts as holding the GIL, which is an upper bound."""
+    """Sums the CPU time inside a library of the kernel."""
 
     def __init__(self, functions):
         self.functions, self.seconds = functions, 0.0
@@ -26,18 +28,27 @@ class _Timed:
         return call
 
 
+def seconds_in_all_and_with_the_gil(work):
+    """All CPU time outside the kernel counts as holding the GIL, which is an upper bound."""
+    backend = cpu_backend()
+    kernel, decoder = _Timed(backend._c), _Timed(backend._decoder)
+    with patch.multiple(backend, _c=kernel, _decoder=decoder), patch.object(backend.files, "_c", kernel):
+        began = time.thread_time()
+        work()
+        total = time.thread_time() - began
+    return total, total - kernel.seconds - decoder.seconds
+
+
 def _cores(data):
-    loader, kernel = Loader(data, loaders.BATCH, True), library()
+    loader = Loader(data, loaders.BATCH, True)
+
+    def three_epochs():
+        for _ in range(3):
+            deque(loader, maxlen=0)
+
     list(loader)
-    kernel._c = timed = _Timed(kernel._c)
-    kernel.decoder._c = headers = _Timed(kernel.decoder._c)
-    began = time.thread_time()
-    for _ in range(3):
-        for _ in loader:
-            pass
-    total, kernel._c = time.thread_time() - began, timed.functions
-    kernel.decoder._c = headers.functions
-    return total / (total - timed.seconds - headers.seconds)
+    total, with_the_gil = seconds_in_all_and_with_the_gil(three_epochs)
+    return total / with_the_gil
 
 
 def _slowdown(data):

@@ -18,7 +18,7 @@ from torchvision import transforms as t
 import lit_prefetch
 from lit_prefetch._core.cpus import usable_cpus
 from lit_prefetch.images import Normalize
-from lit_prefetch.images._kernel.choice import library, path_in_use
+from lit_prefetch.images._backends.cpu import cpu_backend
 
 NEEDS_GPU = ("skipped", "needs a GPU")
 
@@ -100,9 +100,9 @@ def machine(setting):
     assert torch.cuda.is_available() or not setting.gpu, "torch sees no GPU"
     yield "device", torch.cuda.get_device_name() if setting.gpu else "CPU"
     yield "cpus", setting.cpus
-    yield "image path", path_in_use()
-    assert library() is not None or "LIT_PREFETCH_KERNEL" in path_in_use(), (
-        f"every image speed would be that of {path_in_use()}. `make gpu-check` builds the kernel in this clone, "
+    yield "image path", cpu_backend().name
+    assert cpu_backend().operations is not None or "LIT_PREFETCH_KERNEL" in cpu_backend().name, (
+        f"every image speed would be that of {cpu_backend().name}. `make gpu-check` builds the kernel in this clone, "
         "which needs a C compiler. To measure without it, set LIT_PREFETCH_KERNEL=pillow."
     )
     (folder := setting.photos / "all").mkdir(parents=True)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import operator
 import os
 import sys
@@ -16,7 +15,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.multiprocessing import get_sharing_strategy
 from torch.multiprocessing.spawn import ProcessRaisedException
 from torch.utils.data import DataLoader, get_worker_info
@@ -164,20 +162,19 @@ def shared_copy(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(storage, 0, like.shape, like.stride()).copy_(tensor)
 
 
-def bytes_for_collate(rows: Mapping[int, NDArray[np.uint8]], shape: tuple[int, ...]) -> torch.Tensor:
-    """A uint8 tensor with these rows. In a worker it is in shared memory, so that sending it copies nothing."""
+def bytes_for_collate(parts: Iterable[tuple[int, memoryview]], size: int) -> torch.Tensor:
+    """A uint8 tensor with each part at its offset. In a worker it is in shared memory, so sending it copies nothing."""
     in_worker = get_worker_info() is not None
-    size = math.prod(shape)
     storage: Any = _shared_storage(size) if in_worker else torch.UntypedStorage(size, device="cpu")
-    stacked = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).view(shape)
+    joined = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
     has_file = (
         in_worker and has(SHARED_MEMORY) and sys.platform == "linux" and get_sharing_strategy() == "file_descriptor"
     )
-    for number, row in rows.items():
+    for offset, part in parts:
         # Writing to the file behind the memory saves a page fault, and the clearing of each page.
-        if not has_file or os.pwrite(storage._get_shared_fd(), row.data, number * row.nbytes) < row.nbytes:
-            stacked.numpy()[number] = row
-    return stacked
+        if not has_file or os.pwrite(storage._get_shared_fd(), part, offset) < part.nbytes:
+            joined.numpy()[offset : offset + part.nbytes] = np.asarray(part).reshape(-1)
+    return joined
 
 
 def fetcher_of(iterator: Any) -> object:
@@ -355,6 +352,9 @@ class WorkerIterator:
     @staticmethod
     def is_one(iterator: object) -> bool:
         return getattr(iterator, "__dict__", {}).keys() >= set(_ITERATOR_FIELDS.split()) and has(WORKER_ITERATOR)
+
+    def pids(self) -> list[int]:
+        return [worker.pid for worker in self._inner._workers]
 
     def needed_workers(self) -> list[BaseProcess]:
         if not has(WORKER_ITERATOR):

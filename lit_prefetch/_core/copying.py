@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from lit_prefetch._adapters import hugging_face
+from lit_prefetch._core.deferred import is_deferred
 from lit_prefetch._core.nesting import map_leaves
 from lit_prefetch._core.reach import own_attributes
 
@@ -65,6 +66,11 @@ def pin(tensor: torch.Tensor) -> torch.Tensor:
         pinned = pinned.as_subclass(type(tensor))
         vars(pinned).update(vars(tensor))
     return pinned
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Under CUDA the copy is queued on the current stream, and the host does not wait for it."""
+    return pin(tensor).to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def tensors_inside(batch: object) -> list[torch.Tensor]:
@@ -143,7 +149,9 @@ def _is_shared(tensor: torch.Tensor) -> bool:
 def _unshare_leaf(value: object, pinned: bool) -> object:
     if isinstance(value, torch.Tensor):
         return _copy_tensor(value, pinned) if _is_shared(value) and not value.requires_grad else value
-    if not isinstance(value, CONSTANTS) and any(map(_is_shared, tensors_inside(value))):
+    if is_deferred(value):
+        value.replace_memory(lambda tensor: _copy_tensor(tensor, pinned) if _is_shared(tensor) else tensor)
+    elif not isinstance(value, CONSTANTS) and any(map(_is_shared, tensors_inside(value))):
         raise CannotCopy(f"objects of the class {type(value).__name__} in shared memory")
     return value
 

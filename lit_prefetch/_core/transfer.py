@@ -10,7 +10,8 @@ import torch
 
 from lit_prefetch._adapters import torch_internals
 from lit_prefetch._core import cuda
-from lit_prefetch._core.copying import CONSTANTS, is_dense, pin, tensors_inside
+from lit_prefetch._core.copying import CONSTANTS, is_dense, pin, tensors_inside, to_device
+from lit_prefetch._core.deferred import is_deferred
 from lit_prefetch._core.nesting import has_method, leaves, map_leaves, movable
 from lit_prefetch._core.private_rng import PrivateRandom
 from lit_prefetch._core.reach import reachable
@@ -101,7 +102,6 @@ class Transfer:
         self,
         device: torch.device,
         transform: Transform | None = None,
-        unpack: Transform | None = None,
         stage: str = "train",
         *,
         transforms_late: bool = False,
@@ -109,14 +109,12 @@ class Transfer:
     ) -> None:
         """
         Args:
-            unpack: It runs before ``transform``, and draws nothing.
             transforms_late: Whether the transform must wait until its batch is asked for.
             caller_finishes: Whether an incomplete batch is handed over as it is. Lightning moves every batch itself,
                 and an object's ``to`` must run only once.
         """
         self.device = device
         self.transform = transform
-        self._unpack = unpack
         self._stage = stage
         self._unprotected: Any = None
         # The compiler takes over the whole process while it traces, so it must not run beside the step.
@@ -189,8 +187,6 @@ class Transfer:
             self._keep_alive(batch, stream)
         with torch.cuda.stream(stream):
             batch = map_leaves(self._copy, batch, movable)
-            if self._unpack is not None:
-                batch = self._unpack(batch)
             if complete and self.transform is not None:
                 batch = self._transformed(batch, seed)
                 if any(map(_may_hide_tensors, leaves(batch, movable))):
@@ -200,7 +196,9 @@ class Transfer:
         return Sent(batch, cuda.Event(stream), complete)
 
     def _copy(self, value: object) -> Any:
-        return pin(value).to(self.device, non_blocking=True) if is_dense(value) else value
+        if is_dense(value):
+            return to_device(value, self.device)
+        return value.tensor(self.device) if is_deferred(value) else value
 
     @staticmethod
     def _wait_for(event: cuda.Event, stream: torch.cuda.Stream) -> None:

@@ -10,7 +10,7 @@ from lit_prefetch._core.shared_table import Lookups
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._loading.loader_datasets import datasets_of, image_datasets_of
 from lit_prefetch.datasets.image_records import own_cache
-from lit_prefetch.images._fusing.state import Work
+from lit_prefetch.images._context import Work
 from lit_prefetch.images.cache import ImageCache
 
 # Below this share of the loading time, decoding is not what a run waits on.

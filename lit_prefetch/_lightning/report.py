@@ -11,10 +11,10 @@ from lit_prefetch._loading.epochs import EpochLoader, source_of
 from lit_prefetch._loading.loader_datasets import datasets_of, image_datasets_of
 from lit_prefetch._sources.dataset_source import DatasetSource
 from lit_prefetch._sources.user_fusing import data_loaders
+from lit_prefetch.images._backends.cpu import cpu_backend, wanted_path
+from lit_prefetch.images._context import TENSOR_OPERATIONS, Operation, Work
 from lit_prefetch.images._fusing.loader_fusing import Fusing
-from lit_prefetch.images._fusing.state import TENSOR_OPERATIONS, Operation, Work
 from lit_prefetch.images._fusing.wrappers import UNSUITED
-from lit_prefetch.images._kernel.choice import decoder, path_in_use, wanted_path
 
 # Below this share of waiting, nothing that a user could change is worth the trouble.
 DATA_BOUND = 0.1
@@ -73,8 +73,8 @@ def advice(
         return f"raise num_workers from {workers} to {cpus}"
     if not all(fusing.enabled for fusing in fusings):
         return "leave fuse on, which gives the same batches sooner if the dataset uses Pillow"
-    if (images or work.done or work.declined) and wanted_path() != "pillow" and decoder() is None:
-        return f"build the whole image kernel, as images went through {path_in_use()}"
+    if (images or work.done or work.declined) and wanted_path() != "pillow" and not cpu_backend().decodes_regions:
+        return f"build the whole image kernel, as images went through {cpu_backend().name}"
     return on_cache or "find the slow part with lit_prefetch.diagnose.profile; if it is I/O, use more workers than CPUs"
 
 
@@ -128,9 +128,9 @@ def _fusing_lines(loader: object, fusings: Sequence[Fusing]) -> list[str]:
     if any(kind not in (Operation.DECODE, *TENSOR_OPERATIONS) for kind in work.done):
         text.append(f"  Fused, with the number of calls: {_counts(work, Operation)}.")
         text += [f"  Not fused: {reason}." for reason in work.declined if reason != UNSUITED]
-        text.append(f"  Images went through {path_in_use()}.")
+        text.append(f"  Images went through {cpu_backend().name}.")
     elif image_datasets_of(loader) and all(fusing.enabled for fusing in fusings) and not work.declined:
-        text.append(f"  Images went through {path_in_use()}.")
+        text.append(f"  Images went through {cpu_backend().name}.")
     elif fusings:
         text.append(f"  No sample was fused: {_why_nothing_was_fused(loader, fusings, work)}.")
         if counts := _counts(work, TENSOR_OPERATIONS):

@@ -28,7 +28,7 @@ class Pass(Iterator[Any]):
         self._chain: Chain | None = None
         self._is_closed = False
         iterators = reader.source.own_iterators()
-        self._own_iterator = None if iterators is None else iterators.new_iterator(reader.stays_packed)
+        self._own_iterator = None if iterators is None else iterators.new_iterator()
         reader.add_pass(self)
         if self._own_iterator is not None and not defer_iter:
             self._own_iterator.get()

@@ -8,6 +8,7 @@ import torch
 from lit_prefetch._adapters import fabric_internals
 from lit_prefetch._adapters.fabric_internals import Fabric
 from lit_prefetch._core.cuda import on_device
+from lit_prefetch._core.deferred import Receiver
 from lit_prefetch._core.errors import check_bool
 from lit_prefetch._core.transfer import Transfer, Transform, resolve_device
 from lit_prefetch._loading.device_transforms import STAGES, DeviceTransform, transforms_by_stage
@@ -21,7 +22,6 @@ from lit_prefetch._loading.reader import Reader
 from lit_prefetch._sources.base import BatchSource, Binding, PassRequest
 from lit_prefetch._sources.cursor_source import CursorSource
 from lit_prefetch._sources.own_iterator import OwnIterator
-from lit_prefetch.images._fusing.packing import expand
 from lit_prefetch.images.cache import ImageCache, cache_from
 
 
@@ -50,11 +50,7 @@ class _PrefetcherPass(Pass):
         reader = self._reader
         if self._device.type != "cpu":
             reader.source.bind(Binding(device=self._device))
-        request = PassRequest(
-            reader.source.resumable().begin_pass(),
-            stays_packed=reader.stays_packed,
-            iterator=own_iterator,
-        )
+        request = PassRequest(reader.source.resumable().begin_pass(), iterator=own_iterator)
         read_ahead = ReadAhead(reader, request)
         return Chain(map(self._state.count, read_ahead), read_ahead)
 
@@ -120,10 +116,10 @@ class Prefetcher:
         self._fuse = fuse
         self._prefetch_cache = cache_from(cache)
         self._transform = transforms_by_stage(device_transform)[stage]
-        stays_packed = fuse and self.device.type == "cuda"
-        transfer = Transfer(self.device, self._transform, expand if stays_packed else None, stage)
+        receiver = Receiver.DEVICE if self.device.type == "cuda" else Receiver.HOST
+        transfer = Transfer(self.device, self._transform, stage)
         options = PipelineOptions(self._source.name, self._depths, transfer, device=self.device)
-        self._reader = Reader(self._source, options, stays_packed)
+        self._reader = Reader(self._source, options, receiver)
         self._prefetch_state = PrefetcherState(self._reader, self.device, fabric, resume)
         # Checkpointing code looks for these two without `__getattr__`, and a stateless loader must not have them.
         for name in ("state_dict", "load_state_dict"):
@@ -160,7 +156,7 @@ class Prefetcher:
 
     def __iter__(self) -> Iterator[Any]:
         share_caches(self._loader, self._prefetch_cache)
-        self._source.bind(Binding(fuse=self._fuse, cache=self._prefetch_cache))
+        self._source.bind(Binding(fuse=self._fuse, cache=self._prefetch_cache, receiver=self._reader.receiver))
         if self._prefetch_state.goes_on_from_last_batch:
             # Finish that pass here, so that the caller gets the next epoch, as from a `Loader`.
             next(_PrefetcherPass(self._reader, self.device, self._prefetch_state), None)

@@ -48,7 +48,7 @@ class PrefetcherState:
         iterators = self._source.own_iterators()
         if resume and iterators is not None and not self._is_stateful:
             self._replay = Replay(device, run_state.warn_of_losses)
-            iterators.record_with(self._replay, reader.stays_packed)
+            iterators.record_with(self._replay)
 
     @property
     def exists(self) -> bool:

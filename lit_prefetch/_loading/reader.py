@@ -6,6 +6,7 @@ import weakref
 from dataclasses import replace
 from typing import Protocol
 
+from lit_prefetch._core.deferred import Receiver
 from lit_prefetch._core.draw_watch import DRAWS, DrawWatch
 from lit_prefetch._core.errors import log
 from lit_prefetch._core.producer import Producer
@@ -24,11 +25,10 @@ class _OpenPass(Protocol):
 class Reader:
     """There is one for each loader that a ``Prefetcher`` or a trainer reads."""
 
-    def __init__(self, source: BatchSource, options: PipelineOptions, stays_packed: bool) -> None:
+    def __init__(self, source: BatchSource, options: PipelineOptions, receiver: Receiver) -> None:
         self.source = source
         self.options = options
-        # Whether the pipelines unpack images on the device.
-        self.stays_packed = stays_packed
+        self.receiver = receiver
         # As of the first batch of the latest pass.
         self.capabilities = source.capabilities()
         # A one-shot source has one pipeline for all passes, so that what was read ahead is not lost.
@@ -54,7 +54,8 @@ class Reader:
             return self.shared_pipeline
         self.capabilities = self.source.capabilities()
         draws = self._new_draw_watch()
-        pipeline = Pipeline(self.source.open(request), self.options, self.capabilities, budget, draws)
+        items = self.source.open(request._replace(receiver=self.receiver))
+        pipeline = Pipeline(items, self.options, self.capabilities, budget, draws)
         self._latest_host = weakref.ref(pipeline.host)
         if self.capabilities.one_shot:
             self.shared_pipeline = pipeline

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from lit_prefetch._core.deferred import Receiver
 from lit_prefetch._sources.file_log import FileLog
 from lit_prefetch._sources.item import Cursor, Item
 from lit_prefetch._sources.own_iterator import OwnIterator
@@ -66,6 +67,8 @@ class Binding(NamedTuple):
     # It goes with `fuse`: where that is given, `None` means no cache.
     cache: ImageCache | None = None
     phase_log: PhaseLog | None = None
+    # That of the passes to come. The workers of a user's loader start before their pass opens.
+    receiver: Receiver | None = None
 
 
 class PassRequest(NamedTuple):
@@ -74,8 +77,8 @@ class PassRequest(NamedTuple):
     cursor: Cursor
     limit: int | None = None
     training: bool = True
-    # Whether the reader unpacks images that travel as bytes, on the device.
-    stays_packed: bool = False
+    # Unless it is the host, the batches may hold `Deferred` tensors.
+    receiver: Receiver = Receiver.HOST
     # Only a trainer's own loop has one.
     gather: Gather | None = None
     # For a pass that starts early: it is told of each file that will be read.
@@ -90,13 +93,13 @@ class PassRequest(NamedTuple):
 class OwnIterators(Protocol):
     """The iterators of a user's loader. They draw from the process's generators, so it matters when each is used."""
 
-    def new_iterator(self, stays_packed: bool) -> OwnIterator:
+    def new_iterator(self) -> OwnIterator:
         """Return an ``iter(loader)`` for one pass to read through."""
 
-    def record_with(self, replay: Replay, stays_packed: bool) -> None:
+    def record_with(self, replay: Replay) -> None:
         """Make a loader that has no state resumable."""
 
-    def start_persistent_workers(self, stays_packed: bool) -> None:
+    def start_persistent_workers(self) -> None:
         """Start the loader's persistent workers, if it has any that are not running. This draws their seed."""
 
 

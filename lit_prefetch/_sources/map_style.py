@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
 from lit_prefetch._core.closing import close, started
+from lit_prefetch._core.deferred import Receiver, resolve
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.traits import BUILT_IN, has_trait
 from lit_prefetch._sources.base import Gather, PassRequest
@@ -128,6 +129,7 @@ class MapStylePasses:
         for_tasks, for_items = itertools.tee(shares)
         tasks = (self._task(share, key, request) for share, _ in for_tasks)
         results = pool.run(tasks, derive(key, "workers", rank))
+        resolves = request.receiver is Receiver.HOST and pool.may_start_processes
         self._running_plans.append(plan)
         try:
             yield None
@@ -136,7 +138,7 @@ class MapStylePasses:
                     yield Item(None, error=loaded.error)
                     continue
                 yield Item(
-                    loaded.take_data(),
+                    resolve(loaded.take_data()) if resolves else loaded.take_data(),
                     seed=derive(key, "device", share.position),
                     state=Cursor(cursor.epoch, cursor.lap, step, whole.after),
                     samples=len(share.indices),
@@ -168,7 +170,7 @@ class MapStylePasses:
             request.cursor.epoch,
             replaces_bad_samples=request.training and self._settings.max_bad_samples > 0,
             advice="fix it or set max_bad_samples" if request.training else _ADVICE_FOR_EVALUATION,
-            stays_packed=request.stays_packed,
+            receiver=request.receiver,
         )
 
     def _steps(self, plan: _Plan, order: Order, request: PassRequest) -> Iterator[GlobalBatch]:

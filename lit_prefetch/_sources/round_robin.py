@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
+from lit_prefetch._core.deferred import resolve
 from lit_prefetch._sources.item import Item
 from lit_prefetch._sources.stream_sharding import are_alike, content
 from lit_prefetch._workers.stream import Piece, StreamTask, WorkerState
@@ -132,6 +133,8 @@ class RoundRobin:
         """Return the worker's next piece, and leave it in its queue."""
         while not self._queues[worker]:
             piece = next(pieces)
+            if isinstance(piece, Piece):  # Batches are compared and sharded before any receiver gets them.
+                piece = piece._replace(batch=resolve(piece.batch))
             if piece is not None:
                 self._queues[self._answers % self._workers].append(piece)
             self._answers += 1

@@ -10,16 +10,16 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lit_prefetch._adapters import torch_internals
 from lit_prefetch._core import dataset_parts, gate
+from lit_prefetch._core.deferred import Receiver, resolve
 from lit_prefetch._core.reach import reachable
-from lit_prefetch._sources.user_workers import pack_when_collating, starting_workers
+from lit_prefetch._sources.user_workers import packing, resolving_late, starting_workers
 from lit_prefetch.datasets import ImageRecords
 from lit_prefetch.images._fusing.loader_fusing import Fusing
-from lit_prefetch.images._fusing.packing import Packer, expand
 
 
 class _Reading(threading.local):
-    # Whether this thread is taking a batch for a pipeline that unpacks images on the device.
-    unpacks = False
+    # What this thread is taking a batch for.
+    receiver = Receiver.HOST
 
 
 _reading = _Reading()
@@ -31,8 +31,8 @@ def data_loaders(loader: object) -> list[DataLoader[Any]]:
     return [value for value in found if isinstance(value, DataLoader)]
 
 
-def _expand_for_other_readers(batch: object) -> Any:
-    return batch if _reading.unpacks else expand(batch)
+def _resolve_for_the_host(batch: object) -> Any:
+    return resolve(batch) if _reading.receiver is Receiver.HOST else batch
 
 
 class UserLoaderFusing:
@@ -41,8 +41,11 @@ class UserLoaderFusing:
     def __init__(self, loader: Any, reads_ahead: bool) -> None:
         self._loader = loader
         self._is_idle = reads_ahead or type(loader) in (list, tuple, range)
+        # In any other class, a user's code may stand between the collation and the reader.
+        self._is_plain = type(loader) is DataLoader
         # Persistent workers outlive a run, and report to the next one under the same key.
         self.fusing = Fusing(key=id(loader))
+        self.receiver = Receiver.HOST
 
     def __reduce__(self) -> tuple[Any, ...]:
         return UserLoaderFusing, (self._loader, self._is_idle)
@@ -58,7 +61,7 @@ class UserLoaderFusing:
             return True
         return any(not inner.num_workers and type(inner.dataset) is not TensorDataset for inner in self.inner_loaders)
 
-    def starting_workers(self, stays_packed: bool = False) -> AbstractContextManager[None]:
+    def starting_workers(self) -> AbstractContextManager[None]:
         """For any call into the loader that may start its workers."""
         if self._is_idle:
             return nullcontext()
@@ -68,51 +71,53 @@ class UserLoaderFusing:
         if not has_work and not any(isinstance(part, ImageRecords) for part in parts):
             return nullcontext()
         self.fusing.begin()
-        return starting_workers(self.fusing, stays_packed)
+        return starting_workers(self.fusing)
 
-    def start(self, stays_packed: bool) -> Iterator[Any]:
-        """Return ``iter(loader)``. With ``stays_packed``, the reader is able to unpack its batches."""
-        # In any other class, a user's code may stand between the workers and the reader.
-        stays_packed = stays_packed and self.fusing.enabled and type(self._loader) is DataLoader
-        stays_packed = stays_packed and torch_internals.has(torch_internals.WORKER_ITERATOR)
+    def start(self) -> Iterator[Any]:
+        """Return ``iter(loader)``."""
         # Pause the loading threads once for all the workers that may be forked, and not once for each.
         pause = gate.forking() if getattr(self._loader, "num_workers", 0) else nullcontext()
-        with pause, self.starting_workers(stays_packed):
+        with pause, self.starting_workers():
             iterator: Iterator[Any] = iter(self._loader)
-        if stays_packed and torch_internals.WorkerIterator.is_one(iterator):
+        if self._is_plain and self.receiver is not Receiver.HOST and torch_internals.WorkerIterator.is_one(iterator):
+            workers = torch_internals.WorkerIterator(iterator)
             # Persistent workers serve whoever iterates the loader, in this run and after it.
-            torch_internals.WorkerIterator(iterator).map_batches(_expand_for_other_readers)
+            workers.map_batches(_resolve_for_the_host)
+            resolving_late.update(dict.fromkeys(workers.pids(), iterator))
         return iterator
 
-    def start_idle_workers(self, stays_packed: bool) -> None:
+    def start_idle_workers(self) -> None:
         """Start a DataLoader's persistent workers, and leave its sampler alone."""
         with torch_internals.index_sampler_replaced(self._loader, []):
-            torch_internals.WorkerIterator(self.start(stays_packed)).open_task_queues()
+            torch_internals.WorkerIterator(self.start()).open_task_queues()
 
-    def reader(self, iterator: Iterator[Any], stays_packed: bool) -> Callable[[], Any]:
+    def reader(self, iterator: Iterator[Any], receiver: Receiver) -> Callable[[], Any]:
         """Return the function that takes the next batch."""
-        is_plain = type(self._loader) is DataLoader
-        stays_packed = stays_packed and is_plain
+        if not self._is_plain:
+            receiver = Receiver.HOST
         loads_here = self._loads_here()
-        may_pack = stays_packed and loads_here and torch_internals.has(torch_internals.FETCHER)
-        packs_here = may_pack and pack_when_collating(torch_internals.fetcher_of(iterator))
+        packs_here = loads_here and receiver is not Receiver.HOST and torch_internals.has(torch_internals.FETCHER)
 
         def load_here() -> Any:
-            with self.fusing.fetch(Packer(stays_packed=True) if packs_here else None):
+            with self.fusing.fetch():
+                return next(iterator)
+
+        def load_and_pack() -> Any:
+            with packing(torch_internals.fetcher_of(iterator), self.fusing) as packer, self.fusing.fetch(packer):
                 return next(iterator)
 
         def receive() -> Any:
-            outer = _reading.unpacks
-            _reading.unpacks = stays_packed
+            outer = _reading.receiver
+            _reading.receiver = receiver
             try:
                 return next(iterator)
             finally:
-                _reading.unpacks = outer
+                _reading.receiver = outer
 
-        take = load_here if loads_here else receive
+        take = load_and_pack if packs_here else load_here if loads_here else receive
 
         def take_from_wrapper() -> Any:
             with self.starting_workers():  # A wrapper may start its workers at any batch.
                 return take()
 
-        return take if is_plain or self._is_idle else take_from_wrapper
+        return take if self._is_plain or self._is_idle else take_from_wrapper

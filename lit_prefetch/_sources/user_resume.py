@@ -51,18 +51,18 @@ class UserLoaderResume:
         # Whether a trainer's checkpoint is from before an epoch's first step.
         self._is_at_epoch_start = False
 
-    def start_iterator(self, stays_packed: bool) -> Iterator[Any]:
+    def start_iterator(self) -> Iterator[Any]:
         """Return ``iter(loader)``. A state that was loaded holds for one pass."""
         passes = self._passes_since_load
         self._passes_since_load = None if passes is None else passes + 1
         if passes == 1:
             _forget_loaded_state(self._loader)
         if passes != 0:
-            return self._fusing.start(stays_packed)
+            return self._fusing.start()
         # Until its first sample, a Hugging Face stream reports the end of the pass before as its state.
         passes_with_state = 0 if self._is_at_epoch_start else 1
         with wrapping_workers(lambda loop: functools.partial(_run_forgetting, loop, passes_with_state)):
-            iterator = self._fusing.start(stays_packed)
+            iterator = self._fusing.start()
         if not passes_with_state:
             _forget_loaded_state(self._loader)
         return iterator
@@ -98,7 +98,7 @@ class UserLoaderResume:
             return state_dict
         self._load(state_dict)
         # This iterator takes the finished pass with it, so that the next is a full one.
-        self.start_iterator(stays_packed=False)
+        self.start_iterator()
         return None
 
     def seek(self, state: object, cursor: Cursor, iterator: OwnIterator | None) -> tuple[Cursor, object]:

@@ -103,19 +103,21 @@ class UserSource(BatchSource):
             has_processes=any(one.num_workers for one in inner),
         )
 
-    def record_with(self, replay: Replay, stays_packed: bool) -> None:
-        replay.attach(Subject(self._loader, self._fusing, stays_packed, self.name, self._one_shot, self._reads_ahead))
+    def record_with(self, replay: Replay) -> None:
+        replay.attach(Subject(self._loader, self._fusing, self.name, self._one_shot, self._reads_ahead))
         self._replay = replay
 
-    def start_persistent_workers(self, stays_packed: bool) -> None:
+    def start_persistent_workers(self) -> None:
         loader = self._loader
         if torch_internals.uses_persistent_workers(loader) and not torch_internals.has_running_workers(loader):
-            self._fusing.start_idle_workers(stays_packed)
+            self._fusing.start_idle_workers()
 
     def bind(self, binding: Binding) -> None:
         if binding.fuse is not None:
             self._fusing.fusing.enabled = binding.fuse
             self._fusing.fusing.cache = binding.cache
+        if binding.receiver is not None:
+            self._fusing.receiver = binding.receiver
 
     def length(self, epoch: int) -> int | None:
         return length_of(self._loader)
@@ -123,11 +125,11 @@ class UserSource(BatchSource):
     def own_iterators(self) -> OwnIterators:
         return self
 
-    def new_iterator(self, stays_packed: bool) -> OwnIterator:
-        return OwnIterator(partial(self._start_iterator, stays_packed))
+    def new_iterator(self) -> OwnIterator:
+        return OwnIterator(self._start_iterator)
 
     def open(self, request: PassRequest) -> Iterator[Item]:
-        own_iterator = request.iterator or self.new_iterator(stays_packed=False)
+        own_iterator = request.iterator or self.new_iterator()
         if request.seed is not None:
             self._resume.set_epoch(request.cursor.epoch)
             with PrivateRandom(derive(request.seed, "iter")):
@@ -152,17 +154,17 @@ class UserSource(BatchSource):
     def close(self) -> None:
         release_wrappers(self)
 
-    def _start_iterator(self, stays_packed: bool) -> tuple[Iterator[Any], Recording | None]:
+    def _start_iterator(self) -> tuple[Iterator[Any], Recording | None]:
         if self._replay is not None:
             return self._replay.start()
         if not self._one_shot:
             self._resume.delivered = None
-        return self._resume.start_iterator(stays_packed), None
+        return self._resume.start_iterator(), None
 
     def _seeded_items(self, iterator: Iterator[Any], request: PassRequest, seed: int) -> Iterator[Item]:
         """Such a pass is a function of the seed. It reaches its cursor by reading the batches before it again."""
         private = PrivateRandom(seed)
-        read = partial(self._read, self._fusing.reader(iterator, request.stays_packed), saves_state=False)
+        read = partial(self._read, self._fusing.reader(iterator, request.receiver), saves_state=False)
 
         def read_privately() -> Item | None:
             with private:
@@ -176,7 +178,7 @@ class UserSource(BatchSource):
         """The first batch must be taken while the training thread waits, so that a shuffle gets stock's seed."""
         loader = self._loader
         key = derive(digest(torch.get_rng_state().numpy()), self._passes, request.rank)
-        next_batch = self._fusing.reader(iterator, request.stays_packed)
+        next_batch = self._fusing.reader(iterator, request.receiver)
         if recording is None:
             read = partial(self._read, next_batch, saves_state=is_stateful(loader) and request.training)
         else:

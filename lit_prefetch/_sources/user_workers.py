@@ -2,7 +2,9 @@
 
 import functools
 import inspect
+import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -12,9 +14,10 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from lit_prefetch._adapters import torch_internals
+from lit_prefetch._core.deferred import resolve
 from lit_prefetch._core.patching import Patch, SharedPatches
+from lit_prefetch.images._deferred.packer import Packer
 from lit_prefetch.images._fusing.loader_fusing import Fusing
-from lit_prefetch.images._fusing.packing import Packer, collate_packed
 
 WorkerLoop = Callable[..., None]
 # It returns what a worker runs in place of its loop, which must pickle.
@@ -29,31 +32,55 @@ class _Starting(threading.local):
 _starting = _Starting()
 
 
-def pack_when_collating(fetcher: Any) -> bool:
-    """Whether one of torch's fetchers has the default collation, which it is then made to do with packing."""
-    if fetcher.collate_fn is default_collate and fetcher.auto_collation:
-        fetcher.collate_fn = collate_packed
-    return fetcher.collate_fn is collate_packed
+# By a worker's pid: the iterators that resolve deferred tensors when they hand a batch over, and not when it arrives.
+resolving_late: "weakref.WeakValueDictionary[int, Iterator[Any]]" = weakref.WeakValueDictionary()
 
 
-def _fusing_fetch(original: Callable[..., Any], fusing: Fusing, stays_packed: bool) -> Callable[..., Any]:
+def _arrive(pid: int, batch: object) -> object:
+    return batch if pid in resolving_late else resolve(batch)
+
+
+class _Packed:
+    """What a worker sends for a batch with deferred tensors. Unpickling it gives the batch."""
+
+    def __init__(self, batch: object) -> None:
+        self._batch = batch
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrive, (os.getpid(), self._batch)
+
+
+@contextmanager
+def packing(fetcher: Any, fusing: Fusing) -> Iterator[Packer | None]:
+    """Inside, one of torch's fetchers defers the images of its batch, if it has the default collation."""
+    if not fusing.enabled or fetcher.collate_fn is not default_collate or not fetcher.auto_collation:
+        yield None
+        return
+    packer = fusing.new_packer()
+    fetcher.collate_fn = packer.collate
+    try:
+        yield packer
+    finally:
+        fetcher.collate_fn = default_collate
+
+
+def _fusing_fetch(original: Callable[..., Any], fusing: Fusing) -> Callable[..., Any]:
     @functools.wraps(original)
     def fetch(fetcher: object, *args: object, **kwargs: object) -> Any:
         # A dataset may read a DataLoader of its own. Only the worker's loop sends a batch away unseen.
         if not torch_internals.is_called_by_worker_loop(inspect.currentframe()):
             return original(fetcher, *args, **kwargs)
-        packer = Packer(stays_packed) if fusing.enabled and pack_when_collating(fetcher) else None
-        with fusing.fetch(packer):
+        with packing(fetcher, fusing) as packer, fusing.fetch(packer):
             batch = original(fetcher, *args, **kwargs)
-        return fusing.with_report(batch)
+        return fusing.with_report(_Packed(batch) if packer is not None and packer.has_packed else batch)
 
     return fetch
 
 
-def _run_fusing(loop: WorkerLoop, fusing: Fusing, stays_packed: bool, *args: object, **kwargs: object) -> None:
+def _run_fusing(loop: WorkerLoop, fusing: Fusing, *args: object, **kwargs: object) -> None:
     fusing = fusing.for_worker()
     for kind in torch_internals.fetchers():
-        kind.fetch = _fusing_fetch(kind.fetch, fusing, stays_packed)
+        kind.fetch = _fusing_fetch(kind.fetch, fusing)
     loop(*args, **kwargs)
 
 
@@ -97,13 +124,12 @@ def wrapping_workers(wrap: WrapLoop) -> AbstractContextManager[None]:
 @dataclass(frozen=True)
 class _Fuse:
     fusing: Fusing
-    stays_packed: bool
 
     def __call__(self, loop: WorkerLoop) -> WorkerLoop:
-        return functools.partial(_run_fusing, loop, self.fusing, self.stays_packed)
+        return functools.partial(_run_fusing, loop, self.fusing)
 
 
-def starting_workers(fusing: Fusing, stays_packed: bool = False) -> AbstractContextManager[None]:
-    """Any DataLoader worker that this thread starts inside uses ``fusing``. See ``Packer`` for ``stays_packed``."""
+def starting_workers(fusing: Fusing) -> AbstractContextManager[None]:
+    """Any DataLoader worker that this thread starts inside uses ``fusing``."""
     others = (wrap for wrap in _starting.wrappers if not isinstance(wrap, _Fuse))
-    return _using((*others, _Fuse(fusing, stays_packed)))
+    return _using((*others, _Fuse(fusing)))

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, default_convert
 from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.batch_buffer import BatchBuffer
 from lit_prefetch._core.batch_reader import PartialBatch
+from lit_prefetch._core.deferred import Receiver
 from lit_prefetch._core.errors import explain
 from lit_prefetch._core.keys import derive
 from lit_prefetch._core.sample import current, end_phase
@@ -98,10 +99,10 @@ class Fetcher:
             for hook in dataset_parts.hooks(entry.dataset, "set_epoch"):
                 hook(epoch)
 
-    def new_packer(self, entry: DatasetEntry, stays_packed: bool) -> Packer | None:
+    def new_packer(self, entry: DatasetEntry, receiver: Receiver) -> Packer | None:
         """Packing pays if our own collation makes the batch, and it then goes to another process or device."""
-        if self.has_default_collation(entry) and (stays_packed or self.seeder.in_worker_process):
-            return self.hooks.new_packer(stays_packed)
+        if self.has_default_collation(entry) and (receiver is not Receiver.HOST or self.seeder.in_worker_process):
+            return self.hooks.new_packer()
         return None
 
     def fetching(self, entry: DatasetEntry, packer: Packer | None) -> AbstractContextManager[None]:
@@ -137,7 +138,7 @@ class Fetcher:
             samples=[None] * count,
             buffer=BatchBuffer(count, self._pin) if self.has_default_collation(entry) else None,
         )
-        return Job(task, entry, batch, self.new_packer(entry, task.stays_packed), reads)
+        return Job(task, entry, batch, self.new_packer(entry, task.receiver), reads)
 
     def load(self, job: Job, rows: range) -> None:
         left = job.entry.reader.read(job.batch, rows)

@@ -16,8 +16,8 @@ class Packer(Protocol):
 
 
 class FetchHooks(Protocol):
-    def new_packer(self, stays_packed: bool) -> Packer:
-        """With ``stays_packed`` the reader of the batch unpacks it. Without, unpickling does."""
+    def new_packer(self) -> Packer:
+        """Return the packer for one batch."""
 
     def caching(self) -> AbstractContextManager[None]:
         """Return the context in which built-in code loads. ``fetch`` includes it."""

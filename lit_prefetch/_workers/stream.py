@@ -9,6 +9,7 @@ from torch.utils.data import get_worker_info
 
 from lit_prefetch._adapters import datasets_internals
 from lit_prefetch._adapters.torch_internals import on_worker_info_read, set_worker_info
+from lit_prefetch._core.deferred import Receiver
 from lit_prefetch._core.errors import explain
 from lit_prefetch._core.keys import derive
 from lit_prefetch._workers.fetch import Fetcher
@@ -70,7 +71,7 @@ class StreamReader:
     def read(self, task: StreamTask, worker_id: int = 0) -> Piece | None:
         fetcher = self._fetcher
         entry = fetcher.entries[None]
-        packer = fetcher.new_packer(entry, stays_packed=False)
+        packer = fetcher.new_packer(entry, Receiver.HOST)
         with fetcher.fetching(entry, packer):
             if task.is_first:
                 self._start_pass(task, worker_id)

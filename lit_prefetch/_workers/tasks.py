@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from lit_prefetch._core.deferred import Receiver
 from lit_prefetch.samplers.order import RankBatch
 
 
@@ -14,8 +15,7 @@ class BatchTask(NamedTuple):
     replaces_bad_samples: bool = False
     # What the error of a bad sample tells the user to do.
     advice: str = ""
-    # Whether the reader of the batch unpacks it: see `Packer`.
-    stays_packed: bool = False
+    receiver: Receiver = Receiver.HOST
 
 
 class ReplacedSample(NamedTuple):

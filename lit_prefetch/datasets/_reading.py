@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from lit_prefetch._storage import files
 from lit_prefetch._storage.read_ahead import holding_reads
 from lit_prefetch._storage.store import Span, Store
-from lit_prefetch.images._kernel.choice import library
+from lit_prefetch.images._backends.cpu import cpu_backend
 
 
 def read_many(store: Store, spans: Sequence[Span]) -> list[bytes]:
@@ -15,10 +15,7 @@ def read_many(store: Store, spans: Sequence[Span]) -> list[bytes]:
         with holding_reads():
             store.read_ahead(spans)
             return [store.read(*span) for span in spans]
-    found: Sequence[bytes | None] = [None] * len(spans)
-    kernel = library()
-    if spans and kernel is not None:
-        ranges = [(start, stop) for _, start, stop in spans if stop is not None]
-        found = kernel.read(paths, ranges or None)
+    ranges = [(start, stop) for _, start, stop in spans if stop is not None]
+    found = cpu_backend().files.read(paths, ranges or None) if spans else []
     # A read that failed in the kernel is made again here, for its error or its short result.
     return [store.read(*span) if data is None else data for span, data in zip(spans, found, strict=True)]

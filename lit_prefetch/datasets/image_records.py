@@ -25,8 +25,8 @@ from lit_prefetch.datasets._attributes import (
 from lit_prefetch.datasets._base import BuiltIn, Transform, checked_index
 from lit_prefetch.datasets._images.reader import ImageReader
 from lit_prefetch.datasets.records import AnySequence, Records
-from lit_prefetch.images._fusing.state import current
-from lit_prefetch.images._kernel.choice import library
+from lit_prefetch.images._backends.cpu import cpu_backend
+from lit_prefetch.images._context import current
 from lit_prefetch.images.cache import ImageCache, cache_from
 from lit_prefetch.images.view import MAX_PIXELS
 
@@ -62,7 +62,7 @@ class ImageRecords(BuiltIn):
         self.transform = transform
         self._builtin_cache = cache_from(cache)
         self._builtin_max_pixels = check_int("max_pixels", max_pixels)
-        library()  # Check the kernel now, so that forked workers inherit the result.
+        cpu_backend()  # Check the kernel now, so that forked workers inherit the result.
 
     def __len__(self) -> int:
         return len(current_records(self))

@@ -19,7 +19,7 @@ from lit_prefetch._loading.loader import Loader
 from lit_prefetch.dali import DaliTFRecords
 from lit_prefetch.datasets import ImageRecords
 from lit_prefetch.diagnose.sources import first_loader, is_datamodule, with_workers
-from lit_prefetch.images._kernel.choice import path_in_use
+from lit_prefetch.images._backends.cpu import cpu_backend
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule
@@ -185,5 +185,5 @@ def profile(
         key = "num_threads" if is_dali else "num_workers"
         phases = _phases(inline, seconds, ours)
         fused = any(fusing.work.done for fusing in source_of(inline).fusings)
-        image_path = path_in_use() if ours or fused else None
+        image_path = cpu_backend().name if ours or fused else None
         return Profile(trials, phases, key, image_path=image_path, of_data_loader=of_data_loader)

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from lit_prefetch._core.batch_buffer import BatchBuffer
 from lit_prefetch._core.sample import Size, enter_sample, target_size, words_of_samples
+from lit_prefetch.images._backends.c.backend import CBackend, Cuts, Sources
+from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._caching.pictures import Found, locate_decoded
-from lit_prefetch.images._kernel.choice import library
-from lit_prefetch.images._kernel.native import BoxCuts, Sources
+from lit_prefetch.images._plan import ViewRows, views_of_boxes
 from lit_prefetch.images.cache import ImageCache
 from lit_prefetch.images.crops import Crop, RandomResizedCrop, least_side_to_reduce, random_boxes
 from lit_prefetch.images.decode import Encoded
@@ -86,18 +87,29 @@ class CropRun:
     def _cut_arrays(
         self, sources: Sources, sizes: NDArray[np.int64], shrinks: list[int], is_usable: NDArray[np.bool_]
     ) -> Sequence[int]:
-        kernel = library()
-        if kernel is None or not is_usable.any():
+        backend = cpu_backend()
+        if not isinstance(backend, CBackend) or not is_usable.any():
             return range(len(self.rows))
         rows = np.array(self.rows)
-        cuts = []
+        views, has_views = self._random_views(rows, sizes, shrinks)
+        cuts = [
+            Cuts(views[number], self.buffer.block(number, target_size() or crop.size).pixels, rows)
+            for number, crop in enumerate(self.crops)
+        ]
+        done = backend.run_arrays(sources, cuts, is_usable & has_views).tolist()
+        return [number for number, is_done in enumerate(done) if not is_done]
+
+    def _random_views(
+        self, rows: NDArray[np.int64], sizes: NDArray[np.int64], shrinks: list[int]
+    ) -> tuple[list[ViewRows], NDArray[np.bool_]]:
+        """Return each crop's views, and the images for which all of them hold."""
+        views = []
+        has_views = np.ones(len(rows), np.bool_)
         for number, crop in enumerate(cast(Sequence[RandomResizedCrop], self.crops)):
             words = words_of_samples(self.key, self.position + rows, call=number + 1)
             boxes, has_box = random_boxes(crop, sizes, words)
             if max(shrinks) > 1:
                 boxes = reduced_boxes(boxes, sizes, np.array(shrinks))
-            out = self.buffer.block(number, target_size() or crop.size).pixels
-            cuts.append(BoxCuts(boxes, crop.interpolation, out, rows))
-            is_usable = is_usable & has_box
-        done = kernel.cut_boxes(sources, cuts, is_usable).tolist()
-        return [number for number, is_done in enumerate(done) if not is_done]
+            views.append(views_of_boxes(boxes, target_size() or crop.size, crop.interpolation))
+            has_views &= has_box
+        return views, has_views

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
@@ -19,11 +19,12 @@ from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage import files
 from lit_prefetch._storage.secrets import shown
 from lit_prefetch._storage.store import DEFAULT_STORE
+from lit_prefetch.images._backends.cpu import cpu_backend
+from lit_prefetch.images._backends.pillow import Header
 from lit_prefetch.images._caching import encoders
 from lit_prefetch.images._caching.decoders import remembered
-from lit_prefetch.images._fusing.state import current, using_cache
-from lit_prefetch.images._kernel.choice import decoder, library
-from lit_prefetch.images._kernel.native import Header, KernelJob, Pixels
+from lit_prefetch.images._context import current, using_cache
+from lit_prefetch.images._plan import Pixels, plan_of_views
 from lit_prefetch.images.cache import content_key, derived_key
 from lit_prefetch.images.orientation import exif_orientation, turned, upright
 from lit_prefetch.images.view import MAX_PIXELS, View
@@ -84,16 +85,10 @@ def _check_icon(data: bytes, name: str, max_pixels: int) -> None:
                 raise too_many_pixels(name, width, height, max_pixels)
 
 
-def read_headers(files: Sequence[bytes]) -> Sequence[Header | None]:
-    """``None`` for a file that is not for the kernel."""
-    jpeg = decoder()
-    return [None] * len(files) if jpeg is None else jpeg.headers(files)
-
-
 class Encoded:
     """An image file whose header has been read and checked, and whose pixels have not.
 
-    ``header`` is what ``read_headers`` gave for it, if that was already asked.
+    ``header`` is what the backend's ``headers`` gave for it, if that was already asked.
     """
 
     def __init__(
@@ -105,7 +100,7 @@ class Encoded:
         self._name = name
         self._exif = exif
         self._image: Image.Image | None = None
-        header = header or read_headers([data])[0]
+        header = header or cpu_backend().headers([data])[0]
         if header is not None:
             height = header.height
             width = header.width
@@ -155,13 +150,13 @@ class Encoded:
         return image.reduce(shrink) if shrink > 1 and not drafted else image
 
     def decode(self, shrink: int = 1, background: Background = WHITE) -> Decoded:
-        kernel = library() if self.suits_kernel else None
-        if kernel is not None:
+        if self.suits_kernel:
             stored = turned(self.size, self.orientation)
             height, width = stored
             size = (math.ceil(height / shrink), math.ceil(width / shrink))
             pixels = np.empty((*size, 3), np.uint8)
-            if kernel.cut([KernelJob(self.data, stored, 1, shrink, [View(0, 0, *stored, size, size)], [pixels])])[0]:
+            plan = plan_of_views(self.data, stored, 1, shrink, [View(0, 0, *stored, size, size)])
+            if cpu_backend().run([plan], [[pixels]])[0]:
                 return Decoded(pixels, self.orientation, self.size, shrink)
         return Decoded(np.array(self.pillow("RGB", background, shrink)), self.orientation, self.size, shrink)
 

@@ -9,9 +9,9 @@ from PIL import Image
 
 from lit_prefetch._storage import files
 from lit_prefetch._storage.store import DEFAULT_STORE
+from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._fusing import steps
 from lit_prefetch.images._fusing.wrappers import in_a_fetch
-from lit_prefetch.images._kernel.choice import library
 
 Transform = Callable[..., Any]
 
@@ -75,7 +75,7 @@ def fuse(transform: Transform) -> Fused:
     """
     if not callable(transform):
         raise TypeError(f"fuse takes a transform, not {transform!r}")
-    library()  # Checked now, so that forked workers inherit the result.
+    cpu_backend()  # Checked now, so that forked workers inherit the result.
     return Fused(unfused(transform))
 
 

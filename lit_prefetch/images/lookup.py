@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from lit_prefetch.images._kernel.choice import library
-from lit_prefetch.images._kernel.table import Table
+from lit_prefetch.images._backends.cpu import cpu_backend
+from lit_prefetch.images._table import Table
 from lit_prefetch.images.recycling import empty_floats
 
 # Without the kernel, a batch is looked up in this many parts, which share one buffer of indices.
@@ -16,10 +16,10 @@ def look_up(pixels: torch.Tensor, table: torch.Tensor, planar: bool, formula: by
     """Look up N x H x W x 3 bytes, and return N x 3 x H x W floats. They are channels last unless ``planar``."""
     count, height, width, _ = pixels.shape
     shape = (count, 3, height, width) if planar else tuple(pixels.shape)
-    kernel = library() if pixels.is_cpu else None
-    if kernel is not None:
+    operations = cpu_backend().operations if pixels.is_cpu else None
+    if operations is not None:
         out = empty_floats(shape)
-        kernel.operations.look_up(pixels.numpy(), Table(table.numpy(), formula), out.data_ptr(), planar)
+        operations.look_up(pixels.numpy(), Table(table.numpy(), formula), out.data_ptr(), planar)
     else:
         out = table.new_empty(shape)
         _look_up_in_torch(pixels, table, out, planar)

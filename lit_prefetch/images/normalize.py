@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lit_prefetch._core.nesting import leaves, map_leaves
-from lit_prefetch.images._kernel.choice import library
+from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images.lookup import look_up
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -91,7 +91,7 @@ class Normalize:
         return map_leaves(lambda value: self._normalize(value) if id(value) in chosen else value, batch)
 
     def _normalize(self, images: torch.Tensor) -> torch.Tensor:
-        if not _suits_lookup(images) or library() is None:
+        if not _suits_lookup(images) or cpu_backend().operations is None:
             return self._computed(images)
         table = self._computed(torch.arange(256, dtype=torch.uint8, device="cpu").expand(3, 1, 256))
         return look_up(images.permute(0, 2, 3, 1), table.view(3, 256), not self.channels_last)

@@ -1,48 +1,48 @@
 """An image that is decoded no further than a transform needs, and the one function that cuts views from images."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import starmap
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 import torch
 from PIL import Image
 
 from lit_prefetch._core.sample import Size, end_phase
-from lit_prefetch.images._fusing.state import stock_libraries
-from lit_prefetch.images._kernel.choice import decoder, library
-from lit_prefetch.images._kernel.native import KernelJob, Pixels
-from lit_prefetch.images._kernel.reference import pillow_view
+from lit_prefetch.images._backends.cpu import cpu_backend
+from lit_prefetch.images._backends.pillow import PillowBackend
+from lit_prefetch.images._plan import Pixels, Plan, plan_of_views
 from lit_prefetch.images.decode import Decoded, Encoded
 from lit_prefetch.images.orientation import turned
-from lit_prefetch.images.view import View, check_view, on_grid
+from lit_prefetch.images.view import View, check_view
 
 # An image, by how much it is or is to be reduced, its views, and an array of H x W x 3 for each view.
 Cut = tuple[Encoded | Decoded, int, Sequence[View], Sequence[Pixels]]
 
 
-def _job(image: Encoded | Decoded, shrink: int, views: Sequence[View], outs: Sequence[Pixels]) -> KernelJob:
-    if shrink > 1:
-        views = [on_grid(view, image.size, shrink, image.orientation) for view in views]
+def _plan(image: Encoded | Decoded, shrink: int, views: Sequence[View]) -> Plan:
     source = image.data if isinstance(image, Encoded) else image.pixels
-    return KernelJob(source, image.size, image.orientation, shrink, views, outs)
+    return plan_of_views(source, image.size, image.orientation, shrink, views)
+
+
+def run_on_cpu(plans: Sequence[Plan], outs: Sequence[Sequence[Pixels]], open_file: Callable[[int], Encoded]) -> None:
+    """Write the views of each plan. ``open_file`` is asked for a file that the backend leaves, to decode or name it."""
+    backend = cpu_backend()
+    for number, is_done in enumerate(backend.run(plans, outs)):
+        if is_done:
+            continue
+        plan = plans[number]
+        if isinstance(plan.source, bytes):
+            plan = plan._replace(source=np.asarray(open_file(number).pillow(shrink=plan.shrink)))
+        if not backend.run([plan], [outs[number]])[0]:
+            PillowBackend().run([plan], [outs[number]])
 
 
 def cut(cuts: Sequence[Cut]) -> None:
-    """Write the views of each image. What the kernel refuses, Pillow decodes or refuses."""
-    kernel = library()
-    jobs = list(starmap(_job, cuts))
-    done = [0] * len(jobs) if kernel is None else kernel.cut(jobs)
-    if all(done):
-        return
-    for (image, shrink, _, _), job in ((c, job) for c, job, ok in zip(cuts, jobs, done, strict=True) if not ok):
-        stored = image.pillow(shrink=shrink) if isinstance(image, Encoded) else Image.fromarray(image.pixels)
-        if kernel is None or not kernel.cut([job._replace(source=np.asarray(stored))])[0]:
-            with stock_libraries():
-                for view, out in zip(job.views, job.outs, strict=True):
-                    out[...] = np.asarray(pillow_view(stored, job.size, job.orientation, shrink, view))
+    """Write the views of each image."""
+    plans = [_plan(image, shrink, views) for image, shrink, views, _ in cuts]
+    run_on_cpu(plans, [outs for _, _, _, outs in cuts], lambda number: cast(Encoded, cuts[number][0]))
 
 
 def as_tensor(pixels: Pixels) -> torch.Tensor:
@@ -74,8 +74,7 @@ class Picture:
         """Whether cutting a view is sure to raise no error about the file."""
         if isinstance(self._image, Decoded):
             return True
-        jpeg = decoder()
-        return jpeg is not None and jpeg.cannot_fail(self._image.data, turned(self.size, self._image.orientation))
+        return cpu_backend().cannot_fail(self._image.data, turned(self.size, self._image.orientation))
 
     def decode_once(self) -> None:
         """Decode it whole, for any number of later uses."""

@@ -21,10 +21,11 @@ PIXELS = """
 import zlib, lit_prefetch
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import RandomResizedCrop
-from lit_prefetch.images._kernel.choice import path_in_use
+from lit_prefetch.images._backends.cpu import cpu_backend
 data = ImageFolder("photos", RandomResizedCrop(24))
 loader = lit_prefetch.Loader(data, 4, seed=0, num_workers=2, worker_type="process")
-print([zlib.crc32(images.numpy().tobytes()) for images, _ in loader], lit_prefetch.__file__, path_in_use(), sep="\\n")
+checksums = [zlib.crc32(images.numpy().tobytes()) for images, _ in loader]
+print(checksums, lit_prefetch.__file__, cpu_backend().name, sep="\\n")
 """
 
 

@@ -14,9 +14,9 @@ import numpy as np
 import PIL
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
+from lit_prefetch.images._backends.cpu import cpu_backend
+from lit_prefetch.images._context import Work, using_cache
 from lit_prefetch.images._fusing import pillow_methods, wrappers
-from lit_prefetch.images._fusing.state import Work, using_cache
-from lit_prefetch.images._kernel.choice import path_in_use
 
 BUILT_IN_FILTERS = "CONTOUR DETAIL EDGE_ENHANCE EDGE_ENHANCE_MORE EMBOSS FIND_EDGES SHARPEN SMOOTH BLUR".split()
 WRONG = [None, -1, 0, 2.5, "a", (1,), (0, 0), (-3, 4), (3, 2, 1, 0), [4, 4], float("nan"), np.array([5, 6])]
@@ -176,6 +176,6 @@ def compare(rounds, first_seed=0, cache=None):
 
 if __name__ == "__main__":
     work = compare(*map(int, sys.argv[1:] or [2000]))
-    print(f"Pillow {PIL.__version__} and {path_in_use()} agree.")
+    print(f"Pillow {PIL.__version__} and {cpu_backend().name} agree.")
     print("Fused:", {operation.value: count for operation, count in work.done.items()})
     print("Declined:", dict(work.declined))

@@ -13,7 +13,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
-KERNEL = Path(__file__).parents[2] / "lit_prefetch/images/_kernel"
+KERNEL = Path(__file__).parents[2] / "lit_prefetch/images/_backends/c"
 
 
 def mutated(rng, data):
@@ -33,7 +33,7 @@ def fuzz_operations(rng, operations):
     import numpy as np
     from PIL import Image, ImageFilter
 
-    from lit_prefetch.images._kernel.table import Table
+    from lit_prefetch.images._table import Table
 
     def side():
         return rng.choice([1, 2, 3, rng.randint(1, 40), rng.randint(1, 200)])
@@ -94,19 +94,20 @@ def loads_if_it_opens(data):
 
 def fuzz(folder, rounds, seed):
     import numpy as np
-    from PIL import Image, ImageFile
+    from PIL import ImageFile
 
-    from lit_prefetch.images._kernel import choice
-    from lit_prefetch.images._kernel.native import Decoder, KernelJob, Library
-    from lit_prefetch.images._kernel.reference import pillow_view
+    from lit_prefetch.images._backends.c.backend import CBackend
+    from lit_prefetch.images._backends.c.binding import load
+    from lit_prefetch.images._backends.pillow import PillowBackend
+    from lit_prefetch.images._backends.self_check import pass_order
+    from lit_prefetch.images._plan import empty_outputs, plan_of_views
     from lit_prefetch.images.orientation import turned
     from tests.images.views import noise, random_view
 
     warnings.simplefilter("ignore")
     ImageFile.MAXBLOCK = 1 << 20
-    order = next(order for order in choice.PASS_ORDERS if choice.resizes_agree(Library(order, folder=folder)))
-    decoder = Decoder(folder)
-    kernels = [Library(order, portable, decoder, folder) for portable in (False, True)]
+    libraries = load("libkernel", folder), load("libdecoder", folder)
+    kernels = [CBackend(*libraries, pass_order(), portable) for portable in (False, True)]
     rng, seeds = random.Random(seed), []
     for size in ((1, 1), (9, 70), (83, 61)):
         for options in ({}, {"progressive": True}, {"restart_marker_blocks": 2}, {"exif": b"Exif\0\0II*\0"}):
@@ -118,11 +119,11 @@ def fuzz(folder, rounds, seed):
         kernel, data = rng.choice(kernels), mutated(rng, rng.choice(seeds))
         if number % 4 == 0:
             fuzz_operations(rng, kernel.operations)
-        (header,) = decoder.headers([data])
+        (header,) = kernel.headers([data])
         if header is None or header.height * header.width > 1 << 20:
-            assert not decoder.cannot_fail(data, (83, 61)), (number, data)
+            assert not kernel.cannot_fail(data, (83, 61)), (number, data)
             continue
-        if decoder.cannot_fail(data, header[:2]):
+        if kernel.cannot_fail(data, header[:2]):
             deferrable += loads_if_it_opens(data)
         orientation, shrink, wild = rng.randint(1, 8), rng.choice([1, 1, 1, 2, 4, 8]), rng.random() < 0.2
         size = turned(header[:2], orientation)
@@ -132,18 +133,15 @@ def fuzz(folder, rounds, seed):
             changed = (value, 1)[:: rng.choice([1, -1])] if field > 3 else value
             views[0] = views[0]._replace(**{["top", "left", "height", "width", "scaled", "corner"][field]: changed})
         source = np.array(noise(*header[:2])) if number % 7 == 0 and shrink == 1 else data
-        outs = [np.empty((*view.size, 3), np.uint8) for view in views]
-        if not kernel.cut([KernelJob(source, size, orientation, shrink, views, outs)])[0]:
+        plan = plan_of_views(source, size, orientation, shrink, views)
+        outs, expected = empty_outputs(plan), empty_outputs(plan)
+        if not kernel.run([plan], [outs])[0]:
             continue
         accepted += 1
-        if not wild and shrink == 1:
-            try:
-                stored = Image.open(io.BytesIO(data)).convert("RGB") if source is data else Image.fromarray(source)
-            except OSError:  # Pillow's own parser is stricter with some metadata than libjpeg.
-                continue
+        # Pillow's own parser is stricter with some metadata than libjpeg.
+        if not wild and shrink == 1 and PillowBackend().run([plan], [expected])[0]:
             compared += 1
-            for view, out in zip(views, outs, strict=True):
-                assert out.tobytes() == pillow_view(stored, size, orientation, 1, view).tobytes(), (number, view, data)
+            assert all(map(np.array_equal, outs, expected)), (number, views, data)
     print(f"{rounds} rounds: {accepted} accepted, {compared} compared with Pillow, {deferrable} deferrable, no finding")
 
 

@@ -14,8 +14,8 @@ import torchvision.io
 from PIL import Image
 from torchvision import transforms as v1
 
+from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._fusing.loader_fusing import Fusing
-from lit_prefetch.images._kernel import choice
 from lit_prefetch.images.cache import ImageCache
 from tests.helpers import encode, picture, run
 from tests.images import chains, every_format
@@ -228,10 +228,10 @@ def test_a_file_that_is_resized_to_random_sizes_is_kept_whole(fusing):
 
 def test_without_the_kernel(fusing, monkeypatch):
     monkeypatch.setenv("LIT_PREFETCH_KERNEL", "pillow")
-    choice._choose.cache_clear()
+    cpu_backend.cache_clear()
     saved("a.jpg")
     for _ in range(2):
         image = fetched(fusing, lambda: Image.open("a.jpg").convert("RGB").resize((30, 20)))
         assert facts(image) == facts(Image.open("a.jpg").convert("RGB").resize((30, 20)))
-    choice._choose.cache_clear()
+    cpu_backend.cache_clear()
     assert lookups(fusing) == (1, 1)

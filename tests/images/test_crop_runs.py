@@ -8,8 +8,8 @@ from lit_prefetch import DataError, Loader
 from lit_prefetch._core.sample import enter_sample, restored, words_of_samples
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import RandomResizedCrop, Views, crop_run
-from lit_prefetch.images._kernel.choice import decoder
-from lit_prefetch.images._kernel.native import Library
+from lit_prefetch.images._backends.c.backend import CBackend
+from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images.crops import random_boxes
 from lit_prefetch.samplers import AspectBuckets
 from tests.helpers import encode, picture
@@ -17,7 +17,7 @@ from tests.images.test_fuse import facts
 from tests.images.test_read_image import tagged
 from tests.images.test_tuned_path import folder_of
 
-pytestmark = pytest.mark.skipif(decoder() is None, reason="needs the whole kernel")
+pytestmark = pytest.mark.skipif(not cpu_backend().decodes_regions, reason="needs the whole kernel")
 CROPS = {
     "the default": RandomResizedCrop(16),
     "a full decode": RandomResizedCrop((20, 12), reduced_decode=False, interpolation="bicubic"),
@@ -44,12 +44,12 @@ def cut_with_arrays(monkeypatch):
     """How many images each call of the kernel with arrays has cut."""
     counts = []
 
-    def cut_boxes(*arguments, original=Library.cut_boxes):
+    def run_arrays(*arguments, original=CBackend.run_arrays):
         done = original(*arguments)
         counts.append(np.count_nonzero(done))
         return done
 
-    monkeypatch.setattr(Library, "cut_boxes", cut_boxes)
+    monkeypatch.setattr(CBackend, "run_arrays", run_arrays)
     return counts
 
 

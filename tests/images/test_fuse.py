@@ -18,8 +18,8 @@ from torchvision.transforms import v2
 from lit_prefetch import Loader, read_image
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import RandomResizedCrop, Views, fuse
-from lit_prefetch.images._fusing.state import current
-from lit_prefetch.images._kernel.choice import library
+from lit_prefetch.images._backends.cpu import cpu_backend
+from lit_prefetch.images._context import current
 from tests.helpers import encode, picture
 from tests.images.test_read_image import tagged
 from tests.images.views import noise
@@ -197,17 +197,17 @@ def test_built_in_datasets_fuse_by_their_own_rules(tmp_path, name, monkeypatch):
     clear.putalpha(90)
     for number, data in enumerate((tagged(6), encode(clear, "PNG"), FILES[0])):
         (tmp_path / f"data/a/{number}.jpg").write_bytes(data)
-    original, kernel, decoded = PIPELINES[name], library(), []
-    data, real = ImageFolder(tmp_path / "data", original), kernel.cut
+    original, kernel, decoded = PIPELINES[name], cpu_backend(), []
+    data, real = ImageFolder(tmp_path / "data", original), kernel.run
     for index in range(3):
         image = Image.fromarray(read_image(data.sample_path(index)))
         assert outcome(lambda n: data[n][0], index) == outcome(original, image)
     monkeypatch.setattr(
-        kernel, "cut", lambda js: decoded.extend(j.views for j in js if type(j.source) is bytes) or real(js)
+        kernel, "run", lambda ps, outs: decoded.extend(p.views for p in ps if type(p.source) is bytes) or real(ps, outs)
     )
     monkeypatch.setattr(current, "several_views", False)
     data[2]
-    assert len(decoded) == 1 and (name == "views" or decoded[0][0].size != (61, 83))
+    assert len(decoded) == 1 and (name == "views" or (decoded[0][0].out_height, decoded[0][0].out_width) != (61, 83))
 
 
 def test_albumentations_alone_or_after_a_built_in_crop(folder):

@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 from lit_prefetch import DataError, Loader, read_image
 from lit_prefetch.datasets import ImageFolder, ImageRecords
 from lit_prefetch.images import CenterCrop, ImageTransform, Normalize, RandomResizedCrop, Resize, View, Views
-from lit_prefetch.images._kernel import choice
+from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images.decode import Encoded
 from lit_prefetch.images.picture import Picture
 from lit_prefetch.images.view import FILTERS
@@ -25,10 +25,10 @@ from tests.images.views import noise, random_view
 @pytest.fixture(params=["auto", "portable", "pillow"])
 def path(request, monkeypatch):
     monkeypatch.setenv("LIT_PREFETCH_KERNEL", request.param)
-    choice._choose.cache_clear()
-    assert (choice.library() is None) == (request.param == "pillow"), choice.path_in_use()
+    cpu_backend.cache_clear()
+    assert (cpu_backend().operations is None) == (request.param == "pillow"), cpu_backend().name
     yield request.param
-    choice._choose.cache_clear()
+    cpu_backend.cache_clear()
 
 
 @pytest.fixture
@@ -134,12 +134,12 @@ def test_other_data_in_place_of_the_end_marker(path):
 def test_a_pillow_that_resizes_otherwise_is_used_in_the_kernels_place(monkeypatch, caplog):
     real = Image.Image.resize
     monkeypatch.setattr(Image.Image, "resize", lambda *args: ImageOps.invert(real(*args)))
-    choice._choose.cache_clear()
+    cpu_backend.cache_clear()
     try:
         assert_pillows(encode(noise(20, 20)), 9)
-        assert choice.library() is None
+        assert cpu_backend().operations is None
     finally:
-        choice._choose.cache_clear()
+        cpu_backend.cache_clear()
     assert caplog.text.count("does not give the pixels of Pillow") == 1
 
 
@@ -163,9 +163,11 @@ def test_a_run_of_rows_gives_what_single_samples_give(path, folder):
 
 
 def test_views_share_one_decode_and_normalize_takes_their_list(folder, monkeypatch):
-    kernel, decodes = choice.library(), []
-    real = kernel.cut
-    monkeypatch.setattr(kernel, "cut", lambda jobs: decodes.extend(type(j.source) for j in jobs) or real(jobs))
+    kernel, decodes = cpu_backend(), []
+    real = kernel.run
+    monkeypatch.setattr(
+        kernel, "run", lambda plans, outs: decodes.extend(type(p.source) for p in plans) or real(plans, outs)
+    )
     views, _ = next(iter(Loader(ImageFolder(folder, Views([RandomResizedCrop(16)] * 2 + [Resize((8, 8))])), 4)))
     assert decodes == [bytes] * 4
     assert not torch.equal(views[0], views[1])

@@ -5,14 +5,15 @@ import torch
 from torch.profiler import profile
 
 from lit_prefetch.images import lookup
-from lit_prefetch.images._kernel.table import Table
+from lit_prefetch.images._backends.pillow import PillowBackend
+from lit_prefetch.images._table import Table
 
 TABLE = torch.randn(3, 256, generator=torch.Generator().manual_seed(0))
 
 
 @pytest.fixture
 def without_the_kernel(monkeypatch):
-    monkeypatch.setattr(lookup, "library", lambda: None)
+    monkeypatch.setattr(lookup, "cpu_backend", PillowBackend)
 
 
 @pytest.mark.usefixtures("without_the_kernel")

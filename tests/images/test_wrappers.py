@@ -18,12 +18,14 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+from lit_prefetch.images._backends import cpu
+from lit_prefetch.images._backends.c import binding
+from lit_prefetch.images._backends.c.operations import Operations
+from lit_prefetch.images._backends.cpu import cpu_backend
+from lit_prefetch.images._context import TENSOR_OPERATIONS, Operation, current
 from lit_prefetch.images._fusing import self_checks
-from lit_prefetch.images._fusing.deferred import plan_of
-from lit_prefetch.images._fusing.state import TENSOR_OPERATIONS, Operation, current
+from lit_prefetch.images._fusing.deferred import lazy_of
 from lit_prefetch.images._fusing.wrappers import fetching
-from lit_prefetch.images._kernel import choice, native
-from lit_prefetch.images._kernel.operations import Operations
 from tests.helpers import ROOT, encode, picture, run
 from tests.images import chains
 from tests.images.test_fuse import STATS, classic, facts, outcome
@@ -49,9 +51,9 @@ def both_ways(function):
 def unchecked(monkeypatch):
     """The kernel is chosen, and each operation checked, anew."""
     monkeypatch.setattr(self_checks, "_verdicts", {})
-    choice._choose.cache_clear()
+    cpu_backend.cache_clear()
     yield
-    choice._choose.cache_clear()
+    cpu_backend.cache_clear()
 
 
 @pytest.mark.parametrize(("path", "seed"), [("auto", 0), ("portable", 10_000)])
@@ -188,7 +190,7 @@ USES = {
 def test_every_use_of_a_deferred_image(use):
     def used():
         images = opened(), opened().crop((1, 2, 60, 70)), opened().resize((30, 40)), ImageOps.mirror(opened())
-        assert [plan_of(image) is not None for image in images] == [current.fetch is not None] * 4
+        assert [lazy_of(image) is not None for image in images] == [current.fetch is not None] * 4
         return [USES[use](image) for image in images]
 
     assert both_ways(used).done[Operation.DECODE] >= 4
@@ -204,7 +206,7 @@ def test_nothing_deferred_outlives_a_fetch_that_fails():
 def test_another_thread_gets_pillows_own_work():
     found = []
     with fetching() as fetch:
-        thread = threading.Thread(target=lambda: found.append(plan_of(opened())))
+        thread = threading.Thread(target=lambda: found.append(lazy_of(opened())))
         thread.start()
         thread.join()
     assert found == [None]
@@ -214,15 +216,16 @@ def test_another_thread_gets_pillows_own_work():
 @pytest.fixture
 def decodes(monkeypatch):
     """The size of each view that the kernel cuts from a file."""
-    kernel, sizes = choice.library(), []
+    kernel, sizes = cpu_backend(), []
     both_ways(lambda: classic(v1)(opened()))  # The self-checks come first.
-    real = kernel.cut
+    real = kernel.run
 
-    def cut(jobs):
-        sizes.extend(view.size for job in jobs if type(job.source) is bytes for view in job.views)
-        return real(jobs)
+    def run(plans, outs):
+        views = [view for plan in plans if type(plan.source) is bytes for view in plan.views]
+        sizes.extend((view.out_height, view.out_width) for view in views)
+        return real(plans, outs)
 
-    monkeypatch.setattr(kernel, "cut", cut)
+    monkeypatch.setattr(kernel, "run", run)
     monkeypatch.setattr(current, "several_views", False)
     return sizes
 
@@ -364,20 +367,20 @@ def test_the_self_checks_notice_fused_multiply_adds(unchecked, monkeypatch):
     """Pillow may be compiled with them, as on ARM. They change very few pixels, so a trial must be made to find one."""
     if "fma" not in Path("/proc/cpuinfo").read_text().split():
         pytest.skip("this is no x86 CPU with FMA")
-    sources = [source for source in native.FOLDER.glob("*.c") if source.name != "jpeg.c"]
+    sources = [source for source in Path(binding.__file__).parent.glob("*.c") if source.name != "jpeg.c"]
     flags = "-O2 -mfma -ffp-contract=fast -shared -fPIC -o libkernel.so".split()
     subprocess.run(["gcc", *flags, *sources, "-lm"], check=True)
-    contracted = native.Library(choice.PASS_ORDERS[0], folder=Path.cwd()).operations
-    monkeypatch.setattr(choice.library(), "operations", contracted)
+    contracted = Operations(binding.load("libkernel", Path.cwd()), portable=False)
+    monkeypatch.setattr(cpu_backend(), "operations", contracted)
     refused = set(Operation) - set(both_ways(everything).done)
     assert refused >= {Operation.FILTER, Operation.BILINEAR, Operation.BICUBIC}
 
 
 def test_without_the_decoder_the_rest_is_native(unchecked, monkeypatch, caplog):
-    monkeypatch.setattr(choice, "Decoder", lambda: native.Decoder(Path.cwd()))
+    monkeypatch.setattr(cpu, "load", lambda name: binding.load(name, *[Path.cwd()] * (name == "libdecoder")))
     work = both_ways(everything)
     assert set(Operation) - set(work.done) == {Operation.DECODE, Operation.CROP}
-    assert "without its JPEG decoder (it was not built)" in choice.path_in_use()
+    assert "without its JPEG decoder (it was not built)" in cpu_backend().name
     assert caplog.text.count("JPEG decoder is not in use") == 1
 
 

@@ -13,8 +13,8 @@ from lit_prefetch._core.stats import StageStats
 from lit_prefetch._lightning.report import advice, cache_advice, lines
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop
+from lit_prefetch.images._context import Work
 from lit_prefetch.images._fusing.loader_fusing import Fusing
-from lit_prefetch.images._fusing.state import Work
 from tests.helpers import Numbers, Recorder, trainer
 
 

@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import re
 
 import pytest
@@ -13,16 +14,32 @@ PACKAGE = ROOT / "lit_prefetch"
 TREES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 
 
-def upward_imports(layer, tree):
-    """A relative import, or a name of the top package that is no layer, counts as the top."""
+def our_imports(tree):
+    """A relative import counts as a name of the top package."""
     names = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             names += [f"{'lit_prefetch.?' if node.level else node.module}.{alias.name}" for alias in node.names]
-    ours = [name for name in names if name.split(".")[0] == "lit_prefetch"]
-    return [name for name in ours if f"{name}.".split(".")[1] not in LAYERS[: LAYERS.index(layer) + 1]]
+    return [name for name in names if name.split(".")[0] == "lit_prefetch"]
+
+
+def upward_imports(layer, tree):
+    """A name of the top package that is no layer counts as the top."""
+    return [name for name in our_imports(tree) if f"{name}.".split(".")[1] not in LAYERS[: LAYERS.index(layer) + 1]]
+
+
+def test_the_image_modules_have_no_import_cycle_even_for_types():
+    modules = {f"lit_prefetch.{name[:-3].replace('/', '.')}": TREES[name] for name in TREES if name[:7] == "images/"}
+    imports = {
+        module: {other for other in modules for name in our_imports(tree) if f"{name}.".startswith(f"{other}.")}
+        for module, tree in modules.items()
+    }
+    order = list(graphlib.TopologicalSorter(imports).static_order())
+    assert order.index("lit_prefetch.images._context") < order.index("lit_prefetch.images._backends.cpu")
+    below = {other for module in modules if "._backends." in module for other in imports[module]}
+    assert [other for other in below if re.search("_fusing|_caching|_deferred", other)] == []
 
 
 def test_imports_go_down_only():

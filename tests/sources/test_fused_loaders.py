@@ -12,12 +12,13 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from lit_prefetch import Loader, Prefetcher
-from lit_prefetch._core.nesting import leaves
+from lit_prefetch._core.deferred import Receiver, resolve
 from lit_prefetch._core.transfer import Transfer
 from lit_prefetch._loading.epochs import source_of
-from lit_prefetch._sources.base import PassRequest, release_wrappers
-from lit_prefetch.images._fusing.packing import PackedImages, expand
-from lit_prefetch.images._fusing.state import Operation
+from lit_prefetch._sources.base import Binding, PassRequest, release_wrappers
+from lit_prefetch.images._context import Operation
+from lit_prefetch.images._deferred import floats
+from lit_prefetch.images._deferred.floats import DeferredFloats
 from tests.core.simulated_cuda import SimulatedCuda
 from tests.images.test_fuse import STATS, facts
 from tests.lightning.test_fusing import KEPT, Own, fixed, folder_of
@@ -76,9 +77,10 @@ def test_a_wrong_kernel_setting_is_not_raised_inside_the_dataset(folder, monkeyp
 def for_a_device(loader):
     """The batches as a pipeline to a GPU gets them."""
     source = source_of(loader)
+    source.bind(Binding(receiver=Receiver.DEVICE))
     iterators = source.own_iterators()
-    iterator = iterators and iterators.new_iterator(True)
-    request = PassRequest(source.resumable().begin_pass(), stays_packed=True, iterator=iterator)
+    iterator = iterators and iterators.new_iterator()
+    request = PassRequest(source.resumable().begin_pass(), receiver=Receiver.DEVICE, iterator=iterator)
     batches = [item.batch() for item in source.open(request)]
     release_wrappers(source)
     return batches
@@ -88,17 +90,19 @@ def for_a_device(loader):
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("version", ["v1", "v1 in place", "v2"])
 def test_images_stay_bytes_for_the_device(folder, kind, workers, version):
-    floats = {
+    to_floats = {
         "v1": [v1.ToTensor(), v1.Normalize(*STATS), v1.Normalize([1], [3])],
         "v1 in place": [v1.ToTensor(), v1.Normalize(*STATS, inplace=True)],
         "v2": [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(*STATS)],
     }
-    steps = v1.Compose([v1.Resize((64, 70)), *floats[version]])
+    steps = v1.Compose([v1.Resize((64, 70)), *to_floats[version]])
     data = folder_of(folder, lambda image: {"views": Sample(steps(image), 3)})
     batches = for_a_device(kind(data, 11, num_workers=workers))
     # Without workers, torch keeps v2's images channels last, which the table's lookup does not.
-    assert [type(batch[0]["views"].image) is PackedImages for batch in batches] == [version != "v2" or workers > 0] * 2
-    assert facts(expand(batches)) == facts(list(DataLoader(data, 11, num_workers=workers)))
+    assert [type(batch[0]["views"].image) is DeferredFloats for batch in batches] == [
+        version != "v2" or workers > 0
+    ] * 2
+    assert facts(resolve(batches)) == facts(list(DataLoader(data, 11, num_workers=workers)))
 
 
 class Edited(Own):
@@ -124,20 +128,25 @@ def test_changed_images_travel_as_floats_beside_the_others(folder, workers, eras
     data = Edited(folder, erased, replaced)
     stock = facts(list(DataLoader(data, 12, num_workers=workers)))
     (batch,) = for_a_device(DataLoader(data, 12, num_workers=workers))
-    assert (type(batch) is PackedImages) == is_packed
+    assert (type(batch) is DeferredFloats) == is_packed
     if is_packed:
-        assert batch.changed_rows.tolist() == sorted([*erased, *replaced])
-    assert facts([expand(batch)]) == stock
+        assert batch.changed_rows == sorted([*erased, *replaced])
+    assert facts([resolve(batch)]) == stock
     assert facts(list(Prefetcher(DataLoader(data, 12, num_workers=workers), "cpu"))) == stock
 
 
 def test_each_part_of_a_packed_batch_is_copied_on_the_side_stream(folder, monkeypatch):
     (batch,) = for_a_device(DataLoader(Edited(folder, [4], []), 12))
     cuda = SimulatedCuda(monkeypatch)
-    arrived = []
-    Transfer(torch.device("cuda:0"), unpack=arrived.append).send(batch, seed=0)
-    (packed,) = arrived
-    assert [part.block.stream in cuda.side_streams for part in leaves(packed)] == [True] * 4
+    parts = []
+
+    class Floats:
+        def index_copy_(self, dimension, rows, images):
+            parts.extend([rows, images])
+
+    monkeypatch.setattr(floats, "look_up", lambda pixels, table, **_: parts.extend([pixels, table]) or Floats())
+    Transfer(torch.device("cuda:0")).send(batch, seed=0)
+    assert [part.block.stream in cuda.side_streams for part in parts] == [True] * 4
 
 
 def _share_by_file_name(_):
@@ -153,16 +162,28 @@ def _write_half(_):
 def test_packing_where_the_shared_memory_cannot_be_written_as_a_file(folder, prepare_worker):
     data = folder_of(folder, fixed())
     (batch,) = for_a_device(DataLoader(data, 12, num_workers=1, worker_init_fn=prepare_worker))
-    assert type(batch[0]) is PackedImages
-    assert facts([expand(batch)]) == facts(list(DataLoader(data, 12)))
+    assert type(batch[0]) is DeferredFloats
+    assert facts([resolve(batch)]) == facts(list(DataLoader(data, 12)))
 
 
 def test_any_other_reader_of_those_persistent_workers_gets_floats(folder):
     loader = DataLoader(folder_of(folder, fixed()), 4, **KEPT)
     packed = for_a_device(loader)
-    assert type(packed[0][0]) is PackedImages
-    assert facts(list(loader)) == facts(expand(packed))
-    assert facts(list(Prefetcher(loader, "cpu"))) == facts(expand(packed))
+    assert type(packed[0][0]) is DeferredFloats
+    assert facts(list(loader)) == facts(resolve(packed))
+    assert facts(list(Prefetcher(loader, "cpu"))) == facts(resolve(packed))
+
+
+def test_a_loader_that_the_sampler_reads_gives_floats(folder):
+    data, kinds = folder_of(folder, fixed()), []
+
+    class Mining:
+        def __iter__(self):
+            kinds.extend(type(images) for images, _ in DataLoader(data, 6, num_workers=1))
+            yield from range(12)
+
+    for_a_device(DataLoader(data, 4, sampler=Mining(), num_workers=1))
+    assert kinds == [torch.Tensor] * 2
 
 
 def test_a_subclass_of_data_loader_sees_floats(folder):

@@ -37,7 +37,7 @@ class EarlyPass:
         """Do nothing if the source cannot tell whether its data changes meanwhile."""
         cache_key = self._reader.source.cache_key(self._transform)
         if cache_key is not None and self._can_check_files:
-            request = plan.request(self._reader)
+            request = plan.request()
             files = FileLog()
             pipeline = self._reader.open(request._replace(files=files), plan.thread_budget(self._reader))
             self._prefetched = _Prefetched(request, cache_key, files, pipeline)
@@ -51,7 +51,7 @@ class EarlyPass:
         cache_key = self._reader.source.cache_key(self._transform)
         has_same_files = prefetched.files.close()
         self._can_check_files = not prefetched.files.has_remote_files
-        if prefetched.request != plan.request(self._reader) or prefetched.cache_key != cache_key or not has_same_files:
+        if prefetched.request != plan.request() or prefetched.cache_key != cache_key or not has_same_files:
             self.close()
             return None
         self._prefetched = None

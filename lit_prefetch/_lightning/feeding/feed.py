@@ -29,7 +29,7 @@ from lit_prefetch._loading.passes import Chain, Pass
 from lit_prefetch._loading.pipeline import Depths, PipelineOptions
 from lit_prefetch._loading.read_ahead import ReadAhead
 from lit_prefetch._loading.reader import Reader
-from lit_prefetch._sources.base import BatchSource, PassRequest
+from lit_prefetch._sources.base import BatchSource, Binding, PassRequest
 from lit_prefetch._sources.cursor_source import CursorSource
 from lit_prefetch._sources.item import Cursor, Item
 from lit_prefetch._sources.own_iterator import OwnIterator
@@ -80,7 +80,8 @@ class Feed:
             lane=f"{slot.stage} {slot.number}",
             device=trainer.strategy.root_device,
         )
-        self.reader = Reader(source, pipeline_options, self.placement.stays_packed)
+        self.reader = Reader(source, pipeline_options, self.placement.receiver)
+        source.bind(Binding(receiver=self.placement.receiver))
         self._keep_inline_if_shared(step)
         self._early = EarlyPass(self.reader, self.placement.transform)
         self._epoch_length = EpochLength(trainer, services.notices, source.name)
@@ -245,7 +246,7 @@ class Feed:
     def _read_ahead(self, plan: PassPlan, own_iterator: OwnIterator | None) -> ReadAhead:
         ranks = self._services.ranks
         data_rank, _ = lightning_internals.data_ranks(self._services.view.trainer)
-        request = plan.request(self.reader)._replace(
+        request = plan.request()._replace(
             gather=ranks.gather if ranks.available else None,
             iterator=own_iterator,
             rank=data_rank,

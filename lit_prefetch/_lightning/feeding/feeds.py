@@ -101,7 +101,8 @@ class Feeds:
             iterators = wrapped.source.own_iterators()
             was_running = slot.stage == "val" and slot.number < len(were_running) and were_running[slot.number]
             if was_running and iterators is not None:
-                iterators.start_persistent_workers(self._feed(wrapped, slot).reader.stays_packed)
+                self._feed(wrapped, slot)  # It tells the source what receives its batches.
+                iterators.start_persistent_workers()
 
     def close(self) -> None:
         finished.finish_using(list(self._caches))
@@ -130,17 +131,17 @@ class Feeds:
                 logs = _phase_logs.setdefault(self._trainer, {})
                 wrapped.source.bind(Binding(phase_log=logs.setdefault(slot.number, PhaseLog())))
             if self.options.resume and slot.stage == "train":
-                self._record(wrapped, slot.number, wrapped.feed.reader.stays_packed)
+                self._record(wrapped, slot.number)
         return wrapped.feed
 
-    def _record(self, wrapped: Wrapped, number: int, stays_packed: bool) -> None:
+    def _record(self, wrapped: Wrapped, number: int) -> None:
         iterators = wrapped.source.own_iterators()
         if iterators is None or wrapped.capabilities.stateful:
             return
         if number not in self._replays:
             self._replays[number] = Replay(self._trainer.strategy.root_device, warn_of_losses)
         wrapped.replay = self._replays[number]
-        iterators.record_with(wrapped.replay, stays_packed)
+        iterators.record_with(wrapped.replay)
 
     def _iterate(self, wrapped: Wrapped) -> Iterator[Any]:
         """Answer ``iter(proxy)``."""

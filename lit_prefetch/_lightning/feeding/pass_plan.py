@@ -16,9 +16,9 @@ class PassPlan(NamedTuple):
     # The fewer that `max_steps` may leave.
     budget: float = math.inf
 
-    def request(self, reader: Reader) -> PassRequest:
+    def request(self) -> PassRequest:
         limit = None if math.isinf(self.limit) else int(self.limit)
-        return PassRequest(self.cursor, limit, self.training, reader.stays_packed)
+        return PassRequest(self.cursor, limit, self.training)
 
     def thread_budget(self, reader: Reader) -> float:
         """Return the most batches that the pipeline's threads may read."""

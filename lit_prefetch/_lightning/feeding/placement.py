@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lit_prefetch._adapters import lightning_internals
+from lit_prefetch._core.deferred import Receiver
 from lit_prefetch._core.traits import BUILT_IN, has_trait
 from lit_prefetch._core.transfer import Transfer, apply_transform
 from lit_prefetch._lightning.feeding.sharing import Step
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._sources.item import Item
-from lit_prefetch.images._fusing.packing import expand
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
@@ -33,14 +33,12 @@ class Placement:
             may_move = options.transfer and device.type in ("cuda", "cpu")
             moves_early = may_move and not lightning_internals.expects_host_batches(trainer)
         self._casts = step_moves_batches and moves_early
-        # Whether images may travel to the device as bytes, and become floats there.
-        self.stays_packed = options.fuse and device.type == "cuda" and moves_early and not step_moves_batches
+        self.receiver = Receiver.DEVICE if moves_early and device.type == "cuda" else Receiver.HOST
         self.transfer = None
         if moves_early and (self.transform is not None or device.type == "cuda"):
             self.transfer = Transfer(
                 device,
                 self.transform,
-                expand if self.stays_packed else None,
                 stage,
                 transforms_late=step.shared_with([self.transform]) is not None,
                 caller_finishes=not step_moves_batches,

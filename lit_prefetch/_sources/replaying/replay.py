@@ -26,7 +26,6 @@ class Subject(NamedTuple):
 
     loader: Any
     fusing: UserLoaderFusing
-    stays_packed: bool
     name: str
     one_shot: bool
     reads_ahead: bool
@@ -121,7 +120,7 @@ class Replay:
         self._delivered.append(point)
 
     def _iterate(self) -> Iterator[Any]:
-        return self._attached.fusing.start(self._attached.stays_packed)
+        return self._attached.fusing.start()
 
     def _start(self, stored: StateDict) -> tuple[Iterator[Any], Recording]:
         loader = self._attached.loader
@@ -164,7 +163,7 @@ class Replay:
 
     def _read_through(self, iterator: Iterator[Any], recording: Recording, batches: int) -> None:
         if batches:
-            next_batch = self._attached.fusing.reader(iterator, self._attached.stays_packed)
+            next_batch = self._attached.fusing.reader(iterator, self._attached.fusing.receiver)
             with suppress(StopIteration):
                 for _ in range(batches):
                     recording.read(next_batch)
@@ -277,7 +276,7 @@ class Replay:
             generators = Generators.of_process(self._device) | self._own_generators()
             with generators.kept(), self._workers.states.starting():
                 generators.restore(seeded_from)
-                self._attached.fusing.start_idle_workers(self._attached.stays_packed)
+                self._attached.fusing.start_idle_workers()
         if stored["is_over"]:
             self._pending = None
 

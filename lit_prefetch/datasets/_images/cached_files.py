@@ -13,8 +13,9 @@ from lit_prefetch._storage.files import FILE_NAME_CODEC
 from lit_prefetch._storage.store import Span
 from lit_prefetch._storage.versions import wait_until_settled
 from lit_prefetch.datasets._images.files import ImageFiles
-from lit_prefetch.datasets._images.stamps import MISSING, latest_change, stamps_of
 from lit_prefetch.datasets.records import Place
+from lit_prefetch.images._backends.cpu import cpu_backend
+from lit_prefetch.images._backends.files import MISSING, STAMP
 from lit_prefetch.images._caching.pictures import CachedFile, Found, find, keep
 from lit_prefetch.images.cache import ImageCache, content_key
 from lit_prefetch.images.decode import Decoded, Encoded, too_many_pixels
@@ -155,7 +156,7 @@ class CachedFiles:
         """Give each file that has a valid note its key and size, and return the others."""
         keys = self._note_keys(places)
         memory, starts = self._cache.table.locate(keys)
-        stamps = stamps_of([path for path, _ in places])
+        stamps = cpu_backend().files.stamps([path for path, _ in places])
         unknown = []
         for file, key, start, stamp in zip(files, keys, starts, stamps, strict=True):
             if start:
@@ -168,7 +169,7 @@ class CachedFiles:
             file.unnoted = (key, stamp)
             unknown.append(file)
         if unknown:
-            wait_until_settled(latest_change(stamps))
+            wait_until_settled(max(changed for _, _, changed in map(STAMP.unpack, stamps)))
         return unknown
 
     def write_notes(self, file: RecordFile) -> None:

@@ -10,7 +10,8 @@ from lit_prefetch._core.sample import end_phase
 from lit_prefetch._storage.secrets import shown
 from lit_prefetch.datasets._reading import read_many
 from lit_prefetch.datasets.records import AnySequence, Records
-from lit_prefetch.images.decode import Encoded, read_headers
+from lit_prefetch.images._backends.cpu import cpu_backend
+from lit_prefetch.images.decode import Encoded
 
 # A file's path, or its content.
 Source = str | bytes
@@ -55,7 +56,7 @@ class ImageFiles:
             return []
         names = map(self.name_of, indices) if self.names_files else [""] * len(indices)
         encoded = partial(Encoded, max_pixels=self.max_pixels)
-        return list(map(encoded, contents, names, read_headers(contents)))
+        return list(map(encoded, contents, names, cpu_backend().headers(contents)))
 
     def name_of(self, index: int) -> str:
         if self._path is not None:

@@ -17,10 +17,10 @@ from lit_prefetch.datasets._base import Transform, checked_index
 from lit_prefetch.datasets._images.cached_files import CachedFiles
 from lit_prefetch.datasets._images.files import ImageFiles
 from lit_prefetch.datasets.records import Place, Records, ShardRecords
+from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._caching.pictures import CachedPicture
+from lit_prefetch.images._context import count_record_images
 from lit_prefetch.images._fusing.pictures import transformed
-from lit_prefetch.images._fusing.state import count_record_images
-from lit_prefetch.images._kernel.choice import decoder
 from lit_prefetch.images.cache import ImageCache
 from lit_prefetch.images.crop_run import CropRun
 from lit_prefetch.images.decode import Encoded
@@ -100,7 +100,7 @@ class ImageReader:
         return sizes
 
     def reads_runs_natively(self) -> bool:
-        return decoder() is not None and plain_crops(self.transform) is not None
+        return cpu_backend().decodes_regions and plain_crops(self.transform) is not None
 
     def read_run(self, run: dict[int, int], key: int, position: int, buffer: BatchBuffer) -> list[Any] | None:
         """Return the samples of some rows of a batch, with their images written into ``buffer``.

@@ -17,7 +17,7 @@ from lit_prefetch._adapters.pillow_internals import is_pillows_own
 from lit_prefetch._core.patching import Patch, SharedPatches
 from lit_prefetch._storage import files
 from lit_prefetch.images._caching import encoders
-from lit_prefetch.images._fusing.state import current
+from lit_prefetch.images._context import current
 from lit_prefetch.images.cache import ImageCache, content_key, derived_key
 
 _Function = Callable[..., Any]

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from lit_prefetch.images._fusing.state import current
+from lit_prefetch.images._context import current
 
 # An augmentation decodes its file at once.
 _MOST_REMEMBERED = 8

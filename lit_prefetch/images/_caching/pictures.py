@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._core.sample import Size, end_phase
-from lit_prefetch.images._kernel.native import Pixels
+from lit_prefetch.images._plan import Pixels
 from lit_prefetch.images.cache import ImageCache, content_key, derived_key
 from lit_prefetch.images.decode import Decoded, Encoded
 from lit_prefetch.images.picture import Picture

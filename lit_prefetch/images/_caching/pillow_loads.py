@@ -15,7 +15,7 @@ from lit_prefetch._adapters.pillow_internals import is_pillows_own
 from lit_prefetch._core.patching import Patch
 from lit_prefetch.images._caching import encoders
 from lit_prefetch.images._caching.pictures import CachedFile, CachedPicture, get_decoded, put_decoded
-from lit_prefetch.images._fusing.state import current, stock_libraries
+from lit_prefetch.images._context import current, stock_libraries
 from lit_prefetch.images.cache import ImageCache, content_key, derived_key
 from lit_prefetch.images.decode import Decoded, Encoded
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from lit_prefetch._adapters import albucore
 from lit_prefetch._core.patching import Patch
-from lit_prefetch.images._fusing.state import current
-from lit_prefetch.images._kernel.table import Table
+from lit_prefetch.images._context import current
+from lit_prefetch.images._table import Table
 
 # An image of one row, with each byte in each channel.
 _EVERY_BYTE = np.arange(256, dtype=np.uint8).repeat(3).reshape(1, 256, 3)
@@ -24,11 +24,16 @@ def _wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def normalize(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        packer = None if current.fetch is None else current.fetch.packer
-        if packer is not None and args and _is_colour_image(args[0], np.uint8) and _is_colour_image(result, np.float32):
+        origins = None if current.fetch is None else current.fetch.origins
+        if (
+            origins is not None
+            and args
+            and _is_colour_image(args[0], np.uint8)
+            and _is_colour_image(result, np.float32)
+        ):
             # The packer checks each image against this table before it relies on it.
             values = original(_EVERY_BYTE, *args[1:], **kwargs)
-            packer.note_array(result, np.ascontiguousarray(args[0]), Table(values[0].T))
+            origins.note_array(result, np.ascontiguousarray(args[0]), Table(values[0].T))
         return result
 
     return normalize

@@ -1,7 +1,7 @@
-"""Deferred images: real Pillow images that have a plan in place of their pixels.
+"""Deferred images: real Pillow images that know how to make their pixels, and have not yet done so.
 
 Such an image lacks the attribute in which Pillow keeps pixels. Whatever reads that attribute finds
-``PixelsOnDemand`` on the class, which runs the plan. From then on the image is like any other.
+``PixelsOnDemand`` on the class, which makes them. From then on the image is like any other.
 """
 
 import time
@@ -12,14 +12,14 @@ from PIL import Image
 
 from lit_prefetch._adapters.pillow_internals import CORE, derived_without_pixels
 from lit_prefetch.images._caching.pictures import bytes_to_keep
+from lit_prefetch.images._context import Fetch, current
 from lit_prefetch.images._fusing import geometry
-from lit_prefetch.images._fusing.state import Fetch, current
-from lit_prefetch.images._kernel.native import Pixels
+from lit_prefetch.images._plan import Pixels
 from lit_prefetch.images.decode import Decoded
 from lit_prefetch.images.picture import Picture
 from lit_prefetch.images.view import View
 
-_PLAN = "_lit_prefetch_plan"
+_LAZY = "_lit_prefetch_lazy_pixels"
 
 
 class Source:
@@ -52,7 +52,7 @@ class Source:
         return pixels
 
 
-class Plan:
+class LazyPixels:
     """How to make one image's pixels. Copies of the image share it, so nobody may change the pixels."""
 
     def __init__(self, source: Source, view: View, pixels: Pixels | None = None) -> None:
@@ -61,11 +61,11 @@ class Plan:
         self._extended = False
 
     @classmethod
-    def of_picture(cls, picture: Picture) -> "Plan":
+    def of_picture(cls, picture: Picture) -> "LazyPixels":
         return cls(Source(picture), geometry.whole(picture.size))
 
     @classmethod
-    def of_pixels(cls, pixels: Pixels) -> "Plan":
+    def of_pixels(cls, pixels: Pixels) -> "LazyPixels":
         size = (pixels.shape[0], pixels.shape[1])
         return cls(Source(Picture(Decoded(pixels, 1, size))), geometry.whole(size), pixels)
 
@@ -73,7 +73,7 @@ class Plan:
         source, view, pixels = self._state
         if pixels is None:
             pixels = source.cut(view)
-            self._state = Plan.of_pixels(pixels)._state
+            self._state = LazyPixels.of_pixels(pixels)._state
         return pixels
 
     def start_of_next_step(self) -> tuple[Source, View]:
@@ -94,48 +94,48 @@ class Plan:
         return width, height
 
 
-def plan_of(image: Image.Image) -> Plan | None:
+def lazy_of(image: Image.Image) -> LazyPixels | None:
     """``None`` unless the image is deferred. Closing an image, or giving it other pixels, ends that."""
     attributes = vars(image)
-    return None if CORE in attributes else attributes.get(_PLAN)
+    return None if CORE in attributes else attributes.get(_LAZY)
 
 
 def undecoded_picture(image: Image.Image) -> Picture | None:
     """The picture behind a deferred RGB image that is all of it, so that a built-in crop can decode only its part."""
-    plan = plan_of(image)
-    if plan is None or image.mode != "RGB" or "transparency" in image.info:
+    lazy = lazy_of(image)
+    if lazy is None or image.mode != "RGB" or "transparency" in image.info:
         return None
-    return plan.whole_picture()
+    return lazy.whole_picture()
 
 
-def attach(fetch: Fetch, image: Image.Image, plan: Plan) -> Image.Image:
-    vars(image)[_PLAN] = plan
+def attach(fetch: Fetch, image: Image.Image, lazy: LazyPixels) -> Image.Image:
+    vars(image)[_LAZY] = lazy
     fetch.deferred.append(weakref.ref(image))
     return image
 
 
-def derived(fetch: Fetch, source: Image.Image, plan: Plan, mode: str = "RGB") -> Image.Image:
+def derived(fetch: Fetch, source: Image.Image, lazy: LazyPixels, mode: str = "RGB") -> Image.Image:
     """The result of an operation on ``source``."""
-    return attach(fetch, derived_without_pixels(source, mode, plan.size), plan)
+    return attach(fetch, derived_without_pixels(source, mode, lazy.size), lazy)
 
 
 def pixels_of(image: Image.Image) -> Pixels:
     """The H x W x 3 bytes of an image of three channels, deferred or not."""
-    plan = plan_of(image)
-    if plan is not None:
-        return plan.pixels()
+    lazy = lazy_of(image)
+    if lazy is not None:
+        return lazy.pixels()
     return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, 3)
 
 
 def give_pixels(image: Image.Image) -> None:
     """Make an ordinary image of a deferred one. Any other is left as it is."""
-    plan = plan_of(image)
-    if plan is not None:
-        pixels = plan.pixels()
+    lazy = lazy_of(image)
+    if lazy is not None:
+        pixels = lazy.pixels()
         if image.mode == "L":  # A grey file, which the kernel decodes into three equal channels.
             pixels = np.ascontiguousarray(pixels[..., 0])
-        vars(image).setdefault(CORE, Image.frombytes(image.mode, plan.size, pixels.data).im)
-    vars(image).pop(_PLAN, None)
+        vars(image).setdefault(CORE, Image.frombytes(image.mode, lazy.size, pixels.data).im)
+    vars(image).pop(_LAZY, None)
 
 
 def end_fetch(fetch: Fetch) -> None:
@@ -147,7 +147,7 @@ def end_fetch(fetch: Fetch) -> None:
 
 
 class PixelsOnDemand:
-    """Runs a deferred image's plan when its pixels are first read.
+    """Makes a deferred image's pixels when they are first read.
 
     It has no ``__set__``, so Python uses it only for an image that lacks the attribute.
     """

@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from lit_prefetch._adapters import pillow_decoding
+from lit_prefetch.images._backends.cpu import wanted_path
 from lit_prefetch.images._caching import decoders, encoders
+from lit_prefetch.images._context import Work, current, stock_libraries, using_cache
+from lit_prefetch.images._deferred.packer import Packer
 from lit_prefetch.images._fusing import wrappers
-from lit_prefetch.images._fusing.packing import Packer
-from lit_prefetch.images._fusing.state import Work, current, stock_libraries, using_cache
-from lit_prefetch.images._kernel.choice import wanted_path
 from lit_prefetch.images.cache import ImageCache
 from lit_prefetch.images.recycling import Spares, hold_spares
 
@@ -61,8 +61,8 @@ class Fusing:
         fusing._in_worker = True
         return fusing
 
-    def new_packer(self, stays_packed: bool) -> Packer:
-        return Packer(stays_packed)
+    def new_packer(self) -> Packer:
+        return Packer()
 
     def begin(self) -> None:
         """Call where a pass starts, in the process that reads the batches."""
@@ -85,7 +85,8 @@ class Fusing:
                 yield
             return
         began = time.perf_counter()
-        with self.caching(), self._wrapping_decoders(), wrappers.fetching(packer) as fetch:
+        origins = None if packer is None else packer.origins
+        with self.caching(), self._wrapping_decoders(), wrappers.fetching(origins) as fetch:
             try:
                 yield
             finally:

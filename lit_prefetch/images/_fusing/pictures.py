@@ -6,10 +6,10 @@ from typing import Any
 
 from PIL import Image
 
+from lit_prefetch.images._context import Operation, current
 from lit_prefetch.images._fusing import steps
-from lit_prefetch.images._fusing.deferred import Plan, derived
+from lit_prefetch.images._fusing.deferred import LazyPixels, derived
 from lit_prefetch.images._fusing.self_checks import kernel_for
-from lit_prefetch.images._fusing.state import Operation, current
 from lit_prefetch.images._fusing.wrappers import in_a_fetch
 from lit_prefetch.images.picture import Picture, takes_pictures
 
@@ -28,7 +28,7 @@ def _as_pillow(picture: Picture) -> Image.Image:
         fetch.work.done[Operation.DECODE] += 1
     else:
         picture.decode_once()
-    return derived(fetch, _WITHOUT_INFO, Plan.of_picture(picture))
+    return derived(fetch, _WITHOUT_INFO, LazyPixels.of_picture(picture))
 
 
 def unless_turned_off() -> AbstractContextManager[object]:

@@ -11,15 +11,16 @@ from typing import Any
 from PIL import Image, ImageFilter
 
 from lit_prefetch._adapters.pillow_internals import is_decoded, is_own_filter_class, mark_as_loaded, unread_jpeg
+from lit_prefetch.images._backends.cpu import cpu_backend
+from lit_prefetch.images._backends.pillow import Header
 from lit_prefetch.images._caching.encoders import was_just_encoded
 from lit_prefetch.images._caching.pictures import CachedFile, CachedPicture
 from lit_prefetch.images._caching.pillow_loads import load_key, load_without_pixels
+from lit_prefetch.images._context import Fetch, Operation, current
 from lit_prefetch.images._fusing import geometry
-from lit_prefetch.images._fusing.deferred import Plan, attach, derived, pixels_of, plan_of
+from lit_prefetch.images._fusing.deferred import LazyPixels, attach, derived, lazy_of, pixels_of
 from lit_prefetch.images._fusing.self_checks import kernel_for
-from lit_prefetch.images._fusing.state import Fetch, Operation, current
-from lit_prefetch.images._kernel.choice import decoder
-from lit_prefetch.images._kernel.native import Header, Pixels
+from lit_prefetch.images._plan import Pixels
 from lit_prefetch.images.decode import Encoded
 from lit_prefetch.images.picture import Picture
 from lit_prefetch.images.view import FILTERS, MAX_PIXELS, View
@@ -61,8 +62,7 @@ def _picture_of_jpeg(fetch: Fetch, image: Image.Image) -> Picture | None:
     size = (image.height, image.width)
     if data is None or kernel_for(fetch, Operation.DECODE) is None:
         return None
-    jpeg = decoder()
-    if jpeg is None or not jpeg.cannot_fail(data, size):
+    if not cpu_backend().cannot_fail(data, size):
         return None
     encoded = Encoded(data, "the image", Header(*size, exif=b""))
     cache = current.cache
@@ -75,7 +75,7 @@ def _picture_of_jpeg(fetch: Fetch, image: Image.Image) -> Picture | None:
     return picture
 
 
-def _plan_of_file(fetch: Fetch, image: Image.Image) -> Plan | None:
+def _lazy_of_file(fetch: Fetch, image: Image.Image) -> LazyPixels | None:
     """Defer an opened JPEG. With a cache, defer other files too, as what is cut from them decides what is stored."""
     if image.height * image.width > MAX_PIXELS:
         return None
@@ -84,16 +84,16 @@ def _plan_of_file(fetch: Fetch, image: Image.Image) -> Plan | None:
         picture = load_without_pixels(current.cache, image)
     if picture is None:
         return None
-    plan = Plan.of_picture(picture)
-    attach(fetch, image, plan)
-    return plan
+    lazy = LazyPixels.of_picture(picture)
+    attach(fetch, image, lazy)
+    return lazy
 
 
-def _deferred_plan(fetch: Fetch, image: Image.Image) -> Plan | None:
-    """The plan of an RGB image that is deferred, or is a file that can be."""
+def _lazy_of_rgb(fetch: Fetch, image: Image.Image) -> LazyPixels | None:
+    """The lazy pixels of an RGB image that is deferred, or is a file that can be."""
     if image.mode != "RGB":
         return None
-    return plan_of(image) or _plan_of_file(fetch, image)
+    return lazy_of(image) or _lazy_of_file(fetch, image)
 
 
 def has_pixels_for_kernel(fetch: Fetch, image: Image.Image, mode: str = "RGB") -> bool:
@@ -101,20 +101,20 @@ def has_pixels_for_kernel(fetch: Fetch, image: Image.Image, mode: str = "RGB") -
     width, height = image.size
     if image.mode != mode or not 0 < height * width <= MAX_PIXELS:
         return False
-    return plan_of(image) is not None or is_decoded(image) or _plan_of_file(fetch, image) is not None
+    return lazy_of(image) is not None or is_decoded(image) or _lazy_of_file(fetch, image) is not None
 
 
 def _extended(
-    fetch: Fetch, image: Image.Image, plan: Plan, operation: Operation, step: Callable[[View], View | None]
+    fetch: Fetch, image: Image.Image, lazy: LazyPixels, operation: Operation, step: Callable[[View], View | None]
 ) -> Image.Image | None:
-    """A deferred image with one more step than ``plan``. If its view cannot take the step, the plan runs first."""
-    source, view = plan.start_of_next_step()
+    """A deferred image with one more step than ``lazy``. If its view cannot take the step, that view is cut first."""
+    source, view = lazy.start_of_next_step()
     longer = step(view)
     if longer is None:
-        plan.pixels()
-        return _extended(fetch, image, plan, operation, step)
+        lazy.pixels()
+        return _extended(fetch, image, lazy, operation, step)
     fetch.work.done[operation] += 1
-    return derived(fetch, image, Plan(source, longer))
+    return derived(fetch, image, LazyPixels(source, longer))
 
 
 def _computed(
@@ -124,7 +124,7 @@ def _computed(
     if pixels is None:
         return None
     fetch.work.done[operation] += 1
-    return derived(fetch, image, Plan.of_pixels(pixels), mode)
+    return derived(fetch, image, LazyPixels.of_pixels(pixels), mode)
 
 
 def _is_worth_it(fetch: Fetch, image: Image.Image, mode: str = "RGB") -> bool:
@@ -135,8 +135,8 @@ def convert(fetch: Fetch, image: Image.Image, mode: str | None = None) -> Image.
     if "transparency" in image.info:
         return None
     if mode == "RGB" and image.mode in ("RGB", "L"):
-        plan = plan_of(image) or _plan_of_file(fetch, image)
-        return None if plan is None else derived(fetch, image, plan)
+        lazy = lazy_of(image) or _lazy_of_file(fetch, image)
+        return None if lazy is None else derived(fetch, image, lazy)
     if mode == "HSV" and _is_worth_it(fetch, image):
         kernel = kernel_for(fetch, Operation.TO_HSV)
         if kernel is not None:
@@ -149,14 +149,14 @@ def convert(fetch: Fetch, image: Image.Image, mode: str | None = None) -> Image.
 
 
 def copy(fetch: Fetch, image: Image.Image) -> Image.Image | None:
-    plan = _deferred_plan(fetch, image)
-    return None if plan is None else derived(fetch, image, plan)
+    lazy = _lazy_of_rgb(fetch, image)
+    return None if lazy is None else derived(fetch, image, lazy)
 
 
 def tobytes(fetch: Fetch, image: Image.Image) -> bytes | None:
     """Return the bytes of a deferred image. numpy also reads an image this way."""
-    plan = plan_of(image) if image.mode == "RGB" else None
-    return None if plan is None else plan.pixels().tobytes()
+    lazy = lazy_of(image) if image.mode == "RGB" else None
+    return None if lazy is None else lazy.pixels().tobytes()
 
 
 def crop(fetch: Fetch, image: Image.Image, box: Any) -> Image.Image | None:
@@ -169,20 +169,20 @@ def crop(fetch: Fetch, image: Image.Image, box: Any) -> Image.Image | None:
     size = (bottom - top, right - left)
     if Image.MAX_IMAGE_PIXELS is not None and size[0] * size[1] > Image.MAX_IMAGE_PIXELS:
         return None
-    plan = _deferred_plan(fetch, image)
-    if plan is None or kernel_for(fetch, Operation.CROP) is None:
+    lazy = _lazy_of_rgb(fetch, image)
+    if lazy is None or kernel_for(fetch, Operation.CROP) is None:
         return None
-    return _extended(fetch, image, plan, Operation.CROP, lambda view: geometry.cropped(view, top, left, size))
+    return _extended(fetch, image, lazy, Operation.CROP, lambda view: geometry.cropped(view, top, left, size))
 
 
 def transpose(fetch: Fetch, image: Image.Image, method: Image.Transpose) -> Image.Image | None:
     flips = _FLIPS.get(method) if isinstance(method, int) else None
     if flips is None:
         return None
-    plan = _deferred_plan(fetch, image)
-    if plan is None or kernel_for(fetch, Operation.FLIP) is None:
+    lazy = _lazy_of_rgb(fetch, image)
+    if lazy is None or kernel_for(fetch, Operation.FLIP) is None:
         return None
-    return _extended(fetch, image, plan, Operation.FLIP, lambda view: geometry.flipped(view, *flips))
+    return _extended(fetch, image, lazy, Operation.FLIP, lambda view: geometry.flipped(view, *flips))
 
 
 def resize(
@@ -199,14 +199,14 @@ def resize(
         return None
     if not isinstance(resample, int) or resample not in _INTERPOLATIONS or new == (image.height, image.width):
         return None
-    plan = _deferred_plan(fetch, image)
-    if plan is None and max(new[0] * new[1], image.height * image.width) < FEWEST_PIXELS:
+    lazy = _lazy_of_rgb(fetch, image)
+    if lazy is None and max(new[0] * new[1], image.height * image.width) < FEWEST_PIXELS:
         return None
     if not has_pixels_for_kernel(fetch, image) or kernel_for(fetch, Operation.RESIZE) is None:
         return None
-    plan = plan or Plan.of_pixels(pixels_of(image))
+    lazy = lazy or LazyPixels.of_pixels(pixels_of(image))
     interpolation = _INTERPOLATIONS[resample]
-    return _extended(fetch, image, plan, Operation.RESIZE, lambda view: geometry.resized(view, new, interpolation))
+    return _extended(fetch, image, lazy, Operation.RESIZE, lambda view: geometry.resized(view, new, interpolation))
 
 
 def filter(fetch: Fetch, image: Image.Image, filter: Any) -> Image.Image | None:

@@ -10,10 +10,10 @@ from PIL import Image, ImageFilter
 
 from lit_prefetch._adapters import torchvision_internals
 from lit_prefetch._core.errors import log
+from lit_prefetch.images._backends.c.operations import Operations
+from lit_prefetch.images._backends.cpu import cpu_backend
+from lit_prefetch.images._context import TENSOR_OPERATIONS, Fetch, Operation, entered, stock_libraries, using_cache
 from lit_prefetch.images._fusing.deferred import end_fetch
-from lit_prefetch.images._fusing.state import TENSOR_OPERATIONS, Fetch, Operation, entered, stock_libraries, using_cache
-from lit_prefetch.images._kernel.choice import library, path_in_use
-from lit_prefetch.images._kernel.operations import Operations
 
 _Trial = Callable[[], Iterator[object]]
 _HEIGHT = 61
@@ -166,15 +166,15 @@ def kernel_for(fetch: Fetch, operation: Operation) -> Operations | None:
     """The kernel, if it may do ``operation``. If not, the reason is counted."""
     if fetch.on_trial and operation not in fetch.on_trial:
         return None
-    kernel = library()
-    if kernel is None:
-        fetch.work.declined[f"images go through {path_in_use()}"] += 1
+    backend = cpu_backend()
+    if backend.operations is None:
+        fetch.work.declined[f"images go through {backend.name}"] += 1
         return None
-    if operation is Operation.DECODE and kernel.decoder is None:
+    if operation is Operation.DECODE and not backend.decodes_regions:
         fetch.work.declined["the kernel has no JPEG decoder"] += 1
         return None
     if fetch.on_trial:
-        return kernel.operations
+        return backend.operations
     if operation not in _verdicts:
         _verdicts[operation] = _passes(operation, fetch.pillow_is_intact)
         if not _verdicts[operation]:
@@ -182,7 +182,7 @@ def kernel_for(fetch: Fetch, operation: Operation) -> Operations | None:
     if not _verdicts[operation]:
         fetch.work.declined[failure_of(operation)] += 1
         return None
-    return kernel.operations
+    return backend.operations
 
 
 def failure_of(operation: Operation) -> str:

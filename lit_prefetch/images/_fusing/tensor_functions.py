@@ -8,13 +8,13 @@ import torch
 from PIL import Image
 
 from lit_prefetch._adapters.torchvision_internals import plain_tensor
+from lit_prefetch.images._context import Fetch, Operation
+from lit_prefetch.images._deferred.floats import is_planar
 from lit_prefetch.images._fusing.deferred import pixels_of
-from lit_prefetch.images._fusing.packing import is_planar
 from lit_prefetch.images._fusing.pillow_methods import has_pixels_for_kernel
 from lit_prefetch.images._fusing.self_checks import kernel_for
-from lit_prefetch.images._fusing.state import Fetch, Operation
-from lit_prefetch.images._kernel.native import Pixels
-from lit_prefetch.images._kernel.table import Table
+from lit_prefetch.images._plan import Pixels
+from lit_prefetch.images._table import Table
 
 # v1 divides and v2 multiplies, which rounds differently.
 _V1_TABLE = Table.of_scaling(factor=1, divisor=255)
@@ -40,8 +40,8 @@ def _to_floats(fetch: Fetch, pixels: Pixels, table: Table, planar: bool) -> torc
     result = _new_floats(pixels.shape[0], pixels.shape[1], planar)
     kernel.look_up(pixels, table, result.data_ptr(), planar)
     fetch.work.done[Operation.TO_FLOATS] += 1
-    if fetch.packer is not None:
-        fetch.packer.note_conversion(result, pixels, table)
+    if fetch.origins is not None:
+        fetch.origins.note_conversion(result, pixels, table)
     return result
 
 
@@ -101,8 +101,8 @@ def normalize_v2(fetch: Fetch, image: object, mean: object, std: object, inplace
         return None
     constants = means + deviations
     if inplace:  # torchvision does this itself, and keeps the tensor's version. The batch can still be packed.
-        if fetch.packer is not None:
-            fetch.packer.note_normalization(plain, plain, constants)
+        if fetch.origins is not None:
+            fetch.origins.note_normalization(plain, plain, constants)
         return None
     kernel = kernel_for(fetch, Operation.NORMALIZE)
     if kernel is None:
@@ -111,8 +111,8 @@ def normalize_v2(fetch: Fetch, image: object, mean: object, std: object, inplace
     result = _new_floats(height, width, planar)
     kernel.normalize(plain.data_ptr(), height * width, constants, result.data_ptr(), planar)
     fetch.work.done[Operation.NORMALIZE] += 1
-    if fetch.packer is not None:
-        fetch.packer.note_normalization(result, plain, constants)
+    if fetch.origins is not None:
+        fetch.origins.note_normalization(result, plain, constants)
     return _like(result, image)
 
 

@@ -12,10 +12,10 @@ from torch.utils.data import get_worker_info
 from lit_prefetch._adapters import pillow_internals, torchvision_internals
 from lit_prefetch._core.patching import Patch, SharedPatches
 from lit_prefetch.images._caching import pillow_loads
+from lit_prefetch.images._context import Fetch, current, entered
 from lit_prefetch.images._fusing import albumentations, pillow_methods, tensor_functions
 from lit_prefetch.images._fusing.deferred import PixelsOnDemand, end_fetch
-from lit_prefetch.images._fusing.packing import Packer
-from lit_prefetch.images._fusing.state import Fetch, current, entered
+from lit_prefetch.images._origins import FloatOrigins
 
 _Function = Callable[..., Any]
 REPLACED = "other code has replaced functions of Pillow, and fusing could skip what it does"
@@ -100,10 +100,10 @@ patches = SharedPatches(
 
 
 @contextmanager
-def fetching(packer: Packer | None = None) -> Iterator[Fetch]:
+def fetching(origins: FloatOrigins | None = None) -> Iterator[Fetch]:
     """Inside, the wrappers act on this thread."""
     with patches.applied():
-        fetch = Fetch(_pillow_is_intact(), packer)
+        fetch = Fetch(_pillow_is_intact(), origins)
         if not fetch.pillow_is_intact:
             fetch.work.declined[REPLACED] += 1
         try:

@@ -8,7 +8,7 @@
 
 EXPORT int lp_version(void) { return VERSION; }
 
-/* `native.py` packs these two as rows of int64. */
+/* `backend.py` packs these two as rows of int64. */
 typedef struct {
     int64_t size, height, width; /* The number of bytes, and the stored size. */
     int64_t shrink;              /* 1, 2, 4 or 8 for a JPEG; 0 for RGB pixels. */

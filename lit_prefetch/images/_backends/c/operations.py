@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._core.sample import Size
-from lit_prefetch.images._kernel.table import Table
+from lit_prefetch.images._table import Table
 
 _Pixels = NDArray[np.uint8]
 

@@ -1,4 +1,4 @@
-/* The image kernel. It uses no Python API: `native.py` calls it through ctypes, which lets go of the GIL. */
+/* The image kernel. It uses no Python API: `backend.py` calls it through ctypes, which lets go of the GIL. */
 #include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -32,7 +32,7 @@
         return !portable && HAS_AVX2 ? name##_avx2 arguments : name arguments; \
     }
 
-/* `native.py` has the same number. It changes with any exported function or the rows that one takes. */
+/* `backend.py` has the same number. It changes with any exported function or the rows that one takes. */
 #define VERSION 4
 
 /* Rows of RGB bytes. Vector loads may run past a row, but never past `end`. */

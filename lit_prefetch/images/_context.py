@@ -1,4 +1,4 @@
-"""What the wrappers know about the thread that calls them: the fetch that it is in, if any."""
+"""What image code knows about the thread that calls it: the fetch that it is in, its cache, and its counters."""
 
 import os
 import threading
@@ -8,15 +8,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import TYPE_CHECKING
 
 from PIL import Image
 
 from lit_prefetch._core.sample import Size
-
-if TYPE_CHECKING:
-    from lit_prefetch.images._fusing.packing import Packer
-    from lit_prefetch.images.cache import ImageCache
+from lit_prefetch.images._origins import FloatOrigins
+from lit_prefetch.images.cache import ImageCache
 
 
 class Operation(Enum):
@@ -81,7 +78,7 @@ class Fetch:
 
     # False if other code has replaced a function of Pillow's, whose effect a wrapper could skip.
     pillow_is_intact: bool
-    packer: "Packer | None" = None
+    origins: FloatOrigins | None = None
     # In a self-check, the only operations that are on.
     on_trial: tuple[Operation, ...] = ()
     work: Work = field(default_factory=lambda: Work(fetches=1))
@@ -91,7 +88,7 @@ class Fetch:
 class _Current(threading.local):
     fetch: Fetch | None = None
     # The cache and the counters of the loader that this thread works for.
-    cache: "ImageCache | None" = None
+    cache: ImageCache | None = None
     work: Work | None = None
     # Whether the loader that this thread works for has `fuse=False`.
     turned_off = False
@@ -114,7 +111,7 @@ def entered(fetch: Fetch | None, turned_off: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def using_cache(cache: "ImageCache | None", work: Work | None = None) -> Iterator[None]:
+def using_cache(cache: ImageCache | None, work: Work | None = None) -> Iterator[None]:
     outer = (current.cache, current.work)
     current.cache = cache
     current.work = work

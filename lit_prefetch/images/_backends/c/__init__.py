@@ -1,0 +1,1 @@
+"""The optional C kernel and its binding."""

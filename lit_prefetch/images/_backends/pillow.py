@@ -1,0 +1,93 @@
+"""What a plan means: Pillow's decode, crop and resize. It is the path without the kernel, and the others' reference."""
+
+import io
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+from PIL.JpegImagePlugin import JpegImageFile
+
+from lit_prefetch._core.sample import Size
+from lit_prefetch.images._backends.c.operations import Operations
+from lit_prefetch.images._backends.files import FileOperations
+from lit_prefetch.images._context import stock_libraries
+from lit_prefetch.images._plan import RADII, TURNS, Pixels, Plan, StoredView
+from lit_prefetch.images.view import FILTERS
+
+_T = Image.Transpose
+_UPRIGHT = {2: _T.FLIP_LEFT_RIGHT, 3: _T.ROTATE_180, 4: _T.FLIP_TOP_BOTTOM, 5: _T.TRANSPOSE}
+_UPRIGHT |= {6: _T.ROTATE_270, 7: _T.TRANSVERSE, 8: _T.ROTATE_90}
+_TRANSPOSES: dict[tuple[int, int, int], _T] = {TURNS[orientation]: method for orientation, method in _UPRIGHT.items()}
+_FILTERS = {radius: FILTERS[name] for name, radius in RADII.items()}
+
+
+class Header(NamedTuple):
+    height: int
+    width: int
+    exif: bytes
+
+
+def _cut(stored: Image.Image, view: StoredView) -> Image.Image:
+    image = stored.crop((view.left, view.top, view.left + view.width, view.top + view.height))
+    turn = (view.swap, view.rows_back, view.columns_back)
+    if any(turn):
+        image = image.transpose(_TRANSPOSES[turn])
+    image = image.resize((view.scaled_width, view.scaled_height), _FILTERS[view.radius])
+    if image.size != (view.out_width, view.out_height):
+        image = image.crop((view.column, view.row, view.column + view.out_width, view.row + view.out_height))
+    if view.mirror:
+        image = ImageOps.mirror(image)
+    return ImageOps.flip(image) if view.upside_down else image
+
+
+def _decoded(plan: Plan) -> Image.Image | None:
+    if not isinstance(plan.source, bytes):
+        return Image.fromarray(plan.source)
+    try:
+        image = JpegImageFile(io.BytesIO(plan.source))
+        if image.mode not in ("L", "RGB"):
+            return None
+        if plan.shrink > 1:
+            image.draft(None, (image.width // plan.shrink, image.height // plan.shrink))
+        image.load()
+    except Exception:
+        return None
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+class PillowBackend:
+    """Also the base of the C kernel's backend, which overrides what it does faster."""
+
+    # Whether it decodes only the part of a JPEG that a view needs.
+    decodes_regions = False
+    files = FileOperations()
+    # Filters, colour conversions and lookups. Without them, the libraries' own functions run.
+    operations: Operations | None = None
+
+    def __init__(self, name: str = "Pillow") -> None:
+        # For messages.
+        self.name = name
+
+    def run(self, plans: Sequence[Plan], outs: Sequence[Sequence[Pixels]]) -> Sequence[int]:
+        """Write each view of each plan into its array. Return, for each plan, whether that was done.
+
+        A backend leaves a file that is damaged, or is no grey or colour JPEG. The caller decodes it, or names it.
+        """
+        done = []
+        with stock_libraries():
+            for plan, its_outs in zip(plans, outs, strict=True):
+                image = _decoded(plan)
+                done.append(image is not None)
+                if image is not None:
+                    for view, out in zip(plan.views, its_outs, strict=True):
+                        out[...] = np.asarray(_cut(image, view))
+        return done
+
+    def headers(self, files: Sequence[bytes]) -> list[Header | None]:
+        """``None`` leaves a file's header to the caller."""
+        return [None] * len(files)
+
+    def cannot_fail(self, data: bytes, size: Size) -> bool:
+        """Whether this is known to be a JPEG of one scan and this stored size, which decodes with no error."""
+        return False
