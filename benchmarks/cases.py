@@ -42,7 +42,7 @@ TOKENS = {
     "litdata_tokens_workers": ("litdata_tokens", {"workers": 2}),
 }
 # These suites also give figures that are ratios already.
-FIGURES = ("gil", "storage", "cheap")
+FIGURES = ("gil", "gpu_host", "storage", "cheap")
 
 
 class Comparison(NamedTuple):
@@ -145,6 +145,7 @@ SUITES = {
         Comparison("Tokens: litdata with two workers", "ours_tokens", "litdata_tokens_workers", 1),
     ],
     "gil": [],
+    "gpu_host": [],
     "fit": [
         Comparison(title, f"ours:{name}", f"stock:{name}", target)
         for title, name, target in (

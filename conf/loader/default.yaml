@@ -25,4 +25,6 @@ timeout: null
 report: true
 trace: null
 fuse: true
+# gpu decodes JPEG files on the GPU, with the same bytes.
+decode: cpu
 log: true

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -23,11 +23,20 @@ class Block:
     def tensor(self) -> torch.Tensor:
         return (torch.from_numpy(self.pixels) if self._memory is None else self._memory).permute(0, 3, 1, 2)
 
+    def image(self, number: int) -> torch.Tensor:
+        return self.tensor()[number]
+
+
+class Images(Protocol):
+    """A ``Block``, or images that are only planned."""
+
+    def image(self, number: int) -> torch.Tensor: ...
+
 
 class Row(NamedTuple):
     """An image's place in a block. It is not a tensor, because freeing a tensor releases the GIL."""
 
-    block: Block
+    block: Images
     number: int
 
 
@@ -53,14 +62,14 @@ class BatchBuffer:
         return [Row(block, number) for number in numbers]
 
 
-def as_image(value: Row | torch.Tensor) -> torch.Tensor:
-    return value.block.tensor()[value.number] if isinstance(value, Row) else value
+def as_image(value: Any) -> torch.Tensor:
+    return value.block.image(value.number) if isinstance(value, Row) else value
 
 
 def whole_block(values: Sequence[object]) -> torch.Tensor | None:
     """Return the block as a tensor, if ``values`` are exactly its rows."""
     first = values[0]
-    if not isinstance(first, Row) or len(values) != len(first.block.pixels):
+    if not isinstance(first, Row) or not isinstance(first.block, Block) or len(values) != len(first.block.pixels):
         return None
     in_place = all(type(value) is Row and value == (first.block, number) for number, value in enumerate(values))
     return first.block.tensor() if in_place else None

@@ -37,6 +37,8 @@ class PartialBatch:
     samples: list[Any]
     # Memory for the batch's images. It is `None` if a user's `collate_fn` will see the samples.
     buffer: BatchBuffer | None
+    # What may defer the batch's images. Only the reader and the hooks that made it know its class.
+    packer: Any = None
     # A gather sets this in place of `samples`.
     collated: Any = None
 

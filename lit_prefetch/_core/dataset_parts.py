@@ -35,6 +35,13 @@ def parts(dataset: object) -> Iterator[Any]:
         yield from parts(dataset.dataset)
 
 
+def open_parts(dataset: Any) -> list[Any]:
+    """Return the datasets that ``locate`` can give. It does not look into a subclass of torch's containers."""
+    if type(dataset) is ConcatDataset:
+        return [part for inner in dataset.datasets for part in open_parts(inner)]
+    return open_parts(dataset.dataset) if type(dataset) is Subset else [dataset]
+
+
 def hooks(dataset: object, name: str) -> list[Any]:
     """Return the methods of that name on the dataset and on its parts."""
     found = [getattr(part, name, None) for part in parts(dataset)]

@@ -29,6 +29,11 @@ class Receiver(Enum):
 class Deferred(ABC):
     """It never reaches a user's code."""
 
+    @property
+    def scratch_bytes(self) -> int:
+        """The device memory that making its tensor took for a moment, beside the tensor's own."""
+        return 0
+
     @abstractmethod
     def tensor(self, device: torch.device) -> torch.Tensor:
         """Make the tensor on this device. Under CUDA the work is queued on the current stream."""

@@ -11,7 +11,7 @@ import torch
 from lit_prefetch._adapters import torch_internals
 from lit_prefetch._core import cuda
 from lit_prefetch._core.copying import CONSTANTS, is_dense, pin, tensors_inside, to_device
-from lit_prefetch._core.deferred import is_deferred
+from lit_prefetch._core.deferred import is_deferred, resolve
 from lit_prefetch._core.nesting import has_method, leaves, map_leaves, movable
 from lit_prefetch._core.private_rng import PrivateRandom
 from lit_prefetch._core.reach import reachable
@@ -121,6 +121,8 @@ class Transfer:
         is_compiled = any(map(torch_internals.is_compiled, reachable([transform])))
         self._transforms_late = transforms_late or is_compiled
         self.caller_finishes = caller_finishes
+        # The most device memory that making a deferred tensor has taken for a moment.
+        self.scratch_bytes = 0
         # On the consumer's stream, the start of each step that the GPU may not have reached.
         self._steps: deque[cuda.Event] = deque()
         if isinstance(transform, torch.nn.Module):
@@ -140,6 +142,8 @@ class Transfer:
     def send(self, batch: object, seed: int) -> Sent:
         if self.device.type == "cuda":
             return self._send_on_stream(batch, seed)
+        if self.device.type == "cpu":
+            batch = resolve(batch)  # Under Triton's interpreter the CPU stands in for a GPU.
         if self._transforms_late or (self.caller_finishes and any(map(movable, leaves(batch, movable)))):
             return Sent(batch, complete=False)
         return Sent(self._finish(batch, seed))
@@ -198,7 +202,11 @@ class Transfer:
     def _copy(self, value: object) -> Any:
         if is_dense(value):
             return to_device(value, self.device)
-        return value.tensor(self.device) if is_deferred(value) else value
+        if not is_deferred(value):
+            return value
+        tensor = value.tensor(self.device)
+        self.scratch_bytes = max(self.scratch_bytes, value.scratch_bytes)
+        return tensor
 
     @staticmethod
     def _wait_for(event: cuda.Event, stream: torch.cuda.Stream) -> None:

@@ -9,6 +9,7 @@ from lit_prefetch._core.errors import check_bool
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.session import Session
+from lit_prefetch._loading.receivers import check_decode
 from lit_prefetch.images.cache import cache_from
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class CallbackBase:
         cache: int | str | None = None,
         log: bool = True,
         resume: bool = False,
+        decode: str = "cpu",
     ) -> None:
         """
         Args:
@@ -56,6 +58,7 @@ class CallbackBase:
             log: Whether to send the ``prefetch/*`` values to the trainer's loggers.
             resume: Whether checkpoints hold all that it takes to go on with an unbroken run's batches and random
                 draws, for any loader.
+            decode: ``"gpu"`` decodes and resizes the JPEG files of our image datasets on the GPU. No byte changes.
         """
         super().__init__()
         self.depth = depth
@@ -68,6 +71,7 @@ class CallbackBase:
         self.fuse = fuse
         self._prefetch_cache = cache_from(cache)
         self._prefetch_resume = check_bool("resume", resume)
+        self._prefetch_decode = check_decode(decode)
         # Lightning sets `log` on every callback.
         self.logs_waits = log
         Options.of(self)  # Raises on a wrong value.

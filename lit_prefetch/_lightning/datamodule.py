@@ -22,6 +22,7 @@ from lit_prefetch._lightning.session import Session
 from lit_prefetch._loading.epochs import EpochLoader, source_of
 from lit_prefetch._loading.loader import Loader, check_workers
 from lit_prefetch._loading.prefetcher import Prefetcher
+from lit_prefetch._loading.receivers import check_decode
 from lit_prefetch._sources.base import Binding
 from lit_prefetch._sources.coordinates import global_seed
 from lit_prefetch._sources.cursor_resume import STATE_VERSION, check_version
@@ -95,6 +96,7 @@ class DataModuleBase:
         batch_sampler: AnySampler = None,
         pad_ranks: bool = False,
         eval_batch_sampler: AnySampler = None,
+        decode: str = "cpu",
     ) -> None:
         """
         Args:
@@ -133,6 +135,7 @@ class DataModuleBase:
                 Prediction never does.
             eval_batch_sampler: In place of ``eval_batch_size``, for all splits but ``train``. If they differ in
                 length, give a function that makes one from a dataset.
+            decode: As in ``PrefetchCallback``.
         """
         super().__init__()
         for name, split in {"train": train, "val": val, "test": test, "predict": predict}.items():
@@ -175,6 +178,7 @@ class DataModuleBase:
         self.trace = trace
         self.fuse = fuse
         self._prefetch_cache = cache_from(cache)
+        self._prefetch_decode = check_decode(decode)
         self.logs_waits = log
         Options.of(self)  # Raises on a wrong value.
         self.stats: dict[str, StageStats] = {}

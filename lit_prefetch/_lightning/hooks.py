@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._core.cpus import auto_workers
+from lit_prefetch._core.deferred import Receiver
+from lit_prefetch._core.stats import StageStats
 from lit_prefetch._lightning import report
 from lit_prefetch._lightning.checkpoints.checkpointing import Checkpointing
 from lit_prefetch._lightning.checkpoints.requeue import Requeue
 from lit_prefetch._lightning.feeding.feeds import Feeds
-from lit_prefetch._lightning.feeding.proxy import feed_behind
+from lit_prefetch._lightning.feeding.proxy import Wrapped, feed_behind
 from lit_prefetch._lightning.padding import Rollback
 from lit_prefetch._lightning.services import Services
+from lit_prefetch._loading.receivers import Reception
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
@@ -101,20 +104,28 @@ class Hooks:
         train_loaders = self._feeds.of("train")
         stats = self._meter.stats
         advice = ""
-        work = []
+        work: list[str] = []
         if train_loaders and "train" in stats:
-            loader = train_loaders[0].loader
-            fusings = train_loaders[0].source.fusings
-            cpus = auto_workers(trainer.num_devices)
-            on_cache = report.cache_advice(stats["train"], loader, fusings, trainer.world_size)
-            advice = report.advice(stats["train"], loader, cpus, self._feeds.options.overlaps_epochs, fusings, on_cache)
-            if trainer.is_global_zero:
-                work = report.work_done(stats["train"], loader, fusings)
-                work += self._feeds.cache_use.lines(stats["train"].epochs)
-                if on_cache not in (None, advice):
-                    work.append(f"  Decoding is a large part of loading: {on_cache}.")
+            advice, work = self._describe_loading(trainer, train_loaders[0], stats["train"])
         stats_by_rank, advice_by_rank = zip(*self._ranks.last_gather((stats, advice)), strict=True)
         return report.lines(list(stats_by_rank), list(advice_by_rank), work)
+
+    def _describe_loading(self, trainer: Trainer, train: Wrapped, stats: StageStats) -> tuple[str, list[str]]:
+        """Return this rank's advice, and on rank 0 the lines on its work."""
+        loader = train.loader
+        fusings = train.source.fusings
+        reception = Reception(Receiver.HOST) if train.feed is None else train.feed.placement.reception
+        on_cache = report.cache_advice(stats, loader, fusings, trainer.world_size)
+        on_decode = report.decode_advice(stats, loader, train.source, reception)
+        cpus = auto_workers(trainer.num_devices)
+        advice = report.advice(stats, loader, cpus, self._feeds.options.overlaps_epochs, fusings, on_cache, on_decode)
+        if not trainer.is_global_zero:
+            return advice, []
+        work = report.work_done(stats, loader, fusings, reception) + self._feeds.cache_use.lines(stats.epochs)
+        for change in (on_decode, on_cache):
+            if change not in (None, advice):
+                work.append(f"  Decoding is a large part of loading: {change}.")
+        return advice, work
 
     # Evaluation
 

@@ -13,7 +13,7 @@ from lit_prefetch.images.cache import ImageCache
 # These options are no attributes of an owner.
 _DERIVED = ("has_datamodule", "overlaps_epochs")
 # A subclass of the DataModule may well have attributes with these names.
-_PREFIXED = ("cache", "resume")
+_PREFIXED = ("cache", "resume", "decode")
 
 
 class Owner(Protocol):
@@ -32,6 +32,7 @@ class Options:
     report: bool = True
     fuse: bool = True
     cache: ImageCache | None = None
+    decode: str = "cpu"
     logs_waits: bool = True
     trace: str | os.PathLike[str] | None = None
     resume: bool = False

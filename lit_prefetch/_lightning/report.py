@@ -6,9 +6,11 @@ from lit_prefetch._core import dataset_parts
 from lit_prefetch._core.batch_reader import ReadCost
 from lit_prefetch._core.stats import StageStats
 from lit_prefetch._core.traits import BUILT_IN
-from lit_prefetch._lightning import cache_report
+from lit_prefetch._lightning import cache_report, decode_report
 from lit_prefetch._loading.epochs import EpochLoader, source_of
 from lit_prefetch._loading.loader_datasets import datasets_of, image_datasets_of
+from lit_prefetch._loading.receivers import Reception
+from lit_prefetch._sources.base import BatchSource
 from lit_prefetch._sources.dataset_source import DatasetSource
 from lit_prefetch._sources.user_fusing import data_loaders
 from lit_prefetch.images._backends.cpu import cpu_backend, wanted_path
@@ -35,6 +37,13 @@ def cache_advice(stats: StageStats, loader: object, fusings: Sequence[Fusing], r
     return cache_report.suggestion(stats, innermost(loader), _total(fusings), ranks)
 
 
+def decode_advice(stats: StageStats, loader: object, source: BatchSource, reception: Reception) -> str | None:
+    if stats.wait_fraction < DATA_BOUND:
+        return None
+    workers = getattr(innermost(loader), "num_workers", 0)
+    return decode_report.suggestion(stats, workers, source, reception, _total(source.fusings))
+
+
 def advice(
     stats: StageStats,
     loader: object,
@@ -42,10 +51,11 @@ def advice(
     overlaps: bool,
     fusings: Sequence[Fusing] = (),
     on_cache: str | None = None,
+    on_decode: str | None = None,
 ) -> str:
     """Return the one change most likely to shorten the wait. It never suggests one that alters the batches.
 
-    ``on_cache`` is what ``cache_advice`` gave.
+    ``on_cache`` and ``on_decode`` are what ``cache_advice`` and ``decode_advice`` gave.
     """
     loader = innermost(loader)
     workers = getattr(loader, "num_workers", None)
@@ -71,6 +81,8 @@ def advice(
         return "none, as these samples are so cheap that workers would cost more than they save"
     if workers < cpus:
         return f"raise num_workers from {workers} to {cpus}"
+    if on_decode is not None:
+        return on_decode
     if not all(fusing.enabled for fusing in fusings):
         return "leave fuse on, which gives the same batches sooner if the dataset uses Pillow"
     if (images or work.done or work.declined) and wanted_path() != "pillow" and not cpu_backend().decodes_regions:
@@ -140,9 +152,12 @@ def _fusing_lines(loader: object, fusings: Sequence[Fusing]) -> list[str]:
     return text
 
 
-def work_done(stats: StageStats, loader: object, fusings: Sequence[Fusing]) -> list[str]:
-    """Return the lines on what was fused or why nothing was, and on the time that reading ahead saved."""
-    text = _fusing_lines(innermost(loader), fusings)
+def work_done(stats: StageStats, loader: object, fusings: Sequence[Fusing], reception: Reception) -> list[str]:
+    """Return the lines on where images were decoded, on what was fused, and on the time that reading ahead saved."""
+    work = _total(fusings)
+    text = decode_report.lines(reception, work)
+    if work.done or work.cpu_images or not work.gpu_images:
+        text += _fusing_lines(innermost(loader), fusings)
     if (hidden := stats.load_seconds - stats.wait_seconds) >= 0.1:
         text.append(f"  Reading ahead hid about {hidden:,.1f} s of loading behind the steps.")
     return text

@@ -92,6 +92,9 @@ class CombinedSource(CursorSource):
             needs_inline=any(part.needs_inline for part in parts),
         )
 
+    def can_send_files(self) -> bool:
+        return any(part.can_send_files() for part in self._parts.values())
+
     def bind(self, binding: Binding) -> None:
         super().bind(binding)
         has_several_ranks = binding.ranks is not None and binding.ranks[1] > 1

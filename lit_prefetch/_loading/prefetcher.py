@@ -8,8 +8,7 @@ import torch
 from lit_prefetch._adapters import fabric_internals
 from lit_prefetch._adapters.fabric_internals import Fabric
 from lit_prefetch._core.cuda import on_device
-from lit_prefetch._core.deferred import Receiver
-from lit_prefetch._core.errors import check_bool
+from lit_prefetch._core.errors import check_bool, log
 from lit_prefetch._core.transfer import Transfer, Transform, resolve_device
 from lit_prefetch._loading.device_transforms import STAGES, DeviceTransform, transforms_by_stage
 from lit_prefetch._loading.epochs import source_of
@@ -19,6 +18,7 @@ from lit_prefetch._loading.pipeline import Depths, PipelineOptions
 from lit_prefetch._loading.prefetcher_state import PrefetcherState
 from lit_prefetch._loading.read_ahead import ReadAhead
 from lit_prefetch._loading.reader import Reader
+from lit_prefetch._loading.receivers import check_decode, choose_reception
 from lit_prefetch._sources.base import BatchSource, Binding, PassRequest
 from lit_prefetch._sources.cursor_source import CursorSource
 from lit_prefetch._sources.own_iterator import OwnIterator
@@ -78,6 +78,7 @@ class Prefetcher:
             the next epoch.
         resume: Whether the state holds all that it takes to go on with an unbroken run's batches and random draws,
             for any loader. Loading it sets the process's generators too.
+        decode: ``"gpu"`` decodes and resizes the JPEG files of our image datasets on the GPU. No byte changes.
     """
 
     reads_ahead = True
@@ -96,6 +97,7 @@ class Prefetcher:
         cache: int | str | None = None,
         fabric: Fabric | None = None,
         resume: bool = False,
+        decode: str = "cpu",
     ) -> None:
         if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
             raise TypeError(f"Prefetcher needs an iterable, not {type(iterable).__name__}")
@@ -116,10 +118,13 @@ class Prefetcher:
         self._fuse = fuse
         self._prefetch_cache = cache_from(cache)
         self._transform = transforms_by_stage(device_transform)[stage]
-        receiver = Receiver.DEVICE if self.device.type == "cuda" else Receiver.HOST
+        self._prefetch_decode = check_decode(decode)
+        reception = choose_reception(self._source, self.device, self._prefetch_decode)
+        if reception.obstacle is not None:
+            log.warning(reception.message())
         transfer = Transfer(self.device, self._transform, stage)
         options = PipelineOptions(self._source.name, self._depths, transfer, device=self.device)
-        self._reader = Reader(self._source, options, receiver)
+        self._reader = Reader(self._source, options, reception.receiver)
         self._prefetch_state = PrefetcherState(self._reader, self.device, fabric, resume)
         # Checkpointing code looks for these two without `__getattr__`, and a stateless loader must not have them.
         for name in ("state_dict", "load_state_dict"):
@@ -128,7 +133,8 @@ class Prefetcher:
 
     def __reduce__(self) -> tuple[Any, ...]:
         loading = (self._loader, self.device, self._depths, self._transform, self._fuse, self._prefetch_cache)
-        return _rebuilt, (*loading, self._prefetch_fabric, self._prefetch_state.resume, self._prefetch_state.next_epoch)
+        state = self._prefetch_state
+        return _rebuilt, (*loading, self._prefetch_fabric, state.resume, state.next_epoch, self._prefetch_decode)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_loader":
@@ -187,6 +193,7 @@ def _rebuilt(
     fabric: Fabric | None = None,
     resume: bool = False,
     next_epoch: int = 0,
+    decode: str = "cpu",
 ) -> Prefetcher:
     prefetcher = Prefetcher(
         loader,
@@ -198,6 +205,7 @@ def _rebuilt(
         fuse=fuse,
         fabric=fabric,
         resume=resume,
+        decode=decode,
     )
     prefetcher._prefetch_state.next_epoch = next_epoch
     prefetcher._prefetch_cache = cache

@@ -142,6 +142,10 @@ class BatchSource(ABC):
     def close(self) -> None:
         """End the workers that are ours. The next pass starts new ones."""
 
+    def can_send_files(self) -> bool:
+        """Return whether its batches can hold image files, for a receiver that decodes them."""
+        return False
+
     def own_iterators(self) -> OwnIterators | None:
         """Return ``None``, unless the source reads through ``iter`` of a user's loader."""
         return None

@@ -1,6 +1,7 @@
 """Choose a dataset's ``BatchReader``. To read a new kind of dataset in whole batches, add its reader here."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from lit_prefetch._workers.entry import DatasetEntry
 from lit_prefetch._workers.readers import CONTAINERS, ContainerReader, OneByOne
 from lit_prefetch.datasets._batch_reader import BuiltInReader, has_built_in_part
 from lit_prefetch.datasets._gather.reader import GatherReader, can_gather
+from lit_prefetch.datasets._sending_files import SendingFiles, can_send_files
 
 
 def choose_reader(dataset: object, default_collation: bool, device: torch.device | None) -> BatchReader:
@@ -36,6 +38,7 @@ def entries_of(
         collate = collate_fn or next(iter(hooks(dataset, "collate_fn")), None)
         reader = choose_reader(dataset, batched and collate is None, device)
         gathers = isinstance(reader, GatherReader)
+        sends_files = batched and collate is None and can_send_files(dataset)
         entries[name] = DatasetEntry(
             dataset=dataset,
             collate_fn=collate,
@@ -44,5 +47,6 @@ def entries_of(
             is_thread_safe=gathers or (has_trait(collate, THREAD_SAFE) and all_parts_have(dataset, THREAD_SAFE)),
             uses_getitems=batched and has_getitems(dataset),
             prefetches=not isinstance(reader, OneByOne | GatherReader),
+            sending_files=partial(SendingFiles, dataset) if sends_files else None,
         )
     return entries

@@ -101,6 +101,9 @@ class DatasetSource(CursorSource):
             has_processes=worker_type == "process",
         )
 
+    def can_send_files(self) -> bool:
+        return any(entry.sending_files is not None for entry in self.pool().fetcher.entries.values())
+
     def length(self, epoch: int) -> int | None:
         return self._passes.length(epoch)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from lit_prefetch._adapters import torch_internals
 from lit_prefetch._core import dataset_parts, gate
@@ -14,6 +14,7 @@ from lit_prefetch._core.deferred import Receiver, resolve
 from lit_prefetch._core.reach import reachable
 from lit_prefetch._sources.user_workers import packing, resolving_late, starting_workers
 from lit_prefetch.datasets import ImageRecords
+from lit_prefetch.datasets._sending_files import can_send_files
 from lit_prefetch.images._fusing.loader_fusing import Fusing
 
 
@@ -61,6 +62,11 @@ class UserLoaderFusing:
             return True
         return any(not inner.num_workers and type(inner.dataset) is not TensorDataset for inner in self.inner_loaders)
 
+    def can_send_files(self) -> bool:
+        loader = self._loader
+        is_default = self._is_plain and loader.batch_sampler is not None and loader.collate_fn is default_collate
+        return is_default and can_send_files(loader.dataset)
+
     def starting_workers(self) -> AbstractContextManager[None]:
         """For any call into the loader that may start its workers."""
         if self._is_idle:
@@ -71,7 +77,7 @@ class UserLoaderFusing:
         if not has_work and not any(isinstance(part, ImageRecords) for part in parts):
             return nullcontext()
         self.fusing.begin()
-        return starting_workers(self.fusing)
+        return starting_workers(self.fusing, self.receiver)
 
     def start(self) -> Iterator[Any]:
         """Return ``iter(loader)``."""
@@ -103,7 +109,8 @@ class UserLoaderFusing:
                 return next(iterator)
 
         def load_and_pack() -> Any:
-            with packing(torch_internals.fetcher_of(iterator), self.fusing) as packer, self.fusing.fetch(packer):
+            fetcher = torch_internals.fetcher_of(iterator)
+            with packing(fetcher, self.fusing, receiver) as packer, self.fusing.fetch(packer):
                 return next(iterator)
 
         def receive() -> Any:

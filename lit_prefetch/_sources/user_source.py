@@ -103,6 +103,9 @@ class UserSource(BatchSource):
             has_processes=any(one.num_workers for one in inner),
         )
 
+    def can_send_files(self) -> bool:
+        return self._fusing.can_send_files()
+
     def record_with(self, replay: Replay) -> None:
         replay.attach(Subject(self._loader, self._fusing, self.name, self._one_shot, self._reads_ahead))
         self._replay = replay

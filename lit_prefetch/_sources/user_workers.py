@@ -14,8 +14,9 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from lit_prefetch._adapters import torch_internals
-from lit_prefetch._core.deferred import resolve
+from lit_prefetch._core.deferred import Receiver, resolve
 from lit_prefetch._core.patching import Patch, SharedPatches
+from lit_prefetch.datasets._sending_files import SendingFiles, can_send_files
 from lit_prefetch.images._deferred.packer import Packer
 from lit_prefetch.images._fusing.loader_fusing import Fusing
 
@@ -51,36 +52,41 @@ class _Packed:
 
 
 @contextmanager
-def packing(fetcher: Any, fusing: Fusing) -> Iterator[Packer | None]:
+def packing(fetcher: Any, fusing: Fusing, receiver: Receiver) -> Iterator[Packer | None]:
     """Inside, one of torch's fetchers defers the images of its batch, if it has the default collation."""
-    if not fusing.enabled or fetcher.collate_fn is not default_collate or not fetcher.auto_collation:
+    dataset = fetcher.dataset
+    sends_files = receiver is Receiver.DECODER and can_send_files(dataset)
+    if not (fusing.enabled or sends_files) or fetcher.collate_fn is not default_collate or not fetcher.auto_collation:
         yield None
         return
-    packer = fusing.new_packer()
+    packer = fusing.new_packer(receiver, pin=False)
     fetcher.collate_fn = packer.collate
+    if sends_files:
+        fetcher.dataset = SendingFiles(dataset, packer)
     try:
         yield packer
     finally:
         fetcher.collate_fn = default_collate
+        fetcher.dataset = dataset
 
 
-def _fusing_fetch(original: Callable[..., Any], fusing: Fusing) -> Callable[..., Any]:
+def _fusing_fetch(original: Callable[..., Any], fusing: Fusing, receiver: Receiver) -> Callable[..., Any]:
     @functools.wraps(original)
     def fetch(fetcher: object, *args: object, **kwargs: object) -> Any:
         # A dataset may read a DataLoader of its own. Only the worker's loop sends a batch away unseen.
         if not torch_internals.is_called_by_worker_loop(inspect.currentframe()):
             return original(fetcher, *args, **kwargs)
-        with packing(fetcher, fusing) as packer, fusing.fetch(packer):
+        with packing(fetcher, fusing, receiver) as packer, fusing.fetch(packer):
             batch = original(fetcher, *args, **kwargs)
         return fusing.with_report(_Packed(batch) if packer is not None and packer.has_packed else batch)
 
     return fetch
 
 
-def _run_fusing(loop: WorkerLoop, fusing: Fusing, *args: object, **kwargs: object) -> None:
+def _run_fusing(loop: WorkerLoop, fusing: Fusing, receiver: Receiver, *args: object, **kwargs: object) -> None:
     fusing = fusing.for_worker()
     for kind in torch_internals.fetchers():
-        kind.fetch = _fusing_fetch(kind.fetch, fusing)
+        kind.fetch = _fusing_fetch(kind.fetch, fusing, receiver)
     loop(*args, **kwargs)
 
 
@@ -124,12 +130,13 @@ def wrapping_workers(wrap: WrapLoop) -> AbstractContextManager[None]:
 @dataclass(frozen=True)
 class _Fuse:
     fusing: Fusing
+    receiver: Receiver
 
     def __call__(self, loop: WorkerLoop) -> WorkerLoop:
-        return functools.partial(_run_fusing, loop, self.fusing)
+        return functools.partial(_run_fusing, loop, self.fusing, self.receiver)
 
 
-def starting_workers(fusing: Fusing) -> AbstractContextManager[None]:
-    """Any DataLoader worker that this thread starts inside uses ``fusing``."""
+def starting_workers(fusing: Fusing, receiver: Receiver) -> AbstractContextManager[None]:
+    """Any DataLoader worker that this thread starts inside uses ``fusing``, and loads for ``receiver``."""
     others = (wrap for wrap in _starting.wrappers if not isinstance(wrap, _Fuse))
-    return _using((*others, _Fuse(fusing)))
+    return _using((*others, _Fuse(fusing, receiver)))

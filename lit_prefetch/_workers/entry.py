@@ -20,3 +20,5 @@ class DatasetEntry:
     uses_getitems: bool
     # Whether the reader's `prefetch` does anything.
     prefetches: bool
+    # If its images can travel as files: it takes a batch's packer, and returns what to index in the dataset's place.
+    sending_files: Callable[[Any], Any] | None = None

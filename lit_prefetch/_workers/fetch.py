@@ -53,6 +53,8 @@ class Job:
     entry: DatasetEntry
     batch: PartialBatch
     packer: Packer | None
+    # What gives the sample of an index.
+    dataset: Any
     # The remote reads that were started for it. They end with the job.
     reads: list[object]
     # By row.
@@ -102,7 +104,7 @@ class Fetcher:
     def new_packer(self, entry: DatasetEntry, receiver: Receiver) -> Packer | None:
         """Packing pays if our own collation makes the batch, and it then goes to another process or device."""
         if self.has_default_collation(entry) and (receiver is not Receiver.HOST or self.seeder.in_worker_process):
-            return self.hooks.new_packer()
+            return self.hooks.new_packer(receiver, self._pin)
         return None
 
     def fetching(self, entry: DatasetEntry, packer: Packer | None) -> AbstractContextManager[None]:
@@ -130,6 +132,7 @@ class Fetcher:
         if entry.prefetches:
             with self.hooks.caching(), holding_reads() as reads:
                 entry.reader.prefetch(task.batch.indices)
+        packer = self.new_packer(entry, task.receiver)
         batch = PartialBatch(
             indices=list(task.batch.indices),
             key=task.key,
@@ -137,8 +140,11 @@ class Fetcher:
             size=task.batch.size,
             samples=[None] * count,
             buffer=BatchBuffer(count, self._pin) if self.has_default_collation(entry) else None,
+            packer=packer,
         )
-        return Job(task, entry, batch, self.new_packer(entry, task.receiver), reads)
+        sending_files = entry.sending_files if task.receiver is Receiver.DECODER else None
+        dataset = entry.dataset if sending_files is None else sending_files(packer)
+        return Job(task, entry, batch, packer, dataset, reads)
 
     def load(self, job: Job, rows: range) -> None:
         left = job.entry.reader.read(job.batch, rows)
@@ -209,7 +215,7 @@ def _has_getitem(dataset: object) -> bool:
 def _load_rows(job: Job, rows: Sequence[int], seed_sample: SeedSample) -> None:
     """A cheap sample takes about as long as a few calls, so this loop makes few."""
     batch = job.batch
-    get_sample = dataset_parts.getter(job.entry.dataset)
+    get_sample = dataset_parts.getter(job.dataset)
     is_timed = current.timer is not None
     for row in rows:
         seed_sample(batch.key, batch.position + row)
@@ -236,7 +242,7 @@ def _replace_row(job: Job, row: int, error: Exception, seed_sample: SeedSample) 
         index = derive(batch.key, "replace", batch.position + row, attempt) % len(dataset)
         seed_sample(batch.key, batch.position + row)
         try:
-            batch.samples[row] = dataset_parts.getter(dataset)(index)
+            batch.samples[row] = dataset_parts.getter(job.dataset)(index)
         except Exception as next_error:
             error = next_error
         else:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from lit_prefetch._core.deferred import Receiver
+
 
 class Packer(Protocol):
     """Makes one batch smaller for its way to another process or to the device."""
@@ -16,7 +18,7 @@ class Packer(Protocol):
 
 
 class FetchHooks(Protocol):
-    def new_packer(self) -> Packer:
+    def new_packer(self, receiver: Receiver, pin: bool) -> Packer:
         """Return the packer for one batch."""
 
     def caching(self) -> AbstractContextManager[None]:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _NOT_OF_THE_JOB = (
     "num_workers worker_type persistent_workers multiprocessing_context num_threads cache disk_cache "
     "retries read_timeout overlap_epochs depth device_depth transfer timeout report trace fuse log max_bad_samples "
-    "max_pixels max_line max_sample max_row_group max_inflated max_shards eval_batch_size sampler"
+    "max_pixels max_line max_sample max_row_group max_inflated max_shards eval_batch_size sampler decode"
 ).split()
 # DDP's subprocesses have another `hydra.run.dir` than the command had, so they are told what it has found.
 _FOUND = "LIT_PREFETCH_FOUND_CHECKPOINT"

@@ -57,7 +57,8 @@ def _read_run(part: object, run: dict[int, int], batch: PartialBatch) -> bool:
     try:
         with restored():
             current.size = batch.size
-            samples = image_reader(part).read_run(run, batch.key, batch.position, batch.buffer)
+            files = None if batch.packer is None else batch.packer.files
+            samples = image_reader(part).read_run(run, batch.key, batch.position, batch.buffer, files)
     except StorageError:
         raise
     except Exception:

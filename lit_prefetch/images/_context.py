@@ -55,6 +55,11 @@ class Work:
     # The images that built-in datasets read without a cache, and the memory that their decodes would take.
     record_images: int = 0
     record_bytes: int = 0
+    # The time that went into decoding and resizing the JPEG files among those.
+    record_jpeg_seconds: float = 0.0
+    # Under `decode="gpu"`: the images that the GPU decoded, and by their reason those that the CPU did.
+    gpu_images: int = 0
+    cpu_images: Counter[str] = field(default_factory=Counter)
 
     def count_decode(self, seconds: float, size: int) -> None:
         self.decode_seconds += seconds
@@ -70,6 +75,9 @@ class Work:
         self.decoded_bytes += other.decoded_bytes
         self.record_images += other.record_images
         self.record_bytes += other.record_bytes
+        self.record_jpeg_seconds += other.record_jpeg_seconds
+        self.gpu_images += other.gpu_images
+        self.cpu_images.update(other.cpu_images)
 
 
 @dataclass
@@ -127,6 +135,11 @@ def count_record_images(sizes: Sequence[Size], shrinks: Sequence[int]) -> None:
         work.record_images += len(sizes)
         pixels = [height * width // shrink**2 for (height, width), shrink in zip(sizes, shrinks, strict=True)]
         work.record_bytes += 3 * sum(pixels)
+
+
+def count_jpeg_seconds(seconds: float) -> None:
+    if current.work is not None:
+        current.work.record_jpeg_seconds += seconds
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Cut the built-in crops of some rows of a batch, straight into the batch's memory."""
+"""Cut the built-in crops of some rows of a batch, straight into the batch's memory. Or plan them for the GPU."""
 
 import math
 from collections.abc import Sequence
@@ -8,12 +8,14 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.batch_buffer import BatchBuffer
+from lit_prefetch._core.batch_buffer import BatchBuffer, Row
 from lit_prefetch._core.sample import Size, enter_sample, target_size, words_of_samples
 from lit_prefetch.images._backends.c.backend import CBackend, Cuts, Sources
 from lit_prefetch.images._backends.cpu import cpu_backend
+from lit_prefetch.images._backends.triton.inputs import Jpeg
 from lit_prefetch.images._caching.pictures import Found, locate_decoded
-from lit_prefetch.images._plan import ViewRows, views_of_boxes
+from lit_prefetch.images._deferred.file_packer import FileGroup
+from lit_prefetch.images._plan import StoredView, ViewRows, stored_view, views_of_boxes
 from lit_prefetch.images.cache import ImageCache
 from lit_prefetch.images.crops import Crop, RandomResizedCrop, least_side_to_reduce, random_boxes
 from lit_prefetch.images.decode import Encoded
@@ -55,7 +57,31 @@ class CropRun:
         cut([(*image, [block[row] for block in blocks]) for row, image in zip(self.rows, images, strict=True)])
 
     def part(self, numbers: Sequence[int]) -> "CropRun":
+        """``numbers`` must be in order."""
+        if len(numbers) == len(self.rows):
+            return self
         return replace(self, rows=[self.rows[number] for number in numbers])
+
+    def plan(self, jpegs: list[Jpeg], pin: bool) -> list[list[Row]] | None:
+        """Return each crop's rows, which stand for these files' views. ``None`` is as for ``views``."""
+        sizes = [jpeg.size for jpeg in jpegs]
+        if self._suits_arrays():
+            planned, has_views = self._random_views(np.array(self.rows), np.array(sizes), [1])
+            is_upright = np.array([jpeg.header.orientation == 1 for jpeg in jpegs])
+            left = np.flatnonzero(~(has_views & is_upright)).tolist()
+        else:
+            planned = [np.empty((len(jpegs), len(StoredView._fields)), np.int64) for _ in self.crops]
+            left = list(range(len(jpegs)))
+        if left:
+            views = self.part(left).views([sizes[number] for number in left])
+            if views is None:
+                return None
+            for rows, its_views in zip(planned, zip(*views, strict=True), strict=True):
+                pairs = zip(left, its_views, strict=True)
+                rows[left] = [stored_view(view, sizes[n], jpegs[n].header.orientation) for n, view in pairs]
+        group = FileGroup(jpegs)
+        group.join(pin)
+        return list(map(group.rows, planned))
 
     # The next methods cut random crops with arrays, in place of objects for each row. The Python for each row holds
     # the GIL, and so decides how many threads can load at once. They return the numbers of the images that are left:

@@ -62,8 +62,12 @@ def _pillow_errors(name: str) -> Iterator[None]:
         raise DataError(f"{name} {problem}") from error
 
 
+def is_jpeg(data: bytes) -> bool:
+    return data.startswith(b"\xff\xd8\xff")
+
+
 def _open(data: bytes) -> Image.Image:
-    if data.startswith(b"\xff\xd8\xff"):  # Image.open would apply Pillow's pixel limit in place of ours.
+    if is_jpeg(data):  # Image.open would apply Pillow's pixel limit in place of ours.
         return JpegImageFile(io.BytesIO(data))
     try:
         return Image.open(io.BytesIO(data))

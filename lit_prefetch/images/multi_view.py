@@ -10,7 +10,8 @@ from lit_prefetch._core.traits import BUILT_IN, TraitOf, has_trait
 from lit_prefetch.images._fusing import steps
 from lit_prefetch.images._fusing.pictures import transformed, unless_turned_off
 from lit_prefetch.images.crops import Crop
-from lit_prefetch.images.picture import Picture, PictureTransform, as_tensor, reduction_for
+from lit_prefetch.images.picture import Picture, PictureTransform, reduction_for, takes_pictures
+from lit_prefetch.images.transform import ImageTransform
 
 
 def plain_crops(transform: object) -> list[Crop] | None:
@@ -18,6 +19,20 @@ def plain_crops(transform: object) -> list[Crop] | None:
     parts = transform.transforms if isinstance(transform, Views) else [transform]
     crops = [part for part in parts if isinstance(part, Crop)]
     return crops if len(crops) == len(parts) and has_trait(transform, BUILT_IN) else None
+
+
+def _inherits(transform: object, base: type, name: str) -> bool:
+    return name not in vars(transform) and getattr(type(transform), name) is getattr(base, name)
+
+
+def only_chooses_views(transform: object) -> bool:
+    """Whether the transform gives its views' tensors as they are. No code of its own then sees the pixels."""
+    if not takes_pictures(transform):
+        return False
+    if isinstance(transform, Views):
+        return _inherits(transform, Views, "from_picture") and all(map(only_chooses_views, transform.transforms))
+    is_image_transform = isinstance(transform, ImageTransform)
+    return is_image_transform and all(_inherits(transform, ImageTransform, name) for name in ("from_picture", "finish"))
 
 
 class Views(PictureTransform):
@@ -41,7 +56,7 @@ class Views(PictureTransform):
 
     def from_picture(self, picture: Picture) -> list[Any]:
         if (crops := plain_crops(self)) is not None:
-            return [as_tensor(pixels) for pixels in picture.cut([crop.views(picture.size)[0] for crop in crops])]
+            return picture.tensors([crop.views(picture.size)[0] for crop in crops])
         # A pipeline's box is known only once those before it have made all their draws.
         picture.decode_once()
         return [transformed(transform, picture) for transform in self.transforms]

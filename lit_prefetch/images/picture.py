@@ -15,7 +15,7 @@ from lit_prefetch.images._backends.pillow import PillowBackend
 from lit_prefetch.images._plan import Pixels, Plan, plan_of_views
 from lit_prefetch.images.decode import Decoded, Encoded
 from lit_prefetch.images.orientation import turned
-from lit_prefetch.images.view import View, check_view
+from lit_prefetch.images.view import View, check_view, whole_view
 
 # An image, by how much it is or is to be reduced, its views, and an array of H x W x 3 for each view.
 Cut = tuple[Encoded | Decoded, int, Sequence[View], Sequence[Pixels]]
@@ -66,6 +66,10 @@ class Picture:
         end_phase("decode")
         return outs
 
+    def tensors(self, views: Sequence[View]) -> list[Any]:
+        """Return a uint8 tensor of 3 x H x W for each view."""
+        return [as_tensor(pixels) for pixels in self.cut(views)]
+
     @property
     def is_decoded(self) -> bool:
         return isinstance(self._image, Decoded)
@@ -84,7 +88,7 @@ class Picture:
 
     def pixels(self) -> Pixels:
         """The whole image, in memory of its own."""
-        return self.cut([View(0, 0, *self.size, self.size, self.size)])[0]
+        return self.cut([whole_view(self.size)])[0]
 
     def pillow(self) -> Image.Image:
         return Image.fromarray(self.pixels())

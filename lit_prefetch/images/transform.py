@@ -11,7 +11,7 @@ from PIL import Image
 from lit_prefetch._core.sample import Size
 from lit_prefetch.images._fusing.deferred import undecoded_picture
 from lit_prefetch.images.decode import Decoded, convert
-from lit_prefetch.images.picture import Picture, PictureTransform, as_tensor
+from lit_prefetch.images.picture import Picture, PictureTransform
 from lit_prefetch.images.view import View
 
 
@@ -30,7 +30,7 @@ class ImageTransform(PictureTransform):
         return images[0] if len(images) == 1 else images
 
     def from_picture(self, picture: Picture) -> Any:
-        return self.finish([as_tensor(pixels) for pixels in picture.cut(self.views(picture.size))])
+        return self.finish(picture.tensors(self.views(picture.size)))
 
     def __call__(self, image: Image.Image | torch.Tensor | np.typing.ArrayLike) -> Any:
         """Transform a Pillow image, a uint8 array (H x W x C) or a uint8 tensor (C x H x W)."""

@@ -55,6 +55,10 @@ class View(NamedTuple):
         return self.corner or (round((self.scaled[0] - self.size[0]) / 2), round((self.scaled[1] - self.size[1]) / 2))
 
 
+def whole_view(size: Size) -> View:
+    return View(0, 0, *size, size, size, corner=(0, 0))
+
+
 class Boxes(NamedTuple):
     """A box in each of N images. ``corner`` is N x (top, left), and ``size`` is N x (height, width)."""
 

@@ -70,7 +70,9 @@ class Feed:
         self._loop_pass: _LoopPass | None = None
 
         step = Step(trainer, slot.stage, loader)
-        self.placement = Placement(trainer, options, slot.stage, step)
+        self.placement = Placement(trainer, options, slot.stage, step, source)
+        receiver = self.placement.reception.receiver
+        services.notices.check_reception(self.placement.reception)
         pipeline_options = PipelineOptions(
             source.name,
             _depths(loader, options),
@@ -80,8 +82,8 @@ class Feed:
             lane=f"{slot.stage} {slot.number}",
             device=trainer.strategy.root_device,
         )
-        self.reader = Reader(source, pipeline_options, self.placement.receiver)
-        source.bind(Binding(receiver=self.placement.receiver))
+        self.reader = Reader(source, pipeline_options, receiver)
+        source.bind(Binding(receiver=receiver))
         self._keep_inline_if_shared(step)
         self._early = EarlyPass(self.reader, self.placement.transform)
         self._epoch_length = EpochLength(trainer, services.notices, source.name)
@@ -159,7 +161,7 @@ class Feed:
             if slot.alone and self.reader.capabilities.has_cursor:
                 items = PrefetchNextEpoch(items, read_ahead, plan, slot.limit, self._early, view)
         if view.is_tuning_batch_size and self.placement.transfer is not None:
-            items = holding_spare_batches(items, self.placement.transfer.device, self._most_batches_on_device())
+            items = holding_spare_batches(items, self.placement.transfer, self._most_batches_on_device())
         items = Timed(items, meter, slot)
         if self._training and slot.alone:
             items = WatchLength(items, read_ahead, plan.limit, self._epoch_length)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._adapters.lightning_internals import LoopSlot
 from lit_prefetch._core.errors import log
+from lit_prefetch._loading.receivers import Reception
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
@@ -27,6 +28,10 @@ class Notices:
                 name,
                 "" if has_workers else " Give it process workers (num_workers) to overlap them.",
             )
+
+    def check_reception(self, reception: Reception) -> None:
+        if reception.obstacle is not None and self._is_new(reception.obstacle):
+            log.warning(reception.message())
 
     def short_epoch(self, name: str, batches: int) -> None:
         trainer = self._trainer

@@ -14,6 +14,8 @@ from lit_prefetch._core.traits import BUILT_IN, has_trait
 from lit_prefetch._core.transfer import Transfer, apply_transform
 from lit_prefetch._lightning.feeding.sharing import Step
 from lit_prefetch._lightning.options import Options
+from lit_prefetch._loading.receivers import choose_reception
+from lit_prefetch._sources.base import BatchSource
 from lit_prefetch._sources.item import Item
 
 if TYPE_CHECKING:
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Placement:
-    def __init__(self, trainer: Trainer, options: Options, stage: str, step: Step) -> None:
+    def __init__(self, trainer: Trainer, options: Options, stage: str, step: Step, source: BatchSource) -> None:
         device = trainer.strategy.root_device
         self.transform = options.transform_for(stage)
         self._precision = trainer.precision_plugin
@@ -33,9 +35,9 @@ class Placement:
             may_move = options.transfer and device.type in ("cuda", "cpu")
             moves_early = may_move and not lightning_internals.expects_host_batches(trainer)
         self._casts = step_moves_batches and moves_early
-        self.receiver = Receiver.DEVICE if moves_early and device.type == "cuda" else Receiver.HOST
+        self.reception = choose_reception(source, device, options.decode, moves_early)
         self.transfer = None
-        if moves_early and (self.transform is not None or device.type == "cuda"):
+        if moves_early and (self.transform is not None or self.reception.receiver is not Receiver.HOST):
             self.transfer = Transfer(
                 device,
                 self.transform,

@@ -54,6 +54,11 @@ def _size_key(content: bytes) -> bytes:
     return content_key(content + b"size")
 
 
+def _bytes_key(content: bytes) -> bytes:
+    """Return the key of the file itself. For a GPU that is kept in place of its pixels."""
+    return content_key(content + b"bytes")
+
+
 class CachedFiles:
     """Make a new one for each use.
 
@@ -130,6 +135,23 @@ class CachedFiles:
             images.append(image)
         return images
 
+    def contents(self, files: Sequence[RecordFile]) -> list[bytes | None]:
+        """Return each file's bytes if they have been read or are cached. Of the others, the cache has the pixels."""
+        kept = [None if file.data else self._cache.table.get(_bytes_key(file.key)) for file in files]
+        return [file.data if data is None else bytes(data) for file, data in zip(files, kept, strict=True)]
+
+    def keep_contents(self, files: Sequence[RecordFile]) -> None:
+        """Call for those of ``contents`` that the GPU will decode."""
+        cache = self._cache
+        misses = 0
+        for file in files:
+            if file.data is not None:
+                is_kept = cache.table.get(_bytes_key(file.key)) is not None
+                misses += not is_kept
+                if is_kept or cache.put(_bytes_key(file.key), file.data):
+                    self.write_notes(file)
+        cache.table.count(hits=len(files) - misses, misses=misses)
+
     def open(self, files: Sequence[RecordFile]) -> None:
         """Give each file its ``source``, as the cache lacks the pixels that are wanted of it."""
         unread = [file for file in files if file.data is None and file.source is None]
@@ -173,7 +195,7 @@ class CachedFiles:
         return unknown
 
     def write_notes(self, file: RecordFile) -> None:
-        """Call once the cache has pixels of the file. A note for any other would make its read a late one."""
+        """Call once the cache has the file or its pixels. A note for any other would make its read a late one."""
         if file.unnoted is not None:
             key, stamp = file.unnoted
             self._cache.put(key, _NOTE.pack(file.key, *file.size, stamp))

@@ -1,5 +1,6 @@
 """Read, decode and transform the images of an ``ImageRecords``: one at a time, or a run of rows in the kernel."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,23 +11,27 @@ from numpy.typing import NDArray
 from lit_prefetch._core.batch_buffer import BatchBuffer
 from lit_prefetch._core.daemon_threads import map_ahead
 from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.sample import end_phase
+from lit_prefetch._core.sample import Size, end_phase
 from lit_prefetch._core.traits import BUILT_IN, has_trait
 from lit_prefetch._storage.retrying import StorageError
 from lit_prefetch.datasets._base import Transform, checked_index
 from lit_prefetch.datasets._images.cached_files import CachedFiles
 from lit_prefetch.datasets._images.files import ImageFiles
+from lit_prefetch.datasets._images.run import RunReader
 from lit_prefetch.datasets.records import Place, Records, ShardRecords
 from lit_prefetch.images._backends.cpu import cpu_backend
+from lit_prefetch.images._backends.triton.inputs import Jpeg
 from lit_prefetch.images._caching.pictures import CachedPicture
-from lit_prefetch.images._context import count_record_images
+from lit_prefetch.images._context import count_jpeg_seconds, count_record_images
+from lit_prefetch.images._deferred.file_packer import NEEDS_PIXELS, FilePacker, PlannedPicture
 from lit_prefetch.images._fusing.pictures import transformed
 from lit_prefetch.images.cache import ImageCache
 from lit_prefetch.images.crop_run import CropRun
-from lit_prefetch.images.decode import Encoded
+from lit_prefetch.images.decode import Encoded, is_jpeg
 from lit_prefetch.images.fused import unfused
-from lit_prefetch.images.multi_view import Views, plain_crops
-from lit_prefetch.images.picture import Picture, as_tensor, reduction_for
+from lit_prefetch.images.multi_view import Views, only_chooses_views, plain_crops
+from lit_prefetch.images.picture import Picture, reduction_for
+from lit_prefetch.images.view import whole_view
 
 _SIZE_THREADS = 8
 _SIZES_AT_ONCE = 16
@@ -51,21 +56,59 @@ class ImageReader:
     def reads_images(self) -> bool:
         return self.transform is not None or not self.gives_dicts
 
-    def sample(self, index: int) -> Any:
-        """``index`` must be in range, and not negative."""
+    @property
+    def can_send_files(self) -> bool:
+        """Whether a sample can hold rows that stand for a file's views, in place of their tensors."""
+        return self.reads_images and (self.transform is None or only_chooses_views(unfused(self.transform)))
+
+    def sample(self, index: int, packer: FilePacker | None = None) -> Any:
+        """``index`` must be in range, and not negative. With a ``packer``, only collation may see the sample."""
         if not self.reads_images:
             return self.records.label(index)
+        if packer is not None and not self.can_send_files:
+            sample = self.sample(index)
+            packer.count_on_cpu([NEEDS_PIXELS])
+            return sample
         if self.cache is None:
-            encoded, label = self.encoded(index)
-            shrink = reduction_for(self.transform, encoded.size)
-            count_record_images([encoded.size], [shrink])
-            picture = Picture(encoded, shrink)
-        else:
-            (file,) = self._cached_files(self.cache, names_files=True).find([index])
-            label = file.label
-            picture = CachedPicture(self.cache, file, reduction_for(self.transform, file.size))
+            return self._sample_from_file(index, packer)
+        return self._sample_from_cache(index, packer, self.cache)
+
+    def _sample_from_file(self, index: int, packer: FilePacker | None) -> Any:
+        files = ImageFiles(self.records, self.own_path, self.max_pixels, names_files=True)
+        sources, (label,) = files.sources([index])
+        contents = files.read(sources)
+        taken = None if packer is None else packer.take(contents, self.max_pixels, self._shrinks)[0]
+        if isinstance(taken, Jpeg):
+            return self._transformed(PlannedPicture(taken), label)
+        (encoded,) = files.parse([index], contents)
+        shrink = reduction_for(self.transform, encoded.size)
+        count_record_images([encoded.size], [shrink])
+        began = time.perf_counter()
+        sample = self._transformed(Picture(encoded, shrink), label)
+        count_jpeg_seconds((time.perf_counter() - began) * is_jpeg(encoded.data))
+        if packer is not None and taken is not None:
+            packer.count_on_cpu([taken])
+        return sample
+
+    def _sample_from_cache(self, index: int, packer: FilePacker | None, cache: ImageCache) -> Any:
+        cached_files = self._cached_files(cache, names_files=True)
+        files = cached_files.find([index])
+        (file,) = files
+        taken = None if packer is None else packer.take(cached_files.contents(files), self.max_pixels, self._shrinks)[0]
+        if isinstance(taken, Jpeg):
+            cached_files.keep_contents(files)
+            return self._transformed(PlannedPicture(taken), file.label)
+        sample = self._transformed(CachedPicture(cache, file, reduction_for(self.transform, file.size)), file.label)
+        if packer is not None and taken is not None:
+            packer.count_on_cpu([taken])
+        return sample
+
+    def _shrinks(self, sizes: Sequence[Size]) -> list[int]:
+        return [reduction_for(self.transform, size) for size in sizes]
+
+    def _transformed(self, picture: Picture, label: Any) -> Any:
         if self.transform is None:
-            return self._make_sample(as_tensor(picture.pixels()), label)
+            return self._make_sample(picture.tensors([whole_view(picture.size)])[0], label)
         return self._make_sample(transformed(unfused(self.transform), picture), label)
 
     def encoded(self, index: int) -> tuple[Encoded, Any]:
@@ -102,62 +145,32 @@ class ImageReader:
     def reads_runs_natively(self) -> bool:
         return cpu_backend().decodes_regions and plain_crops(self.transform) is not None
 
-    def read_run(self, run: dict[int, int], key: int, position: int, buffer: BatchBuffer) -> list[Any] | None:
-        """Return the samples of some rows of a batch, with their images written into ``buffer``.
+    def read_run(
+        self, run: dict[int, int], key: int, position: int, buffer: BatchBuffer, packer: FilePacker | None = None
+    ) -> list[Any] | None:
+        """Return the samples of some rows of a batch, with their images written into ``buffer`` or left to ``packer``.
 
-        ``run`` maps each row to its index. The kernel reads, parses and cuts the files in one call each.
-        Return ``None`` unless the transform is plain crops that give every row the same sizes.
+        ``run`` maps each row to its index. Return ``None`` unless the transform is plain crops that give every row the
+        same sizes.
         """
         crops = plain_crops(self.transform)
         if crops is None:
             return None
         count = len(self.records)
         indices = [n if type(n) is int and 0 <= n < count else checked_index(n, count) for n in run.values()]
-        plan = CropRun(list(run), crops, key, position, buffer)
-        labels = self._cut_files(plan, indices) if self.cache is None else self._cut_cached(plan, indices, self.cache)
+        reader = RunReader(CropRun(list(run), crops, key, position, buffer), packer, self.max_pixels)
+        if self.cache is None:
+            labels = reader.read(indices, ImageFiles(self.records, self.own_path, self.max_pixels, names_files=False))
+        else:
+            labels = reader.read_cached(indices, self._cached_files(self.cache, names_files=False), self.cache)
         if labels is None:
             return None
         end_phase("decode")
-        rows = [buffer.rows(number, plan.rows) for number in range(len(crops))]
+        rows = reader.finish()
         images = map(list, zip(*rows, strict=True)) if isinstance(self.transform, Views) else rows[0]
         if self.gives_dicts:
             return list(map(self._make_sample, images, labels))
         return list(zip(images, labels, strict=True))
-
-    def _cut_files(self, run: CropRun, indices: list[int]) -> list[Any] | None:
-        """Return the labels, or ``None`` if the views differ in size."""
-        files = ImageFiles(self.records, self.own_path, self.max_pixels, names_files=False)
-        sources, labels = files.sources(indices)
-        encoded = files.parse(indices, files.read(sources))
-        sizes = [image.size for image in encoded]
-        shrinks = run.shrinks(sizes)
-        count_record_images(sizes, shrinks)
-        left = run.cut_from_files(encoded, shrinks)
-        if not left:
-            return labels
-        run = run.part(left)
-        views = run.views([sizes[number] for number in left])
-        if views is None:
-            return None
-        run.cut([(encoded[number], shrinks[number], its) for number, its in zip(left, views, strict=True)], views)
-        return labels
-
-    def _cut_cached(self, run: CropRun, indices: list[int], cache: ImageCache) -> list[Any] | None:
-        cached_files = self._cached_files(cache, names_files=False)
-        files = cached_files.find(indices)
-        labels = [file.label for file in files]
-        shrinks = run.shrinks([file.size for file in files])
-        # A file that had to be read still needs a note.
-        left = run.cut_from_cache(cache, [b"" if file.data else file.key for file in files], shrinks)
-        if not left:
-            return labels
-        run = run.part(left)
-        files = [files[number] for number in left]
-        views = run.views([file.size for file in files])
-        if views is None:
-            return None
-        run.cut(cached_files.images(files, [shrinks[number] for number in left], views), views)
-        return labels
 
     def _cached_files(self, cache: ImageCache, names_files: bool) -> CachedFiles:
         records = self.records

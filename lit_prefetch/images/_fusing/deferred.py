@@ -17,7 +17,7 @@ from lit_prefetch.images._fusing import geometry
 from lit_prefetch.images._plan import Pixels
 from lit_prefetch.images.decode import Decoded
 from lit_prefetch.images.picture import Picture
-from lit_prefetch.images.view import View
+from lit_prefetch.images.view import View, whole_view
 
 _LAZY = "_lit_prefetch_lazy_pixels"
 
@@ -62,12 +62,12 @@ class LazyPixels:
 
     @classmethod
     def of_picture(cls, picture: Picture) -> "LazyPixels":
-        return cls(Source(picture), geometry.whole(picture.size))
+        return cls(Source(picture), whole_view(picture.size))
 
     @classmethod
     def of_pixels(cls, pixels: Pixels) -> "LazyPixels":
         size = (pixels.shape[0], pixels.shape[1])
-        return cls(Source(Picture(Decoded(pixels, 1, size))), geometry.whole(size), pixels)
+        return cls(Source(Picture(Decoded(pixels, 1, size))), whole_view(size), pixels)
 
     def pixels(self) -> Pixels:
         source, view, pixels = self._state
@@ -85,7 +85,7 @@ class LazyPixels:
 
     def whole_picture(self) -> Picture | None:
         source, view, _ = self._state
-        return source.use() if view == geometry.whole(source.picture.size) else None
+        return source.use() if view == whole_view(source.picture.size) else None
 
     @property
     def size(self) -> tuple[int, int]:

@@ -4,10 +4,6 @@ from lit_prefetch._core.sample import Size
 from lit_prefetch.images.view import View
 
 
-def whole(size: Size) -> View:
-    return View(0, 0, *size, size, size, corner=(0, 0))
-
-
 def resizes(view: View) -> bool:
     return view.scaled != (view.height, view.width)
 

@@ -5,12 +5,16 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 from lit_prefetch._adapters import pillow_decoding
+from lit_prefetch._adapters.torch_internals import collates_as_stock
+from lit_prefetch._core.deferred import Receiver
 from lit_prefetch.images._backends.cpu import wanted_path
 from lit_prefetch.images._caching import decoders, encoders
 from lit_prefetch.images._context import Work, current, stock_libraries, using_cache
+from lit_prefetch.images._deferred.file_packer import FilePacker
 from lit_prefetch.images._deferred.packer import Packer
 from lit_prefetch.images._fusing import wrappers
 from lit_prefetch.images.cache import ImageCache
@@ -20,10 +24,14 @@ from lit_prefetch.images.recycling import Spares, hold_spares
 _listeners: "weakref.WeakValueDictionary[int, Fusing]" = weakref.WeakValueDictionary()
 
 
-def _arrive(key: int, work: Work, value: object) -> object:
+def _count_for(key: int, work: Work) -> None:
     listener = _listeners.get(key)
     if listener is not None:
         listener.count(work)
+
+
+def _arrive(key: int, work: Work, value: object) -> object:
+    _count_for(key, work)
     return value
 
 
@@ -61,8 +69,10 @@ class Fusing:
         fusing._in_worker = True
         return fusing
 
-    def new_packer(self) -> Packer:
-        return Packer()
+    def new_packer(self, receiver: Receiver, pin: bool) -> Packer:
+        if receiver is not Receiver.DECODER or not collates_as_stock():
+            return Packer()
+        return Packer(FilePacker(pin, self.count, partial(_count_for, self._key)))
 
     def begin(self) -> None:
         """Call where a pass starts, in the process that reads the batches."""

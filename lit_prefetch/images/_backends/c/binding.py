@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-VERSION = 4
+VERSION = 5
 
 
 def load(name: str, folder: Path = Path(__file__).parent) -> ctypes.CDLL:

@@ -5,8 +5,11 @@ from array import array
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from lit_prefetch._storage.files import FILE_NAME_CODEC
-from lit_prefetch.images._backends.c.binding import numbers, pointers, zeros
+from lit_prefetch.images._backends.c.binding import address, numbers, pointers, zeros
 from lit_prefetch.images._backends.files import STAMP, FileOperations
 
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)(
@@ -41,3 +44,13 @@ class CFileOperations(FileOperations):
         buffers = [_new_bytes(None, max(0, size)) for _, size in zip(paths, sizes, strict=True)]
         self._c.lp_read(count, names, numbers(starts), numbers(sizes), pointers(buffers))
         return [None if size < 0 else data for data, size in zip(buffers, sizes, strict=True)]
+
+    def scan_ends(self, jpegs: Sequence[bytes], starts: Sequence[int]) -> Sequence[int]:
+        sizes = array("q", map(len, jpegs))
+        offsets = array("q", starts)
+        self._c.lp_scan_ends(ctypes.c_int64(len(jpegs)), pointers(jpegs), numbers(sizes), numbers(offsets))
+        return offsets
+
+    def join(self, files: Sequence[bytes], lengths: Sequence[int], out: NDArray[np.uint8]) -> None:
+        sizes = array("q", lengths)
+        self._c.lp_join(ctypes.c_int64(len(files)), pointers(files), numbers(sizes), ctypes.c_void_p(address(out)))

@@ -93,22 +93,12 @@ EXPORT void lp_headers(int64_t count, const uint8_t **files, const int64_t *size
     }
 }
 
-/* Whether the scan holds no marker but restart markers, and is followed by the end marker. */
-static int scan_is_whole(const uint8_t *at, const uint8_t *end) {
-    while ((at = memchr(at, 0xFF, end - at)) && at + 1 < end) {
-        int marker = at[1];
-        if (marker && (marker < JPEG_RST0 || marker > JPEG_RST0 + 7)) return marker == JPEG_EOI;
-        at += 2;
-    }
-    return 0;
-}
-
 static int cannot_fail(Decoder *decoder, const uint8_t *data, size_t size, int64_t height, int64_t width) {
     j_decompress_ptr info = &decoder->info;
     if (setjmp(decoder->refused)) return 0;
     begin(decoder, data, size);
     if (!read_header(info) || info->image_height != height || info->image_width != width) return 0;
-    if (jpeg_has_multiple_scans(info) || !scan_is_whole(info->src->next_input_byte, data + size)) return 0;
+    if (jpeg_has_multiple_scans(info) || !after_scan(info->src->next_input_byte, data + size)) return 0;
     info->out_color_space = JCS_RGB;
     return jpeg_start_decompress(info); /* This checks the tables, and decodes nothing yet. */
 }
@@ -130,7 +120,7 @@ static int ends_well(Decoder *decoder) {
     if (pending && (pending < JPEG_RST0 || pending > JPEG_RST0 + 7)) return pending == JPEG_EOI;
     decoder->rest = decoder->source.next_input_byte;
     decoder->rest_size = decoder->source.bytes_in_buffer;
-    if (scan_is_whole(decoder->rest, decoder->rest + decoder->rest_size)) return 1; /* The same answer, sooner. */
+    if (after_scan(decoder->rest, decoder->rest + decoder->rest_size)) return 1; /* The same answer, sooner. */
     decoder->source.next_input_byte = start_of_image;
     decoder->source.bytes_in_buffer = 2;
     decoder->skipping = 1;

@@ -134,3 +134,15 @@ EXPORT void lp_read(int64_t count, const char **paths, const int64_t *starts, in
         if (file >= 0) close(file);
     }
 }
+
+/* Replace the offset of each JPEG's scan with that of the end of its end marker, or with 0: see `after_scan`. */
+EXPORT void lp_scan_ends(int64_t count, const uint8_t **files, const int64_t *sizes, int64_t *offsets) {
+    for (int64_t i = 0; i < count; i++) {
+        const uint8_t *end = offsets[i] < sizes[i] ? after_scan(files[i] + offsets[i], files[i] + sizes[i]) : NULL;
+        offsets[i] = end ? end - files[i] : 0;
+    }
+}
+
+EXPORT void lp_join(int64_t count, const uint8_t **files, const int64_t *sizes, uint8_t *out) {
+    for (int64_t i = 0; i < count; out += sizes[i++]) memcpy(out, files[i], sizes[i]);
+}

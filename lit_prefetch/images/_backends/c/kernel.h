@@ -2,6 +2,7 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define EXPORT __attribute__((visibility("default")))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -32,8 +33,8 @@
         return !portable && HAS_AVX2 ? name##_avx2 arguments : name arguments; \
     }
 
-/* `backend.py` has the same number. It changes with any exported function or the rows that one takes. */
-#define VERSION 4
+/* `binding.py` has the same number. It changes with any exported function or the rows that one takes. */
+#define VERSION 5
 
 /* Rows of RGB bytes. Vector loads may run past a row, but never past `end`. */
 typedef struct {
@@ -58,6 +59,16 @@ static inline int reserve(Scratch *scratch, size_t size) {
         scratch->size = scratch->data ? size + 64 : 0;
     }
     return scratch->data != NULL;
+}
+
+/* What follows a JPEG's end marker, if the scan at `at` holds no marker before it but restart markers. Else NULL. */
+static inline const uint8_t *after_scan(const uint8_t *at, const uint8_t *end) {
+    while ((at = memchr(at, 0xFF, end - at)) && at + 1 < end) {
+        int marker = at[1];
+        at += 2;
+        if (marker && (marker < 0xD0 || marker > 0xD7)) return marker == 0xD9 ? at : NULL;
+    }
+    return NULL;
 }
 
 /* How `count` outputs along one axis follow from the inputs `low` to `high`. */

@@ -1,0 +1,28 @@
+"""What the report says about ``decode="gpu"``: what each side decoded, or that the option would help."""
+
+from lit_prefetch._core.deferred import Receiver
+from lit_prefetch._core.stats import StageStats
+from lit_prefetch._loading.receivers import Reception
+from lit_prefetch._sources.base import BatchSource
+from lit_prefetch.images._context import Work
+
+# Below this share of the workers' time, decoding is not what a run waits on.
+_DECODE_BOUND = 0.3
+
+
+def lines(reception: Reception, work: Work) -> list[str]:
+    if reception.obstacle is not None:
+        return [f"  The CPU decoded all images, because {reception.obstacle}."]
+    if reception.receiver is not Receiver.DECODER:
+        return []
+    reasons = "; ".join(f"{reason}: {count:,}" for reason, count in work.cpu_images.most_common())
+    counts = f"  Images decoded on the GPU: {work.gpu_images:,}. On the CPU: {work.cpu_images.total():,}"
+    return [f"{counts} ({reasons})." if reasons else f"{counts}."]
+
+
+def suggestion(stats: StageStats, workers: int, source: BatchSource, reception: Reception, work: Work) -> str | None:
+    """For a data-bound run: suggest the option, if it would serve this loader and its workers mostly decode JPEG."""
+    is_decode_bound = work.record_jpeg_seconds > _DECODE_BOUND * max(1, workers) * stats.seconds
+    if reception == Reception(Receiver.DEVICE) and is_decode_bound and source.can_send_files():
+        return "pass decode='gpu', so that the GPU decodes the JPEG files, with the same bytes"
+    return None

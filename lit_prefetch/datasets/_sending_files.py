@@ -1,0 +1,35 @@
+"""Load samples whose images are still files, for a GPU to decode."""
+
+from typing import Any
+
+from lit_prefetch._core import dataset_parts
+from lit_prefetch.datasets._base import checked_index
+from lit_prefetch.datasets.image_records import ImageRecords, image_reader
+from lit_prefetch.images._deferred.packer import Packer
+
+
+def _is_read_by_us(part: Any) -> bool:
+    """Whether this is an image dataset of ours, and no subclass's code gets its samples."""
+    if not dataset_parts.reads_as(part, ImageRecords):
+        return False
+    return type(part).load is ImageRecords.load and "load" not in vars(part)
+
+
+def can_send_files(dataset: object) -> bool:
+    if dataset_parts.has_getitems(dataset):
+        return False
+    return any(_is_read_by_us(part) and image_reader(part).can_send_files for part in dataset_parts.open_parts(dataset))
+
+
+class SendingFiles:
+    """Stands for a dataset while one batch loads. Its samples must go straight to the packer's collation."""
+
+    def __init__(self, dataset: object, packer: Packer) -> None:
+        self._dataset = dataset
+        self._files = packer.files
+
+    def __getitem__(self, index: Any) -> Any:
+        part, index = dataset_parts.locate(self._dataset, index)
+        if self._files is None or not _is_read_by_us(part):
+            return part[index]
+        return image_reader(part).sample(checked_index(index, len(part)), self._files)
