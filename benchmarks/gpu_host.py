@@ -2,7 +2,6 @@
 
 import statistics
 from collections import deque
-from contextlib import contextmanager
 from unittest.mock import patch
 
 import torch
@@ -10,12 +9,11 @@ from torch.utils.data import DataLoader
 
 from benchmarks.gil import seconds_in_all_and_with_the_gil
 from lit_prefetch import Loader, Prefetcher
-from lit_prefetch._loading import receivers
 from lit_prefetch.datasets import ImageFolder, TarImages
 from lit_prefetch.images import CenterCrop, RandomResizedCrop, Views
 from lit_prefetch.images._backends import self_check
 from lit_prefetch.images._backends.triton.backend import TritonBackend, Tuning
-from lit_prefetch.images._deferred import files
+from tests.images.stand_ins import using
 
 BATCH = 256
 
@@ -39,20 +37,11 @@ class CountingLaunches(TritonBackend):
         self.launches += 1
 
 
-@contextmanager
-def using(backend):
-    """The copy that gives each view of `Views` its own tensor is the device's work too."""
-    with (
-        patch.multiple(receivers, may_have_backend=lambda _: True, gpu_backend=lambda _: backend),
-        patch.object(files, "gpu_backend", lambda _: backend),
-        patch.object(torch.Tensor, "clone", lambda tensor: tensor),
-    ):
-        yield
-
-
 def _microseconds(loader, decode):
     """For an image: the CPU time, and the part of it that holds the GIL. All of it runs on this thread."""
-    with using(HostOnly()), Prefetcher(loader, "cpu", depth=0, decode=decode) as batches:
+    # The copy that gives each view of `Views` its own tensor is the device's work too.
+    no_copy = patch.object(torch.Tensor, "clone", lambda tensor: tensor)
+    with using(HostOnly()), no_copy, Prefetcher(loader, "cpu", depth=0, decode=decode) as batches:
         deque(batches, maxlen=0)
         epochs = [seconds_in_all_and_with_the_gil(lambda: deque(batches, maxlen=0)) for _ in range(3)]
     return [1e6 * statistics.median(seconds) / len(loader.dataset) for seconds in zip(*epochs, strict=True)]

@@ -15,6 +15,10 @@ from pathlib import Path
 # Each item's own time limit in seconds. The most wanted come first, because the whole run's limit skips the last.
 ITEMS = {
     "common.machine": 60,
+    "decode.exact": 90,
+    "decode.resnet": 80,
+    "decode.loader_alone": 50,
+    "decode.memory": 40,
     "speed.resnet": 200,
     "safety.races": 40,
     "safety.fused_batches": 40,

@@ -15,7 +15,7 @@ from lit_prefetch.images import Normalize, RandomResizedCrop
 GOAL = 0.98
 
 
-def _rate(setting, net, data, *callbacks):
+def rate(setting, net, data, *callbacks):
     """The first third of the steps warms up, and uses up what workers loaded meanwhile."""
     first, last, times = setting.steps // 3, setting.steps - 1, []
 
@@ -28,7 +28,7 @@ def _rate(setting, net, data, *callbacks):
     return round((last - first) * setting.batch / (times[1] - times[0]))
 
 
-def _on_device(setting):
+def on_device(setting):
     batch = [x.to(setting.device) for x in next(iter(DataLoader(Floats(setting.batch, setting.size), setting.batch)))]
     batch[0] = batch[0].contiguous(memory_format=torch.channels_last)
     return DataLoader([batch] * setting.steps, None)
@@ -36,7 +36,7 @@ def _on_device(setting):
 
 def resnet(setting):
     net = (resnet50() if setting.gpu else small_net()).to(memory_format=torch.channels_last)
-    yield "already on the device", (limit := _rate(setting, net, _on_device(setting)))
+    yield "already on the device", (limit := rate(setting, net, on_device(setting)))
     counts = sorted({min(count, setting.cpus) for count in (4, 8, setting.cpus)}, reverse=True)
     ours, enough = ImageFolder(setting.photos, RandomResizedCrop(setting.size)), {}
     for count, name in itertools.product(counts, ("DataModule", "callback", "stock")):
@@ -45,9 +45,9 @@ def resnet(setting):
             data = PrefetchDataModule(ours, batch_size=setting.batch, **options)
         else:
             data = DataLoader(setting.stock_photos(), setting.batch, True, num_workers=count, pin_memory=True)
-        rate = _rate(setting, net, data, *[PrefetchCallback(report=False)] * (name == "callback"))
-        enough |= {name: count} if rate >= GOAL * limit else {}
-        yield f"{name}, {count} workers", {"images/s": rate, "of the limit": round(rate / limit, 3)}
+        found = rate(setting, net, data, *[PrefetchCallback(report=False)] * (name == "callback"))
+        enough |= {name: count} if found >= GOAL * limit else {}
+        yield f"{name}, {count} workers", {"images/s": found, "of the limit": round(found / limit, 3)}
     yield f"fewest workers for {GOAL:.0%} of the limit", enough
 
 
@@ -84,12 +84,12 @@ def copy_bound(setting):
         return DataLoader(data, setting.batch, num_workers=workers, pin_memory=True)
 
     # Ours comes first, as the peaks are those of the process so far.
-    yield "DataModule", {"images/s": _rate(setting, small_net(), ours()), **_memory(setting)}
+    yield "DataModule", {"images/s": rate(setting, small_net(), ours()), **_memory(setting)}
     before = _memory(setting).get("reserved MiB", 0)
     reloads = {"max_epochs": 40, "limit_train_batches": 3, "reload_dataloaders_every_n_epochs": 1}
     setting.fit(Model(), ours(), precision="bf16-mixed" if setting.gpu else "32-true", **reloads)
     yield "after forty reloads", (after := _memory(setting))
-    yield "callback", _rate(setting, small_net(), stock(), PrefetchCallback(report=False))
-    yield "stock", _rate(setting, small_net(), stock())
-    yield "already on the device", _rate(setting, small_net(), _on_device(setting))
+    yield "callback", rate(setting, small_net(), stock(), PrefetchCallback(report=False))
+    yield "stock", rate(setting, small_net(), stock())
+    yield "already on the device", rate(setting, small_net(), on_device(setting))
     assert after.get("reserved MiB", 0) <= 1.5 * before, "device memory grew with the reloads"

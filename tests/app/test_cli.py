@@ -14,6 +14,7 @@ from lit_prefetch import __version__
 from tests.app.jobs import FOLDER, TINY, checkpoint_in
 from tests.datasets.formats import frame, write_parquet, write_tars
 from tests.helpers import ROOT, write_folder
+from tests.images.stand_ins import WithoutKernels, using
 
 pytestmark = pytest.mark.slow
 
@@ -246,3 +247,16 @@ def test_tf_benchmarks_trains_to_near_perfect_accuracy(cli, real_data, data):
     files = [f"data.train_files={shards}/train-*", f"data.val_files={shards}/validation-*"]
     output, _ = cli(f"data={data}", *files, "data.image_size=32", "trainer.enable_progress_bar=false")
     assert float(re.search(r"val_top1: (.*)", output)[1]) > 0.98
+
+
+def test_data_decode_gpu_trains_the_same_weights(cli):
+    pytest.importorskip("triton")
+    job = [*FOLDER, "seed=1"]
+    before, _ = cli(*job)
+    with using(WithoutKernels()):
+        output, status = cli(*job, "data.decode=gpu")
+    first, second = (torch.load(checkpoint_in(text), weights_only=False)["state_dict"] for text in (before, output))
+    assert not status
+    assert "Images decoded on the GPU" in output
+    assert all(torch.equal(first[name], second[name]) for name in first)
+    assert "decode must be 'cpu' or 'gpu'" in str(cli(*job, "data.decode=cuda"))

@@ -5,6 +5,7 @@ Favouring compute exposes a missing wait; favouring copies exposes a missing rec
 """
 
 import contextlib
+import functools
 import threading
 import weakref
 from collections import deque
@@ -27,8 +28,8 @@ RealEvent = _real_event_class()
 
 
 class Block:
-    def __init__(self, shape, stream):
-        self.memory, self.stream = torch.full(shape, -1.0), stream
+    def __init__(self, shape, stream, dtype):
+        self.memory, self.stream = torch.full(shape, -1).to(dtype), stream
         self.users, self.after = set(), []
 
 
@@ -61,7 +62,43 @@ class DeviceTensor(torch.Tensor):
         self.cuda_.current_stream(self.place).work.append(lambda: into.append(memory.flatten()[0].item()))
 
 
+def memory_of(value):
+    """A plain tensor on the same memory. It does not keep the block from being freed."""
+    if not isinstance(value, QueuedTensor):
+        return value
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch.empty(0, dtype=value.dtype).set_(
+            value.untyped_storage(), value.storage_offset(), value.shape, value.stride()
+        )
+
+
+class QueuedTensor(DeviceTensor):
+    """Also has views, and queues the operations of the GPU's decoder. Reading its values on the host is an error."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        tensor = next(value for value in args if isinstance(value, QueuedTensor))
+        cuda, plain = tensor.cuda_, list(map(memory_of, args))
+        work, call = cuda.current_stream(tensor.place).work, functools.partial(function, *plain, **kwargs or {})
+        if function.__name__ in ("view", "permute", "__getitem__"):
+            view = call().as_subclass(cls)
+            vars(view).update(vars(tensor), viewed=tensor)
+            return view
+        if function.__name__ in ("copy_", "zero_", "index_copy_"):
+            work.append(call)
+            return args[0]
+        if function.__name__ in ("cumsum", "clone"):
+            like = call()
+            result = cuda.allocate(like.shape, tensor.place, like.dtype)
+            work.append(lambda out=result.block.memory: out.copy_(call()))
+            return result
+        assert function.__name__ in ("__get__", "__len__", "dim", "size", "stride"), function
+        return call()
+
+
 class SimulatedCuda:
+    tensor_class = DeviceTensor
+
     def __init__(self, monkeypatch, favour="compute"):
         cuda, self.favour, self.time = self, favour, 0.0
         self.side_streams, self.touched, self.free = [], set(), []
@@ -120,7 +157,7 @@ class SimulatedCuda:
             stream, dense = self.current_stream(args[0]), tensor.to_dense()
             if stream in self.side_streams:
                 assert kwargs["non_blocking"] and tensor.is_pinned()
-            result = self.allocate(tensor.shape, args[0])
+            result = self.allocate(tensor.shape, args[0], tensor.dtype)
             stream.work.append(lambda out=result.block.memory: out.copy_(dense))
             return result
 
@@ -138,6 +175,8 @@ class SimulatedCuda:
             )
 
         def empty(*args, pin_memory=False, real=torch.empty, **kwargs):
+            if str(kwargs.get("device")).startswith("cuda"):
+                return self.allocate(real(*args, device="meta").shape, kwargs["device"], kwargs["dtype"])
             return noted(real(*args, **kwargs)) if pin_memory else real(*args, **kwargs)
 
         def tensor(*args, device=None, real=torch.tensor, **kwargs):
@@ -187,17 +226,17 @@ class SimulatedCuda:
         finally:
             self._thread.stream = None
 
-    def allocate(self, shape, device):
+    def allocate(self, shape, device, dtype=torch.float32):
         stream = self.current_stream(device)
         with self._lock:
-            usable = (b for b in self.free if b.stream is stream and b.memory.shape == shape)
+            usable = (b for b in self.free if b.stream is stream and (b.memory.shape, b.memory.dtype) == (shape, dtype))
             if block := next((b for b in usable if all(event.query() for event in b.after)), None):
                 self.free.remove(block)
             self.blocks += block is None
-            block = block or Block(shape, stream)
+            block = block or Block(shape, stream, dtype)
             self.live += 1
             self.most_live = max(self.most_live, self.live)
-        tensor = block.memory.as_subclass(DeviceTensor)
+        tensor = block.memory.as_subclass(self.tensor_class)
         tensor.block, tensor.place, tensor.cuda_ = block, device, self
         weakref.finalize(tensor, self._release, block)
         return tensor

@@ -1,6 +1,7 @@
 """Mutated JPEGs, wild boxes and wild numbers through the kernel, under AddressSanitizer and UBSan.
 
-Whatever the kernel accepts must also equal Pillow's result. Usage: python -m tests.images.fuzz [--rounds N] [--seed N]
+Whatever the kernel accepts must also equal Pillow's result, and whatever the GPU's header parser accepts must decode.
+Usage: python -m tests.images.fuzz [--rounds N] [--seed N]
 """
 
 import argparse
@@ -92,6 +93,48 @@ def loads_if_it_opens(data):
     return True
 
 
+def fuzz_header(kernel, data):
+    """Return whether the GPU would take the file. If so, the kernels may follow its offsets, and it cannot fail."""
+    import numpy as np
+
+    from lit_prefetch.images._backends.files import FileOperations
+    from lit_prefetch.images._backends.triton.jpeg_header import read_header
+    from lit_prefetch.images.decode import Encoded
+    from lit_prefetch.images.orientation import turned
+
+    header = read_header(data)
+    if isinstance(header, str):
+        return False
+    (end,) = kernel.files.scan_ends([data], [header.scan])
+    assert [end] == FileOperations().scan_ends([data], [header.scan])
+    if end <= header.scan + 2:
+        return False
+    assert max(header.quant_y, header.quant_cb, header.quant_cr) + 64 <= header.scan
+    assert all(at + 16 + sum(data[at : at + 16]) <= header.scan for at in header[-6:] if at)
+    kernel.files.join([data, data], [end, 1], joined := np.empty(end + 1, np.uint8))
+    assert joined.tobytes() == data[:end] + data[:1]
+    image = Encoded(data[:end], "the file")
+    assert (turned(image.size, image.orientation), image.orientation) == (header[:2], header.orientation)
+    assert header.height * header.width > 1 << 20 or image.pillow().size == (header.width, header.height)
+    return True
+
+
+def with_metadata(data):
+    """The file with each kind of segment that Pillow parses."""
+    from tests.images.jpegs import segment
+
+    resolution = b"8BIM\x03\xed\0\0\0\0\0\x10" + bytes(16)
+    bodies = {
+        0xE1: b"Exif\0\0II*\0\x08\0\0\0\1\0\x12\1\3\0\1\0\0\0\6\0\0\0" + bytes(4),
+        0xE2: b"ICC_PROFILE\0\1\1data",
+        0xED: b"Photoshop 3.0\0" + resolution,
+        0xEE: b"Adobe\0\x64\0\0\0\0\1",
+        0xE0: b"JFIF\0\1\1\0\0\1\0\1\0\0",
+    }
+    cuts = [(code, body[:length]) for code, body in bodies.items() for length in range(len(body) + 1)]
+    return [data[:2] + segment(bytes([255, code]), body) + data[20:] for code, body in cuts]
+
+
 def fuzz(folder, rounds, seed):
     import numpy as np
     from PIL import ImageFile
@@ -114,11 +157,17 @@ def fuzz(folder, rounds, seed):
             for image, subsampling in [(noise(*size), n) for n in range(3)] + [(noise(*size).convert("L"), -1)]:
                 image.save(file := io.BytesIO(), "JPEG", subsampling=subsampling, **options)
                 seeds.append(file.getvalue())
-    accepted = compared = deferrable = 0
+    annotated = with_metadata(seeds[1])
+    accepted = compared = deferrable = for_the_gpu = 0
     for number in range(rounds):
         kernel, data = rng.choice(kernels), mutated(rng, rng.choice(seeds))
         if number % 4 == 0:
             fuzz_operations(rng, kernel.operations)
+        for file in (data, mutated(rng, annotated[number % len(annotated)])):
+            try:
+                for_the_gpu += fuzz_header(kernel, file)
+            except Exception as error:
+                raise AssertionError((number, file)) from error
         (header,) = kernel.headers([data])
         if header is None or header.height * header.width > 1 << 20:
             assert not kernel.cannot_fail(data, (83, 61)), (number, data)
@@ -142,7 +191,8 @@ def fuzz(folder, rounds, seed):
         if not wild and shrink == 1 and PillowBackend().run([plan], [expected])[0]:
             compared += 1
             assert all(map(np.array_equal, outs, expected)), (number, views, data)
-    print(f"{rounds} rounds: {accepted} accepted, {compared} compared with Pillow, {deferrable} deferrable, no finding")
+    counts = f"{accepted} accepted, {compared} compared with Pillow, {deferrable} deferrable, {for_the_gpu} for the GPU"
+    print(f"{rounds} rounds: {counts}, no finding")
 
 
 def main():

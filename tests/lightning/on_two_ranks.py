@@ -26,11 +26,12 @@ from lit_prefetch._core import rank_exchange
 from lit_prefetch._lightning.collectives import Collectives
 from lit_prefetch.dali import DaliTFRecords
 from lit_prefetch.datasets import ImageFolder, ParquetImages
-from lit_prefetch.images import CenterCrop, RandomResizedCrop
+from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
 from lit_prefetch.images._caching.pictures import get_decoded
 from lit_prefetch.images.cache import content_key
 from lit_prefetch.samplers import LengthBuckets, Sequential
 from tests.helpers import Drawing, Numbers, Recorder, Stream, Texts, flat, plain, seed_all, trainer
+from tests.images.stand_ins import WithoutKernels, using
 from tests.samplers.cases import CASES
 from tests.samplers.test_orders import TwoByFour
 
@@ -326,6 +327,16 @@ def lone_sample():
         data = module(Numbers(11), batch_size=4, **{option: True})
         trainer(strategy="ddp", devices=2, max_epochs=1).fit(Normalizing(), data)
         Path(f"trained with {option}").touch()
+
+
+def decoding():
+    for decode in ("cpu", "gpu"):
+        seed_everything(0)
+        data = module(
+            ImageFolder("photos", RandomResizedCrop(8)), decode=decode, cache="10MB", device_transform=Normalize()
+        )
+        with using(WithoutKernels()):
+            trainer(strategy="ddp", devices=2).fit(Model(f"images-{decode}"), data)
 
 
 def with_fabric():

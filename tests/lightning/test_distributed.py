@@ -100,6 +100,14 @@ def test_model_parallelism_and_agreement(folder):
         assert "the ranks see different data" in rank["error"] and rank["requeued"] == [5]
 
 
+def test_each_rank_decodes_its_own_files(folder):
+    pytest.importorskip("triton")
+    done = run(SCRIPT, "ddp", 1, "decoding")
+    for expected, ours in zip(results("images-cpu"), results("images-gpu"), strict=True):
+        assert (ours["train"], ours["weights"]) == (expected["train"], expected["weights"])
+    assert "Images decoded on the GPU: 12. On the CPU: 0." in done.stdout
+
+
 def test_ddp_spawn():
     run(SCRIPT, "ddp_spawn", 1, "callback", "exact")
     check_callback_and_exactness()

@@ -10,6 +10,8 @@ def hide_gpus():
     """Call before CUDA is first used. New processes inherit it."""
     os.environ.setdefault(_REAL_GPUS, os.environ.get("CUDA_VISIBLE_DEVICES", _ALL))
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    # Triton reads this as it is imported. The CPU then stands in for the GPU of `decode="gpu"`.
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def show_two_cpus():
@@ -19,7 +21,7 @@ def show_two_cpus():
 
 def real_environment():
     """Return the variables with which a new process sees the real GPUs and CPUs."""
-    hiding = ("CUDA_VISIBLE_DEVICES", "SLURM_CPUS_ON_NODE", "PYTHONPATH")
+    hiding = ("CUDA_VISIBLE_DEVICES", "SLURM_CPUS_ON_NODE", "PYTHONPATH", "TRITON_INTERPRET")
     environment = {name: value for name, value in os.environ.items() if name not in hiding}
     if os.environ[_REAL_GPUS] != _ALL:
         environment["CUDA_VISIBLE_DEVICES"] = os.environ[_REAL_GPUS]

@@ -151,7 +151,7 @@ class FilePacker:
             self._count(Work(cpu_images=Counter(reasons)))
 
     def pack(self, values: Sequence[object]) -> DeferredCrops | torch.Tensor | None:
-        """Return what stands for the stack of ``values``, or ``None`` if none of them was planned."""
+        """Return what stands for the stack of ``values``, or ``None`` to have them stacked as usual."""
         planned: defaultdict[_PlannedViews, _Planned] = defaultdict(lambda: _Planned([], []))
         ready_rows = []
         for row, value in enumerate(values):
@@ -167,11 +167,12 @@ class FilePacker:
         sizes = set(zip(columns_of(views).out_height.tolist(), columns_of(views).out_width.tolist(), strict=True))
         size = min(sizes)
         ready = [as_image(values[row]) for row in ready_rows]
-        if len(sizes) > 1 or not all(_is_image(image, size) for image in ready):
-            return stack_for_collate(list(map(as_image, values)))  # This gives the CPU path's tensor, or its error.
-
         # A run writes channels last, and then so does all of its batch.
         has_runs = any(block.group.joined for block in planned) or any(type(values[row]) is Row for row in ready_rows)
+        if len(sizes) > 1 or not all(_is_image(image, size) for image in ready):
+            # Either way gives the CPU path's tensor, or its error.
+            return None if has_runs else stack_for_collate(list(map(as_image, values)))
+
         small = (min(2, size[0]), min(2, size[1]))
         is_planar = not has_runs and _stacks_planar(min(2, len(values)), small, get_worker_info() is not None)
         self._add_groups([block.group for block in planned])
