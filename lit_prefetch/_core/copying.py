@@ -124,7 +124,7 @@ def _hides_state(value: Any) -> bool:
 
 
 def _copy_leaf(value: object, pinned: bool) -> object:
-    if isinstance(value, CONSTANTS):
+    if isinstance(value, CONSTANTS) or is_deferred(value):  # Our collation makes the latter anew for each batch.
         return value
     if isinstance(value, torch.Tensor):
         if not value.is_cpu or value.requires_grad:

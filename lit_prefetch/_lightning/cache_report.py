@@ -65,6 +65,8 @@ def _samples_of_an_epoch(stats: StageStats, loader: object, ranks: int) -> float
 
 def _bytes_to_cache(stats: StageStats, loader: object, work: Work, ranks: int) -> float:
     """Return 0 unless decoding is a large part of loading."""
+    if work.gpu_images > work.record_images:
+        return 0
     if work.record_images:  # The kernel decodes and resizes these in one call, so their decodes are not timed.
         built_in = dict.fromkeys(image_datasets_of(loader))
         images = sum(len(dataset) for dataset in built_in if own_cache(dataset) is None)

@@ -15,6 +15,8 @@ def lines(reception: Reception, work: Work) -> list[str]:
         return [f"  The CPU decoded all images, because {reception.obstacle}."]
     if reception.receiver is not Receiver.DECODER:
         return []
+    if not work.gpu_images and not work.cpu_images:
+        return ["  The GPU decoded no image. Persistent workers that were already running do not send it their files."]
     reasons = "; ".join(f"{reason}: {count:,}" for reason, count in work.cpu_images.most_common())
     counts = f"  Images decoded on the GPU: {work.gpu_images:,}. On the CPU: {work.cpu_images.total():,}"
     return [f"{counts} ({reasons})." if reasons else f"{counts}."]

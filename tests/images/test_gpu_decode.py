@@ -254,6 +254,17 @@ def test_buckets_mixtures_and_combined_sources(folder, without_kernels):
     assert assert_equal_on_both(combined) == {"gpu": 24}
 
 
+def test_a_mixture_whose_other_batches_are_copied_is_still_read_ahead(folder, without_kernels, caplog):
+    class Collating(list):
+        def collate_fn(self, samples):
+            return torch.tensor(samples)
+
+    sources = {"images": ImageFolder(folder, CenterCrop(8)), "numbers": Collating(range(8))}
+    mixture = samplers.Mixture({"images": 1, "numbers": 1})
+    assert assert_equal_on_both(lambda: Loader(sources, 4, sampler=mixture, seed=0))["gpu"] > 0
+    assert "training thread" not in caplog.text
+
+
 @pytest.mark.parametrize("transform", ["random", "own"])
 def test_the_cache_keeps_a_remote_file_in_place_of_its_pixels(mixed, without_kernels, transform):
     Path("index.txt").write_text("".join(f"a/{path.name},x\n" for path in sorted(mixed.glob("*/*"))))

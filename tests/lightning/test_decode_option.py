@@ -281,3 +281,18 @@ def test_scratch_memory_is_freed_before_the_step_and_a_trial_of_the_tuner_holds_
     # A batch is its images and its labels.
     assert min(live) == 2
     assert in_trials == 2 * 3 + 1
+
+
+def test_the_report_names_persistent_workers_that_were_started_without_it(folder, without_kernels, capsys):
+    loader = DataLoader(ImageFolder(folder, CenterCrop(8)), 4, num_workers=1, persistent_workers=True)
+    list(loader)
+    fit(loader, PrefetchCallback(decode="gpu"))
+    assert "The GPU decoded no image. Persistent workers" in capsys.readouterr().out
+
+
+def test_no_cache_is_suggested_for_the_few_files_that_the_cpu_decodes(folder, without_kernels, monkeypatch, capsys):
+    Image.new("RGB", (9, 9)).save(folder / "cat/0.jpg", progressive=True)
+    monkeypatch.setattr(StageStats, "wait_fraction", 0.9)
+    for decode in ("cpu", "gpu"):
+        fit(module(folder, decode=decode))
+        assert ("pass cache=" in capsys.readouterr().out) == (decode == "cpu")
