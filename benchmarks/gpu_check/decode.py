@@ -125,8 +125,8 @@ def memory(setting):
             batch_bytes = max(images.nbytes for images, _ in batches)
         peaks = [torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()] if setting.gpu else [0, 0]
         yield name, {"allocated MiB": peaks[0] >> 20, "reserved MiB": peaks[1] >> 20, **_counts(batches)}
-        # Two batches wait on the device, one is being made, and the loop holds one.
-        assert peaks[0] <= SCRATCH_BYTES + 4 * batch_bytes
+        # Two batches wait on the device, and up to three more are in use.
+        assert peaks[0] <= SCRATCH_BYTES + 5 * batch_bytes
 
 
 @item

@@ -288,7 +288,9 @@ def test_a_cached_file_that_changes_is_read_again(folder, without_kernels):
 
 
 @pytest.mark.parametrize("loader", LOADERS)
-@pytest.mark.parametrize("fault", ["cut", "empty", "bad table", "too many pixels", "two sizes", "wrong view"])
+@pytest.mark.parametrize(
+    "fault", ["cut", "empty", "bad table", "too many pixels", "two sizes", "wrong view", "fraction"]
+)
 def test_errors_are_those_of_the_cpu(folder, without_kernels, fault, loader):
     path = folder / "dog/2.jpg"
     data, options, transform = path.read_bytes(), {}, CenterCrop(8)
@@ -300,8 +302,9 @@ def test_errors_are_those_of_the_cpu(folder, without_kernels, fault, loader):
         options = {"max_pixels": 100}
     else:
         transform = Resize(8) if fault == "two sizes" else Corners()
-        if fault == "wrong view":
-            transform.views = lambda size: [View(0, 0, size[0] + 1, 2, (4, 4), (4, 4))]
+        if fault != "two sizes":
+            view = View(0, 0, 999, 2, (4, 4), (4, 4)) if fault == "wrong view" else View(0, 0, 9, 9, (4.5, 4), (4, 4))
+            transform.views = lambda _: [view]
     expected, found = (
         read(LOADERS[loader](ImageFolder(folder, transform, **options), 6), decode)[0] for decode in ("cpu", "gpu")
     )

@@ -132,7 +132,7 @@ def loaded(*names): return [name for name in names if name in sys.modules]
 from lit_prefetch._autoload import for_lightning
 assert for_lightning() == [] and not loaded("torch", "numpy")
 from lit_prefetch import Loader, Prefetcher, dali, datasets, images, samplers, tensors
-assert not loaded("lightning", "hydra", "nvidia.dali", "google.protobuf", "simplejpeg", "scipy", "pyarrow")
+assert not loaded("lightning", "hydra", "nvidia.dali", "google.protobuf", "simplejpeg", "scipy", "pyarrow", "triton")
 from lit_prefetch import PrefetchDataModule
 print(loaded("hydra", "nvidia.dali", "simplejpeg", "pytorch_lightning"))
 """

@@ -3,6 +3,7 @@
 import os
 import shutil
 import threading
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -85,7 +86,9 @@ class PlannedPicture(Picture):
     def tensors(self, views: Sequence[View]) -> list[Row]:
         for view in views:
             check_view(view, self.size)
-        return [self._group.rows(np.array([stored_view(view, self.size, self._orientation)]))[0] for view in views]
+        # Unlike numpy, `array` refuses a number that is not whole, as it does for the C kernel.
+        stored = [array("q", stored_view(view, self.size, self._orientation)) for view in views]
+        return [self._group.rows(np.array([numbers]))[0] for numbers in stored]
 
     def decode_once(self) -> None:
         """The GPU does that anyway."""

@@ -10,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 
 from lit_prefetch._core.copying import to_device
+from lit_prefetch._core.cpus import auto_workers
+from lit_prefetch._core.daemon_threads import map_ahead
 from lit_prefetch._core.deferred import Deferred
 from lit_prefetch._core.sample import Size
 from lit_prefetch.images._backends.gpu import gpu_backend
@@ -22,8 +24,8 @@ from lit_prefetch.images.picture import run_on_cpu
 
 
 def cut_on_cpu(content: bytes, header: Iterable[int], views: ViewRows) -> list[Pixels]:
-    size = JpegHeader._make(map(int, header))
-    plan = Plan(content, (size.height, size.width), 1, list(map(StoredView._make, views.tolist())))
+    stored = JpegHeader._make(map(int, header))
+    plan = Plan(content, (stored.height, stored.width), 1, list(map(StoredView._make, views.tolist())))
     outs = empty_outputs(plan)
     run_on_cpu([plan], [outs], lambda _: Encoded(content, "a JPEG file of the batch"))
     return outs
@@ -47,6 +49,10 @@ class Field(NamedTuple):
     @property
     def area(self) -> int:
         return self.size[0] * self.size[1]
+
+    def outputs(self, first_pixel: int) -> Outputs:
+        first_pixels = first_pixel + self.rows * self.area
+        return Outputs(self.views, self.files, first_pixels, np.full(len(self.rows), self.is_planar))
 
     def shaped(self, memory: torch.Tensor) -> torch.Tensor:
         if self.is_planar:
@@ -106,47 +112,49 @@ class BatchOfFiles:
         # The kernels count the result's pixels in an int32.
         if isinstance(backend, str) or first_pixels[-1] >= 1 << 31:
             return list(range(file_count))
-        outputs = [
-            Outputs(
-                field.views, field.files, first + field.rows * field.area, np.full(len(field.rows), field.is_planar)
-            )
-            for field, first in zip(self.fields, first_pixels, strict=False)
-        ]
+        outputs = [field.outputs(first) for field, first in zip(self.fields, first_pixels, strict=False)]
         result = backend.decode(self.groups, Outputs._make(map(np.concatenate, zip(*outputs, strict=True))), memory)
         self.scratch_bytes = result.scratch_bytes
         self._count(Work(gpu_images=file_count - len(result.left), cpu_images=Counter(result.left.values())))
         return list(result.left)
 
     def _redo(self, files: list[int], tensors: list[torch.Tensor]) -> None:
+        """A dataset may have many such files, so they are decoded on all of this rank's CPUs."""
         places = [(group, number) for group in self.groups for number in range(len(group.headers))]
         # For each field: the pixels by their row.
         redone: list[dict[int, Pixels]] = [{} for _ in self.fields]
-        for file in files:
+
+        def redo(file: int) -> None:
             group, number = places[file]
-            uses = [(k, at) for k, field in enumerate(self.fields) for at in np.flatnonzero(field.files == file)]
-            views = np.array([self.fields[k].views[at] for k, at in uses])
-            for (k, at), pixels in zip(
-                uses, cut_on_cpu(group.content(number), group.headers[number], views), strict=True
-            ):
-                redone[k][int(self.fields[k].rows[at])] = pixels
-        for images, rows in zip(tensors, redone, strict=True):
-            if rows:
-                _set_rows(images, list(rows), torch.from_numpy(np.stack(list(rows.values()))))
+            rows = []
+            views = []
+            for field, pixels_by_row in zip(self.fields, redone, strict=True):
+                for at in np.flatnonzero(field.files == file):
+                    rows.append((pixels_by_row, int(field.rows[at])))
+                    views.append(field.views[at])
+            outs = cut_on_cpu(group.content(number), group.headers[number], np.array(views))
+            for (pixels_by_row, row), pixels in zip(rows, outs, strict=True):
+                pixels_by_row[row] = pixels
+
+        list(map_ahead(redo, files, auto_workers(), ahead=len(files)))
+        for images, pixels_by_row in zip(tensors, redone, strict=True):
+            if pixels_by_row:
+                _set_rows(images, list(pixels_by_row), torch.from_numpy(np.stack(list(pixels_by_row.values()))))
 
 
 class DeferredCrops(Deferred):
     """Stands for one field of a ``BatchOfFiles``."""
 
     def __init__(self, batch: BatchOfFiles, field: int) -> None:
-        self.batch = batch
+        self._batch = batch
         self._field = field
 
     @property
     def scratch_bytes(self) -> int:
-        return self.batch.scratch_bytes
+        return self._batch.scratch_bytes
 
     def tensor(self, device: torch.device) -> torch.Tensor:
-        return self.batch.take(self._field, device)
+        return self._batch.take(self._field, device)
 
     def replace_memory(self, copy: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        self.batch.replace_memory(copy)
+        self._batch.replace_memory(copy)
