@@ -1,5 +1,7 @@
 """Load samples whose images are still files, for a GPU to decode."""
 
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 from lit_prefetch._core import dataset_parts
@@ -33,3 +35,12 @@ class SendingFiles:
         if self._files is None or not _is_read_by_us(part):
             return part[index]
         return image_reader(part).sample(checked_index(index, len(part)), self._files)
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+        """A ``DataLoader`` calls this. The samples still draw their random numbers in order."""
+        taken: dict[int, Callable[[], Any]] = {}
+        for part, rows in dataset_parts.group_by_part(self._dataset, range(len(indices)), indices):
+            if self._files is not None and _is_read_by_us(part):
+                with suppress(Exception):  # Loading the sample alone raises it, with the file's name.
+                    taken |= image_reader(part).take_files(rows, self._files)
+        return [taken[row]() if row in taken else self[index] for row, index in enumerate(indices)]

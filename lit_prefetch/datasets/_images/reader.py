@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -72,6 +73,24 @@ class ImageReader:
         if self.cache is None:
             return self._sample_from_file(index, packer)
         return self._sample_from_cache(index, packer, self.cache)
+
+    def take_files(self, rows: dict[int, int], packer: FilePacker) -> dict[int, Callable[[], Any]]:
+        """Read local files together, which costs a third as much. ``rows`` maps each row to its index.
+
+        Return, for each row whose file the GPU will decode, the function that draws its views and gives its sample.
+        """
+        indices = [checked_index(index, len(self.records)) for index in rows.values()]
+        is_plain = self.cache is None and self.can_send_files and has_trait(self.records, BUILT_IN)
+        if not is_plain or self.own_path is not None or self.records.spans(indices):
+            return {}
+        files = ImageFiles(self.records, None, self.max_pixels, names_files=False)
+        sources, labels = files.sources(indices)
+        taken = packer.take(files.read(sources), self.max_pixels, self._shrinks)
+        return {
+            row: partial(self._transformed, PlannedPicture(file), label)
+            for row, file, label in zip(rows, taken, labels, strict=True)
+            if isinstance(file, Jpeg)
+        }
 
     def _sample_from_file(self, index: int, packer: FilePacker | None) -> Any:
         files = ImageFiles(self.records, self.own_path, self.max_pixels, names_files=True)
