@@ -48,7 +48,7 @@ from lit_prefetch.images._backends.triton.inputs import Jpeg, inspect_files
 from lit_prefetch.images._deferred import file_packer
 from tests.datasets.formats import frame, write_parquet, write_tars
 from tests.helpers import write_image_records
-from tests.images import jpegs
+from tests.images import fuzz, jpegs
 from tests.images.stand_ins import WithoutKernels, using
 from tests.images.test_fuse import facts
 from tests.images.test_tuned_path import folder_of
@@ -191,6 +191,11 @@ def test_each_file_that_is_left_has_its_reason(path):
     assert {(type(jpeg), jpeg.content[jpeg.length - 2 : jpeg.length]) for jpeg in taken} == {(Jpeg, jpegs.END)}
 
 
+def test_metadata_that_is_cut_short_is_taken_only_if_pillow_opens_it():
+    files = fuzz.with_metadata(jpegs.jpeg(Image.new("RGB", (8, 8))))
+    assert 0 < sum(fuzz.fuzz_header(cpu_backend(), data) for data in files) < len(files)
+
+
 def test_it_needs_no_c_kernel(mixed, without_kernels):
     with on_the_cpu("pillow"):
         counts = assert_equal_on_both(lambda: Loader(ImageFolder(mixed, RandomResizedCrop(8)), 32, seed=0))
@@ -289,7 +294,18 @@ def test_a_cached_file_that_changes_is_read_again(folder, without_kernels):
 
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.parametrize(
-    "fault", ["cut", "empty", "bad table", "too many pixels", "two sizes", "wrong view", "fraction"]
+    "fault",
+    [
+        "cut",
+        "empty",
+        "bad table",
+        "bad AC table",
+        "bad symbol",
+        "too many pixels",
+        "two sizes",
+        "wrong view",
+        "fraction",
+    ],
 )
 def test_errors_are_those_of_the_cpu(folder, without_kernels, fault, loader):
     path = folder / "dog/2.jpg"
@@ -298,6 +314,10 @@ def test_errors_are_those_of_the_cpu(folder, without_kernels, fault, loader):
         path.write_bytes(data[: -20 if fault == "cut" else 0])
     elif fault == "bad table":  # Three codes of one bit.
         path.write_bytes(data.replace(jpegs.HUFFMAN + b"\0\x1f\0\0\1\5", jpegs.HUFFMAN + b"\0\x1f\0\3\1\2"))
+    elif fault == "bad AC table":
+        path.write_bytes(data.replace(b"\0\xb5\x10\0\2\1", b"\0\xb5\x10\3\0\0"))
+    elif fault == "bad symbol":  # A DC difference of 16 bits.
+        path.write_bytes(data.replace(bytes(range(12)), bytes([*range(11), 16]), 1))
     elif fault == "too many pixels":
         options = {"max_pixels": 100}
     else:
