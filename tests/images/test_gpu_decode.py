@@ -393,6 +393,11 @@ class Peeking(ImageFolder):
         return image.flip(0), label
 
 
+class Loading(ImageFolder):
+    def load(self, index, defer=False):
+        return super().load(index)[0].flip(0)
+
+
 class Wrapping:
     def __init__(self, data):
         self.data = data
@@ -410,11 +415,12 @@ class Doubling(DataLoader):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("where", ["subclass", "wrapper", "collate_fn", "finish", "loader", "no batches"])
+@pytest.mark.parametrize("where", ["subclass", "load", "wrapper", "collate_fn", "finish", "loader", "no batches"])
 def test_no_code_of_a_users_gets_anything_but_tensors(folder, without_kernels, caplog, where, workers):
     data = ImageFolder(folder, CenterCrop(8))
     make = {
         "subclass": lambda kind: kind(Peeking(folder, CenterCrop(8)), 4, num_workers=workers),
+        "load": lambda kind: kind(Loading(folder, CenterCrop(8)), 4, num_workers=workers),
         "wrapper": lambda kind: kind(Wrapping(data), 4, num_workers=workers),
         "collate_fn": lambda kind: kind(data, 4, num_workers=workers, collate_fn=lambda rows: rows[0][0] + rows[1][0]),
         "finish": lambda kind: kind(ImageFolder(folder, Views([CenterCrop(8), Inverted(8)])), 4, num_workers=workers),
