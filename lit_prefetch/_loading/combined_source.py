@@ -90,10 +90,8 @@ class CombinedSource(CursorSource):
             is_stream=any(part.is_stream or not part.has_cursor for part in parts),
             changes_by_epoch=any(part.changes_by_epoch and part.has_cursor for part in parts),
             needs_inline=any(part.needs_inline for part in parts),
+            can_send_files=any(part.can_send_files for part in parts),
         )
-
-    def can_send_files(self) -> bool:
-        return any(part.can_send_files() for part in self._parts.values())
 
     def bind(self, binding: Binding) -> None:
         super().bind(binding)

@@ -30,7 +30,7 @@ def _obstacle(source: BatchSource, device: torch.device, moves_early: bool) -> s
         return NO_GPU
     if not moves_early:
         return "Lightning or a hook takes each batch on the host (transfer=False, a transfer hook or dataloader_iter)"
-    if not source.can_send_files():
+    if not source.capabilities().can_send_files:
         return (
             f"{source.name} needs pixels as it loads. The option serves lit_prefetch's image datasets, with its crops "
             "or an ImageTransform, and the default collation"

@@ -52,6 +52,8 @@ class Capabilities:
     reuses_memory: bool = False
     # Its batches come from other processes, and so may lie in shared memory.
     has_processes: bool = False
+    # Its batches can hold image files, for a receiver that decodes them.
+    can_send_files: bool = False
 
 
 class Binding(NamedTuple):
@@ -141,10 +143,6 @@ class BatchSource(ABC):
     @abstractmethod
     def close(self) -> None:
         """End the workers that are ours. The next pass starts new ones."""
-
-    def can_send_files(self) -> bool:
-        """Return whether its batches can hold image files, for a receiver that decodes them."""
-        return False
 
     def own_iterators(self) -> OwnIterators | None:
         """Return ``None``, unless the source reads through ``iter`` of a user's loader."""

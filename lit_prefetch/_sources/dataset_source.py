@@ -85,7 +85,8 @@ class DatasetSource(CursorSource):
 
     def capabilities(self) -> Capabilities:
         settings = self.settings
-        worker_type, has_user_code = self._pools.workers()
+        worker_type, fetcher = self._pools.workers()
+        has_user_code = bool(fetcher.user_code)
         runs_user_code = has_user_code and worker_type != "process"
         # Built-in code, and our own collation, make every batch in new memory.
         has_own_collation = settings.collate_fn or settings.has_hook("collate_fn") or settings.batch_size is None
@@ -99,10 +100,8 @@ class DatasetSource(CursorSource):
             shares_generators=has_user_code and worker_type is None,
             reuses_memory=runs_user_code and bool(has_own_collation),
             has_processes=worker_type == "process",
+            can_send_files=any(entry.sending_files is not None for entry in fetcher.entries.values()),
         )
-
-    def can_send_files(self) -> bool:
-        return any(entry.sending_files is not None for entry in self.pool().fetcher.entries.values())
 
     def length(self, epoch: int) -> int | None:
         return self._passes.length(epoch)

@@ -75,15 +75,15 @@ class PoolKeeper:
         self._data_key = data_key(self._settings) if depends_on_data else None
         return pool
 
-    def workers(self) -> tuple[str | None, bool]:
-        """Return the type of workers that the present settings give, and whether they run a user's code.
+    def workers(self) -> tuple[str | None, Fetcher]:
+        """Return the type of workers that the present settings give, and a fetcher like theirs.
 
         The type is ``None`` if there are no workers. This leaves the pool alone.
         """
         fetcher = self._fetcher(None, False)
         worker_type = choose_worker_type(fetcher, self._settings)
         has_workers = choose_count(fetcher, self._settings, worker_type, None) > 0
-        return worker_type if has_workers else None, bool(fetcher.user_code)
+        return worker_type if has_workers else None, fetcher
 
     def close(self) -> None:
         if self.pool is not None:

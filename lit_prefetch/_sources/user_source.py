@@ -101,10 +101,8 @@ class UserSource(BatchSource):
             shares_generators=bool(user_code or samplers),
             reuses_memory=not makes_new_batches(loader),
             has_processes=any(one.num_workers for one in inner),
+            can_send_files=self._fusing.can_send_files(),
         )
-
-    def can_send_files(self) -> bool:
-        return self._fusing.can_send_files()
 
     def record_with(self, replay: Replay) -> None:
         replay.attach(Subject(self._loader, self._fusing, self.name, self._one_shot, self._reads_ahead))

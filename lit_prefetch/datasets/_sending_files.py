@@ -18,9 +18,8 @@ def _is_read_by_us(part: Any) -> bool:
 
 
 def can_send_files(dataset: object) -> bool:
-    if dataset_parts.has_getitems(dataset):
-        return False
-    return any(_is_read_by_us(part) and image_reader(part).can_send_files for part in dataset_parts.open_parts(dataset))
+    parts = dataset_parts.open_parts(dataset)
+    return any(_is_read_by_us(part) and image_reader(part).can_send_files for part in parts)
 
 
 class SendingFiles:
