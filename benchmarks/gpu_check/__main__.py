@@ -32,6 +32,7 @@ ITEMS = {
     "speed.loader_alone": 50,
     "speed.copy_bound": 60,
     "features.compiled": 90,
+    "decode.beside_graphs": 90,
 }
 WHOLE_RUN = 530
 MARK = "RESULT "

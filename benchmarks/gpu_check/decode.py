@@ -12,13 +12,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import ConcatDataset, DataLoader
+from torch.utils.data import ConcatDataset, DataLoader, Subset
 from torchvision.io import decode_jpeg
 from torchvision.models import resnet50
 
-from benchmarks.gpu_check.common import small_net
+from benchmarks.gpu_check.common import Model, small_net
 from benchmarks.gpu_check.speed import on_device, rate
-from lit_prefetch import Loader, PrefetchDataModule, Prefetcher
+from lit_prefetch import Loader, PrefetchDataModule, Prefetcher, paused
 from lit_prefetch._core.nesting import leaves
 from lit_prefetch.datasets import ImageFolder, ImageRecords
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop, Resize, Views
@@ -127,6 +127,36 @@ def memory(setting):
         yield name, {"allocated MiB": peaks[0] >> 20, "reserved MiB": peaks[1] >> 20, **_counts(batches)}
         # Two batches wait on the device, and up to three more are in use.
         assert peaks[0] <= SCRATCH_BYTES + 5 * batch_bytes
+
+
+@item
+def beside_graphs(setting):
+    """A step that compiles, and a CUDA graph that is captured by hand, while a thread decodes."""
+    photos = Subset(ImageFolder(setting.photos, RandomResizedCrop(setting.size)), range(6 * setting.batch))
+
+    def sums_in_fit(decode):
+        torch.compiler.reset()
+        net = torch.compile(small_net(), **({"mode": "reduce-overhead"} if setting.gpu else {"backend": "eager"}))
+        options = {"batch_size": setting.batch, "seed": 0, "device_transform": Normalize(), "report": False}
+        sums = []
+        model = Model(net, lambda _, batch: sums.append(batch[0].sum()))
+        setting.fit(model, PrefetchDataModule(photos, decode=decode, **options), max_epochs=2)
+        return torch.stack(sums).tolist()
+
+    assert (sums := sums_in_fit("gpu")) == sums_in_fit("cpu")
+    yield "compiled steps with the CPU's batches", len(sums)
+    if setting.gpu:
+        with Prefetcher(Loader(photos, setting.batch, seed=0), setting.device, decode="gpu") as prefetcher:
+            batches, graph, totals = iter(prefetcher), torch.cuda.CUDAGraph(), []
+            static = next(batches)[0].clone()
+            with paused(), torch.cuda.graph(graph):
+                total = static.sum()
+            for images, _ in batches:
+                static.copy_(images)
+                graph.replay()
+                totals.append(total.item())
+        assert totals == [images.sum().item() for images, _ in Loader(photos, setting.batch, seed=0)][1:]
+        yield "replays", len(totals)
 
 
 @item
