@@ -143,7 +143,8 @@ def beside_graphs(setting):
         setting.fit(model, PrefetchDataModule(photos, decode=decode, **options), max_epochs=2)
         return torch.stack(sums).tolist()
 
-    assert (sums := sums_in_fit("gpu")) == sums_in_fit("cpu")
+    sums = sums_in_fit("gpu")
+    assert sums == sums_in_fit("cpu")
     yield "compiled steps with the CPU's batches", len(sums)
     if setting.gpu:
         with Prefetcher(Loader(photos, setting.batch, seed=0), setting.device, decode="gpu") as prefetcher:
