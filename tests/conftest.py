@@ -17,6 +17,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from lit_prefetch._core import cpus
 from lit_prefetch.app.cli import main
 from tests.helpers import ROOT, python_path, write_folder, write_image_records
+from tests.images.stand_ins import WithoutKernels, using
 from tests.startup import machine
 
 machine.hide_gpus()
@@ -81,6 +82,13 @@ def forked():
     multiprocessing.set_start_method("fork", force=True)
     yield
     multiprocessing.set_start_method(before, force=True)
+
+
+@pytest.fixture
+def without_kernels():
+    """`decode="gpu"` runs with Pillow in the place of its kernels."""
+    with using(WithoutKernels()):
+        yield
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import torch
 
 from lit_prefetch._core.nesting import map_leaves
 
-CPU = torch.device("cpu")
+_CPU = torch.device("cpu")
 # Only these, and tuples, hold deferred tensors. Collation would show one to the constructor of any other class.
 PLAIN_CONTAINERS = (list, dict, OrderedDict, defaultdict)
 
@@ -47,13 +47,13 @@ class Deferred(ABC):
         return self
 
 
-def _holds_none(value: object) -> bool:
+def _is_leaf(value: object) -> bool:
     return type(value) not in PLAIN_CONTAINERS and not isinstance(value, tuple)
 
 
-def resolve(batch: object, device: torch.device = CPU) -> Any:
-    """Return the batch with a tensor on ``device`` in place of each ``Deferred``."""
-    return map_leaves(lambda value: value.tensor(device) if is_deferred(value) else value, batch, _holds_none)
+def resolve(batch: object) -> Any:
+    """Return the batch with a tensor on the CPU in place of each ``Deferred``."""
+    return map_leaves(lambda value: value.tensor(_CPU) if is_deferred(value) else value, batch, _is_leaf)
 
 
 def is_deferred(value: object) -> TypeGuard[Deferred]:

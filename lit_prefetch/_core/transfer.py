@@ -11,7 +11,7 @@ import torch
 from lit_prefetch._adapters import torch_internals
 from lit_prefetch._core import cuda
 from lit_prefetch._core.copying import CONSTANTS, is_dense, pin, tensors_inside, to_device
-from lit_prefetch._core.deferred import is_deferred, resolve
+from lit_prefetch._core.deferred import Receiver, is_deferred, resolve
 from lit_prefetch._core.nesting import has_method, leaves, map_leaves, movable
 from lit_prefetch._core.private_rng import PrivateRandom
 from lit_prefetch._core.reach import reachable
@@ -104,11 +104,13 @@ class Transfer:
         transform: Transform | None = None,
         stage: str = "train",
         *,
+        receiver: Receiver = Receiver.HOST,
         transforms_late: bool = False,
         caller_finishes: bool = False,
     ) -> None:
         """
         Args:
+            receiver: What the batches were loaded for.
             transforms_late: Whether the transform must wait until its batch is asked for.
             caller_finishes: Whether an incomplete batch is handed over as it is. Lightning moves every batch itself,
                 and an object's ``to`` must run only once.
@@ -116,6 +118,7 @@ class Transfer:
         self.device = device
         self.transform = transform
         self._stage = stage
+        self._receiver = receiver
         self._unprotected: Any = None
         # The compiler takes over the whole process while it traces, so it must not run beside the step.
         is_compiled = any(map(torch_internals.is_compiled, reachable([transform])))
@@ -142,7 +145,7 @@ class Transfer:
     def send(self, batch: object, seed: int) -> Sent:
         if self.device.type == "cuda":
             return self._send_on_stream(batch, seed)
-        if self.device.type == "cpu":
+        if self._receiver is Receiver.DECODER:
             batch = resolve(batch)  # Under Triton's interpreter the CPU stands in for a GPU.
         if self._transforms_late or (self.caller_finishes and any(map(movable, leaves(batch, movable)))):
             return Sent(batch, complete=False)

@@ -25,6 +25,7 @@ def lines(reception: Reception, work: Work) -> list[str]:
 def suggestion(stats: StageStats, workers: int, source: BatchSource, reception: Reception, work: Work) -> str | None:
     """For a data-bound run: suggest the option, if it would serve this loader and its workers mostly decode JPEG."""
     is_decode_bound = work.record_jpeg_seconds > _DECODE_BOUND * max(1, workers) * stats.seconds
-    if reception == Reception(Receiver.DEVICE) and is_decode_bound and source.capabilities().can_send_files:
+    could_use_gpu = reception.receiver is Receiver.DEVICE and reception.obstacle is None
+    if could_use_gpu and is_decode_bound and source.capabilities().can_send_files:
         return "pass decode='gpu', so that the GPU decodes the JPEG files, with the same bytes"
     return None

@@ -122,7 +122,7 @@ class Prefetcher:
         reception = choose_reception(self._source, self.device, self._prefetch_decode)
         if reception.obstacle is not None:
             log.warning(reception.message())
-        transfer = Transfer(self.device, self._transform, stage)
+        transfer = Transfer(self.device, self._transform, stage, receiver=reception.receiver)
         options = PipelineOptions(self._source.name, self._depths, transfer, device=self.device)
         self._reader = Reader(self._source, options, reception.receiver)
         self._prefetch_state = PrefetcherState(self._reader, self.device, fabric, resume)

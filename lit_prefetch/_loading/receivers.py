@@ -41,7 +41,9 @@ def _obstacle(source: BatchSource, device: torch.device, moves_early: bool) -> s
 
 def choose_reception(source: BatchSource, device: torch.device, decode: str, moves_early: bool = True) -> Reception:
     """``moves_early`` says whether our transfer is the first to get each batch. This may compile the GPU's kernels."""
-    obstacle = _obstacle(source, device, moves_early) if decode == "gpu" else None
-    if decode == "gpu" and obstacle is None:
-        return Reception(Receiver.DECODER)
+    obstacle = None
+    if decode == "gpu":
+        obstacle = _obstacle(source, device, moves_early)
+        if obstacle is None:
+            return Reception(Receiver.DECODER)
     return Reception(Receiver.DEVICE if moves_early and device.type == "cuda" else Receiver.HOST, obstacle)

@@ -129,7 +129,6 @@ class MapStylePasses:
         for_tasks, for_items = itertools.tee(shares)
         tasks = (self._task(share, key, request) for share, _ in for_tasks)
         results = pool.run(tasks, derive(key, "workers", rank))
-        resolves = request.receiver is Receiver.HOST and pool.may_start_processes
         self._running_plans.append(plan)
         try:
             yield None
@@ -137,6 +136,7 @@ class MapStylePasses:
                 if isinstance(loaded, Failure):
                     yield Item(None, error=loaded.error)
                     continue
+                resolves = loaded.has_deferred and request.receiver is Receiver.HOST
                 yield Item(
                     resolve(loaded.take_data()) if resolves else loaded.take_data(),
                     seed=derive(key, "device", share.position),

@@ -133,8 +133,9 @@ class RoundRobin:
         """Return the worker's next piece, and leave it in its queue."""
         while not self._queues[worker]:
             piece = next(pieces)
-            if isinstance(piece, Piece):  # Batches are compared and sharded before any receiver gets them.
-                piece = piece._replace(batch=resolve(piece.batch))
+            if isinstance(piece, Piece) and piece.has_deferred:
+                # Batches are compared and sharded before any receiver gets them.
+                piece = piece._replace(batch=resolve(piece.batch), has_deferred=False)
             if piece is not None:
                 self._queues[self._answers % self._workers].append(piece)
             self._answers += 1

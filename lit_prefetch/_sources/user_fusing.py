@@ -121,7 +121,12 @@ class UserLoaderFusing:
             finally:
                 _reading.receiver = outer
 
-        take = load_and_pack if packs_here else load_here if loads_here else receive
+        if packs_here:
+            take = load_and_pack
+        elif loads_here:
+            take = load_here
+        else:
+            take = receive
 
         def take_from_wrapper() -> Any:
             with self.starting_workers():  # A wrapper may start its workers at any batch.

@@ -55,8 +55,9 @@ class _Packed:
 def packing(fetcher: Any, fusing: Fusing, receiver: Receiver) -> Iterator[Packer | None]:
     """Inside, one of torch's fetchers defers the images of its batch, if it has the default collation."""
     dataset = fetcher.dataset
-    sends_files = receiver is Receiver.DECODER and can_send_files(dataset)
-    if not (fusing.enabled or sends_files) or fetcher.collate_fn is not default_collate or not fetcher.auto_collation:
+    has_default_collation = fetcher.collate_fn is default_collate and fetcher.auto_collation
+    sends_files = has_default_collation and receiver is Receiver.DECODER and can_send_files(dataset)
+    if not has_default_collation or not (fusing.enabled or sends_files):
         yield None
         return
     packer = fusing.new_packer(receiver, pin=False)

@@ -52,7 +52,6 @@ class Job:
     task: BatchTask
     entry: DatasetEntry
     batch: PartialBatch
-    packer: Packer | None
     # What gives the sample of an index.
     dataset: Any
     # The remote reads that were started for it. They end with the job.
@@ -117,7 +116,7 @@ class Fetcher:
         began = time.perf_counter()
         job = self.begin(task)
         pauses = self._was_quick and len(task.batch.indices) >= _MANY_SAMPLES
-        with _collector_paused() if pauses else nullcontext(), self.fetching(job.entry, job.packer):
+        with _collector_paused() if pauses else nullcontext(), self.fetching(job.entry, job.batch.packer):
             self.load(job, range(len(task.batch.indices)))
             loaded = self.finish(job)
             job.batch.samples = []
@@ -144,7 +143,7 @@ class Fetcher:
         )
         sending_files = entry.sending_files if task.receiver is Receiver.DECODER else None
         dataset = entry.dataset if sending_files is None else sending_files(packer)
-        return Job(task, entry, batch, packer, dataset, reads)
+        return Job(task, entry, batch, dataset, reads)
 
     def load(self, job: Job, rows: range) -> None:
         left = job.entry.reader.read(job.batch, rows)
@@ -163,10 +162,11 @@ class Fetcher:
             return LoadedBatch(batch.collated, batch.indices)
         # Only a user's `collate_fn` is seeded, so the others are spared a hash for each batch.
         key = batch.key if job.entry.collate_fn is None else derive(batch.key, "collate")
-        data = self.collate(job.entry, batch.samples, key, batch.position, batch.indices, job.packer)
+        data = self.collate(job.entry, batch.samples, key, batch.position, batch.indices, batch.packer)
         end_phase("collate")
         replaced = [sample for row in sorted(job.replaced) for sample in job.replaced[row]]
-        return LoadedBatch(data, batch.indices, replaced, retried.take())
+        has_deferred = batch.packer is not None and batch.packer.has_packed
+        return LoadedBatch(data, batch.indices, replaced, retried.take(), has_deferred)
 
     def collate(
         self,

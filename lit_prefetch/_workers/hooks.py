@@ -10,6 +10,9 @@ from lit_prefetch._core.deferred import Receiver
 class Packer(Protocol):
     """Makes one batch smaller for its way to another process or to the device."""
 
+    # Whether `pack` has replaced any stack.
+    has_packed: bool
+
     def may_pack(self, samples: object) -> bool:
         """Whether ``pack`` is worth calling for the fields of these samples."""
 

@@ -48,6 +48,8 @@ class Piece(NamedTuple):
     # Whether the dataset asked which worker it is in, and so divides itself among them.
     shards_by_worker: bool = False
     state: WorkerState | None = None
+    # As for `LoadedBatch`.
+    has_deferred: bool = False
 
 
 class StreamReader:
@@ -86,7 +88,8 @@ class StreamReader:
                 return Piece(leftovers=samples, shards_by_worker=shards_by_worker)
             state = (self._count, copy.deepcopy(entry.dataset.state_dict())) if task.stateful else None
             batch = fetcher.collate(entry, samples, derive(key, "collate"), self._count, packer=packer)
-            return Piece(batch, shards_by_worker=shards_by_worker, state=state)
+            has_deferred = packer is not None and packer.has_packed
+            return Piece(batch, shards_by_worker=shards_by_worker, state=state, has_deferred=has_deferred)
 
     def _start_pass(self, task: StreamTask, worker_id: int) -> None:
         fetcher = self._fetcher

@@ -31,6 +31,8 @@ class LoadedBatch:
     indices: list[Any]
     replaced: list[ReplacedSample] = field(default_factory=list)
     retried_reads: int = 0
+    # Whether the batch may hold `Deferred` tensors. Looking for them is slow in a batch of many Python objects.
+    has_deferred: bool = False
 
     def take_data(self) -> Any:
         """Return the batch and let go of it. It may hold shared memory, and this object outlives it in loops."""

@@ -51,7 +51,7 @@ class _Batch:
     def load(self, rows: range) -> None:
         began = time.perf_counter()
         try:
-            with self._settings.applied(), self._fetcher.fetching(self._job.entry, self._job.packer):
+            with self._settings.applied(), self._fetcher.fetching(self._job.entry, self._job.batch.packer):
                 if not self.cancelled:
                     self._fetcher.load(self._job, rows)
         except BaseException as error:
@@ -66,7 +66,7 @@ class _Batch:
     def _collate(self) -> None:
         try:
             if not self._errors and not self.cancelled:
-                with self._settings.applied(), self._fetcher.fetching(self._job.entry, self._job.packer):
+                with self._settings.applied(), self._fetcher.fetching(self._job.entry, self._job.batch.packer):
                     self._result = self._fetcher.finish(self._job)
         except BaseException as error:
             self._errors[0] = error

@@ -66,7 +66,7 @@ class CropRun:
         """Return each crop's rows, which stand for these files' views. ``None`` is as for ``views``."""
         sizes = [jpeg.size for jpeg in jpegs]
         if self._suits_arrays():
-            planned, has_views = self._random_views(np.array(self.rows), np.array(sizes), [1])
+            planned, has_views = self._random_views(np.array(self.rows), np.array(sizes), shrinks=[1])
             is_upright = np.array([jpeg.header.orientation == 1 for jpeg in jpegs])
             left = np.flatnonzero(~(has_views & is_upright)).tolist()
         else:

@@ -49,7 +49,7 @@ from lit_prefetch.images._deferred import file_packer
 from tests.datasets.formats import frame, write_parquet, write_tars
 from tests.helpers import write_image_records
 from tests.images import fuzz, jpegs
-from tests.images.stand_ins import WithoutKernels, using
+from tests.images.stand_ins import using
 from tests.images.test_fuse import facts
 from tests.images.test_tuned_path import folder_of
 from tests.storage.servers import FileServer
@@ -90,12 +90,6 @@ LOADERS = {
     "DataLoader": DataLoader,
     "DataLoader with workers": functools.partial(DataLoader, num_workers=2),
 }
-
-
-@pytest.fixture
-def without_kernels():
-    with using(WithoutKernels()):
-        yield
 
 
 @pytest.fixture

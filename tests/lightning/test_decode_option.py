@@ -42,12 +42,6 @@ class OnImages(Recorder):
         return loss
 
 
-@pytest.fixture
-def without_kernels():
-    with using(WithoutKernels()):
-        yield
-
-
 def module(folder, **options):
     splits = ImageFolder(folder, RandomResizedCrop(8)), ImageFolder(folder, CenterCrop(8))
     return PrefetchDataModule(*splits, **{"batch_size": 4, "seed": 0, "device_transform": Normalize(), **options})
@@ -235,9 +229,8 @@ def steps_on_streams(monkeypatch, favour, transform):
     cuda.synchronize()
     assert backend.streams == set(cuda.side_streams)
     seen = [list(map(memory_of, images)) if isinstance(images, list) else memory_of(images) for images in seen]
-    return [facts(ours) == facts(theirs) for ours, theirs in zip(seen, expected, strict=True)], loader._source.fusings[
-        0
-    ].work
+    are_right = [facts(ours) == facts(theirs) for ours, theirs in zip(seen, expected, strict=True)]
+    return are_right, loader._source.fusings[0].work
 
 
 @pytest.mark.slow

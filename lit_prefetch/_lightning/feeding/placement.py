@@ -42,6 +42,7 @@ class Placement:
                 device,
                 self.transform,
                 stage,
+                receiver=self.reception.receiver,
                 transforms_late=step.shared_with([self.transform]) is not None,
                 caller_finishes=not step_moves_batches,
             )

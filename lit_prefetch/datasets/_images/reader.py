@@ -75,13 +75,15 @@ class ImageReader:
         return self._sample_from_cache(index, packer, self.cache)
 
     def take_files(self, rows: dict[int, int], packer: FilePacker) -> dict[int, Callable[[], Any]]:
-        """Read local files together, which costs a third as much. ``rows`` maps each row to its index.
+        """Read local files together. ``rows`` maps each row to its index.
 
         Return, for each row whose file the GPU will decode, the function that draws its views and gives its sample.
         """
+        runs_users_code = self.own_path is not None or not has_trait(self.records, BUILT_IN)
+        if runs_users_code or self.cache is not None or not self.can_send_files:
+            return {}
         indices = [checked_index(index, len(self.records)) for index in rows.values()]
-        is_plain = self.cache is None and self.can_send_files and has_trait(self.records, BUILT_IN)
-        if not is_plain or self.own_path is not None or self.records.spans(indices):
+        if self.records.spans(indices):  # They are remote.
             return {}
         files = ImageFiles(self.records, None, self.max_pixels, names_files=False)
         sources, labels = files.sources(indices)
@@ -104,7 +106,8 @@ class ImageReader:
         count_record_images([encoded.size], [shrink])
         began = time.perf_counter()
         sample = self._transformed(Picture(encoded, shrink), label)
-        count_jpeg_seconds((time.perf_counter() - began) * is_jpeg(encoded.data))
+        if is_jpeg(encoded.data):
+            count_jpeg_seconds(time.perf_counter() - began)
         if packer is not None and taken is not None:
             packer.count_on_cpu([taken])
         return sample

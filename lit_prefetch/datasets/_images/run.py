@@ -79,10 +79,11 @@ class RunReader:
         cut = [run.buffer.rows(crop, run.rows) for crop in range(len(run.crops))]
         if not self._for_gpu:
             return cut
-        numbers = [*self._for_gpu, *self._for_cpu]
-        order = sorted(range(len(numbers)), key=numbers.__getitem__)
-        both = [first + second for first, second in zip(self._planned, cut, strict=True)]
-        return [[rows[at] for at in order] for rows in both]
+        merged = []
+        for gpu_rows, cpu_rows in zip(self._planned, cut, strict=True):
+            by_position = dict(zip([*self._for_gpu, *self._for_cpu], gpu_rows + cpu_rows, strict=True))
+            merged.append([by_position[position] for position in range(len(by_position))])
+        return merged
 
     def _plan(self, packer: FilePacker, contents: Sequence[bytes | None]) -> bool:
         taken = packer.take(contents, self._max_pixels, self._run.shrinks)

@@ -23,7 +23,7 @@ _PASS_ORDERS: tuple[PassOrder, ...] = (
         (new_height < height) & (height - new_height > 2 * (width - new_width))
     ),
     lambda height, width, new_height, new_width: (new_height < height) & (height > 100 * width),
-    lambda height, width, new_height, new_width: height < 0,
+    lambda height, width, new_height, new_width: False,
 )
 # A box's height and width, before and after: both sides of each border in those rules, and every direction.
 _PROBES = (

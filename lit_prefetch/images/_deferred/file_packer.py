@@ -96,7 +96,10 @@ class PlannedPicture(Picture):
 
 @cache
 def _stacks_planar(length: int, size: Size, in_worker: bool) -> bool:
-    """Whether default collation makes a contiguous batch of channels-last images. That depends on all three."""
+    """Whether default collation makes a contiguous batch of channels-last images.
+
+    torch stacks differently in a worker, so ``in_worker`` is a part of the cache's key.
+    """
     image = torch.empty((*size, 3), dtype=torch.uint8, device="cpu").permute(2, 0, 1)
     strides = stack_for_collate([image] * length).stride()
     return strides == (3 * size[0] * size[1], size[0] * size[1], size[1], 1)
@@ -167,7 +170,8 @@ class FilePacker:
         if not planned:
             return None
         views = np.concatenate([block.views[its.numbers] for block, its in planned.items()])
-        sizes = set(zip(columns_of(views).out_height.tolist(), columns_of(views).out_width.tolist(), strict=True))
+        columns = columns_of(views)
+        sizes = set(zip(columns.out_height.tolist(), columns.out_width.tolist(), strict=True))
         size = min(sizes)
         ready = [as_image(values[row]) for row in ready_rows]
         # A run writes channels last, and then so does all of its batch.
@@ -176,6 +180,7 @@ class FilePacker:
             # Either way gives the CPU path's tensor, or its error.
             return None if has_runs else stack_for_collate(list(map(as_image, values)))
 
+        # Only a length or a side of 1 changes torch's choice, so a tiny batch shows it.
         small = (min(2, size[0]), min(2, size[1]))
         is_planar = not has_runs and _stacks_planar(min(2, len(values)), small, get_worker_info() is not None)
         self._add_groups([block.group for block in planned])

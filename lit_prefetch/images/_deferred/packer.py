@@ -11,7 +11,7 @@ from lit_prefetch._core.batch_buffer import Row
 from lit_prefetch._core.deferred import PLAIN_CONTAINERS
 from lit_prefetch.images._context import current
 from lit_prefetch.images._deferred.file_packer import FilePacker
-from lit_prefetch.images._deferred.floats import defer_floats
+from lit_prefetch.images._deferred.floats import DeferredFloats, defer_floats
 from lit_prefetch.images._origins import FloatOrigins
 
 
@@ -41,9 +41,7 @@ class Packer:
     def pack(self, values: Sequence[object]) -> object | None:
         packed: object = None if self.files is None else self.files.pack(values)
         if packed is None and self._may_pack_floats:
-            packed = floats = defer_floats(self.origins, values)
-            if floats is not None and current.fetch is not None:
-                current.fetch.work.packed_images += len(values) - len(floats.changed_rows)
+            packed = self._pack_floats(values)
         self.has_packed = self.has_packed or packed is not None
         return packed
 
@@ -52,6 +50,12 @@ class Packer:
         if not self.may_pack(samples):
             return default_collate(samples)
         return collate_with(samples, {torch.Tensor: self._stack, Row: self._stack})
+
+    def _pack_floats(self, values: Sequence[object]) -> DeferredFloats | None:
+        floats = defer_floats(self.origins, values)
+        if floats is not None and current.fetch is not None:
+            current.fetch.work.packed_images += len(values) - len(floats.changed_rows)
+        return floats
 
     def _stack(self, values: Sequence[Any], **_: object) -> object:
         packed = self.pack(values)

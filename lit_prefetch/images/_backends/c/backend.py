@@ -79,9 +79,11 @@ class CBackend(PillowBackend):
                 box = (view.width, view.height) if view.swap else (view.height, view.width)
                 views += view
                 views += (self._vertical_first(*box, view.scaled_height, view.scaled_width), address(out))
-        tables = (array("q", images), array("q", views), zeros(len(plans)))
-        self._cut(sources, *map(numbers, tables))
-        return tables[2]
+        image_table = array("q", images)
+        view_table = array("q", views)
+        done = zeros(len(plans))
+        self._cut(sources, numbers(image_table), numbers(view_table), numbers(done))
+        return done
 
     def run_arrays(self, sources: Sources, cuts: Sequence[Cuts], is_wanted: NDArray[np.bool_]) -> NDArray[np.int64]:
         """Do what ``run`` does, for the images that are wanted. Each is decoded once for all ``cuts``."""

@@ -6,12 +6,10 @@ from collections.abc import Sequence
 from ctypes import c_int64, c_void_p
 
 import numpy as np
-from numpy.typing import NDArray
 
 from lit_prefetch._core.sample import Size
+from lit_prefetch.images._plan import Pixels
 from lit_prefetch.images._table import Table
-
-_Pixels = NDArray[np.uint8]
 
 _ARGUMENTS = {
     "lp_blur": (c_int64, c_void_p, c_int64, c_int64, c_void_p, c_void_p),
@@ -25,7 +23,7 @@ _ARGUMENTS = {
 }
 
 
-def _address(pixels: _Pixels) -> int:
+def _address(pixels: Pixels) -> int:
     if not pixels.flags.c_contiguous or pixels.dtype != np.uint8 or pixels.shape[-1] != 3:
         raise ValueError(f"the kernel takes contiguous RGB bytes, not {pixels.dtype} of {pixels.shape}")
     return pixels.ctypes.data
@@ -50,43 +48,43 @@ class Operations:
         for name, arguments in _ARGUMENTS.items():
             getattr(functions, name).argtypes = arguments
 
-    def blur(self, pixels: _Pixels, deviations: Sequence[float]) -> _Pixels | None:
+    def blur(self, pixels: Pixels, deviations: Sequence[float]) -> Pixels | None:
         """A Gaussian blur, with standard deviations across and down."""
         out = np.empty_like(pixels)
         numbers = _packed("f", deviations, 2)
         done = self._c.lp_blur(self._portable, _address(pixels), *pixels.shape[:2], numbers, _address(out))
         return out if done else None
 
-    def filter3(self, pixels: _Pixels, weights: Sequence[float], divisor: float, offset: float) -> _Pixels:
+    def filter3(self, pixels: Pixels, weights: Sequence[float], divisor: float, offset: float) -> Pixels:
         out = np.empty_like(pixels)
         numbers = _packed("f", [*weights, divisor, offset], 11)
         self._c.lp_filter3(self._portable, _address(pixels), *pixels.shape[:2], numbers, _address(out))
         return out
 
-    def to_hsv(self, pixels: _Pixels) -> _Pixels:
+    def to_hsv(self, pixels: Pixels) -> Pixels:
         out = np.empty_like(pixels)
         self._c.lp_to_hsv(self._portable, _address(pixels), pixels.size // 3, _address(out))
         return out
 
-    def from_hsv(self, pixels: _Pixels) -> _Pixels:
+    def from_hsv(self, pixels: Pixels) -> Pixels:
         out = np.empty_like(pixels)
         self._c.lp_from_hsv(self._portable, _address(pixels), pixels.size // 3, _address(out))
         return out
 
-    def affine(self, pixels: _Pixels, size: Size, matrix: Sequence[float], cubic: bool, fill: bytes) -> _Pixels | None:
+    def affine(self, pixels: Pixels, size: Size, matrix: Sequence[float], cubic: bool, fill: bytes) -> Pixels | None:
         """``matrix`` takes a point of the result to one of the source. ``fill`` is the pixel for those outside it."""
         out = np.empty((*size, 3), np.uint8)
         source = (_address(pixels), *pixels.shape[:2])
         sampling = (_packed("d", matrix, 6), cubic, _packed("B", fill, 3))
         return out if self._c.lp_affine(self._portable, *source, *sampling, *size, _address(out)) else None
 
-    def look_up(self, pixels: _Pixels, table: Table, out: int, planar: bool) -> None:
+    def look_up(self, pixels: Pixels, table: Table, out: int, planar: bool) -> None:
         """Write each byte's entry in the table. ``pixels`` may also be a batch, N x H x W x 3."""
         area = pixels.shape[-3] * pixels.shape[-2]
         count = len(pixels) if pixels.ndim == 4 else 1
         self._c.lp_look_up(self._portable, count, area, planar, _address(pixels), table.entries, table.formula, out)
 
-    def matches(self, pixels: _Pixels, table: Table, values: int, planar: bool) -> bool:
+    def matches(self, pixels: Pixels, table: Table, values: int, planar: bool) -> bool:
         """Whether the floats have the very bits that ``look_up`` would write."""
         area = pixels.size // 3
         source = (_address(pixels), table.entries, table.formula)

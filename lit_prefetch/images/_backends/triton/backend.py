@@ -29,6 +29,8 @@ _REASONS = {
     tables.BAD_RANGE.value: UNUSUAL,
     tables.NEAR_TIE.value: "a Lanczos weight too close to round safely",
 }
+# In place of a file's flags: no part had room for it.
+_NOT_DECODED = -1
 # Triton's interpreter keeps its state in globals. And one batch at a time holds scratch memory.
 _launching = threading.Lock()
 
@@ -65,6 +67,12 @@ class Result(NamedTuple):
     scratch_bytes: int
 
 
+def _reason(flags: int) -> str:
+    if flags == _NOT_DECODED:
+        return TOO_LARGE
+    return next(reason for flag, reason in _REASONS.items() if flags & flag)
+
+
 class TritonBackend:
     def __init__(self, device: torch.device, vertical_first: PassOrder, tuning: Tuning) -> None:
         self.device = device
@@ -98,8 +106,7 @@ class TritonBackend:
         edges = np.cumsum(np.concatenate([[0], *(np.diff(group.edges) for group in groups)]))
         layout = Layout(headers, edges, outputs, self._tuning.piece, self._vertical_first)
         is_cuda = self.device.type == "cuda"
-        # A file that is in no part keeps this value.
-        flags = torch.empty(len(headers), dtype=torch.int32, device="cpu", pin_memory=is_cuda).fill_(-1)
+        flags = torch.empty(len(headers), dtype=torch.int32, device="cpu", pin_memory=is_cuda).fill_(_NOT_DECODED)
         scratch_bytes = 0
         with _launching:
             for part in layout.parts(SCRATCH_BYTES):
@@ -108,8 +115,7 @@ class TritonBackend:
                 scratch_bytes = max(scratch_bytes, part.bytes_needed)
         if is_cuda:
             cuda.Event(torch.cuda.current_stream(self.device)).synchronize()
-        found = enumerate(flags.tolist())
-        left = {number: _REASONS[bits & -bits] if bits > 0 else TOO_LARGE for number, bits in found if bits}
+        left = {number: _reason(its_flags) for number, its_flags in enumerate(flags.tolist()) if its_flags}
         return Result(left, scratch_bytes)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
@@ -135,9 +141,11 @@ class TritonBackend:
         raw = self.empty(len(span), torch.uint8)
         group_start = 0
         for group in groups:
-            data = group.data[max(0, span.start - group_start) : max(0, span.stop - group_start)]
-            if len(data):
-                target = raw[max(0, group_start - span.start) :][: len(data)]
+            start = max(span.start, group_start)
+            stop = min(span.stop, group_start + len(group.data))
+            if start < stop:
+                data = group.data[start - group_start : stop - group_start]
+                target = raw[start - span.start : stop - span.start]
                 target.copy_(pin(data) if self.device.type == "cuda" else data, non_blocking=True)
             group_start += len(group.data)
         return raw
@@ -149,7 +157,7 @@ class TritonBackend:
         pieces = len(part.owners)
         owners = to_device(torch.from_numpy(part.owners), self.device)
         lookups = self.empty(len(files) * 6 * tables.LOOKUP.value, torch.int16)
-        grid = (len(files), 6, cdiv(tables.LOOKUP.value, tuning.table_tile))
+        grid: tuple[int, ...] = (len(files), 6, cdiv(tables.LOOKUP.value, tuning.table_tile))
         self.launch(entropy.build_lookups, grid, raw, files, lookups, TILE=tuning.table_tile, num_warps=1)
 
         # A lane reads up to three words, and one segment's end, past its own.
@@ -158,11 +166,10 @@ class TritonBackend:
         sums = self._zeros(pieces + 1, torch.int64)
         rows = tuning.stuffed_tile // tuning.piece
         shape = {"PIECE": tuning.piece, "ROWS": rows, "num_warps": 1}
-        for writes in (False, True):
-            arguments = (raw, files, owners, sums, clean, ends, pieces)
-            self.launch(entropy.unstuff, (cdiv(pieces, rows),), *arguments, WRITE=writes, **shape)
-            if not writes:
-                sums = sums.cumsum(0)
+        grid = (cdiv(pieces, rows),)
+        self.launch(entropy.unstuff, grid, raw, files, owners, sums, clean, ends, pieces, WRITE=False, **shape)
+        sums = sums.cumsum(0)
+        self.launch(entropy.unstuff, grid, raw, files, owners, sums, clean, ends, pieces, WRITE=True, **shape)
 
         programs = cdiv(pieces, tuning.lanes)
         entries = self.empty(pieces)

@@ -35,6 +35,8 @@ _segment_at = struct.Struct(">HH").unpack_from
 _frame_at = struct.Struct(">BHH").unpack_from
 # The numbers of the DC tables in a file start at 0.
 _FIRST_AC = 16
+# A file has up to four tables of each kind.
+_TABLE_NUMBERS = {first + number for first in (0, _FIRST_AC) for number in range(4)}
 # How many of all 16-bit values begin with one code of each length.
 _CODE_SPACE = [1 << (16 - length) for length in range(1, 17)]
 # By the sampling factors of all components: `h` and `v`. A lone component is never interleaved, whatever its factors.
@@ -107,7 +109,10 @@ def _read_components(frame: bytes, scan: bytes) -> _Components:
     tables = [number for choice in pairs for number in (choice >> 4, _FIRST_AC + (choice & 15))]
     choices_of_blocks = choices[:1] * (h * v) + choices[1:]
     selectors = sum(pairs.index(choice) << 2 * block for block, choice in enumerate(choices_of_blocks))
-    quant_of = itemgetter(*frame[3::3] * (3 // count))
+    quant_numbers = frame[3::3]
+    if count == 1:
+        quant_numbers *= 3  # The header has a field for each of three components.
+    quant_of = itemgetter(*quant_numbers)
     return _Components((count, h, v), names == b"RGB", quant_of, itemgetter(*tables), len(choices_of_blocks), selectors)
 
 
@@ -130,7 +135,7 @@ def _read_huffman(data: bytes, at: int, end: int, offsets: dict[int, int]) -> No
         symbols = sum(counts)
         at = start + 16 + symbols
         is_sound = _is_dc_table(data[start:at]) if number < _FIRST_AC else _has_room(counts)
-        if not is_sound or number & 0xEC or symbols > 256:
+        if not is_sound or number not in _TABLE_NUMBERS or symbols > 256:
             raise _Refused(UNUSUAL)
     if at != end:
         raise _Refused(UNUSUAL)
@@ -153,7 +158,7 @@ def _read_quant(data: bytes, at: int, end: int, offsets: dict[int, int]) -> None
         raise _Refused(UNUSUAL)
 
 
-def _trips_pillow(data: bytes, marker: int, at: int, end: int) -> bool:
+def _pillow_may_overrun(data: bytes, marker: int, at: int, end: int) -> bool:
     """Whether Pillow may read past the end of this metadata, which libjpeg skips."""
     if marker == _PHOTOSHOP and data[end - 6 : end - 2] == b"8BIM":
         return True
@@ -181,7 +186,7 @@ def _read_header(data: bytes) -> JpegHeader:
             break
         elif _BASELINE <= marker <= _EXTENDED and not frame and length > 2:
             frame = data[at:end]
-        elif _JFIF <= marker <= _LAST_APP and not _trips_pillow(data, marker, at, end):
+        elif _JFIF <= marker <= _LAST_APP and not _pillow_may_overrun(data, marker, at, end):
             if marker == _JFIF:
                 has_jfif = has_jfif or data.startswith(b"JFIF\0", at)
             elif marker == _EXIF and not orientation and data.startswith(b"Exif\0\0", at):
@@ -194,7 +199,12 @@ def _read_header(data: bytes) -> JpegHeader:
             raise _Refused(PROGRESSIVE if marker == _PROGRESSIVE else UNUSUAL)
 
     sampling, are_named_rgb, quant_of, huffman_of, period, selectors = _read_components(frame[5:], data[at:end])
-    is_ycbcr = has_jfif or (not are_named_rgb if adobe_transform is None else adobe_transform == 1)
+    if has_jfif:
+        is_ycbcr = True
+    elif adobe_transform is not None:
+        is_ycbcr = adobe_transform == 1
+    else:
+        is_ycbcr = not are_named_rgb
     if not is_ycbcr and sampling[0] == 3:
         raise _Refused(NOT_YCBCR)
     precision, height, width = _frame_at(frame)

@@ -4,7 +4,7 @@ An array of two rows holds x and then y.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -57,10 +57,9 @@ def _starts(sizes: Numbers) -> Numbers:
     return np.cumsum(sizes) - sizes
 
 
-def _rows(first: object, count: int = 2) -> slice:
+def _rows(first: Any, count: int = 2) -> slice:
     """Select a column of a table and those that follow it. Tables are built with a row for each column."""
-    start = int(first.value)  # type: ignore[attr-defined]
-    return slice(start, start + count)
+    return slice(first.value, first.value + count)
 
 
 class Layout:
@@ -178,7 +177,9 @@ class Layout:
         scratch = self._scratch
         first_views = self._view_edges[:-1]
         raw = np.diff(self._edges)
+        # A block has 64 coefficients of two bytes, or 64 samples of one. Each DC value is kept with its running sum.
         coefficients = 128 * scratch.blocks + 8 * scratch.dc
+        # There are six lookup tables of int16. A piece has its bytes, and 40 more for its state and its sums.
         entropy = raw + 12 * t.LOOKUP.value + (piece + 40) * scratch.pieces + 4 * scratch.segments + coefficients
         samples = raw + coefficients + 64 * scratch.blocks
         colour = 64 * scratch.blocks + 4 * scratch.pixels
