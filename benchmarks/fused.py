@@ -14,7 +14,7 @@ from torchvision.transforms import v2
 
 from benchmarks.fit import Steps, timed_fit
 from lit_prefetch import PrefetchCallback, datasets
-from lit_prefetch._core.nesting import leaves
+from lit_prefetch._utils.nesting import leaves
 
 STATISTICS = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 FLOATS = [t.ToTensor(), t.Normalize(*STATISTICS)]

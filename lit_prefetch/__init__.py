@@ -7,18 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lit_prefetch._core.errors import DataError
-    from lit_prefetch._core.gate import paused
-    from lit_prefetch._core.sample import sample_rng
-    from lit_prefetch._core.version import __version__ as __version__
-    from lit_prefetch._lightning.public import PrefetchCallback, PrefetchDataModule
-    from lit_prefetch._loading.background import BackgroundGenerator
-    from lit_prefetch._loading.combined import CombinedSources
-    from lit_prefetch._loading.loader import Loader
-    from lit_prefetch._loading.prefetcher import Prefetcher
-    from lit_prefetch._workers.padding import pad_collate
+    from lit_prefetch._lightning.public_callback import PrefetchCallback
+    from lit_prefetch._lightning.public_datamodule import PrefetchDataModule
+    from lit_prefetch._loader.combined import CombinedSources
+    from lit_prefetch._loader.loader import Loader
+    from lit_prefetch._loader.workers.padding import pad_collate
+    from lit_prefetch._prefetch.background import BackgroundGenerator
+    from lit_prefetch._prefetch.fork_barrier import paused
+    from lit_prefetch._prefetcher import Prefetcher
+    from lit_prefetch._rng.sample import sample_rng
+    from lit_prefetch._utils.errors import DataError, PrefetchWarning
     from lit_prefetch.images.decode import read_image
 
+__version__ = "0.3.0"
 __all__ = [
     "BackgroundGenerator",
     "CombinedSources",
@@ -26,6 +27,7 @@ __all__ = [
     "Loader",
     "PrefetchCallback",
     "PrefetchDataModule",
+    "PrefetchWarning",
     "Prefetcher",
     "pad_collate",
     "paused",
@@ -34,18 +36,18 @@ __all__ = [
 ]
 
 _HOMES = {
-    "__version__": "_core.version",
-    "BackgroundGenerator": "_loading.background",
-    "CombinedSources": "_loading.combined",
-    "DataError": "_core.errors",
-    "Loader": "_loading.loader",
-    "PrefetchCallback": "_lightning.public",
-    "PrefetchDataModule": "_lightning.public",
-    "Prefetcher": "_loading.prefetcher",
-    "pad_collate": "_workers.padding",
-    "paused": "_core.gate",
+    "BackgroundGenerator": "_prefetch.background",
+    "CombinedSources": "_loader.combined",
+    "DataError": "_utils.errors",
+    "Loader": "_loader.loader",
+    "PrefetchCallback": "_lightning.public_callback",
+    "PrefetchDataModule": "_lightning.public_datamodule",
+    "PrefetchWarning": "_utils.errors",
+    "Prefetcher": "_prefetcher",
+    "pad_collate": "_loader.workers.padding",
+    "paused": "_prefetch.fork_barrier",
     "read_image": "images.decode",
-    "sample_rng": "_core.sample",
+    "sample_rng": "_rng.sample",
 }
 _MODULES = ("dali", "datasets", "diagnose", "images", "pytorch_lightning", "samplers", "tensors", "threads")
 

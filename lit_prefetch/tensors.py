@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from lit_prefetch._adapters.scipy import is_sparse
-from lit_prefetch._core.nesting import map_leaves
-from lit_prefetch._core.transfer import move
+from lit_prefetch._adapters.libraries import is_scipy_sparse
+from lit_prefetch._prefetch.transfer import move
+from lit_prefetch._utils.nesting import map_leaves
 
 __all__ = ["assign_", "to_device", "to_numpy", "truncated_normal_"]
 
 
 def _as_tensor(value: Any) -> Any:
-    if is_sparse(value):
+    if is_scipy_sparse(value):
         matrix = value.tocoo()
         places = torch.from_numpy(np.stack(getattr(matrix, "coords", None) or (matrix.row, matrix.col))).long()
         return torch.sparse_coo_tensor(places, _as_tensor(matrix.data), matrix.shape, check_invariants=True).coalesce()
@@ -31,7 +31,7 @@ def to_device(value: object, device: torch.device | str | int) -> Any:
         value: A tensor, or any nesting of lists, tuples, dicts and dataclasses.
         device: A device, its name, or the number of a GPU.
     """
-    return move(map_leaves(_as_tensor, value, is_sparse), torch.device(device))
+    return move(map_leaves(_as_tensor, value, is_scipy_sparse), torch.device(device))
 
 
 def _as_array(value: object) -> Any:

@@ -14,7 +14,8 @@ from lightning.fabric.utilities import registry
 from lightning_utilities.core.inheritance import get_all_subclasses
 from torch.utils.data import BatchSampler, DataLoader
 
-from lit_prefetch._core import cpus
+from lit_prefetch._prefetch.backoff import Backoff
+from lit_prefetch._utils import limits
 from lit_prefetch.app.cli import main
 from tests.helpers import ROOT, python_path, write_folder, write_image_records
 from tests.images.stand_ins import WithoutKernels, using
@@ -46,7 +47,7 @@ def pytest_collection_finish():
 def isolated(tmp_path, monkeypatch):
     """Each test has its own working directory, cache, environment and seed, and no CPU quota."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cpus, "cgroup_limit", lambda: math.inf)
+    monkeypatch.setattr(limits, "cgroup_limit", lambda: math.inf)
     os.environ["LIT_PREFETCH_CACHE"] = str(tmp_path / "cache")
     os.environ["OMP_NUM_THREADS"] = "1"
     for name in ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", "LIT_PREFETCH"):
@@ -73,6 +74,18 @@ def isolated(tmp_path, monkeypatch):
     for name in os.environ.keys() - environment.keys():
         del os.environ[name]
     os.environ.update(environment)
+
+
+@pytest.fixture(autouse=True)
+def always_on_the_thread(request, monkeypatch):
+    """Tiny batches would soon be loaded inline, and the thread would go untested."""
+    if "backing_off" not in request.fixturenames:
+        monkeypatch.setattr(Backoff, "step", lambda _: False)
+
+
+@pytest.fixture
+def backing_off():
+    """For a test in which a loader may go without its thread."""
 
 
 @pytest.fixture

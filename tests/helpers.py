@@ -22,7 +22,7 @@ from PIL import Image
 from torch.utils.data import Dataset, IterableDataset
 
 from lit_prefetch import sample_rng
-from lit_prefetch._core import producer
+from lit_prefetch._prefetch import producer
 
 ROOT = Path(__file__).parent.parent
 # With these options pip builds with the locked setuptools, and downloads nothing.
@@ -201,7 +201,8 @@ def is_waiting_in(thread, function):
 
 def producers_are_idle():
     """Whether no thread of ours has a batch under way, or leave to begin one."""
-    return all(p._closed or p.ended or not (p._busy or p._may_read()) for p in list(producer._running))
+    running = [p for p in list(producer._running) if not p._is_closed]
+    return not any(p._is_reading or p._is_sending or p._may_read() for p in running)
 
 
 @contextlib.contextmanager

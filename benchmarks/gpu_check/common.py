@@ -16,7 +16,7 @@ from PIL import Image
 from torchvision import transforms as t
 
 import lit_prefetch
-from lit_prefetch._core.cpus import usable_cpus
+from lit_prefetch._utils.limits import usable_cpus
 from lit_prefetch.images import Normalize
 from lit_prefetch.images._backends.cpu import cpu_backend
 

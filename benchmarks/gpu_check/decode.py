@@ -19,7 +19,7 @@ from torchvision.models import resnet50
 from benchmarks.gpu_check.common import Model, small_net
 from benchmarks.gpu_check.speed import on_device, rate
 from lit_prefetch import Loader, PrefetchDataModule, Prefetcher, paused
-from lit_prefetch._core.nesting import leaves
+from lit_prefetch._utils.nesting import leaves
 from lit_prefetch.datasets import ImageFolder, ImageRecords
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop, Resize, Views
 from lit_prefetch.images._backends.gpu import gpu_backend

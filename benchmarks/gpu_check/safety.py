@@ -11,7 +11,7 @@ from torchvision.transforms import RandomErasing
 
 from benchmarks.gpu_check.common import Floats, Model
 from lit_prefetch import Loader, PrefetchCallback, PrefetchDataModule, Prefetcher
-from lit_prefetch._core.transfer import Transfer
+from lit_prefetch._prefetch.transfer import Transfer
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import Normalize, RandomResizedCrop
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-from lit_prefetch._adapters.classes import has_base_from
+from lit_prefetch._adapters.libraries import has_base_from
 
 
 def dali() -> Any:

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from lit_prefetch._adapters import features
-from lit_prefetch._adapters.classes import is_instance
+from lit_prefetch._adapters.libraries import is_instance
 from lit_prefetch._adapters.pyarrow import DataType, Table
 
 _LOADED_STATE = "_starting_state_dict"

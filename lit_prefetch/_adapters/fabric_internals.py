@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch.utils.data import DataLoader
 
-from lit_prefetch._adapters.classes import has_base_named
+from lit_prefetch._adapters.libraries import has_base_named
 from lit_prefetch._adapters.lightning_internals import ranks_from
 
 T = TypeVar("T")

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lit_prefetch._adapters import features
-from lit_prefetch._adapters.classes import has_base_named
+from lit_prefetch._adapters.libraries import has_base_named
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -48,12 +48,13 @@ FEEDING = Feature(
     trainer.validate_loop._combined_loader trainer.test_loop._combined_loader
     trainer.predict_loop._combined_loader trainer.fit_loop.on_advance_start trainer.fit_loop.on_advance_end
     trainer.fit_loop.epoch_loop.on_advance_end trainer.lightning_module._call_batch_hook
-    call._call_callback_hooks combined._mode combined._iterator._idx combined._iterator.iterators
+    combined._mode combined._iterator._idx combined._iterator.iterators
     fetcher.fetched fetcher.batches fetcher.length""",
 )
 RESUME = Feature(
     "resuming at the next batch",
-    """trainer._checkpoint_connector.dump_checkpoint call._call_callbacks_on_load_checkpoint
+    """trainer._checkpoint_connector.dump_checkpoint trainer._checkpoint_connector.restore_callbacks
+    trainer._checkpoint_connector._loaded_checkpoint
     trainer.fit_loop.epoch_loop._should_check_val_fx trainer.fit_loop.epoch_loop.restarting
     trainer.fit_loop._last_train_dl_reload_epoch trainer.fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch""",
 )
@@ -70,9 +71,6 @@ STOPPING = Feature(
     """trainer._signal_connector._sigterm_notifier_fn trainer._signal_connector.received_sigterm trainer._run_stage
     trainer.fit_loop._should_accumulate trainer._checkpoint_connector.dump_checkpoint call._interrupt""",
 )
-# The functions through which Lightning calls the hooks of all callbacks.
-CALL_HOOKS = "_call_callback_hooks"
-CALL_LOAD_HOOKS = "_call_callbacks_on_load_checkpoint"
 _DATA_CONNECTOR = ".trainer.connectors.data_connector"
 _FETCHER = "_PrefetchDataFetcher"
 _OURS_AND_LIGHTNINGS = ("lit_prefetch.", "lightning.", "pytorch_lightning.")
@@ -125,6 +123,14 @@ def hook_caller(trainer: Trainer) -> Any:
 
 def checkpoint_maker(trainer: Trainer) -> tuple[Any, str]:
     return trainer._checkpoint_connector, "dump_checkpoint"
+
+
+def callback_restorer(trainer: Trainer) -> tuple[Any, str]:
+    return trainer._checkpoint_connector, "restore_callbacks"
+
+
+def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:
+    return trainer._checkpoint_connector._loaded_checkpoint
 
 
 class LoopSlot(NamedTuple):
@@ -289,9 +295,10 @@ def is_in_train_step(trainer: Trainer) -> bool:
     return bool(trainer.training and progress.ready > progress.completed)
 
 
-def batches_in_epoch(trainer: Trainer) -> int:
-    """Return how many batches of this epoch were trained on."""
-    return int(trainer.fit_loop.epoch_loop.batch_progress.current.processed)
+def epoch_and_step(trainer: Trainer) -> tuple[int, int]:
+    """Return the epoch, and how many of its batches were trained on."""
+    loop = trainer.fit_loop
+    return loop.epoch_progress.current.processed, loop.epoch_loop.batch_progress.current.processed
 
 
 def is_last_batch(trainer: Trainer) -> bool:
@@ -403,6 +410,12 @@ def before_epoch_results(trainer: Trainer) -> tuple[Any, str]:
     return trainer._logger_connector, "epoch_end_reached"
 
 
+def requeues(trainer: Trainer) -> bool:
+    """Whether Lightning saves and requeues the job on SLURM's signal."""
+    environment = getattr(getattr(trainer, "_accelerator_connector", None), "cluster_environment", None)
+    return bool(getattr(environment, "auto_requeue", False))
+
+
 def requeue_handler(trainer: Trainer) -> tuple[Any, str]:
     return trainer._signal_connector, "_slurm_sigusr_handler_fn"
 
@@ -478,6 +491,11 @@ def is_fetching_to_overfit() -> bool:
 
 def is_trainer(value: object) -> bool:
     return has_base_named(value, "Trainer")
+
+
+def is_finder(callback: object) -> bool:
+    """Whether this is one of the Tuner's callbacks."""
+    return is_batch_size_finder(callback) or has_base_named(callback, "LearningRateFinder")
 
 
 def is_batch_size_finder(callback: object) -> bool:

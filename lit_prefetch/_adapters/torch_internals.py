@@ -19,7 +19,7 @@ from torch.multiprocessing import get_sharing_strategy
 from torch.multiprocessing.spawn import ProcessRaisedException
 from torch.utils.data import DataLoader, get_worker_info
 
-from lit_prefetch._adapters import features, torchdata
+from lit_prefetch._adapters import features, libraries
 
 _COLLATE = "utils.data._utils.collate"
 _FETCH = "utils.data._utils.fetch"
@@ -99,7 +99,7 @@ DISTRIBUTION_SAMPLERS = [
 ]
 # The function that a worker process runs, and the modules that have one.
 _WORKER_LOOP = "_worker_loop"
-_WORKER_MODULES = ("torch.utils.data._utils.worker", torchdata.WORKER_MODULE)
+_WORKER_MODULES = ("torch.utils.data._utils.worker", libraries.TORCHDATA_WORKER_MODULE)
 
 
 def _collation() -> Any:

@@ -5,13 +5,12 @@ from collections.abc import Sequence, Sized
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
-from lit_prefetch._core.memory import available_memory, size_text
-from lit_prefetch._core.shared_table import Lookups
-from lit_prefetch._core.stats import StageStats
-from lit_prefetch._loading.loader_datasets import datasets_of, image_datasets_of
-from lit_prefetch.datasets.image_records import own_cache
+from lit_prefetch._prefetch.stats import StageStats
+from lit_prefetch._utils.limits import available_memory, size_text
+from lit_prefetch.images._cache.cache import ImageCache
+from lit_prefetch.images._cache.shared_table import Lookups
 from lit_prefetch.images._context import Work
-from lit_prefetch.images.cache import ImageCache
+from lit_prefetch.images._datasets import datasets_of, image_datasets_of
 
 # Below this share of the loading time, decoding is not what a run waits on.
 _DECODE_BOUND = 0.3
@@ -69,7 +68,7 @@ def _bytes_to_cache(stats: StageStats, loader: object, work: Work, ranks: int) -
         return 0
     if work.record_images:  # The kernel decodes and resizes these in one call, so their decodes are not timed.
         built_in = dict.fromkeys(image_datasets_of(loader))
-        images = sum(len(dataset) for dataset in built_in if own_cache(dataset) is None)
+        images = sum(len(dataset) for dataset in built_in if dataset._own_image_cache() is None)
         return work.record_bytes / work.record_images * (images or _samples_of_an_epoch(stats, loader, ranks))
     if not stats.samples or work.decode_seconds < _DECODE_BOUND * work.seconds:
         return 0

@@ -4,13 +4,12 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from lit_prefetch._core.arguments import with_hints
-from lit_prefetch._core.errors import check_bool
-from lit_prefetch._core.stats import StageStats
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.session import Session
-from lit_prefetch._loading.receivers import check_decode
-from lit_prefetch.images.cache import cache_from
+from lit_prefetch._prefetch.stats import StageStats
+from lit_prefetch._utils.errors import check_bool, with_hints
+from lit_prefetch.images._cache.cache import cache_from
+from lit_prefetch.images._reception import check_decode
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer

@@ -1,33 +1,31 @@
 """``PrefetchDataModule``, apart from its base class."""
 
 import os
-import warnings
 from collections.abc import Callable, Sized
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader, Dataset
 
-from lit_prefetch._adapters import hydra, jsonargparse, lightning_internals
-from lit_prefetch._core.arguments import FROM_DATALOADER, with_hints
-from lit_prefetch._core.dataset_parts import is_stream
-from lit_prefetch._core.errors import DataError, check_bool, check_int
-from lit_prefetch._core.keys import derive
-from lit_prefetch._core.sample import draw_seed
-from lit_prefetch._core.stats import StageStats
+from lit_prefetch._adapters import libraries, lightning_internals
 from lit_prefetch._lightning import splits
-from lit_prefetch._lightning.binding import binding_of
 from lit_prefetch._lightning.callback import DeviceTransform
 from lit_prefetch._lightning.options import Options
+from lit_prefetch._lightning.run import binding_of
 from lit_prefetch._lightning.session import Session
-from lit_prefetch._loading.epochs import EpochLoader, source_of
-from lit_prefetch._loading.loader import Loader, check_workers
-from lit_prefetch._loading.prefetcher import Prefetcher
-from lit_prefetch._loading.receivers import check_decode
-from lit_prefetch._sources.base import Binding
-from lit_prefetch._sources.coordinates import global_seed
-from lit_prefetch._sources.cursor_resume import STATE_VERSION, check_version
-from lit_prefetch.datasets._identity import check_classes
-from lit_prefetch.images.cache import cache_from
+from lit_prefetch._loader.cursor_resume import STATE_VERSION, check_version
+from lit_prefetch._loader.epochs import EpochLoader, source_of
+from lit_prefetch._loader.loader import Loader, check_workers
+from lit_prefetch._loader.position import global_seed
+from lit_prefetch._prefetch.source import Binding
+from lit_prefetch._prefetch.stats import StageStats
+from lit_prefetch._prefetcher import Prefetcher
+from lit_prefetch._rng.sample import draw_seed
+from lit_prefetch._utils.dataset_parts import check_classes, is_stream
+from lit_prefetch._utils.errors import FROM_DATALOADER, DataError, check_bool, check_int, warn, with_hints
+from lit_prefetch._utils.keys import derive
+from lit_prefetch.images._cache.cache import cache_from
+from lit_prefetch.images._reception import check_decode
 from lit_prefetch.samplers import Mixture, Sequential, Shuffle
 from lit_prefetch.samplers.user_sampler import AnySampler, as_sampler
 
@@ -44,11 +42,29 @@ Split = _Source | dict[str, _Source] | list[_Source] | Any
 
 def refuse_multirun_with_subprocesses(trainer: "Trainer") -> None:
     """Raise for a Hydra sweep under DDP, whose subprocesses would each rerun the whole sweep."""
-    if lightning_internals.launches_subprocesses(trainer) and hydra.is_multirun():
+    if lightning_internals.launches_subprocesses(trainer) and libraries.is_hydra_multirun():
         raise ValueError(
             "--multirun cannot be used with strategy=ddp, whose subprocesses would each rerun the whole "
             "sweep. Use ddp_spawn (trainer=ddp_spawn), or start one command for each run."
         )
+
+
+class _AbsentWithoutData:
+    """Makes ``val_dataloader`` Lightning's own during a fit that has no validation data.
+
+    Lightning tells from that method whether there is any, and warns if it is of no use.
+    """
+
+    def __init__(self, method: Callable[[Any], Any]) -> None:
+        self._method = method
+
+    def __get__(self, module: "DataModuleBase | None", owner: type) -> Any:
+        if module is None:
+            return self._method
+        is_ours = all(getattr(owner, hook) is getattr(DataModuleBase, hook) for hook in ("setup", "val_dataloader"))
+        if is_ours and module.val is None and module._fitting():
+            return super(DataModuleBase, module).val_dataloader  # type: ignore[misc]
+        return MethodType(self._method, module)
 
 
 class DataModuleBase:
@@ -139,7 +155,7 @@ class DataModuleBase:
         """
         super().__init__()
         for name, split in {"train": train, "val": val, "test": test, "predict": predict}.items():
-            jsonargparse.refuse_unapplied_override(name, split)
+            libraries.refuse_unapplied_override(name, split)
         self.train = train
         self.val = val
         self.test = test
@@ -193,14 +209,6 @@ class DataModuleBase:
         # What a function built is built again, and may well not pickle.
         return {**vars(self), "trainer": None, "_built": {}}
 
-    def __getattribute__(self, name: str) -> Any:
-        # Lightning tells from this method whether there is validation data, and warns if it is of no use.
-        if name == "val_dataloader" and self.val is None and self._fitting():
-            hooks = (getattr(type(self), hook) is getattr(DataModuleBase, hook) for hook in ("setup", name))
-            if all(hooks):
-                return super().val_dataloader  # type: ignore[misc]
-        return super().__getattribute__(name)
-
     def _fitting(self) -> bool:
         trainer = self._running()
         return trainer is not None and trainer.state.fn == "fit"
@@ -213,6 +221,7 @@ class DataModuleBase:
     def train_dataloader(self) -> Any:
         return self._loaders("train")
 
+    @_AbsentWithoutData
     def val_dataloader(self) -> Any:
         # In fit, an empty list is how Lightning is told that there is no validation.
         return [] if self._fitting() and self.val is None else self._loaders("val")
@@ -231,7 +240,7 @@ class DataModuleBase:
         self._join()
         if (seed := state_dict["seed"]) is not None:
             if self.seed not in (None, seed):
-                warnings.warn(f"resuming with the checkpoint's seed {seed}, not {self.seed}", stacklevel=2)
+                warn(f"resuming with the checkpoint's seed {seed}, not {self.seed}")
             self._agreed_seed = seed
             self._agreed_for = self.seed
 
@@ -321,7 +330,7 @@ class DataModuleBase:
             pad_ranks=self.pad_ranks and name != "predict",
         )
         # A trainer does this too. It is for a loader that is iterated without one.
-        source_of(loader).bind(Binding(fuse=self.fuse, cache=Options.of(self).cache))
+        source_of(loader).set_image_options(self.fuse, Options.of(self).cache)
         return loader
 
     def _eval_batch_sampler_for(self, name: str, dataset: object) -> AnySampler:
@@ -348,9 +357,8 @@ class DataModuleBase:
             _, world_size = lightning_internals.data_ranks(trainer)
             uneven = isinstance(loader.dataset, Sized) and len(loader.dataset) % world_size
             if uneven and name != "predict" and not self.pad_ranks:
-                warnings.warn(
+                warn(
                     f"{name} is a DataLoader, which Lightning pads with repeated samples; pass its dataset to "
-                    "count each sample once",
-                    stacklevel=2,
+                    "count each sample once"
                 )
         return loader

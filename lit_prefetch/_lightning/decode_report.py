@@ -1,10 +1,10 @@
 """What the report says about ``decode="gpu"``: what each side decoded, or that the option would help."""
 
-from lit_prefetch._core.deferred import Receiver
-from lit_prefetch._core.stats import StageStats
-from lit_prefetch._loading.receivers import Reception
-from lit_prefetch._sources.base import BatchSource
+from lit_prefetch._prefetch.deferred import Receiver
+from lit_prefetch._prefetch.source import BatchSource
+from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch.images._context import Work
+from lit_prefetch.images._reception import Reception
 
 # Below this share of the workers' time, decoding is not what a run waits on.
 _DECODE_BOUND = 0.3

@@ -1,42 +1,52 @@
-"""The hooks through which a session hears from the loop."""
+"""The callback through which a session hears from the loop."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._core.cpus import auto_workers
-from lit_prefetch._core.deferred import Receiver
-from lit_prefetch._core.stats import StageStats
 from lit_prefetch._lightning import report
 from lit_prefetch._lightning.checkpoints.checkpointing import Checkpointing
 from lit_prefetch._lightning.checkpoints.requeue import Requeue
 from lit_prefetch._lightning.feeding.feeds import Feeds
 from lit_prefetch._lightning.feeding.proxy import Wrapped, feed_behind
 from lit_prefetch._lightning.padding import Rollback
-from lit_prefetch._lightning.services import Services
-from lit_prefetch._loading.receivers import Reception
+from lit_prefetch._lightning.run import Run
+from lit_prefetch._prefetch.deferred import Receiver
+from lit_prefetch._prefetch.stats import StageStats
+from lit_prefetch._utils.limits import auto_workers
+from lit_prefetch.images._reception import Reception
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
 
 
+_TRAIN_STEP_HOOKS = (
+    "on_train_batch_start",
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+    "on_train_batch_end",
+)
+STEP_HOOKS = (
+    *_TRAIN_STEP_HOOKS,
+    *(f"on_{stage}_batch_{end}" for stage in ("validation", "test", "predict") for end in ("start", "end")),
+)
+
+
 class Hooks:
-    """A method that has the name of a callback's hook is called as that hook, without the trainer and the module."""
+    """``new_hooks`` adds the base class: the ``Callback`` of the package that made the trainer."""
 
     def __init__(
-        self,
-        services: Services,
-        feeds: Feeds,
-        checkpointing: Checkpointing,
-        requeue: Requeue,
-        close: Callable[..., None],
+        self, run: Run, feeds: Feeds, checkpointing: Checkpointing, requeue: Requeue | None, close: Callable[..., None]
     ) -> None:
-        self._view = services.view
-        self._trainer = services.view.trainer
-        self._meter = services.meter
-        self._ranks = services.ranks
+        self._run = run
+        self._trainer = run.trainer
+        self._meter = run.meter
+        self._ranks = run.ranks
         self._feeds = feeds
         self._checkpointing = checkpointing
         self._requeue = requeue
@@ -44,58 +54,53 @@ class Hooks:
         self._rollback: Rollback | None = None
         self._report: list[str] = []
 
+    def choose_step_hooks(self) -> None:
+        """Even an empty hook costs each step some microseconds. Lightning skips one that is ``None``."""
+        hooks: dict[str, Callable[..., None] | None] = dict.fromkeys(STEP_HOOKS)
+        if self._requeue is not None or (self._feeds.options.logs_waits and self._trainer.loggers):
+            hooks["on_train_batch_end"] = self._after_train_step
+        if self._trainer.world_size > 1:
+            for stage in ("validation", "test", "predict"):
+                hooks[f"on_{stage}_batch_start"] = self._before_evaluation_step
+        vars(self).update(hooks)
+
     # Training, in the order of the calls
 
-    def load_checkpoint(self, checkpoint: dict[str, Any], is_from_tuner: bool) -> None:
-        if self._trainer.state.fn == "fit":
-            self._checkpointing.load(checkpoint, is_from_tuner)
-
-    def on_train_start(self) -> None:
-        if self._view.resume is not None:
+    def on_train_start(self, *_: object) -> None:
+        if self._run.resume is not None:
             self._feeds.update_lengths("train", of_users_loaders=False)
         self._checkpointing.align_loop()
-        self._view.note_train_start()
+        self._run.note_train_start()
         if self._feeds.options.report:
             self._ranks.prepare_last_gather()
 
-    def before_epoch(self) -> None:
-        self._checkpointing.before_epoch()
-
-    def on_train_epoch_start(self) -> None:
+    def on_train_epoch_start(self, *_: object) -> None:
         self._feeds.update_lengths("train", of_users_loaders=False)  # For progress bars.
 
     def before_first_step(self) -> None:
         self._feeds.update_lengths("train")
         self._checkpointing.before_first_step()
 
-    def on_train_batch_end(self, *_: object) -> None:
+    def _after_train_step(self, *_: object) -> None:
         every = self._trainer.log_every_n_steps
         if every and (lightning_internals.logger_step(self._trainer) + 1) % every == 0:
             self._log("train")
-        self._requeue.after_step()
+        if self._requeue is not None:
+            self._requeue.after_step()
 
-    def after_step(self) -> None:
-        self._checkpointing.after_step()
-
-    def after_step_and_validation(self) -> None:
-        self._checkpointing.after_step_and_validation()
-
-    def on_train_epoch_end(self) -> None:
+    def on_train_epoch_end(self, *_: object) -> None:
         self._end_epoch("train")
-        self._view.note_train_epoch_end()
+        self._run.resume = None
         self._feeds.cache_use.note_epoch_end()
 
-    def after_epoch(self) -> None:
-        self._checkpointing.after_epoch()
-
-    def on_train_end(self) -> None:
-        self._requeue.release()
-        self._view.note_stop()
+    def on_train_end(self, *_: object) -> None:
+        self._release_signal()
+        self._run.note_stop()
         self._meter.pause()
         if self._feeds.options.report and not self._trainer.barebones:
             self._report = self._make_report(self._trainer)
 
-    def on_fit_end(self) -> None:
+    def on_fit_end(self, *_: object) -> None:
         if self._report and self._trainer.is_global_zero:
             print("\n".join(self._report), flush=True)
 
@@ -129,13 +134,12 @@ class Hooks:
 
     # Evaluation
 
-    def before_validation(self) -> None:
-        self._feeds.update_lengths("val")
+    def on_validation_start(self, *_: object) -> None:
+        self._release_signal()
 
-    def on_validation_start(self) -> None:
-        self._requeue.release()
-
-    def _before_step(self, batch: object, batch_idx: int, dataloader_idx: int = 0) -> None:
+    def _before_evaluation_step(
+        self, trainer: Trainer, module: object, batch: object, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
         """Get ready to undo a step that is only padding."""
         self._roll_back()
         slot = self._meter.slot
@@ -154,10 +158,8 @@ class Hooks:
         if rollback is not None:
             rollback.apply()
 
-    on_validation_batch_start = _before_step
-    on_test_batch_start = _before_step
-    on_predict_batch_start = _before_step
-    on_predict_epoch_end = _roll_back
+    def on_predict_epoch_end(self, *_: object) -> None:
+        self._roll_back()
 
     def before_results(self) -> None:
         """Make what was logged come out as on one rank. The session calls this before Lightning reduces it."""
@@ -166,15 +168,15 @@ class Hooks:
         if self._ranks.available and (has_our_loader or self._feeds.options.has_datamodule):
             lightning_internals.count_in_floats(self._trainer)
 
-    def on_validation_end(self) -> None:
+    def on_validation_end(self, *_: object) -> None:
         if not self._trainer.sanity_checking:
             self._checkpointing.note_validation_end()
         self._end_epoch("val")
 
-    def on_test_end(self) -> None:
+    def on_test_end(self, *_: object) -> None:
         self._end_epoch("test")
 
-    def on_predict_end(self) -> None:
+    def on_predict_end(self, *_: object) -> None:
         self._end_epoch("predict")
 
     # Any stage
@@ -190,8 +192,23 @@ class Hooks:
         if self._feeds.options.logs_waits and not self._trainer.barebones:
             self._meter.log(stage)
 
-    def on_exception(self, exception: BaseException) -> None:
+    def _release_signal(self) -> None:
+        if self._requeue is not None:
+            self._requeue.release()
+
+    def on_exception(self, *_: object) -> None:
         self._close_session(failed=True)
 
-    def teardown(self, stage: str) -> None:
+    def teardown(self, *_: object, stage: str) -> None:
         self._close_session()
+
+
+@cache
+def _hooks_class(callback: type) -> type[Hooks]:
+    return type("PrefetchHooks", (Hooks, callback), {})
+
+
+def new_hooks(
+    run: Run, feeds: Feeds, checkpointing: Checkpointing, requeue: Requeue | None, close: Callable[..., None]
+) -> Any:
+    return _hooks_class(lightning_internals.package(run.trainer).Callback)(run, feeds, checkpointing, requeue, close)

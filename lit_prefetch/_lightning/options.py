@@ -4,11 +4,10 @@ import os
 from dataclasses import dataclass, fields, replace
 from typing import Any, Protocol
 
-from lit_prefetch._core.stats import StageStats
-from lit_prefetch._core.transfer import Transform
-from lit_prefetch._loading.device_transforms import transforms_by_stage
-from lit_prefetch._loading.pipeline import Depths
-from lit_prefetch.images.cache import ImageCache
+from lit_prefetch._prefetch.pipeline import Depths
+from lit_prefetch._prefetch.stats import StageStats
+from lit_prefetch._prefetch.transfer import Transform, transforms_by_stage
+from lit_prefetch.images._cache.cache import ImageCache
 
 # These options are no attributes of an owner.
 _DERIVED = ("has_datamodule", "overlaps_epochs")

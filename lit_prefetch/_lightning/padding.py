@@ -8,7 +8,7 @@ import torch
 from torchmetrics import Metric
 
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._adapters.torchmetrics_internals import metric_defaults
+from lit_prefetch._adapters.libraries import metric_defaults
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer

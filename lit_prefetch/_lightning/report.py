@@ -2,21 +2,19 @@
 
 from collections.abc import Iterable, Sequence
 
-from lit_prefetch._core import dataset_parts
-from lit_prefetch._core.batch_reader import ReadCost
-from lit_prefetch._core.stats import StageStats
-from lit_prefetch._core.traits import BUILT_IN
 from lit_prefetch._lightning import cache_report, decode_report
-from lit_prefetch._loading.epochs import EpochLoader, source_of
-from lit_prefetch._loading.loader_datasets import datasets_of, image_datasets_of
-from lit_prefetch._loading.receivers import Reception
-from lit_prefetch._sources.base import BatchSource
-from lit_prefetch._sources.dataset_source import DatasetSource
-from lit_prefetch._sources.user_fusing import data_loaders
+from lit_prefetch._loader.cursor_source import CursorSource
+from lit_prefetch._loader.epochs import EpochLoader, source_of
+from lit_prefetch._prefetch.stats import StageStats
+from lit_prefetch._user_loader.fusing import data_loaders
+from lit_prefetch._utils import dataset_parts
+from lit_prefetch._utils.traits import BUILT_IN
 from lit_prefetch.images._backends.cpu import cpu_backend, wanted_path
 from lit_prefetch.images._context import TENSOR_OPERATIONS, Operation, Work
-from lit_prefetch.images._fusing.loader_fusing import Fusing
+from lit_prefetch.images._datasets import datasets_of, image_datasets_of
+from lit_prefetch.images._fusing.loader_fusing import Fusing, FusingSource
 from lit_prefetch.images._fusing.wrappers import UNSUITED
+from lit_prefetch.images._reception import Reception
 
 # Below this share of waiting, nothing that a user could change is worth the trouble.
 DATA_BOUND = 0.1
@@ -37,7 +35,7 @@ def cache_advice(stats: StageStats, loader: object, fusings: Sequence[Fusing], r
     return cache_report.suggestion(stats, innermost(loader), _total(fusings), ranks)
 
 
-def decode_advice(stats: StageStats, loader: object, source: BatchSource, reception: Reception) -> str | None:
+def decode_advice(stats: StageStats, loader: object, source: FusingSource, reception: Reception) -> str | None:
     if stats.wait_fraction < DATA_BOUND:
         return None
     workers = getattr(innermost(loader), "num_workers", 0)
@@ -96,9 +94,7 @@ def _are_samples_cheap(stats: StageStats, work: Work) -> bool:
 
 def _is_gathered(loader: object) -> bool:
     source = source_of(loader) if isinstance(loader, EpochLoader) else None
-    if not isinstance(source, DatasetSource):
-        return False
-    return all(entry.reader.cost() is ReadCost.GATHER for entry in source.pool().fetcher.entries.values())
+    return isinstance(source, CursorSource) and source.only_gathers()
 
 
 def _keeps_its_workers(loader: object) -> bool:
@@ -158,8 +154,8 @@ def work_done(stats: StageStats, loader: object, fusings: Sequence[Fusing], rece
     text = decode_report.lines(reception, work)
     if work.done or work.cpu_images or not work.gpu_images:
         text += _fusing_lines(innermost(loader), fusings)
-    if (hidden := stats.load_seconds - stats.wait_seconds) >= 0.1:
-        text.append(f"  Reading ahead hid about {hidden:,.1f} s of loading behind the steps.")
+    if stats.hidden_seconds >= 0.1 and not getattr(innermost(loader), "num_workers", 0):
+        text.append(f"  Reading ahead hid about {stats.hidden_seconds:,.1f} s of loading behind the steps.")
     return text
 
 

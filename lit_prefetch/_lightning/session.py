@@ -3,37 +3,46 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 import torch
 
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._core.errors import explain, log
-from lit_prefetch._core.gate import paused
+from lit_prefetch._adapters.patching import Patch
 from lit_prefetch._lightning.checkpoints.checkpointing import Checkpointing
 from lit_prefetch._lightning.checkpoints.requeue import Requeue
-from lit_prefetch._lightning.collectives import check_shapes_for_all_gather
 from lit_prefetch._lightning.feeding.feeds import Feeds
 from lit_prefetch._lightning.feeding.proxy import behind, feed_behind, unwrap
-from lit_prefetch._lightning.hooks import Hooks
-from lit_prefetch._lightning.interception import Interception, SaveHook
+from lit_prefetch._lightning.hooks import new_hooks
 from lit_prefetch._lightning.options import Owner, Owners
-from lit_prefetch._lightning.services import Services
+from lit_prefetch._lightning.run import Run
 from lit_prefetch._lightning.transforms_only import TransformsOnly
-from lit_prefetch._storage import files
+from lit_prefetch._prefetch.fork_barrier import paused
+from lit_prefetch._prefetch.stats import Trace
+from lit_prefetch._utils import files
+from lit_prefetch._utils.errors import explain, log
+from lit_prefetch._utils.ranks import check_shapes_for_all_gather
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
     from lit_prefetch._adapters.lightning_internals import Trainer
 
+# One of Lightning's own methods.
+Stock = Callable[..., Any]
+
 _LONE_SAMPLE = (
     "this rank's last batch has a single sample, as the data does not divide evenly among the ranks; "
     "pass drop_last=True to leave that step out, or pad_ranks=True to repeat samples as DistributedSampler does"
 )
+
+
+# By the id of the trainer, which keeps its session alive.
+_sessions: WeakValueDictionary[int, Session] = WeakValueDictionary()
 
 
 def _has_pending_transform(loader: object) -> bool:
@@ -52,54 +61,41 @@ def _finish_transforms(loaders: Any, batch: Any) -> Any:
 
 
 class Session:
-    """There is one for each run, however many callbacks and DataModules ask for it."""
+    """There is one for each run, however many callbacks and DataModules ask for it.
+
+    Its hooks are a callback at the front of ``trainer.callbacks``. What no hook offers, it gets by replacing methods on
+    the trainer's own objects, each only in a run that needs it. ``close`` undoes both.
+    """
 
     def __init__(self, trainer: Trainer) -> None:
-        services = Services.of(trainer)
         self._trainer = trainer
-        self._view = services.view
-        self._meter = services.meter
-        self._ranks = services.ranks
-        self._feeds = Feeds(services)
+        self._function = trainer.state.fn
+        self._run = Run(trainer)
+        self._feeds = Feeds(self._run, self._follow_callbacks)
+        self._checkpointing = Checkpointing(self._run, self._feeds)
         self._owners = Owners()
+        self._patches: dict[tuple[int, str], Patch] = {}
         self._has_checked_precision = False
+        # Whether the Tuner has made trials since the last checkpoint was loaded.
+        self._has_had_trials = False
 
-        requeue = Requeue(services.view, services.ranks)
-        self._checkpointing = Checkpointing(services, self._feeds)
-        self._hooks = Hooks(services, self._feeds, self._checkpointing, requeue, self.close)
-        self._interception = Interception(services.view, self._hooks)
-        replace = self._interception.replace
-        if lightning_internals.has(trainer, lightning_internals.REQUEUE):
-            requeue.save_and_requeue = replace(*lightning_internals.requeue_handler(trainer), requeue.on_signal)
-        if trainer.state.fn == "fit":
-            self._enter_fit_loop()
+        requeue = self._hold_requeue_signal()
+        self._hooks = new_hooks(self._run, self._feeds, self._checkpointing, requeue, self.close)
+        self._finders = list(filter(lightning_internals.is_finder, trainer.callbacks))
+        # A new list, as Lightning may be looping over the old one.
+        trainer.callbacks = [self._hooks, *trainer.callbacks]
 
         strategy = trainer.strategy
         # Every loader passes here, after Lightning has sharded it and before it seeds the workers.
-        self._stock_process_dataloader = replace(strategy, "process_dataloader", self._process_dataloader)
-        self._stock_batch_to_device = replace(strategy, "batch_to_device", self._batch_to_device)
-        self._stock_all_gather = replace(strategy, "all_gather", self._all_gather)
-        if trainer.world_size > 1 and lightning_internals.has(trainer, lightning_internals.EXACT_METRICS):
-            logger_connector, method = lightning_internals.before_epoch_results(trainer)
-            self._stock_before_results = replace(logger_connector, method, self._before_results)
+        self._wrap(strategy, "process_dataloader", self._process_dataloader)
         if hasattr(strategy, lightning_internals.BATCH_SIZE_PROBE):
-            self._stock_batch_size = replace(strategy, lightning_internals.BATCH_SIZE_PROBE, self._batch_size)
-
-    def _enter_fit_loop(self) -> None:
-        """Add the hooks that Lightning has no callback hook for."""
-        fit_loop = self._trainer.fit_loop
-        hooks = self._hooks
-        surround = self._interception.surround
-        surround(fit_loop, "on_advance_start", before=hooks.before_epoch)
-        surround(fit_loop, "advance", before=hooks.before_first_step)
-        surround(fit_loop, "on_advance_end", after=hooks.after_epoch)
-        surround(fit_loop.epoch_loop, "on_advance_end", before=hooks.after_step, after=hooks.after_step_and_validation)
-        surround(fit_loop.epoch_loop.val_loop, "reset", before=hooks.before_validation)
-        self._stock_reset = self._interception.replace(fit_loop.epoch_loop, "reset", self._reset_epoch_loop)
-        if self._trainer.world_size > 1:
-            self._stock_advance = self._interception.replace(fit_loop.epoch_loop, "advance", self._advance)
-        if lightning_internals.has(self._trainer, lightning_internals.RESUME):
-            SaveHook.install(self._trainer, self._checkpointing.save)
+            self._wrap(strategy, lightning_internals.BATCH_SIZE_PROBE, self._batch_size)
+        if trainer.state.fn == "fit":
+            self._enter_fit_loop()
+        if trainer.world_size > 1:
+            self._wrap(strategy, "all_gather", self._all_gather)
+            if lightning_internals.has(trainer, lightning_internals.EXACT_METRICS):
+                self._surround(*lightning_internals.before_epoch_results(trainer), before=self._hooks.before_results)
 
     @classmethod
     def join(cls, trainer: Trainer, owner: Owner, is_datamodule: bool = False) -> Session | None:
@@ -110,9 +106,11 @@ class Session:
         if not lightning_internals.has(trainer, lightning_internals.FEEDING):
             TransformsOnly.join(trainer, owner, is_datamodule)
             return None
-        session = getattr(vars(trainer.strategy).get("process_dataloader"), "__self__", None)
-        if not isinstance(session, cls):
-            session = cls(trainer)
+        session = _sessions.get(id(trainer))
+        if session is not None and session._function != trainer.state.fn:  # A user's code took our hooks away.
+            session.close()
+        if session is None or session._run.is_closed:
+            session = _sessions[id(trainer)] = cls(trainer)
         session._add(owner, is_datamodule)
         return session
 
@@ -124,15 +122,15 @@ class Session:
 
     def close(self, failed: bool = False) -> None:
         """After an error it raises none. CUDA may be unusable then, and Lightning has yet to finalise its loggers."""
-        if self._view.is_closed:
+        if self._run.is_closed:
             return
         steps = (
-            self._interception.close,
+            self._leave_trainer,
             partial(self._checkpointing.note_close, failed),
-            self._view.note_close,
-            self._meter.pause,
+            self._run.note_close,
+            self._run.meter.pause,
             self._feeds.close,
-            self._meter.close,
+            self._run.meter.close,
             self._write_trace,
         )
         for step in steps:
@@ -146,18 +144,104 @@ class Session:
     def _write_trace(self) -> None:
         trainer = self._trainer
         trace_file = self._feeds.options.trace
-        if self._meter.trace is not None and trace_file is not None:
-            self._meter.trace.write(files.for_rank(trace_file, trainer.global_rank), trainer.global_rank)
+        if self._run.meter.trace is not None and trace_file is not None:
+            self._run.meter.trace.write(files.for_rank(trace_file, trainer.global_rank), trainer.global_rank)
 
     def _add(self, owner: Owner, is_datamodule: bool) -> None:
         if self._owners.add(owner, is_datamodule):
-            self._meter.share(owner.stats)
+            self._run.meter.share(owner.stats)
             self._update_options()
 
     def _update_options(self) -> None:
-        self._feeds.options = self._owners.options()
-        if self._feeds.options.trace is not None:
-            self._meter.start_trace()
+        trainer = self._trainer
+        options = self._feeds.options = self._owners.options()
+        self._hooks.choose_step_hooks()
+        if options.trace is not None and self._run.meter.trace is None:
+            self._run.meter.trace = Trace()
+        if options.device_transform is not None:
+            self._wrap(trainer.strategy, "batch_to_device", self._batch_to_device)
+        if trainer.state.fn == "fit" and self._checkpointing.keeps_random_state:
+            checkpointing = self._checkpointing
+            fit_loop = trainer.fit_loop
+            self._surround(fit_loop, "on_advance_start", before=checkpointing.before_epoch)
+            self._surround(fit_loop, "on_advance_end", after=checkpointing.after_epoch)
+            self._surround(
+                fit_loop.epoch_loop, "on_advance_end", checkpointing.after_step, checkpointing.after_validation
+            )
+            self._wrap(fit_loop.epoch_loop, "reset", self._reset_epoch_loop)
+            checkpointing.start_saving()
+
+    # Getting into the trainer, and out again
+
+    def _enter_fit_loop(self) -> None:
+        trainer = self._trainer
+        fit_loop = trainer.fit_loop
+        self._checkpointing.forget_earlier_fit()
+        self._surround(fit_loop, "advance", before=self._hooks.before_first_step, after=self._follow_callbacks)
+        self._surround(fit_loop.epoch_loop.val_loop, "reset", before=partial(self._feeds.update_lengths, "val"))
+        if lightning_internals.has(trainer, lightning_internals.RESUME):
+            self._wrap(*lightning_internals.callback_restorer(trainer), self._restore_callbacks)
+        if trainer.world_size > 1:
+            self._wrap(fit_loop.epoch_loop, "advance", self._advance)
+
+    def _hold_requeue_signal(self) -> Requeue | None:
+        trainer = self._trainer
+        if not lightning_internals.requeues(trainer) or not lightning_internals.has(
+            trainer, lightning_internals.REQUEUE
+        ):
+            return None
+        requeue = Requeue(self._run)
+        self._wrap(*lightning_internals.requeue_handler(trainer), requeue.on_signal)
+        return requeue
+
+    def _wrap(self, owner: object, name: str, wrapper: Callable[..., object]) -> None:
+        """Until ``close``, this object's method is ``wrapper``, with the stock method as its first argument."""
+        if (id(owner), name) not in self._patches:
+            patch = self._patches[id(owner), name] = Patch(owner, name, partial(wrapper, getattr(owner, name)))
+            patch.apply()
+
+    def _surround(
+        self,
+        owner: object,
+        name: str,
+        before: Callable[[], object] | None = None,
+        after: Callable[[], object] | None = None,
+    ) -> None:
+        """Run hooks around a method of one of the loops. ``after`` is left out if the method raises."""
+
+        def method(stock: Stock, *args: object, **kwargs: object) -> object:
+            is_ours = self._follow_callbacks()
+            if is_ours and before is not None:
+                before()
+            result = stock(*args, **kwargs)
+            if is_ours and after is not None:
+                after()
+            return result
+
+        self._wrap(owner, name, method)
+
+    def _follow_callbacks(self) -> bool:
+        """Put our hooks back if a user's code has dropped them. Return ``False`` in one of the Tuner's trials.
+
+        The Tuner replaces the list of callbacks for its trials, and counts on finding only its own there.
+        """
+        trainer = self._trainer
+        run = self._run
+        run.is_tuning_batch_size = False
+        if run.is_closed or any(callback is self._hooks for callback in trainer.callbacks):
+            return True
+        if not self._finders:
+            trainer.callbacks = [self._hooks, *trainer.callbacks]
+            return True
+        self._has_had_trials = True
+        run.is_tuning_batch_size = any(map(lightning_internals.is_batch_size_finder, self._finders))
+        return False
+
+    def _leave_trainer(self) -> None:
+        trainer = self._trainer
+        trainer.callbacks = [callback for callback in trainer.callbacks if callback is not self._hooks]
+        while self._patches:
+            self._patches.popitem()[1].undo()
 
     def _check_precision(self) -> None:
         """Wrap the precision's ``forward_context`` if it changes the process's default dtype."""
@@ -166,67 +250,78 @@ class Session:
         with plugin.forward_context():
             changes_dtype = torch.get_default_dtype() != usual_dtype
         if changes_dtype:
-            self._stock_forward_context = self._interception.replace(plugin, "forward_context", self._forward_context)
+            self._wrap(plugin, "forward_context", self._forward_context)
 
     # The rest stand in for Lightning's own methods.
 
-    def _process_dataloader(self, loader: Iterable[Any]) -> Iterable[Any]:
+    def _process_dataloader(self, stock: Stock, loader: Iterable[Any]) -> Iterable[Any]:
         if not self._has_checked_precision:  # The plugin is set up by now, and no thread of ours runs yet.
             self._has_checked_precision = True
             self._check_precision()
-        return self._feeds.wrap(self._stock_process_dataloader(unwrap(loader)))
+        proxy = self._feeds.wrap(stock(unwrap(loader)))
+        if self._trainer.state.fn == "fit" and self._feeds.wrapped[-1].capabilities.stateful:
+            self._checkpointing.start_saving()
+        return proxy
 
-    def _batch_to_device(self, batch: object, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+    def _restore_callbacks(self, stock: Stock) -> None:
+        """Not ``on_load_checkpoint``, which Lightning skips for a checkpoint that has no callbacks' states."""
+        checkpoint = lightning_internals.loaded_checkpoint(self._trainer)
+        if checkpoint:
+            self._checkpointing.load(checkpoint, is_from_tuner=self._has_had_trials)
+            self._has_had_trials = False
+        stock()
+
+    def _batch_to_device(
+        self, stock: Stock, batch: object, device: torch.device | None = None, dataloader_idx: int = 0
+    ) -> Any:
         """Run the device transform of a batch that could not be moved early, at the same point as for one that was."""
         trainer = self._trainer
-        slot = self._meter.slot
+        slot = self._run.meter.slot
         if slot is None or not any(map(_has_pending_transform, slot.combined.flattened)):
-            return self._stock_batch_to_device(batch, device, dataloader_idx)
+            return stock(batch, device, dataloader_idx)
         device = device or trainer.strategy.root_device
         batch = lightning_internals.call_batch_hook(trainer, "transfer_batch_to_device", batch, device, dataloader_idx)
         loaders = slot.combined.flattened[dataloader_idx] if slot.sequential else slot.combined.iterables
         batch = trainer.precision_plugin.convert_input(_finish_transforms(loaders, batch))
         return lightning_internals.call_batch_hook(trainer, "on_after_batch_transfer", batch, dataloader_idx)
 
-    def _all_gather(self, tensor: torch.Tensor, group: ProcessGroup | None = None, sync_grads: bool = False) -> Any:
-        if self._ranks.available and self._feeds.may_be_uneven():
+    def _all_gather(
+        self, stock: Stock, tensor: torch.Tensor, group: ProcessGroup | None = None, sync_grads: bool = False
+    ) -> Any:
+        if self._run.ranks.available and self._feeds.may_be_uneven():
             check_shapes_for_all_gather(tensor, group)
-        return self._stock_all_gather(tensor, group=group, sync_grads=sync_grads)
+        return stock(tensor, group=group, sync_grads=sync_grads)
 
-    def _before_results(self) -> None:
-        self._hooks.before_results()
-        self._stock_before_results()
-
-    def _reset_epoch_loop(self) -> None:
-        resume = self._view.resume
+    def _reset_epoch_loop(self, stock: Stock) -> None:
+        resume = self._run.resume
         if resume is None or not resume.has_replays:
-            self._stock_reset()
+            stock()
             return
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", lightning_internals.NOT_RESUMABLE)
-            self._stock_reset()
+            stock()
 
-    def _advance(self, *args: object, **kwargs: object) -> None:
+    def _advance(self, stock: Stock, *args: object, **kwargs: object) -> None:
         """Batch norm refuses a batch of one sample, which ``DistributedSampler``'s repeats would have filled."""
         try:
-            self._stock_advance(*args, **kwargs)
+            stock(*args, **kwargs)
         except ValueError as error:
             if any(feed.has_lone_sample for feed in self._feeds.running("train")) and self._trainer.training:
                 explained = explain(error, _LONE_SAMPLE)
                 raise explained from explained.__cause__
             raise
 
-    def _batch_size(self) -> int:
+    def _batch_size(self, stock: Stock) -> int:
         """DeepSpeed only logs with it. Lightning reads it from a batch sampler, which not every loader has."""
         size = 1
         with suppress(AttributeError):
-            size = self._stock_batch_size() or 1
+            size = stock() or 1
         if size > 1:
             return size
         return getattr(self._trainer.datamodule, "batch_size", None) or 1
 
     @contextmanager
-    def _forward_context(self) -> Iterator[None]:
+    def _forward_context(self, stock: Stock) -> Iterator[None]:
         """The changed default dtype would apply to any tensor that a loading thread makes meanwhile."""
-        with paused() if self._feeds.run_user_code_on_threads() else nullcontext(), self._stock_forward_context():
+        with paused() if self._feeds.run_user_code_on_threads() else nullcontext(), stock():
             yield

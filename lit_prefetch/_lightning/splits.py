@@ -1,7 +1,6 @@
 """Tell apart the things that a DataModule's split may be."""
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from functools import partial
 from typing import Any, TypeGuard
@@ -10,9 +9,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lit_prefetch._adapters import hydra, webdataset
-from lit_prefetch._loading.epochs import EpochLoader
-from lit_prefetch._loading.prefetcher import Prefetcher
+from lit_prefetch._adapters import libraries
+from lit_prefetch._loader.epochs import EpochLoader
+from lit_prefetch._prefetcher import Prefetcher
+from lit_prefetch._utils.errors import warn
 
 _SAMPLE_TYPES = (torch.Tensor, np.ndarray, np.generic, str, bytes, Mapping, list, tuple)
 
@@ -23,13 +23,13 @@ def is_factory(value: object) -> bool:
 
 def is_dataset(value: object) -> bool:
     """Whether this is a dataset. Any other iterable is a ready loader."""
-    if webdataset.is_loader(value):
+    if libraries.is_web_loader(value):
         return False
     return isinstance(value, Dataset) or hasattr(type(value), "__getitem__")
 
 
 def _is_list(value: object) -> TypeGuard[Sequence[Any]]:
-    return isinstance(value, list | tuple) or hydra.is_config_list(value)
+    return isinstance(value, list | tuple) or libraries.is_config_list(value)
 
 
 def _is_surely_a_source(value: object) -> bool:
@@ -68,10 +68,9 @@ def check(name: str, split: object) -> None:
         for key, value in split.items():
             check(f"{name}[{key!r}]", value)
     elif _is_list(split) and split and all(map(_is_source, split)) and not all(map(_is_surely_a_source, split)):
-        warnings.warn(
+        warn(
             f"{name} is a list of {type(split[0]).__name__}, and each is taken for a source. If they are samples, "
-            "pass Subset(samples, range(len(samples))); to confirm, derive their class from Dataset.",
-            stacklevel=2,
+            "pass Subset(samples, range(len(samples))); to confirm, derive their class from Dataset."
         )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from lit_prefetch._lightning.options import Owner, Owners
-from lit_prefetch._loading.prefetcher import Prefetcher
+from lit_prefetch._prefetcher import Prefetcher
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import xxhash
 
-from lit_prefetch._storage import files
 from lit_prefetch._storage.versions import local_version
+from lit_prefetch._utils import files
 
 # A local file, and its version.
 Source = tuple[str, tuple[int, str]]

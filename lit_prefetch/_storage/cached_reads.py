@@ -9,7 +9,6 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 
-from lit_prefetch._core.keys import digest
 from lit_prefetch._storage.connections import on_thread
 from lit_prefetch._storage.known_files import KnownFiles
 from lit_prefetch._storage.read_ahead import Span
@@ -17,6 +16,7 @@ from lit_prefetch._storage.read_cache import Key, ReadCache
 from lit_prefetch._storage.remote import Remote
 from lit_prefetch._storage.retrying import StorageError
 from lit_prefetch._storage.versions import FileVersion
+from lit_prefetch._utils.keys import digest
 
 # The group of the entries that hold their version, and its length there.
 _FILES = "files"

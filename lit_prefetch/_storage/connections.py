@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from lit_prefetch._adapters.fsspec import MOST_CONNECTIONS
-from lit_prefetch._core.daemon_threads import DaemonPool
+from lit_prefetch._utils.daemon_threads import DaemonPool
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from typing import IO
 
 from filelock import FileLock
 
-from lit_prefetch._core.keys import derive
 from lit_prefetch._storage import cache_checks, cache_cleanup, jobs
 from lit_prefetch._storage.retrying import StorageError
+from lit_prefetch._utils.keys import derive
 
 
 class Unavailable(StorageError, PermissionError):

@@ -4,10 +4,10 @@ import os
 import time
 from collections.abc import Sequence
 
-from lit_prefetch._core.keys import digest
-from lit_prefetch._storage import files
 from lit_prefetch._storage.remote import Entry
 from lit_prefetch._storage.versions import FileVersion
+from lit_prefetch._utils import files
+from lit_prefetch._utils.keys import digest
 
 
 class KnownFiles:

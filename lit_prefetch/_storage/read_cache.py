@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from filelock import FileLock
 
-from lit_prefetch._core.errors import log
-from lit_prefetch._storage import files
 from lit_prefetch._storage.disk_cache import cache_folder
+from lit_prefetch._utils import files
+from lit_prefetch._utils.errors import log
 
 # What no job has read for this long gives way when the budget is full.
 _IDLE_SECONDS = 3600

@@ -9,12 +9,12 @@ from urllib.parse import unquote
 
 from lit_prefetch._adapters import fsspec
 from lit_prefetch._adapters.fsspec_internals import Answer, IgnoresRange, options_in_url, path_in
-from lit_prefetch._storage import urls
 from lit_prefetch._storage.clients import Client, Info, client_for
 from lit_prefetch._storage.connections import FileSystems, connections
 from lit_prefetch._storage.retrying import StorageError, file_changed, refusal_of, with_retries
-from lit_prefetch._storage.secrets import Secrets, cache_name, shown
 from lit_prefetch._storage.versions import FileVersion
+from lit_prefetch._utils import urls
+from lit_prefetch._utils.urls import Secrets, cache_name, shown
 
 T = TypeVar("T")
 

@@ -13,8 +13,8 @@ from email.utils import parsedate_to_datetime
 from typing import TypeVar
 
 from lit_prefetch._adapters.fsspec import Refusal, is_permanent, refusal_in
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._storage.secrets import shown
+from lit_prefetch._utils.errors import DataError
+from lit_prefetch._utils.urls import shown
 
 T = TypeVar("T")
 

@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import IO, Any
 from weakref import WeakSet
 
-from lit_prefetch._core.errors import check_int, check_timeout, explain, parse_bytes
-from lit_prefetch._core.keys import digest
-from lit_prefetch._storage import cache_checks, cache_cleanup, disk_cache, files, urls
+from lit_prefetch._storage import cache_checks, cache_cleanup, disk_cache
 from lit_prefetch._storage.cached_reads import CachedReads, read_together
 from lit_prefetch._storage.connections import finish
 from lit_prefetch._storage.known_files import KnownFiles
@@ -18,6 +16,9 @@ from lit_prefetch._storage.read_ahead import Span as Span
 from lit_prefetch._storage.remote import Entry, Remote
 from lit_prefetch._storage.retrying import AccessDenied, file_changed
 from lit_prefetch._storage.versions import FileVersion, local_version
+from lit_prefetch._utils import files, urls
+from lit_prefetch._utils.errors import check_int, check_timeout, explain, parse_bytes
+from lit_prefetch._utils.keys import digest
 
 RETRIES = 8
 READ_TIMEOUT = 60.0

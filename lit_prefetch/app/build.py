@@ -9,15 +9,14 @@ from hydra.utils import instantiate
 from lightning.pytorch import LightningDataModule
 from omegaconf import DictConfig, OmegaConf
 
-from lit_prefetch._core import dataset_parts
-from lit_prefetch._core.errors import DataError, log
+from lit_prefetch._utils import dataset_parts
+from lit_prefetch._utils.errors import DataError, log
 from lit_prefetch.app.given import Given, defaults_of, flattened
 from lit_prefetch.app.last import job_of
 from lit_prefetch.app.redaction import Redaction
 from lit_prefetch.app.settings import Settings
 from lit_prefetch.app.splits import Purpose, fingerprint_if_divided
 from lit_prefetch.datasets import IndexFile, TarImages
-from lit_prefetch.datasets._attributes import current_records
 
 _CONVNET = "lit_prefetch.app.model.ConvNet"
 _TIMM = "lit_prefetch.app.timm_model.TimmClassifier"
@@ -36,7 +35,7 @@ def _class_names(split: object) -> list[str]:
         part.targets
         for part in parts
         if isinstance(part, IndexFile)
-        or (isinstance(part, TarImages) and isinstance(current_records(part).label(0), str))
+        or (isinstance(part, TarImages) and isinstance(part._current_records().label(0), str))
     ]
     names = sorted({str(name) for targets in texts if targets is not None for name in np.unique(targets)})
     return [] if all(name.strip().lstrip("-").isdigit() for name in names) else names

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import torch
 from fsspec.core import url_to_fs
 
-from lit_prefetch._storage import files
+from lit_prefetch._utils import files
 from lit_prefetch.app import settings
 from lit_prefetch.app.settings import Settings
 

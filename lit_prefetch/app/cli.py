@@ -15,9 +15,9 @@ from hydra.errors import HydraException, InstantiationException
 from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
+from lit_prefetch import __version__
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.version import __version__
+from lit_prefetch._utils.errors import DataError
 from lit_prefetch.app.overrides import help_text, tidied, wrong_key
 from lit_prefetch.app.redaction import Redaction, with_plain_folder_names
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from hydra.utils import instantiate
 
-from lit_prefetch._lightning.public import PrefetchDataModule
+from lit_prefetch._lightning.public_datamodule import PrefetchDataModule
 from lit_prefetch.app.preprocessing import ImageSize, Preprocessing
 from lit_prefetch.app.shapes import shapes_folder
 from lit_prefetch.app.splits import STORE_OPTIONS, Purpose, Splits, divided, of_folder

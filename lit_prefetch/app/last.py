@@ -9,11 +9,11 @@ from fsspec.core import url_to_fs
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import OmegaConf
 
-from lit_prefetch._adapters import hydra, lightning_internals
-from lit_prefetch._core.errors import log
-from lit_prefetch._core.keys import derive
-from lit_prefetch._storage import files
-from lit_prefetch._storage.secrets import shown
+from lit_prefetch._adapters import libraries, lightning_internals
+from lit_prefetch._utils import files
+from lit_prefetch._utils.errors import log
+from lit_prefetch._utils.keys import derive
+from lit_prefetch._utils.urls import shown
 from lit_prefetch.app import checkpoints
 from lit_prefetch.app.given import Given
 from lit_prefetch.app.overrides import packaged
@@ -88,7 +88,7 @@ class _Place(NamedTuple):
 def _places(trainer: Trainer) -> list[_Place]:
     """Return the folders below which this command's earlier runs have saved."""
     config = HydraConfig.get()
-    unresolved = OmegaConf.to_container(config.sweep if hydra.is_multirun() else config.run)
+    unresolved = OmegaConf.to_container(config.sweep if libraries.is_hydra_multirun() else config.run)
     assert isinstance(unresolved, dict)
     template = str(unresolved["dir"])
     root = (trainer.loggers[0].save_dir if trainer.loggers else None) or trainer.default_root_dir

@@ -9,10 +9,9 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 
-from lit_prefetch._core import dataset_parts, rank_exchange
-from lit_prefetch._core.errors import log
-from lit_prefetch._storage import files
-from lit_prefetch._storage.secrets import shown
+from lit_prefetch._utils import dataset_parts, files, ranks
+from lit_prefetch._utils.errors import log
+from lit_prefetch._utils.urls import shown
 from lit_prefetch.app.classifier import Classifier
 from lit_prefetch.app.spreadsheet import write_csv
 
@@ -130,7 +129,7 @@ class PredictionSaver(BasePredictionWriter):
             columns = _own_models_columns(predictions, batches if indices else [])
         rows = _rows(indices, paths, columns)
         if trainer.world_size > 1:
-            rows = [row for part in rank_exchange.gather_through_store("lit_prefetch/rows", rows) for row in part]
+            rows = [row for part in ranks.gather_through_store("lit_prefetch/rows", rows) for row in part]
         if trainer.is_global_zero:
             self._write_table(rows)
 

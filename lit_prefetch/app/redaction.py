@@ -14,7 +14,7 @@ from hydra.errors import HydraException
 from omegaconf import ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lit_prefetch._storage.secrets import secrets_in, shown
+from lit_prefetch._utils.urls import secrets_in, shown
 from lit_prefetch.app.overrides import key_of
 
 _HIDDEN = "..."

@@ -11,9 +11,9 @@ from lightning.pytorch import LightningDataModule, seed_everything
 from omegaconf import DictConfig, OmegaConf
 
 from lit_prefetch import diagnose
-from lit_prefetch._core import dataset_parts
-from lit_prefetch._core.errors import check_int
 from lit_prefetch._lightning.datamodule import refuse_multirun_with_subprocesses
+from lit_prefetch._utils import dataset_parts
+from lit_prefetch._utils.errors import check_int
 from lit_prefetch.app import checkpoints
 from lit_prefetch.app.build import Builder
 from lit_prefetch.app.class_report import ClassReport

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import Subset
 
-from lit_prefetch._core.errors import DataError, log
-from lit_prefetch._core.keys import Indices, shuffled
-from lit_prefetch._core.unlabelled import UNLABELLED
-from lit_prefetch._storage import files
 from lit_prefetch._storage.store import Store
+from lit_prefetch._utils import files
+from lit_prefetch._utils.dataset_parts import UNLABELLED
+from lit_prefetch._utils.errors import DataError, log
+from lit_prefetch._utils.keys import Indices, shuffled
 from lit_prefetch.app.preprocessing import Preprocessing
 from lit_prefetch.datasets import ImageFolder, ImageRecords, ImageTable
 from lit_prefetch.datasets._images.path_records import Names, PathRecords
@@ -64,7 +64,7 @@ def divided(train: ImageFolder | ImageTable, for_val: Callable[[], Any], fractio
     if not labelled.any():
         return train, for_val()
     rows: Any = np.arange(len(train))
-    if purpose.divides_only not in (None, train.fingerprint()):
+    if purpose.divides_only not in (None, train._hash_of_samples()):
         log.info(
             "Scoring all %d labelled images, as they are not the set that the fit divided. Any that it trained on "
             "count too.",
@@ -83,7 +83,7 @@ def divided(train: ImageFolder | ImageTable, for_val: Callable[[], Any], fractio
 def fingerprint_if_divided(train: object) -> str:
     """Return the fingerprint of the data that ``divided`` took this training set from, or else an empty text."""
     if isinstance(train, Subset) and isinstance(train.dataset, ImageFolder | ImageTable):
-        return train.dataset.fingerprint()
+        return train.dataset._hash_of_samples()
     return ""
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from lit_prefetch._storage import files
+from lit_prefetch._utils import files
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@]")
 # Such as true and #N/A.

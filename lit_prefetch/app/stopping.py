@@ -16,8 +16,8 @@ from lightning.pytorch import Callback
 from torch.multiprocessing.spawn import ProcessExitedException
 
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._core.errors import log
-from lit_prefetch._lightning.collectives import Collectives
+from lit_prefetch._utils.errors import log
+from lit_prefetch._utils.ranks import Collectives
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer

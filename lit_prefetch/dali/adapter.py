@@ -1,22 +1,21 @@
 """``DaliIterator``: a user's own DALI iterator, with a true length and no padding."""
 
 import itertools
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from lit_prefetch._adapters import dali_internals
-from lit_prefetch._core.keys import derive
-from lit_prefetch._core.traits import Forwarded
-from lit_prefetch._core.transfer import resolve_device
-from lit_prefetch._loading.epochs import EpochLoader
-from lit_prefetch._sources.base import Capabilities, PassRequest
-from lit_prefetch._sources.coordinates import Coordinates
-from lit_prefetch._sources.cursor_resume import Identity
-from lit_prefetch._sources.cursor_source import CursorSource
-from lit_prefetch._sources.item import Cursor, Item
+from lit_prefetch._loader.cursor_resume import Identity
+from lit_prefetch._loader.cursor_source import CursorSource
+from lit_prefetch._loader.epochs import EpochLoader
+from lit_prefetch._loader.position import Coordinates
+from lit_prefetch._prefetch.source import Capabilities, Cursor, Item, PassRequest
+from lit_prefetch._prefetch.transfer import resolve_device
+from lit_prefetch._utils.errors import warn
+from lit_prefetch._utils.keys import derive
+from lit_prefetch._utils.traits import Forwarded
 from lit_prefetch.samplers.order import count_batches
 
 
@@ -52,7 +51,7 @@ class _IteratorSource(CursorSource):
         return {**super().__getstate__(), "_spare": None}
 
     def capabilities(self) -> Capabilities:
-        return Capabilities(reads_ahead=True)
+        return Capabilities(inline_reason="DALI reads ahead by itself")
 
     def close(self) -> None:
         self._spare = None
@@ -103,10 +102,9 @@ class _IteratorSource(CursorSource):
         self._spare = None
         if not self._is_factory:
             if cursor.epoch and cursor.step and not self._used:
-                warnings.warn(
+                warn(
                     "A ready DALI iterator restarts its shuffle, so the resumed epoch may repeat or miss records; "
-                    "give DaliIterator a function that builds it.",
-                    stacklevel=2,
+                    "give DaliIterator a function that builds it."
                 )
             if self._used:
                 dali_internals.rewind(iterator)

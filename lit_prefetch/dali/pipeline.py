@@ -9,7 +9,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from lit_prefetch._adapters.dali_internals import dali
-from lit_prefetch._sources.item import Item
+from lit_prefetch._prefetch.source import Item
 from lit_prefetch.images import Normalize
 
 # Each fed batch has, for each sample: its bytes, its label, and the box, sizes and flip of its view.

@@ -14,21 +14,18 @@ import torch
 from PIL import Image
 
 from lit_prefetch._adapters.dali_internals import dali
-from lit_prefetch._core.closing import close
-from lit_prefetch._core.cpus import auto_workers
-from lit_prefetch._core.errors import check_int
-from lit_prefetch._core.keys import Indices, derive
-from lit_prefetch._core.sample import Indexed
-from lit_prefetch._core.traits import Forwarded
-from lit_prefetch._core.transfer import resolve_device
-from lit_prefetch._loading.loader import Loader
-from lit_prefetch._sources.base import Capabilities, PassRequest
-from lit_prefetch._sources.dataset_source import DatasetSource
-from lit_prefetch._sources.item import Item
+from lit_prefetch._loader.dataset_source import DatasetSource
+from lit_prefetch._loader.loader import Loader
+from lit_prefetch._prefetch.source import Capabilities, Item, PassRequest
+from lit_prefetch._prefetch.transfer import resolve_device
+from lit_prefetch._rng.sample import Indexed
+from lit_prefetch._utils.errors import check_int
+from lit_prefetch._utils.iterators import close
+from lit_prefetch._utils.keys import Indices, derive
+from lit_prefetch._utils.limits import auto_workers
+from lit_prefetch._utils.traits import Forwarded
 from lit_prefetch.dali.pipeline import DecodePipeline, Graph, Recipe
-from lit_prefetch.datasets._attributes import current_records
 from lit_prefetch.datasets._patterns import Files
-from lit_prefetch.datasets.image_records import image_reader
 from lit_prefetch.datasets.tfrecords import TFRecordImages
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
 from lit_prefetch.images.crops import Crop
@@ -53,7 +50,7 @@ class _Records(TFRecordImages):
     """What the pipeline is fed for each record."""
 
     def __getitem__(self, index: int) -> Any:
-        data, label = cast(tuple[bytes, int], current_records(self)[index])
+        data, label = cast(tuple[bytes, int], self._current_records()[index])
         encoded = Encoded(data, self.sample_path(index))
         crop = self.transform
         size = encoded.size
@@ -69,7 +66,7 @@ class _Records(TFRecordImages):
 
     def check(self, index: int) -> None:
         """Raises the error, with the record's name, that ``TFRecordImages`` would."""
-        image_reader(self).encoded(index)[0].decode()
+        self._image_reader().encoded(index)[0].decode()
 
 
 def _columns(samples: list[Any]) -> list[list[Any]]:
@@ -90,9 +87,9 @@ class _DecodingSource(DatasetSource):
         return {**super().__getstate__(), "_idle": None}
 
     def capabilities(self) -> Capabilities:
-        return replace(super().capabilities(), reads_ahead=True)
+        return replace(super().capabilities(), inline_reason="DALI reads ahead by itself")
 
-    def cache_key(self, transform: object) -> None:
+    def watch_data(self, transform: object) -> None:
         return None  # DALI reads ahead by itself, and is not given an early pass.
 
     def close(self) -> None:

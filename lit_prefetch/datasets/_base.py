@@ -13,6 +13,8 @@ Transform = Callable[[Any], Any]
 
 
 class BuiltIn(Dataset[Any], ABC):
+    """A subclass may use any name. So our attributes are mangled, and our private methods have long names."""
+
     transform: Transform | None
 
     @abstractmethod
@@ -23,10 +25,10 @@ class BuiltIn(Dataset[Any], ABC):
         """Where a sample comes from, for messages."""
 
     @abstractmethod
-    def fingerprint(self) -> str:
+    def _hash_of_samples(self) -> str:
         """A hash that changes with the list of samples, and not with where they are mounted."""
 
-    def read_ahead(self, indices: Sequence[int]) -> None:
+    def _start_remote_reads(self, indices: Sequence[int]) -> None:
         """For a loader: start the remote reads of these samples."""
 
     def write_indexes(self) -> list[str]:

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from lit_prefetch._core.batch_reader import LONGEST_RUN, PartialBatch, ReadCost
-from lit_prefetch._core.dataset_parts import all_parts_have, group_by_part, parts
-from lit_prefetch._core.overrides import method_of
-from lit_prefetch._core.sample import current, restored
-from lit_prefetch._core.traits import BUILT_IN
+from lit_prefetch._rng.sample import current, restored
 from lit_prefetch._storage.retrying import StorageError
+from lit_prefetch._utils.batch_reader import LONGEST_RUN, PartialBatch, ReadCost
+from lit_prefetch._utils.dataset_parts import all_parts_have, group_by_part, parts
+from lit_prefetch._utils.traits import BUILT_IN
 from lit_prefetch.datasets._base import BuiltIn
-from lit_prefetch.datasets.image_records import ImageRecords, image_reader
+from lit_prefetch.datasets.image_records import ImageRecords
 
 
 def has_built_in_part(dataset: object) -> bool:
@@ -27,7 +26,7 @@ class BuiltInReader:
 
     def cost(self) -> ReadCost:
         images = [part for part in parts(self._dataset) if isinstance(part, ImageRecords)]
-        if self._reads_runs and images and all(image_reader(part).reads_runs_natively() for part in images):
+        if self._reads_runs and images and all(part._image_reader().reads_runs_natively() for part in images):
             return ReadCost.NATIVE
         return ReadCost.PYTHON
 
@@ -35,7 +34,7 @@ class BuiltInReader:
         for part, rows in group_by_part(self._dataset, range(len(indices)), indices):
             if isinstance(part, BuiltIn):
                 with suppress(Exception):  # Loading the sample raises it, with the sample's name.
-                    method_of(part, BuiltIn.read_ahead)(list(rows.values()))
+                    part._start_remote_reads(list(rows.values()))
 
     def read(self, batch: PartialBatch, rows: range) -> Sequence[int]:
         if not self._reads_runs:
@@ -58,7 +57,7 @@ def _read_run(part: object, run: dict[int, int], batch: PartialBatch) -> bool:
         with restored():
             current.size = batch.size
             files = None if batch.packer is None else batch.packer.files
-            samples = image_reader(part).read_run(run, batch.key, batch.position, batch.buffer, files)
+            samples = part._image_reader().read_run(run, batch.key, batch.position, batch.buffer, files)
     except StorageError:
         raise
     except Exception:

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
-from lit_prefetch._storage import disk_cache, files
+from lit_prefetch._storage import disk_cache
 from lit_prefetch._storage.store import Store
+from lit_prefetch._utils import files
 from lit_prefetch.datasets._inflating import inflated
 
 T = TypeVar("T")

@@ -4,8 +4,8 @@ import os
 import zlib
 from typing import IO
 
-from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage.store import Store
+from lit_prefetch._utils.errors import DataError
 
 GZIP = b"\x1f\x8b"
 _BLOCK = 1 << 20

@@ -4,19 +4,18 @@ import fnmatch
 import itertools
 import os
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from urllib.parse import unquote
 
 from braceexpand import braceexpand
 
-from lit_prefetch._core.daemon_threads import in_parallel
-from lit_prefetch._core.errors import DataError, parse_bytes
-from lit_prefetch._storage import files as paths
-from lit_prefetch._storage import urls
-from lit_prefetch._storage.secrets import shown
 from lit_prefetch._storage.store import Store
+from lit_prefetch._utils import files as paths
+from lit_prefetch._utils import urls
+from lit_prefetch._utils.daemon_threads import in_parallel
+from lit_prefetch._utils.errors import DataError, parse_bytes, warn
+from lit_prefetch._utils.urls import shown
 from lit_prefetch.datasets._labels.heuristics import splits_among
 from lit_prefetch.datasets._table.text import MAX_LINE, open_text
 
@@ -116,10 +115,9 @@ def _named(store: Store, path: str, kind: Format) -> list[str]:
         raise FileNotFoundError(f"no {kind.name} file matches {path}")
     splits = splits_among(paths.own_path(name).removeprefix(paths.own_path(folder)) for name in found)
     if splits:
-        warnings.warn(
+        warn(
             f"{path} has files of the splits {', '.join(splits)}, which are read as one dataset; "
-            "name one split, as in train-*, or list each to confirm that",
-            stacklevel=2,
+            "name one split, as in train-*, or list each to confirm that"
         )
     return found
 
@@ -133,7 +131,7 @@ def _given_names(store: Store, entry: str, limit: int) -> Iterator[str]:
             continue
         listed = list(open_text(store, path, None, parse_bytes("max_line", MAX_LINE)).lines())
         if not listed:
-            warnings.warn(f"the list {path} names no file", stacklevel=2)
+            warn(f"the list {path} names no file")
         for _, line in listed:
             yield from (store.path(paths.beside(path, one)) for one in _expanded(line, limit))
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from lit_prefetch._storage import files
-from lit_prefetch._storage.read_ahead import holding_reads
-from lit_prefetch._storage.store import Span, Store
+from lit_prefetch._storage.read_ahead import Span, holding_reads
+from lit_prefetch._storage.store import Store
+from lit_prefetch._utils import files
 from lit_prefetch.images._backends.cpu import cpu_backend
 
 

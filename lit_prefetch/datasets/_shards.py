@@ -1,18 +1,17 @@
 """``ShardSet``: the tar, TFRecord or Parquet files of a dataset, with their records numbered from file to file."""
 
 import os
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from lit_prefetch._core.daemon_threads import in_parallel
-from lit_prefetch._core.errors import DataError, check_int
-from lit_prefetch._storage.files import companion, is_url
 from lit_prefetch._storage.store import Store
 from lit_prefetch._storage.versions import FileVersion
+from lit_prefetch._utils.daemon_threads import in_parallel
+from lit_prefetch._utils.errors import DataError, check_int, warn
+from lit_prefetch._utils.files import companion, is_url
 from lit_prefetch.datasets._base import Parts
 from lit_prefetch.datasets._patterns import Files, Format, shard_paths
 from lit_prefetch.datasets.records import Place
@@ -66,17 +65,14 @@ class ShardSet(Generic[S]):
     def _warn_of_empty(self) -> None:
         empty = [shard.path for shard in self.all if not len(shard)]
         if empty:
-            warnings.warn(f"there is no sample in {_some(empty)}; copy it again, or leave it out", stacklevel=4)
+            warn(f"there is no sample in {_some(empty)}; copy it again, or leave it out")
 
     def _warn_of_repeated(self) -> None:
         names = [self.store.name(path) if is_url(path) else os.path.realpath(path) for path in self.files]
         counts = Counter(names)
         repeated = [path for path, name in zip(self.files, names, strict=True) if counts[name] > 1]
         if repeated:
-            warnings.warn(
-                f"{_some(list(dict.fromkeys(repeated)))} is given more than once, so its samples are repeated",
-                stacklevel=4,
-            )
+            warn(f"{_some(list(dict.fromkeys(repeated)))} is given more than once, so its samples are repeated")
 
     def __len__(self) -> int:
         return self._parts.total

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.keys import Indices, digest
-from lit_prefetch._core.shares import edges_of, shares_of
-from lit_prefetch._storage.files import is_url, read
 from lit_prefetch._storage.retrying import file_changed
 from lit_prefetch._storage.store import Store
 from lit_prefetch._storage.versions import FileVersion, local_version
+from lit_prefetch._utils.errors import DataError
+from lit_prefetch._utils.files import is_url, read
+from lit_prefetch._utils.keys import Indices, digest
+from lit_prefetch._utils.shares import edges_of, shares_of
 from lit_prefetch.datasets._base import Parts
 from lit_prefetch.datasets._patterns import Files, Format, shard_paths
 from lit_prefetch.datasets._shards import MAX_SHARDS

@@ -1,29 +1,26 @@
 """``ImageFolder``: one folder a class."""
 
 import os
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._adapters import pillow_plugins
-from lit_prefetch._core.daemon_threads import in_parallel
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.unlabelled import UNLABELLED
-from lit_prefetch._storage import files, urls
+from lit_prefetch._adapters import libraries
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store
-from lit_prefetch.datasets._attributes import RecordsSetting
+from lit_prefetch._utils import files
+from lit_prefetch._utils.daemon_threads import in_parallel
+from lit_prefetch._utils.dataset_parts import UNLABELLED
+from lit_prefetch._utils.errors import DataError, warn
 from lit_prefetch.datasets._base import Transform
 from lit_prefetch.datasets._images.path_records import Names, PathRecords
 from lit_prefetch.datasets._labels.heuristics import splits_among
-from lit_prefetch.datasets.image_records import ImageRecords
+from lit_prefetch.datasets.image_records import ImageRecords, RecordsSetting
 from lit_prefetch.images.view import MAX_PIXELS
 
 _ENDINGS = "jpg jpeg jpe jfif mpo png apng webp avif bmp gif tif tiff ppm pgm pbm pnm jp2 j2k tga"
-_NEED_A_PLUGIN = tuple(pillow_plugins.PACKAGES)
+_NEED_A_PLUGIN = tuple(libraries.PILLOW_PLUGINS)
 EXTENSIONS = (*(f".{ending}" for ending in _ENDINGS.split()), *_NEED_A_PLUGIN)
 _MOST_SPLITS = 8
 _TOOL_FOLDERS = {
@@ -47,8 +44,8 @@ def images_among(names: Iterable[str]) -> list[str]:
     for name in images:
         if name.lower().endswith(_NEED_A_PLUGIN):
             ending = "." + name.lower().rpartition(".")[2]
-            if not pillow_plugins.can_open(ending):
-                package = pillow_plugins.PACKAGES[ending]
+            if not libraries.pillow_can_open(ending):
+                package = libraries.PILLOW_PLUGINS[ending]
                 raise DataError(f"Pillow cannot open {name}; pip install {package}, or move the {ending} files away")
     return images
 
@@ -142,31 +139,26 @@ class ImageFolder(ImageRecords):
         )
         records = PathRecords(store, root, Names.of(names), np.asarray(labels, np.int64))
         super().__init__(records, transform, cache=cache, max_pixels=max_pixels)
-        if files.is_url(root) and urls.split(root).is_web and any(quote(name) != name for name in folders):
-            self._builtin_correction = "the folders of a web server are now sorted by their names, not by their links"
         if classes is None:
             _warn_of_false_classes(root, dict(zip(folders, found, strict=True)))
         elif self.classes and not folders:
-            warnings.warn(
+            warn(
                 f"{root} has no class folders, so every image is unlabelled (-1) in spite of classes=; "
-                "move the images into a folder for each class, or give their labels to ImageTable",
-                stacklevel=2,
+                "move the images into a folder for each class, or give their labels to ImageTable"
             )
 
 
 def _warn_of_false_classes(root: str, images: Mapping[str, list[str]]) -> None:
     empty = [folder for folder, names in images.items() if not names]
     if empty:
-        warnings.warn(
+        warn(
             f"{root} has the folders {empty}, which hold no images but count as classes and shift the labels; "
-            "remove them, or confirm them with classes=",
-            stacklevel=3,
+            "remove them, or confirm them with classes="
         )
     # Among many classes, "train" and "test tube" are just two more.
     splits = splits_among(images) if len(images) <= _MOST_SPLITS else []
     if splits:
-        warnings.warn(
+        warn(
             f"{root} seems to hold the splits {', '.join(splits)}, which count as its classes; "
-            "give the folder of one split, or confirm the classes with classes=",
-            stacklevel=3,
+            "give the folder of one split, or confirm the classes with classes="
         )

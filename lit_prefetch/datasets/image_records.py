@@ -1,37 +1,47 @@
 """``ImageRecords``: the one image dataset. Folders, index files and shards differ only in their records."""
 
+import copy
+import uuid
 from collections.abc import Sequence
 from functools import cached_property
-from types import NoneType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.batch_buffer import BatchBuffer
-from lit_prefetch._core.errors import check_int
-from lit_prefetch._core.overrides import method_of
-from lit_prefetch._core.sample import Indexed
-from lit_prefetch._core.traits import TraitOf
-from lit_prefetch._storage.secrets import shown
-from lit_prefetch.datasets._attributes import (
-    RECORDS,
-    RECORDS_TOKEN,
-    PublicName,
-    PublicRecords,
-    current_records,
-    set_records,
-)
-from lit_prefetch.datasets._base import BuiltIn, Transform, checked_index
+from lit_prefetch._rng.sample import Indexed
+from lit_prefetch._utils.dataset_parts import reads_as
+from lit_prefetch._utils.errors import check_int
+from lit_prefetch._utils.traits import TraitOf
+from lit_prefetch._utils.urls import shown
+from lit_prefetch.datasets._base import BuiltIn, Transform
 from lit_prefetch.datasets._images.reader import ImageReader
 from lit_prefetch.datasets.records import AnySequence, Records
 from lit_prefetch.images._backends.cpu import cpu_backend
+from lit_prefetch.images._cache.cache import ImageCache, cache_from
 from lit_prefetch.images._context import current
-from lit_prefetch.images.cache import ImageCache, cache_from
+from lit_prefetch.images._datasets import ImageDataset
 from lit_prefetch.images.view import MAX_PIXELS
 
+T = TypeVar("T")
 
-class ImageRecords(BuiltIn):
+
+class RecordsSetting(Generic[T]):
+    """Declares a plain instance attribute, such as ``targets``, that the dataset's records also have.
+
+    The value lives in the instance's ``__dict__``, so a copy has its own. ``_current_records`` passes it on.
+    """
+
+    def __set_name__(self, owner: type["ImageRecords"], name: str) -> None:
+        self._name = name
+        owner._records_settings = (*owner._records_settings, name)
+
+    def __get__(self, dataset: "ImageRecords | None", owner: type | None = None) -> T:
+        # Python calls this only through the class or through `super()`, or before the records are set.
+        return self if dataset is None else getattr(dataset._current_records(), self._name)  # type: ignore[return-value]
+
+
+class ImageRecords(BuiltIn, ImageDataset):
     """``(image, label)`` for each record. An ``ImageTransform`` crops before decoding; others get a Pillow image.
 
     Args:
@@ -41,11 +51,11 @@ class ImageRecords(BuiltIn):
         max_pixels: A larger image is refused before it is decoded.
     """
 
-    thread_safe = TraitOf(RECORDS, "transform")
-    known_code = TraitOf(RECORDS, "transform")
-    records = PublicRecords[Records](Records)
-    cache = PublicName[ImageCache | None](ImageCache, NoneType)
-    _builtin_gives_dicts = False
+    thread_safe = TraitOf("_ImageRecords__records", "transform")
+    known_code = TraitOf("_ImageRecords__records", "transform")
+    # The names of the class's `RecordsSetting` attributes.
+    _records_settings: tuple[str, ...] = ()
+    _samples_are_dicts = False
 
     def __init__(
         self,
@@ -57,60 +67,62 @@ class ImageRecords(BuiltIn):
     ) -> None:
         if transform is not None and not callable(transform):
             raise TypeError(f"transform must be callable, not {transform!r}")
-        records = records if isinstance(records, Records) else AnySequence(records)
-        set_records(self, records)
+        self.__records = records if isinstance(records, Records) else AnySequence(records)
+        # It tells these records from any others in the cache.
+        self.__records_token = uuid.uuid4().hex
+        for name in self._records_settings:
+            vars(self)[name] = getattr(self.__records, name)
         self.transform = transform
-        self._builtin_cache = cache_from(cache)
-        self._builtin_max_pixels = check_int("max_pixels", max_pixels)
+        self.__cache = cache_from(cache)
+        self.__max_pixels = check_int("max_pixels", max_pixels)
         cpu_backend()  # Check the kernel now, so that forked workers inherit the result.
 
     def __len__(self) -> int:
-        return len(current_records(self))
+        return len(self._current_records())
 
     def __getitem__(self, index: int) -> Any:
-        return method_of(self, ImageRecords.load)(index)
-
-    def load(self, index: int, defer: bool = False) -> Any:
-        """The sample at ``index``. ``defer`` is accepted and ignored."""
-        return image_reader(self).sample(checked_index(index, len(self)))
+        return self._image_reader().sample(index)
 
     @cached_property
     def image_sizes(self) -> NDArray[np.int32]:
         """Each image's upright (height, width). The first use reads every file."""
-        return image_reader(self).sizes(len(self))
+        return self._image_reader().sizes()
 
     def sample_path(self, index: int) -> str:
-        return shown(current_records(self).where(index))
+        return shown(self._current_records().where(index))
 
-    def fingerprint(self) -> str:
-        return image_reader(self).records.fingerprint()
+    def _hash_of_samples(self) -> str:
+        return str(self._current_records().fingerprint())
 
-    def read_ahead(self, indices: Sequence[int]) -> None:
-        image_reader(self).prefetch(indices)
+    def _start_remote_reads(self, indices: Sequence[int]) -> None:
+        self._image_reader().prefetch(indices)
 
-    # Loaders use the `ImageReader` itself. These two stay for programs that call them.
+    def _own_image_cache(self) -> ImageCache | None:
+        return self.__cache
 
-    @property
-    def loads_in_runs(self) -> bool:
-        return image_reader(self).reads_runs_natively()
+    def _file_reader(self) -> ImageReader | None:
+        return self._image_reader() if reads_as(self, ImageRecords) else None
 
-    def load_run(self, run: dict[int, int], key: int, position: int, buffer: BatchBuffer) -> list[Any] | None:
-        return image_reader(self).read_run(run, key, position, buffer)
+    def _current_records(self) -> Any:
+        """Return the records, with any setting that was assigned since the last call."""
+        attributes = vars(self)
+        for name in self._records_settings:
+            if name in attributes and attributes[name] is not getattr(self.__records, name):
+                # Copies of the dataset share the records, so change a copy of them.
+                records = copy.copy(self.__records)
+                setattr(records, name, attributes[name])
+                self.__records = records
+        return self.__records
 
-
-def own_cache(dataset: ImageRecords) -> ImageCache | None:
-    return dataset._builtin_cache
-
-
-def image_reader(dataset: ImageRecords) -> ImageReader:
-    has_own_path = type(dataset).sample_path is not ImageRecords.sample_path
-    cache = own_cache(dataset)
-    return ImageReader(
-        records=current_records(dataset),
-        cache=current.cache if cache is None else cache,
-        records_token=None if cache is None else vars(dataset).get(RECORDS_TOKEN),
-        transform=dataset.transform,
-        own_path=dataset.sample_path if has_own_path else None,
-        gives_dicts=dataset._builtin_gives_dicts,
-        max_pixels=dataset._builtin_max_pixels,
-    )
+    def _image_reader(self) -> ImageReader:
+        has_own_path = type(self).sample_path is not ImageRecords.sample_path
+        return ImageReader(
+            records=self._current_records(),
+            count=len(self),
+            cache=current.cache if self.__cache is None else self.__cache,
+            records_token=None if self.__cache is None else self.__records_token,
+            transform=self.transform,
+            own_path=self.sample_path if has_own_path else None,
+            gives_dicts=self._samples_are_dicts,
+            max_pixels=self.__max_pixels,
+        )

@@ -6,10 +6,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from lit_prefetch._core.errors import parse_bytes
-from lit_prefetch._storage import files
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store
-from lit_prefetch.datasets._attributes import RecordsSetting
+from lit_prefetch._utils import files
+from lit_prefetch._utils.errors import parse_bytes
 from lit_prefetch.datasets._base import Transform
 from lit_prefetch.datasets._images.path_records import PathRecords
 from lit_prefetch.datasets._labels.cells import column_names
@@ -17,7 +16,7 @@ from lit_prefetch.datasets._labels.numbering import numbered
 from lit_prefetch.datasets._table import columns
 from lit_prefetch.datasets._table.image_rows import ImageRows
 from lit_prefetch.datasets._table.text import MAX_LINE
-from lit_prefetch.datasets.image_records import ImageRecords
+from lit_prefetch.datasets.image_records import ImageRecords, RecordsSetting
 from lit_prefetch.images.view import MAX_PIXELS
 
 
@@ -83,6 +82,5 @@ class ImageTable(ImageRecords):
         labels = numbered(rows.labels, label, classes, len(rows), rows.where)
         self.classes = labels.classes
         self.class_to_idx = {name: number for number, name in enumerate(self.classes)}
-        self._builtin_correction = labels.correction
         records = PathRecords(store, files.without_final_slash(store.path(root)), names, labels.targets)
         super().__init__(records, transform, cache=cache, max_pixels=max_pixels)

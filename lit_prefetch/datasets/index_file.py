@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.errors import DataError, parse_bytes
-from lit_prefetch._core.keys import digest
-from lit_prefetch._core.traits import TraitOf
-from lit_prefetch._storage import files
-from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Span, Store
-from lit_prefetch.datasets._attributes import RECORDS, RecordsSetting, current_records
+from lit_prefetch._storage.read_ahead import Span
+from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store
+from lit_prefetch._utils import files
+from lit_prefetch._utils.errors import DataError, parse_bytes
+from lit_prefetch._utils.keys import digest
+from lit_prefetch._utils.traits import TraitOf
 from lit_prefetch.datasets._base import Parts, Transform
 from lit_prefetch.datasets._reading import read_many
 from lit_prefetch.datasets._table.index_column import index_column
 from lit_prefetch.datasets._table.index_tree import record_files
 from lit_prefetch.datasets._table.options import Options
 from lit_prefetch.datasets._table.text import MAX_LINE
-from lit_prefetch.datasets.image_records import ImageRecords
+from lit_prefetch.datasets.image_records import ImageRecords, RecordsSetting
 from lit_prefetch.datasets.records import Record, Records
 from lit_prefetch.images.crops import CenterCrop
 from lit_prefetch.images.view import MAX_PIXELS
@@ -109,14 +109,14 @@ class IndexFile(ImageRecords):
         disk_cache: A budget such as ``"200GB"`` for keeping what was read from a URL on local disk.
     """
 
-    thread_safe = TraitOf(RECORDS, "transform")
-    known_code = TraitOf(RECORDS, "transform")
+    thread_safe = TraitOf("_ImageRecords__records", "transform")
+    known_code = TraitOf("_ImageRecords__records", "transform")
     path = RecordsSetting[str]()
     path_prefix = RecordsSetting[str]()
     prompt_prefix = RecordsSetting[str]()
     fields = RecordsSetting[tuple[str, ...]]()
     records_per_file = RecordsSetting[NDArray[np.int64]]()
-    _builtin_gives_dicts = True
+    _samples_are_dicts = True
 
     def __init__(
         self,
@@ -158,4 +158,4 @@ class IndexFile(ImageRecords):
     @cached_property
     def targets(self) -> NDArray[Any] | None:
         """The field ``label`` of every record, if there is one. Samplers read it."""
-        return current_records(self).column("label") if "label" in self.fields else None
+        return self._current_records().column("label") if "label" in self.fields else None

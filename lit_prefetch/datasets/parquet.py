@@ -5,10 +5,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from lit_prefetch._core.errors import parse_bytes
-from lit_prefetch._core.traits import TraitOf
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store
-from lit_prefetch.datasets._attributes import RecordsSetting
+from lit_prefetch._utils.errors import parse_bytes
+from lit_prefetch._utils.traits import TraitOf
 from lit_prefetch.datasets._base import BuiltIn, Transform
 from lit_prefetch.datasets._labels.cells import column_names
 from lit_prefetch.datasets._parquet.groups import MAX_ROW_GROUP, ParquetShards
@@ -17,7 +16,7 @@ from lit_prefetch.datasets._parquet.rows import ROWS, ParquetRows
 from lit_prefetch.datasets._parquet.shard import Limits
 from lit_prefetch.datasets._patterns import Files
 from lit_prefetch.datasets._shards import MAX_SAMPLE, MAX_SHARDS
-from lit_prefetch.datasets.image_records import ImageRecords
+from lit_prefetch.datasets.image_records import ImageRecords, RecordsSetting
 from lit_prefetch.images.view import MAX_PIXELS
 
 
@@ -64,32 +63,31 @@ class ParquetRecords(BuiltIn):
         names = None if columns is None else column_names(columns)
         limits = _limits(max_row_group, max_sample)
         shards = ParquetShards(store, files, {"columns": names or []}, names, limits, max_shards)
-        self._builtin_shards = shards
-        self._builtin_rows = ParquetRows(shards)
+        self.__shards = shards
+        self.__rows = ParquetRows(shards)
         self.files = shards.files
         self.records_per_file = shards.records_per_file
         self.records_per_group = shards.records_per_group
         self.transform = transform
 
     def __len__(self) -> int:
-        return len(self._builtin_shards)
+        return len(self.__shards)
 
     def __getitem__(self, index: int) -> Any:
-        record = self._builtin_rows.row(index)
+        record = self.__rows.row(index)
         return record if self.transform is None else self.transform(record)
 
-    def read_ahead(self, indices: Sequence[int]) -> None:
-        self._builtin_shards.warn_of_scattered_rows(indices, ROWS)
+    def _start_remote_reads(self, indices: Sequence[int]) -> None:
+        self.__shards.warn_of_scattered_rows(indices, ROWS)
 
     def sample_path(self, index: int) -> str:
-        return self._builtin_shards.where(index)
+        return self.__shards.where(index)
 
-    def fingerprint(self) -> str:
-        return self._builtin_shards.fingerprint()
+    def _hash_of_samples(self) -> str:
+        return self.__shards.fingerprint()
 
-
-def parquet_rows(dataset: ParquetRecords) -> ParquetRows:
-    return dataset._builtin_rows
+    def _parquet_rows(self) -> ParquetRows:
+        return self.__rows
 
 
 class ParquetImages(ImageRecords):
@@ -138,7 +136,6 @@ class ParquetImages(ImageRecords):
         labels = labels_of(shards, label, classes)
         self.classes = labels.classes
         self.class_to_idx = {name: number for number, name in enumerate(self.classes)}
-        self._builtin_correction = labels.correction
         records = ParquetImageRecords(shards, image, labels.targets)
         super().__init__(records, transform, cache=cache, max_pixels=max_pixels)
         self.files = shards.files

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from lit_prefetch._core.sample import Indexed
-from lit_prefetch._core.traits import THREAD_SAFE, has_trait
-from lit_prefetch._storage.files import PathLike
-from lit_prefetch._storage.store import Span, Store
+from lit_prefetch._rng.sample import Indexed
+from lit_prefetch._storage.read_ahead import Span
+from lit_prefetch._storage.store import Store
+from lit_prefetch._utils.files import PathLike
+from lit_prefetch._utils.traits import THREAD_SAFE, has_trait
 
 Record = tuple[bytes | PathLike, Any]
 # A file, and a text for a position in it.

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.traits import TraitOf
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store
-from lit_prefetch.datasets._attributes import current_records
+from lit_prefetch._utils.traits import TraitOf
 from lit_prefetch.datasets._base import BuiltIn, Transform
 from lit_prefetch.datasets._patterns import Files
 from lit_prefetch.datasets._shards import MAX_INFLATED, MAX_SAMPLE, MAX_SHARDS
@@ -59,30 +58,30 @@ class TarRecords(BuiltIn):
     ) -> None:
         store = Store(storage_options, retries, read_timeout, disk_cache)
         shards = TarShards(store, files, max_inflated, max_sample, max_shards)
-        self._builtin_shards = shards
+        self.__shards = shards
         self.files = shards.files
         self.records_per_file = shards.records_per_file
         self.transform = transform
 
     def __len__(self) -> int:
-        return len(self._builtin_shards)
+        return len(self.__shards)
 
     def __getitem__(self, index: int) -> Any:
-        ((shard, number),) = self._builtin_shards.locate([index])
-        record = {"__key__": shard.key(number), "__url__": shard.path, **self._builtin_shards.read([index], _all)[0]}
+        ((shard, number),) = self.__shards.locate([index])
+        record = {"__key__": shard.key(number), "__url__": shard.path, **self.__shards.read([index], _all)[0]}
         return record if self.transform is None else self.transform(record)
 
-    def read_ahead(self, indices: Sequence[int]) -> None:
-        self._builtin_shards.store.read_ahead(self._builtin_shards.spans(indices, _all))
+    def _start_remote_reads(self, indices: Sequence[int]) -> None:
+        self.__shards.store.read_ahead(self.__shards.spans(indices, _all))
 
     def write_indexes(self) -> list[str]:
-        return [shard.write_index() for shard in self._builtin_shards.all]
+        return [shard.write_index() for shard in self.__shards.all]
 
     def sample_path(self, index: int) -> str:
-        return self._builtin_shards.where(index)
+        return self.__shards.where(index)
 
-    def fingerprint(self) -> str:
-        return self._builtin_shards.fingerprint()
+    def _hash_of_samples(self) -> str:
+        return self.__shards.fingerprint()
 
 
 class TarImages(ImageRecords):
@@ -123,16 +122,16 @@ class TarImages(ImageRecords):
     ) -> None:
         store = Store(storage_options, retries, read_timeout, disk_cache)
         shards = TarShards(store, files, max_inflated, max_sample, max_shards)
-        self._builtin_shards = shards
+        self.__shards = shards
         super().__init__(TarImageRecords(shards, image, label), transform, cache=cache, max_pixels=max_pixels)
         self.files = shards.files
         self.records_per_file = shards.records_per_file
 
     def write_indexes(self) -> list[str]:
-        return [shard.write_index() for shard in self._builtin_shards.all]
+        return [shard.write_index() for shard in self.__shards.all]
 
     @cached_property
     def targets(self) -> NDArray[Any]:
         """Every label. The first use reads each sample's label member."""
         runs = (range(first, min(len(self), first + 1024)) for first in range(0, len(self), 1024))
-        return np.array([label for run in runs for label in current_records(self).labels(run)])
+        return np.array([label for run in runs for label in self._current_records().labels(run)])

@@ -7,18 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.overrides import method_of
-from lit_prefetch._core.sample import end_phase
-from lit_prefetch._core.traits import TraitOf
-from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Span, Store
-from lit_prefetch.datasets._attributes import PublicName, RecordsSetting, current_records
+from lit_prefetch._rng.sample import end_phase
+from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store
+from lit_prefetch._utils.traits import TraitOf
 from lit_prefetch.datasets._base import BuiltIn, Transform
 from lit_prefetch.datasets._patterns import Files
 from lit_prefetch.datasets._shards import MAX_INFLATED, MAX_SAMPLE, MAX_SHARDS
 from lit_prefetch.datasets._tfrecord.example_proto import parse, value_of
 from lit_prefetch.datasets._tfrecord.images import ExampleImages
 from lit_prefetch.datasets._tfrecord.payloads import TFRecordShards
-from lit_prefetch.datasets.image_records import ImageRecords
+from lit_prefetch.datasets.image_records import ImageRecords, RecordsSetting
 from lit_prefetch.images.view import MAX_PIXELS
 
 
@@ -43,7 +41,6 @@ class TFRecords(BuiltIn):
 
     thread_safe = TraitOf("transform")
     known_code = TraitOf("transform")
-    store = PublicName[Store]()
 
     def __init__(
         self,
@@ -60,17 +57,17 @@ class TFRecords(BuiltIn):
     ) -> None:
         store = Store(storage_options, retries, read_timeout, disk_cache)
         shards = TFRecordShards(store, files, max_inflated, max_sample, max_shards)
-        self._builtin_shards = shards
-        self._builtin_store = shards.store
+        self.__shards = shards
         self.files = shards.files
         self.records_per_file = shards.records_per_file
         self.transform = transform
 
     def __len__(self) -> int:
-        return len(self._builtin_shards)
+        return len(self.__shards)
 
     def __getitem__(self, index: int) -> Any:
-        features, sequences = parse(self.payload(index), self.sample_path(index))
+        (payload,) = self.__shards.payloads([index])
+        features, sequences = parse(bytes(payload), self.sample_path(index))
         end_phase("read")
         record = {name: value_of(features[name]) for name in sorted(features)}
         for name in sorted(sequences):
@@ -78,28 +75,18 @@ class TFRecords(BuiltIn):
         end_phase("decode")
         return record if self.transform is None else self.transform(record)
 
-    def payload(self, index: int) -> bytes:
-        """The bytes of a record, checked against its CRC."""
-        return bytes(method_of(self, TFRecords.payloads)([index])[0])
-
-    def payloads(self, indices: Sequence[int]) -> list[memoryview]:
-        return list(self._builtin_shards.payloads(indices))
-
-    def spans(self, indices: Sequence[int]) -> list[Span]:
-        return self._builtin_shards.spans(indices)
-
-    def read_ahead(self, indices: Sequence[int]) -> None:
-        shards = self._builtin_shards
+    def _start_remote_reads(self, indices: Sequence[int]) -> None:
+        shards = self.__shards
         shards.store.read_ahead(shards.spans(indices))
 
     def write_indexes(self) -> list[str]:
-        return [shard.write_index() for shard in self._builtin_shards.all]
+        return [shard.write_index() for shard in self.__shards.all]
 
     def sample_path(self, index: int) -> str:
-        return self._builtin_shards.where(index)
+        return self.__shards.where(index)
 
-    def fingerprint(self) -> str:
-        return self._builtin_shards.fingerprint()
+    def _hash_of_samples(self) -> str:
+        return self.__shards.fingerprint()
 
 
 class TFRecordImages(ImageRecords):
@@ -146,17 +133,17 @@ class TFRecordImages(ImageRecords):
     ) -> None:
         store = Store(storage_options, retries, read_timeout, disk_cache)
         shards = TFRecordShards(store, files, max_inflated, max_sample, max_shards)
-        self._builtin_shards = shards
+        self.__shards = shards
         records = ExampleImages(shards, image_key, label_key, label_offset)
         super().__init__(records, transform, cache=cache, max_pixels=max_pixels)
         self.files = shards.files
         self.records_per_file = shards.records_per_file
 
     def write_indexes(self) -> list[str]:
-        return [shard.write_index() for shard in self._builtin_shards.all]
+        return [shard.write_index() for shard in self.__shards.all]
 
     @cached_property
     def targets(self) -> NDArray[np.int64]:
         """Every label. The first use reads every record."""
-        records = current_records(self)
+        records = self._current_records()
         return np.array([records.label(index) for index in range(len(self))], np.int64)

@@ -1,11 +1,9 @@
 """``TokenFiles``: fixed windows of flat token files, read by memory map."""
 
-import warnings
-
 import torch
 from numpy.typing import DTypeLike
 
-from lit_prefetch._core.errors import check_int
+from lit_prefetch._utils.errors import check_int, warn
 from lit_prefetch.datasets._base import BuiltIn
 from lit_prefetch.datasets._patterns import Files
 from lit_prefetch.datasets._token_windows import TokenWindows
@@ -28,24 +26,23 @@ class TokenFiles(BuiltIn):
 
     def __init__(self, files: Files, length: int, *, dtype: DTypeLike | None = None) -> None:
         windows = TokenWindows(files, check_int("length", length), dtype)
-        self._builtin_windows = windows
+        self.__windows = windows
         self.files = windows.paths
         self.records_per_file = windows.per_file
         if not len(windows):
-            warnings.warn(f"there is no sample, as no token file has {length} tokens; lower length", stacklevel=2)
+            warn(f"there is no sample, as no token file has {length} tokens; lower length")
 
     def __len__(self) -> int:
-        return len(self._builtin_windows)
+        return len(self.__windows)
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        return self._builtin_windows.window(index)
+        return self.__windows.window(index)
 
     def sample_path(self, index: int) -> str:
-        return self._builtin_windows.where(index)
+        return self.__windows.where(index)
 
-    def fingerprint(self) -> str:
-        return self._builtin_windows.fingerprint()
+    def _hash_of_samples(self) -> str:
+        return self.__windows.fingerprint()
 
-
-def token_windows(dataset: TokenFiles) -> TokenWindows:
-    return dataset._builtin_windows
+    def _token_windows(self) -> TokenWindows:
+        return self.__windows

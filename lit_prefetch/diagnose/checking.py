@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tqdm.auto import tqdm
 
-from lit_prefetch._core import dataset_parts
-from lit_prefetch._core.cpus import auto_workers
-from lit_prefetch._core.sample import Indexed
-from lit_prefetch._core.traits import THREAD_SAFE
-from lit_prefetch._loading.combined import CombinedSources
-from lit_prefetch._loading.loader import Loader
+from lit_prefetch._loader.combined import CombinedSources
+from lit_prefetch._loader.loader import Loader
+from lit_prefetch._rng.sample import Indexed
+from lit_prefetch._utils import dataset_parts
+from lit_prefetch._utils.limits import auto_workers
+from lit_prefetch._utils.traits import THREAD_SAFE
 from lit_prefetch.diagnose.sources import has_split, loaders_of
 
 if TYPE_CHECKING:

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any, TypeGuard, cast
 import torch
 from PIL import Image, ImageDraw
 
-from lit_prefetch._core import dataset_parts
-from lit_prefetch._core.closing import close
-from lit_prefetch._core.errors import DataError, check_int
-from lit_prefetch._core.nesting import leaves
-from lit_prefetch._loading.device_transforms import transforms_by_stage
-from lit_prefetch._storage.files import PathLike
+from lit_prefetch._prefetch.transfer import transforms_by_stage
+from lit_prefetch._utils import dataset_parts
+from lit_prefetch._utils.errors import DataError, check_int
+from lit_prefetch._utils.files import PathLike
+from lit_prefetch._utils.iterators import close
+from lit_prefetch._utils.nesting import leaves
 from lit_prefetch.diagnose.sources import loaders_of
 
 if TYPE_CHECKING:

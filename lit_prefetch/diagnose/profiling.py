@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader
 from tqdm.auto import tqdm
 
-from lit_prefetch._core import dataset_parts
-from lit_prefetch._core.cpus import usable_cpus
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.nesting import count_samples
-from lit_prefetch._core.sample import current
-from lit_prefetch._loading.epochs import source_of
-from lit_prefetch._loading.loader import Loader
+from lit_prefetch._loader.epochs import source_of
+from lit_prefetch._loader.loader import Loader
+from lit_prefetch._rng.sample import current
+from lit_prefetch._utils import dataset_parts
+from lit_prefetch._utils.errors import DataError
+from lit_prefetch._utils.limits import usable_cpus
+from lit_prefetch._utils.nesting import count_samples
 from lit_prefetch.dali import DaliTFRecords
 from lit_prefetch.datasets import ImageRecords
 from lit_prefetch.diagnose.sources import first_loader, is_datamodule, with_workers

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, default_collate, default_convert
 
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._loading.loader import Loader
-from lit_prefetch._sources.user_fusing import data_loaders
+from lit_prefetch._loader.loader import Loader
+from lit_prefetch._user_loader.fusing import data_loaders
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningDataModule

@@ -1,6 +1,6 @@
 """The built-in image transforms: a crop chosen before decoding, and normalising on the device."""
 
-from lit_prefetch._core.sample import target_size
+from lit_prefetch._rng.sample import target_size
 from lit_prefetch.images.crops import CenterCrop, RandomResizedCrop, Resize
 from lit_prefetch.images.fused import fuse
 from lit_prefetch.images.multi_view import Views

@@ -11,9 +11,9 @@ from enum import Enum
 
 from PIL import Image
 
-from lit_prefetch._core.sample import Size
+from lit_prefetch._utils.batch_reader import Size
+from lit_prefetch.images._cache.cache import ImageCache
 from lit_prefetch.images._origins import FloatOrigins
-from lit_prefetch.images.cache import ImageCache
 
 
 class Operation(Enum):

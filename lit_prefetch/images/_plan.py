@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.sample import Size
+from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images.orientation import flips, turned
 from lit_prefetch.images.view import Boxes, View, on_grid, stored_box
 

@@ -8,15 +8,15 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.batch_buffer import BatchBuffer, Row
-from lit_prefetch._core.sample import Size, enter_sample, target_size, words_of_samples
+from lit_prefetch._rng.sample import enter_sample, target_size, words_of_samples
+from lit_prefetch._utils.batch_reader import BatchBuffer, Row, Size
 from lit_prefetch.images._backends.c.backend import CBackend, Cuts, Sources
 from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._backends.triton.inputs import Jpeg
-from lit_prefetch.images._caching.pictures import Found, locate_decoded
+from lit_prefetch.images._cache.cache import ImageCache
+from lit_prefetch.images._cache.pictures import Found, locate_decoded
 from lit_prefetch.images._deferred.file_packer import FileGroup
 from lit_prefetch.images._plan import StoredView, ViewRows, stored_view, views_of_boxes
-from lit_prefetch.images.cache import ImageCache
 from lit_prefetch.images.crops import Crop, RandomResizedCrop, least_side_to_reduce, random_boxes
 from lit_prefetch.images.decode import Encoded
 from lit_prefetch.images.picture import cut

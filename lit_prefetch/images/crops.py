@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.errors import check_int
-from lit_prefetch._core.sample import Size, sample_words, target_size
+from lit_prefetch._rng.sample import sample_words, target_size
+from lit_prefetch._utils.batch_reader import Size
+from lit_prefetch._utils.errors import check_int
 from lit_prefetch.images.transform import ImageTransform
 from lit_prefetch.images.view import Boxes, View, filter_name
 

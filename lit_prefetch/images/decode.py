@@ -14,18 +14,17 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
-from lit_prefetch._adapters import pillow_plugins
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._storage import files
-from lit_prefetch._storage.secrets import shown
-from lit_prefetch._storage.store import DEFAULT_STORE
+from lit_prefetch._adapters import libraries
+from lit_prefetch._utils import files
+from lit_prefetch._utils.errors import DataError
+from lit_prefetch._utils.urls import shown
 from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._backends.pillow import Header
-from lit_prefetch.images._caching import encoders
-from lit_prefetch.images._caching.decoders import remembered
+from lit_prefetch.images._cache import encoders
+from lit_prefetch.images._cache.cache import content_key, derived_key
+from lit_prefetch.images._cache.decoders import remembered
 from lit_prefetch.images._context import current, using_cache
 from lit_prefetch.images._plan import Pixels, plan_of_views
-from lit_prefetch.images.cache import content_key, derived_key
 from lit_prefetch.images.orientation import exif_orientation, turned, upright
 from lit_prefetch.images.view import MAX_PIXELS, View
 
@@ -72,7 +71,7 @@ def _open(data: bytes) -> Image.Image:
     try:
         return Image.open(io.BytesIO(data))
     except UnidentifiedImageError:
-        pillow_plugins.register()
+        libraries.register_pillow_plugins()
         return Image.open(io.BytesIO(data))
 
 
@@ -235,7 +234,7 @@ def read_image(
         raise ValueError(f"mode must be BGR or one of Pillow's ({', '.join(Image.MODES)}), not {mode!r}")
     if isinstance(source, str | os.PathLike):
         name = shown(os.fspath(source))
-        data = DEFAULT_STORE.read(files.absolute(source))
+        data = read_file(files.absolute(source))
     elif isinstance(source, bytes | bytearray | memoryview):
         name = "the image"
         data = bytes(source)
@@ -264,3 +263,10 @@ def _as_array(encoded: Encoded, mode: str, background: Background) -> NDArray[An
         image = encoded.pillow(mode, background)
         pixels = np.atleast_3d(np.array(image.convert("L") if mode == "1" else image))
     return np.require(upright(pixels, encoded.orientation), requirements=["C", "W"])
+
+
+def read_file(path: str) -> bytes:
+    """Read a local file or a URL."""
+    from lit_prefetch._storage.store import DEFAULT_STORE  # The callback does not import the storage code.
+
+    return DEFAULT_STORE.read(path)

@@ -7,11 +7,11 @@ from typing import Any
 
 from PIL import Image
 
-from lit_prefetch._storage import files
-from lit_prefetch._storage.store import DEFAULT_STORE
+from lit_prefetch._utils import files
 from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._fusing import steps
 from lit_prefetch.images._fusing.wrappers import in_a_fetch
+from lit_prefetch.images.decode import read_file
 
 Transform = Callable[..., Any]
 
@@ -20,7 +20,7 @@ def _opened(source: str | os.PathLike[str] | bytes | bytearray | memoryview) -> 
     if isinstance(source, bytes | bytearray | memoryview):
         return Image.open(io.BytesIO(source)).convert("RGB")
     path = os.fspath(source)
-    with Image.open(io.BytesIO(DEFAULT_STORE.read(path)) if files.is_url(path) else path) as image:
+    with Image.open(io.BytesIO(read_file(path)) if files.is_url(path) else path) as image:
         return image.convert("RGB")
 
 

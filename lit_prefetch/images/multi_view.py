@@ -5,8 +5,8 @@ from typing import Any
 
 from PIL import Image
 
-from lit_prefetch._core.sample import Size
-from lit_prefetch._core.traits import BUILT_IN, TraitOf, has_trait
+from lit_prefetch._utils.batch_reader import Size
+from lit_prefetch._utils.traits import BUILT_IN, TraitOf, has_trait
 from lit_prefetch.images._fusing import steps
 from lit_prefetch.images._fusing.pictures import transformed, unless_turned_off
 from lit_prefetch.images.crops import Crop

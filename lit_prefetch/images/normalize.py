@@ -1,12 +1,12 @@
 """``Normalize``: from uint8 to normalised floats, after the batch has reached the device."""
 
-import warnings
 from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 import torch
 
-from lit_prefetch._core.nesting import leaves, map_leaves
+from lit_prefetch._utils.errors import warn
+from lit_prefetch._utils.nesting import leaves, map_leaves
 from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images.lookup import look_up
 
@@ -86,7 +86,7 @@ class Normalize:
         if floats and not self._range_checked and not floats[0].is_meta:  # Once, as it waits for the device.
             self._range_checked = True
             if bool(((floats[0] < -0.25) | (floats[0] > 1.25)).any()):
-                warnings.warn("Normalize got floats outside 0 to 1; they may be normalised already", stacklevel=2)
+                warn("Normalize got floats outside 0 to 1; they may be normalised already")
         chosen = set(map(id, images))
         return map_leaves(lambda value: self._normalize(value) if id(value) in chosen else value, batch)
 

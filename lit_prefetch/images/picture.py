@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lit_prefetch._core.sample import Size, end_phase
+from lit_prefetch._rng.sample import end_phase
+from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._backends.pillow import PillowBackend
 from lit_prefetch.images._plan import Pixels, Plan, plan_of_views

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lit_prefetch._core.sample import Size
+from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images._fusing.deferred import undecoded_picture
 from lit_prefetch.images.decode import Decoded, convert
 from lit_prefetch.images.picture import Picture, PictureTransform

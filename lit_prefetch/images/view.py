@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from lit_prefetch._core.sample import Size
+from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images.orientation import flips, turned
 
 # Pillow's own limit, about 179 megapixels or 512 MiB of RGB.

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lit_prefetch._core.errors import check_int
-from lit_prefetch._core.keys import Indices, keys_at, shuffled
-from lit_prefetch._core.sample import Indexed
+from lit_prefetch._rng.sample import Indexed
+from lit_prefetch._utils.errors import check_int
+from lit_prefetch._utils.keys import Indices, keys_at, shuffled
 from lit_prefetch.samplers.columns import column, one_each
 from lit_prefetch.samplers.order import EpochSpec, GlobalBatch, Order, Sampler, Stepped, table
 
@@ -38,7 +38,7 @@ class AspectBuckets(Sampler):
         self.buckets = [(check_int("a bucket's height", h), check_int("a bucket's width", w)) for h, w in buckets]
         self.sizes = None if sizes is None else np.asarray(sizes)
 
-    def inputs(self, dataset: object) -> list[object]:
+    def _order_inputs(self, dataset: object) -> list[object]:
         return [self.buckets, _sizes_of(dataset, self.sizes)]
 
     def _assign(self, dataset: Indexed) -> Indices:
@@ -54,7 +54,7 @@ class AspectBuckets(Sampler):
         between = (ratios[ranked][1:] + ratios[ranked][:-1]) / 2
         return np.asarray(ranked[np.searchsorted(between, np.log(sizes[:, 0] / sizes[:, 1]))], np.int64)
 
-    def plan(self, spec: EpochSpec) -> Order:
+    def _plan_order(self, spec: EpochSpec) -> Order:
         bucket_of: Indices = self._assign(spec.dataset)
         take = table(np.lexsort((keys_at(spec.key(spec.epoch), np.arange(len(bucket_of))), bucket_of)))
         batch = spec.global_batch

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from lit_prefetch._core.errors import check_int
-from lit_prefetch._core.keys import Permutation
+from lit_prefetch._utils.errors import check_int
+from lit_prefetch._utils.keys import Permutation
 from lit_prefetch.samplers.order import EpochSpec, Flat, Order, Sampler, chain
 
 
@@ -12,7 +12,7 @@ class Sequential(Sampler):
 
     known_code = True
 
-    def plan(self, spec: EpochSpec) -> Order:
+    def _plan_order(self, spec: EpochSpec) -> Order:
         return Flat(spec, len(spec.dataset), np.arange)
 
 
@@ -21,7 +21,7 @@ class Shuffle(Sampler):
 
     known_code = True
 
-    def plan(self, spec: EpochSpec) -> Order:
+    def _plan_order(self, spec: EpochSpec) -> Order:
         size = len(spec.dataset)
         return Flat(spec, size, Permutation(spec.key(spec.epoch), size))
 
@@ -38,10 +38,10 @@ class Replicated(Sampler):
     def __init__(self, *, shuffle: bool = True) -> None:
         self.shuffle = shuffle
 
-    def plan(self, spec: EpochSpec) -> Order:
-        return (Shuffle() if self.shuffle else Sequential()).plan(spec)
+    def _plan_order(self, spec: EpochSpec) -> Order:
+        return (Shuffle() if self.shuffle else Sequential())._plan_order(spec)
 
-    def is_sharded(self, world_size: int) -> bool:
+    def _is_divided_among_ranks(self, world_size: int) -> bool:
         return False
 
 
@@ -57,7 +57,7 @@ class MultiFold(Sampler):
     def __init__(self, num_folds: int) -> None:
         self.num_folds = check_int("num_folds", num_folds)
 
-    def plan(self, spec: EpochSpec) -> Order:
+    def _plan_order(self, spec: EpochSpec) -> Order:
         size = len(spec.dataset)
         first = spec.epoch * self.num_folds
         take = chain(size, lambda fold: Permutation(spec.key(first + fold), size))

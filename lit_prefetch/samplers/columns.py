@@ -1,6 +1,5 @@
 """Per-sample values that samplers need, read without loading the samples."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
-from lit_prefetch._core.dataset_parts import parts
-from lit_prefetch._core.keys import Indices
-from lit_prefetch._core.sample import Indexed
-from lit_prefetch._core.unlabelled import UNLABELLED
+from lit_prefetch._rng.sample import Indexed
+from lit_prefetch._utils.dataset_parts import UNLABELLED, parts
+from lit_prefetch._utils.errors import warn
+from lit_prefetch._utils.keys import Indices
 
 
 def column(dataset: object, read: Callable[[Any], Any]) -> NDArray[Any] | None:
@@ -69,10 +68,9 @@ def class_numbers(dataset: Indexed, labels: NDArray[Any] | None, sampler: object
     """Each sample's class, numbered from 0. An unlabelled sample has -1."""
     name = type(sampler).__name__
     if labels is None and any(getattr(part, "target_transform", None) is not None for part in parts(dataset)):
-        warnings.warn(
+        warn(
             f"{name} reads the dataset's labels as they are before its target_transform; "
-            "if that merges or changes classes, pass the final ones as labels=",
-            stacklevel=2,
+            "if that merges or changes classes, pass the final ones as labels="
         )
     labels = labels_of(dataset) if labels is None else np.asarray(labels)
     if labels is None or labels.ndim != 1:

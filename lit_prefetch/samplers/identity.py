@@ -1,13 +1,11 @@
 """``Identity``: batches of P identities with K samples each."""
 
-import warnings
-
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lit_prefetch._core.errors import check_int
-from lit_prefetch._core.keys import Indices, keys_at, shuffled
-from lit_prefetch._core.unlabelled import UNLABELLED
+from lit_prefetch._utils.dataset_parts import UNLABELLED
+from lit_prefetch._utils.errors import check_int, warn
+from lit_prefetch._utils.keys import Indices, keys_at, shuffled
 from lit_prefetch.samplers.columns import class_numbers, labels_of
 from lit_prefetch.samplers.order import EpochSpec, GlobalBatch, Order, Sampler, Stepped
 
@@ -29,17 +27,17 @@ class Identity(Sampler):
         self.samples_per_identity = check_int("samples_per_identity", samples_per_identity)
         self.labels = None if labels is None else np.asarray(labels)
 
-    def inputs(self, dataset: object) -> list[object]:
-        return [*super().inputs(dataset), labels_of(dataset) if self.labels is None else None]
+    def _order_inputs(self, dataset: object) -> list[object]:
+        return [*super()._order_inputs(dataset), labels_of(dataset) if self.labels is None else None]
 
-    def plan(self, spec: EpochSpec) -> Order:
+    def _plan_order(self, spec: EpochSpec) -> Order:
         each = self.samples_per_identity
         if spec.batch_size % each:
             raise ValueError(f"batch_size {spec.batch_size} is not a multiple of samples_per_identity {each}")
         identity: Indices = class_numbers(spec.dataset, self.labels, self)
         unlabelled = np.count_nonzero(identity == UNLABELLED)
         if unlabelled:
-            warnings.warn(f"Identity leaves out the {unlabelled} unlabelled samples, whose label is -1", stacklevel=2)
+            warn(f"Identity leaves out the {unlabelled} unlabelled samples, whose label is -1")
         rounds = _Rounds(spec, identity, each)
         return Stepped(rounds.steps, rounds.batch_at)
 

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lit_prefetch._core.errors import DataError, check_int
-from lit_prefetch._core.keys import Indices, shuffled
-from lit_prefetch._core.sample import Indexed
-from lit_prefetch._core.shares import edges_of
+from lit_prefetch._rng.sample import Indexed
+from lit_prefetch._utils.errors import DataError, check_int
+from lit_prefetch._utils.keys import Indices, shuffled
+from lit_prefetch._utils.shares import edges_of
 from lit_prefetch.samplers.columns import column, one_each
 from lit_prefetch.samplers.order import EpochSpec, GlobalBatch, Order, Sampler, WholeBatches, count_batches, table
 
@@ -108,10 +108,10 @@ class LengthBuckets(Sampler):
         if self.lengths is not None:
             _check_budget(self.lengths, self.max_tokens)
 
-    def inputs(self, dataset: object) -> list[object]:
+    def _order_inputs(self, dataset: object) -> list[object]:
         return [self.max_tokens, _lengths_of(dataset, self.lengths)]
 
-    def plan(self, spec: EpochSpec) -> Order:
+    def _plan_order(self, spec: EpochSpec) -> Order:
         lengths = _lengths_to_plan(spec.dataset, self.lengths, self.max_tokens)
         indices, sizes = _batches(lengths, self.max_tokens, spec.key(spec.epoch))
         edges = edges_of(sizes)

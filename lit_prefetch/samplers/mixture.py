@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from lit_prefetch._core.errors import check_int
-from lit_prefetch._core.keys import Indices, derive, uniform
+from lit_prefetch._utils.errors import check_int
+from lit_prefetch._utils.keys import Indices, derive, uniform
 from lit_prefetch.samplers.basic import Shuffle
 from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, Sampler, chain, count_batches
 from lit_prefetch.samplers.phases import Blend, Phase
-from lit_prefetch.samplers.planner import Planner
 from lit_prefetch.samplers.user_sampler import AnySampler, as_sampler
 from lit_prefetch.samplers.weighted import checked_weights, pick
 
@@ -54,19 +53,19 @@ class Mixture(Sampler):
         self.keep_order = keep_order
         self.steps_per_epoch = None if steps_per_epoch is None else check_int("steps_per_epoch", steps_per_epoch)
 
-    def inputs(self, dataset: Any) -> list[object]:
-        values = super().inputs(dataset)
+    def _order_inputs(self, dataset: Any) -> list[object]:
+        values = super()._order_inputs(dataset)
         for name, sampler in self.samplers.items():
-            values += [len(dataset[name]), *Planner(sampler).inputs(dataset[name])]
+            values += [len(dataset[name]), *sampler._order_inputs(dataset[name])]
         return values
 
-    def is_lazy(self) -> bool:
-        return not Planner(self).is_pure()  # A source's sampler is drawn whenever that source runs out.
+    def _draws_lazily(self) -> bool:
+        return not self._is_pure_function()  # A source's sampler is drawn whenever that source runs out.
 
-    def is_pure(self) -> bool:
-        return all(Planner(sampler).is_pure() for sampler in self.samplers.values())
+    def _is_pure_function(self) -> bool:
+        return all(sampler._is_pure_function() for sampler in self.samplers.values())
 
-    def prepare(self, spec: EpochSpec) -> None:
+    def _prepare_order(self, spec: EpochSpec) -> None:
         if not isinstance(spec.dataset, Mapping) or set(spec.dataset) != set(self.weights):
             found = sorted(spec.dataset) if isinstance(spec.dataset, Mapping) else type(spec.dataset).__name__
             raise ValueError(f"Mixture needs a dict of the sources {list(self.weights)}, but got {found}")
@@ -75,12 +74,12 @@ class Mixture(Sampler):
                 raise TypeError(f"Mixture needs datasets with an index and a length; {name!r} is not one")
             if weight and not len(spec.dataset[name]):
                 raise ValueError(f"source {name!r} is empty; remove it or set its weight to 0")
-            Planner(self.samplers[name]).prepare(self._spec_of(name, spec))
+            self.samplers[name]._prepare_order(self._spec_of(name, spec))
 
     def _spec_of(self, name: str, spec: EpochSpec) -> EpochSpec:
         return replace(spec, dataset=spec.dataset[name], seed=derive(spec.seed, "source", name), epoch=0)
 
-    def plan(self, spec: EpochSpec) -> Order:
+    def _plan_order(self, spec: EpochSpec) -> Order:
         used = [name for name, weight in self.weights.items() if weight]
         sources = {name: self._source(name, self._spec_of(name, spec)) for name in used}
         return MixedOrder(spec, blend_of(self), sources)
@@ -90,7 +89,7 @@ class Mixture(Sampler):
 
         @lru_cache(maxsize=2)
         def order_of(number: int) -> Any:
-            order, cut_by = Planner(self.samplers[name]).plan_epoch(replace(spec, epoch=number))
+            order, cut_by = self.samplers[name]._plan_epoch(replace(spec, epoch=number))
             if cut_by.world_size != spec.world_size:
                 raise ValueError(f"the sampler of source {name!r} must not shard or replicate by itself")
             return order

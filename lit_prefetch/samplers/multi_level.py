@@ -4,9 +4,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from lit_prefetch._core.errors import check_int
-from lit_prefetch._core.keys import Indices, Permutation, derive, shuffled
-from lit_prefetch._core.sample import Indexed
+from lit_prefetch._rng.sample import Indexed
+from lit_prefetch._utils.errors import check_int
+from lit_prefetch._utils.keys import Indices, Permutation, derive, shuffled
 from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, Sampler, Stepped, Take, chain
 
 
@@ -33,7 +33,7 @@ class MultiLevel(Sampler):
     def _counts(self, dataset: Indexed) -> Indices:
         return np.asarray(getattr(dataset, "records_per_file", [len(dataset)]), np.int64)
 
-    def plan(self, spec: EpochSpec) -> Order:
+    def _plan_order(self, spec: EpochSpec) -> Order:
         size = len(spec.dataset)
         counts = self._counts(spec.dataset)
         if not size or (self.steps_per_epoch is None and not self.endless):

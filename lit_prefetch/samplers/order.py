@@ -3,15 +3,16 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from lit_prefetch._core.keys import Indices, derive, digest
-from lit_prefetch._core.sample import Indexed, Size
+from lit_prefetch._rng.sample import Indexed
+from lit_prefetch._utils.batch_reader import Size
+from lit_prefetch._utils.keys import Indices, derive, digest
 
 # The dataset indices at positions start to stop.
 Take = Callable[[int, int], Indices]
@@ -236,34 +237,46 @@ class Sampler:
         """The dataset indices of an epoch over all ranks. They may depend on the arguments and on ``self`` alone."""
         raise NotImplementedError(f"{type(self).__name__} must define indices(dataset, seed, epoch)")
 
-    def plan(self, spec: EpochSpec) -> Order:
+    # The rest is for the loader. The names are long, so that no subclass's own helper has one of them.
+
+    def _plan_order(self, spec: EpochSpec) -> Order:
         indices = np.array(self.indices(spec.dataset, spec.seed, spec.epoch))
         if indices.ndim != 1 or (len(indices) and indices.dtype.kind not in "iu"):
             raise TypeError(f"{type(self).__name__}.indices must return a flat list of whole numbers")
         return Flat(spec, len(indices), table(indices))
 
-    def count_steps(self, spec: EpochSpec) -> int | None:
+    def _count_steps(self, spec: EpochSpec) -> int | None:
         """The steps of an epoch, if they are known without making its order."""
         return None
 
-    def inputs(self, dataset: Any) -> list[object]:
+    def _order_inputs(self, dataset: Any) -> list[object]:
         """The values that the order is known to depend on."""
         return list(vars(self).values())
 
-    def is_lazy(self) -> bool:
+    def _draws_lazily(self) -> bool:
         """Whether a user's code is still being drawn from while the order is walked."""
         return False
 
-    def prepare(self, spec: EpochSpec) -> None:
+    def _prepare_order(self, spec: EpochSpec) -> None:
         """Called first, with the true rank and world size."""
 
-    def is_sharded(self, world_size: int) -> bool:
+    def _is_divided_among_ranks(self, world_size: int) -> bool:
         """Whether ranks divide the order among them. If not, each takes it whole."""
         return True
 
-    def is_pure(self) -> bool:
+    def _is_pure_function(self) -> bool:
         """Whether an order may be made early, on any thread, and comes out the same on every rank."""
         return True
+
+    def _sharding_spec(self, spec: EpochSpec) -> EpochSpec:
+        """Return the spec to plan with. It is that of a single rank if the ranks do not divide the order."""
+        self._prepare_order(spec)
+        return spec if self._is_divided_among_ranks(spec.world_size) else replace(spec, rank=0, world_size=1)
+
+    def _plan_epoch(self, spec: EpochSpec) -> tuple[Order, EpochSpec]:
+        """Return the order of an epoch, and the spec by which ranks take their shares of it."""
+        spec = self._sharding_spec(spec)
+        return self._plan_order(spec), spec
 
     def __repr__(self) -> str:
         # Checkpoints store this to tell whether the sampler has changed.

@@ -3,8 +3,8 @@
 import numpy as np
 from torch.utils.data import ConcatDataset
 
-from lit_prefetch._core.errors import check_int
-from lit_prefetch._core.keys import Indices
+from lit_prefetch._utils.errors import check_int
+from lit_prefetch._utils.keys import Indices
 from lit_prefetch.samplers.multi_level import shuffled_by_parts
 from lit_prefetch.samplers.order import EpochSpec, Flat, Order, Sampler
 
@@ -34,6 +34,6 @@ class RowGroups(Sampler):
     def __init__(self, *, groups_at_once: int = 4) -> None:
         self.groups_at_once = check_int("groups_at_once", groups_at_once)
 
-    def plan(self, spec: EpochSpec) -> Order:
+    def _plan_order(self, spec: EpochSpec) -> Order:
         take = shuffled_by_parts(_records_per_group(spec.dataset), self.groups_at_once, spec.key(spec.epoch))
         return Flat(spec, len(spec.dataset), take)

@@ -4,7 +4,6 @@ import copy
 import functools
 import inspect
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Sized
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,12 +13,11 @@ import torch
 from torch.utils import data
 from torch.utils.data import BatchSampler, RandomSampler, SequentialSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from lit_prefetch._adapters import jsonargparse
-from lit_prefetch._core.errors import check_int
-from lit_prefetch._core.keys import derive
-from lit_prefetch._core.private_rng import seeded
+from lit_prefetch._adapters import libraries
+from lit_prefetch._rng.torch_modes import seeded
+from lit_prefetch._utils.errors import check_int, warn
+from lit_prefetch._utils.keys import derive
 from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, Sampler, WholeBatches, count_batches, table
-from lit_prefetch.samplers.planner import Planner
 
 # How many entries of a sampler without a length are drawn at a time.
 _CHUNK = 1 << 14
@@ -30,7 +28,7 @@ AnySampler = Sampler | data.Sampler | Any  # type: ignore[type-arg]
 
 
 def as_sampler(sampler: object, *, batches: bool | None = None) -> Sampler:
-    jsonargparse.refuse_unapplied_override("sampler", sampler)
+    libraries.refuse_unapplied_override("sampler", sampler)
     if isinstance(sampler, type) and issubclass(sampler, Sampler):
         sampler = sampler()
     if isinstance(sampler, Sampler):
@@ -126,7 +124,7 @@ class UserSampler(Sampler):
                 watches.append(vars(layer)["set_epoch"])
         return watches
 
-    def is_lazy(self) -> bool:
+    def _draws_lazily(self) -> bool:
         return not isinstance(self._sampler, Sized | Sampler)
 
     def _yields_batches(self, head: list[Any]) -> bool:
@@ -141,14 +139,13 @@ class UserSampler(Sampler):
         if isinstance(self._sampler, BatchSampler) or hasattr(self._sampler, "batch_size"):
             return True
         if all(isinstance(number, int) for number in entry):
-            warnings.warn(
+            warn(
                 f"{self!r} yields tuples, and each is taken for one sample's key, as in DataLoader. If they are "
-                "batches, pass it as batch_sampler=.",
-                stacklevel=2,
+                "batches, pass it as batch_sampler=."
             )
         return False
 
-    def count_steps(self, spec: EpochSpec) -> int | None:
+    def _count_steps(self, spec: EpochSpec) -> int | None:
         """Count by the sampler's ``len``, as DataLoader does. Drawing its order could advance its own generator."""
         if not isinstance(self._sampler, Sized):
             return None
@@ -166,17 +163,17 @@ class UserSampler(Sampler):
             entries = len(self._sampler)
         return count_batches(entries, spec.world_size if self._batches else spec.global_batch, spec.drop_last)
 
-    def is_pure(self) -> bool:
+    def _is_pure_function(self) -> bool:
         return False
 
-    def prepare(self, spec: EpochSpec) -> None:
+    def _prepare_order(self, spec: EpochSpec) -> None:
         wanted = (id(spec.dataset), spec.batch_size, spec.rank, spec.world_size, spec.seed)
         if self._factory is not None and wanted != self._made_for:
             with seeded(derive(spec.seed, "factory")):
                 self._sampler = _call(self._factory, spec)
                 self._made_for = wanted
 
-    def is_sharded(self, world_size: int) -> bool:
+    def _is_divided_among_ranks(self, world_size: int) -> bool:
         for layer in _layers(self._sampler):
             for name in ("num_replicas", "world_size", "_world_size"):
                 replicas = getattr(layer, name, None)
@@ -205,9 +202,9 @@ class UserSampler(Sampler):
                         layer.generator.manual_seed(derive(own.initial_seed(), epoch))
             yield
 
-    def plan(self, spec: EpochSpec) -> Order:
+    def _plan_order(self, spec: EpochSpec) -> Order:
         if isinstance(self._sampler, Sampler):
-            return Planner(self._sampler).plan(spec)
+            return self._sampler._plan_order(spec)
         key = spec.key(spec.epoch)
         sized = isinstance(self._sampler, Sized)
         with seeded(key), self._at_epoch(spec.epoch):

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from lit_prefetch._core.errors import check_int
-from lit_prefetch._core.keys import uniform
-from lit_prefetch._core.sample import Indexed
-from lit_prefetch._core.unlabelled import UNLABELLED
+from lit_prefetch._rng.sample import Indexed
+from lit_prefetch._utils.dataset_parts import UNLABELLED
+from lit_prefetch._utils.errors import check_int
+from lit_prefetch._utils.keys import uniform
 from lit_prefetch.samplers.columns import class_numbers, labels_of, one_each
 from lit_prefetch.samplers.order import EpochSpec, Flat, Order, Sampler, table
 
@@ -65,10 +65,13 @@ class Weighted(Sampler):
         weights[classes != UNLABELLED] = 1.0 / counts[labelled]
         return weights
 
-    def inputs(self, dataset: object) -> list[object]:
-        return [*super().inputs(dataset), labels_of(dataset) if self.weights is None and self.labels is None else None]
+    def _order_inputs(self, dataset: object) -> list[object]:
+        return [
+            *super()._order_inputs(dataset),
+            labels_of(dataset) if self.weights is None and self.labels is None else None,
+        ]
 
-    def plan(self, spec: EpochSpec) -> Order:
+    def _plan_order(self, spec: EpochSpec) -> Order:
         key = spec.key(spec.epoch)
         if self.replacement:
             cumulative = np.cumsum(self._weights(spec.dataset))

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 from omegaconf import OmegaConf
 
-from lit_prefetch._adapters import albumentations, classes, hugging_face, hydra, scipy, timm, torchvision_internals
-from lit_prefetch._adapters import webdataset as webdataset_adapter
+from lit_prefetch._adapters import libraries, torchvision_internals
 from tests.helpers import run
 
 
@@ -17,8 +16,8 @@ def test_transforms_are_known_by_their_library_and_not_by_name_alone():
     v2 = pytest.importorskip("torchvision.transforms.v2")
     timm_transforms = pytest.importorskip("timm.data.transforms")
     assert torchvision_internals.transform_name(v2.Resize(8)) == "Resize"
-    assert timm.transform_name(timm_transforms.ResizeKeepRatio(8)) == "ResizeKeepRatio"
-    assert torchvision_internals.transform_name(Resize()) == timm.transform_name(Resize()) == ""
+    assert libraries.timm_transform_name(timm_transforms.ResizeKeepRatio(8)) == "ResizeKeepRatio"
+    assert torchvision_internals.transform_name(Resize()) == libraries.timm_transform_name(Resize()) == ""
 
 
 def test_albumentations_is_called_and_seeded_in_its_own_way():
@@ -27,35 +26,35 @@ def test_albumentations_is_called_and_seeded_in_its_own_way():
     image = np.arange(900, dtype=np.float32).reshape(30, 30, 1)
 
     def corner(seed):
-        albumentations.seed_function(crop)(seed)
-        return albumentations.apply(crop, image)[0, 0, 0]
+        libraries.albumentations_seeder(crop)(seed)
+        return libraries.apply_albumentations(crop, image)[0, 0, 0]
 
-    assert albumentations.is_transform(crop)
-    assert not albumentations.is_transform(Resize())
+    assert libraries.is_albumentations(crop)
+    assert not libraries.is_albumentations(Resize())
     assert corner(1) == corner(1) != corner(2)
 
 
 def test_a_web_loader_is_told_from_a_web_dataset():
     library = pytest.importorskip("webdataset")
     dataset = library.DataPipeline(library.SimpleShardList(["shard.tar"]))
-    assert webdataset_adapter.is_loader(library.WebLoader(dataset))
-    assert not webdataset_adapter.is_loader(dataset)
+    assert libraries.is_web_loader(library.WebLoader(dataset))
+    assert not libraries.is_web_loader(dataset)
 
 
 def test_lists_of_a_config_and_sparse_matrices():
     sparse = pytest.importorskip("scipy.sparse")
-    assert hydra.is_config_list(OmegaConf.create([1]))
-    assert not hydra.is_config_list(OmegaConf.create({"a": 1}))
-    assert scipy.is_sparse(sparse.eye(2))
-    assert not scipy.is_sparse(np.eye(2))
+    assert libraries.is_config_list(OmegaConf.create([1]))
+    assert not libraries.is_config_list(OmegaConf.create({"a": 1}))
+    assert libraries.is_scipy_sparse(sparse.eye(2))
+    assert not libraries.is_scipy_sparse(np.eye(2))
 
 
 def test_parquet_without_hugging_faces_metadata_has_no_features():
-    assert hugging_face.parquet_features(None) == hugging_face.parquet_features({b"pandas": b"{}"}) == {}
+    assert libraries.parquet_features(None) == libraries.parquet_features({b"pandas": b"{}"}) == {}
 
 
 def test_a_library_that_was_never_imported_has_no_instances():
-    assert not classes.is_instance(Resize(), "no_such_library", "Resize")
+    assert not libraries.is_instance(Resize(), "no_such_library", "Resize")
 
 
 @pytest.mark.slow

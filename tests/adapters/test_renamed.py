@@ -22,9 +22,9 @@ SOME = [
 OTHERS = {
     "torch": "_MapDatasetFetcher _dataset_fetcher _get_iterator _index_sampler _iterator _worker_pids_set "
     "default_collate_fn_map _new_shared _send_idx",
-    "lightning": "_call_callback_hooks _call_batch_hook _slurm_sigusr_handler_fn _batches_that_stepped _predictions "
+    "lightning": "_call_batch_hook _slurm_sigusr_handler_fn _batches_that_stepped _predictions "
     "_parse_num_batches _IndexBatchSamplerWrapper _should_check_val_fx _max_batches _PrefetchDataFetcher "
-    "_accelerator_connector _call_callbacks_on_load_checkpoint _sigterm_notifier_fn",
+    "_accelerator_connector _loaded_checkpoint _sigterm_notifier_fn",
     "PIL": "_new _crop _exclusive_fp",
     "torchvision": "_KERNEL_REGISTRY _must_return_subclass",
 }

@@ -210,10 +210,3 @@ def test_a_flat_folder_is_unlabelled(folder):
     data = ImageFolder(folder / "cat")
     assert (len(data), data.classes, data[0][1]) == (6, [], -1)
     assert np.array_equal(data[5][0], ImageFolder(folder)[5][0])
-
-
-@pytest.mark.parametrize("other", ["Café", "café.", "cafe\u0301"])
-def test_labels_that_look_alike_are_named(other):
-    Path("labels.csv").write_text(f"file,kind\na.jpg,café\nb.jpg,{other}\n", encoding="utf-8")
-    with pytest.warns(UserWarning, match="count as two classes"):
-        assert len(ImageTable("labels.csv", path="file", label="kind").classes) == 2

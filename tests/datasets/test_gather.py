@@ -14,7 +14,7 @@ from pyarrow import parquet
 from torch.utils.data import ConcatDataset, DataLoader, StackDataset, Subset, TensorDataset, default_collate
 
 from lit_prefetch import DataError, Loader, pad_collate
-from lit_prefetch._workers import fetch
+from lit_prefetch._loader.workers import fetch
 from lit_prefetch.datasets import ParquetRecords, TokenFiles
 from tests.helpers import Numbers, assert_same, plain
 

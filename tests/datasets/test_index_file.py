@@ -187,7 +187,7 @@ def test_the_fast_paths_agree_with_the_careful_ones(monkeypatch, rows, crlf):
         patch.setattr(plain_lines, "_has_standard_bytes", lambda *_: False)
         patch.setattr(plain_lines, "_line_pattern", lambda *_: "no line is plain")
         careful = IndexFile(path, fields)
-    assert (list(fast), fast.fingerprint()) == (list(careful), careful.fingerprint())
+    assert (list(fast), fast._hash_of_samples()) == (list(careful), careful._hash_of_samples())
     assert fast.targets.tolist() == [record["label"] for record in careful]
 
 
@@ -196,4 +196,4 @@ def test_a_long_file_is_scanned_once(monkeypatch):
     first = IndexFile(path)
     monkeypatch.setattr(text_scan, "_scan", None)
     second = IndexFile(path)
-    assert (second[5999], second.fingerprint()) == (first[5999], first.fingerprint())
+    assert (second[5999], second._hash_of_samples()) == (first[5999], first._hash_of_samples())

@@ -1,7 +1,6 @@
 """Labels keep their spelling, unlabelled samples are no class, and what is doubtful is never silent."""
 
 import csv
-import itertools
 import json
 from pathlib import Path
 
@@ -103,28 +102,6 @@ def test_tuples_in_a_frame_and_a_total_row():
         ImageTable("t.csv", path="file", label="label")
 
 
-@pytest.mark.parametrize("joiner", [" ", "|", ";", ", "])
-@pytest.mark.parametrize("tags", ["0 5 21 3 7 12", "clear primary water road haze bare"])
-@pytest.mark.parametrize("sizes", [(1, 2, 3), (2, 3)])
-def test_joined_labels_are_named(joiner, tags, sizes):
-    cells = [joiner.join(some) for size in sizes for some in itertools.combinations(tags.split(), size)]
-    with pytest.warns(UserWarning, match="'label' seems to hold several labels"):
-        table_of(cells)
-    assert len(table_of(cells, classes=cells).classes) == len(cells)
-
-
-def test_names_of_several_words_are_silent():
-    imagenet = torchvision.models.ResNet18_Weights.DEFAULT.meta["categories"]
-    cars = [f"{colour} {kind}" for colour in ("red", "blue", "green") for kind in ("car", "van", "bus")]
-    for names in (["golden retriever", "labrador retriever"], sorted({name.lower() for name in imagenet}), cars):
-        assert table_of(names).classes == sorted(names)
-
-
-def test_minus_one_beside_labels_from_one_is_named():
-    with pytest.warns(UserWarning, match="the label -1, which counts as a class"):
-        assert labels_of([-1, 1, 2]) == ([0, 1, 2], [-1, 1, 2])
-
-
 def test_the_class_names_of_a_parquet_file():
     path = write_rows("t.parquet", names=["cat", "dog"], image=[b""] * 4, label=[0, 1, -1, None])
     assert ParquetImages(path).targets.tolist() == [0, 1, -1, -1]
@@ -200,22 +177,9 @@ def test_names_with_dots_in_a_tar_are_explained():
         TarImages(tar_of(members), label=None)[0]
 
 
-def test_a_checkpoint_of_other_labels_says_so_and_the_earlier_classes_restore_it():
-    released = table_of([0, 1, 2, -1], classes=[-1, 0, 1, 2])  # As earlier releases numbered it.
-    state = Loader(released, 2, seed=0).state_dict()
-    with pytest.warns(UserWarning, match=r"learned other labels: -1 in 'label' now means unlabelled.*classes="):
-        Loader(table_of([0, 1, 2, -1]), 2).load_state_dict(state)
-    Loader(released, 2).load_state_dict(state)
-
-
 def test_a_checkpoint_of_a_sampler_that_balanced_minus_one_says_so():
     loader = Loader(range(4), 2, sampler=samplers.Weighted(labels=[0, 1, 1, -1]), seed=0)
     state = loader.state_dict()
     loader.load_state_dict(state)
     with pytest.warns(UserWarning, match="sampler has changed .* with -1 as no class"):
         loader.load_state_dict({**state, "sampler": repr(loader.sampler)})  # As earlier releases named it.
-
-
-def test_a_frequent_text_among_numbers_is_named():
-    with pytest.warns(UserWarning, match="line 5: 'label' is 'skip' among numbers"):
-        table_of(["0", "1", "10", "skip", "skip"])

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from PIL import Image
 
 from lit_prefetch import DataError, Loader, PrefetchDataModule, pad_collate
-from lit_prefetch._adapters import pillow_plugins
+from lit_prefetch._adapters import libraries
 from lit_prefetch.datasets import ImageFolder, ImageTable, ParquetImages, ParquetRecords
 from lit_prefetch.images import CenterCrop
 from tests.helpers import Recorder, picture, producers_are_idle, trainer, until, write_folder
@@ -64,7 +64,7 @@ def test_heic_photos_are_read_through_their_plugin(phone_photos):
 
 
 def test_without_the_plugin_the_error_names_it(phone_photos, monkeypatch):
-    monkeypatch.setattr(pillow_plugins, "register", lambda: None)
+    monkeypatch.setattr(libraries, "register_pillow_plugins", lambda: None)
     monkeypatch.setattr(Image, "registered_extensions", dict)
     with pytest.raises(DataError, match=r"IMG_0.HEIC.*pillow-heif"):
         ImageFolder(phone_photos)

@@ -69,7 +69,7 @@ def test_large_groups_are_unpacked_one_at_a_time(monkeypatch):
 
     monkeypatch.setattr(shard.ParquetShard, "batches", alone)
     data = ParquetImages(write_rows("t.parquet", 2, image=[grey(n) for n in range(32)]), label=None)
-    assert [source for source, _ in data.records.many(range(32))] == [grey(n) for n in range(32)]
+    assert [source for source, _ in data._current_records().many(range(32))] == [grey(n) for n in range(32)]
 
 
 @pytest.mark.parametrize("kind", [ParquetImages, ParquetRecords])

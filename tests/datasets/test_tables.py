@@ -112,7 +112,7 @@ def test_a_long_json_index_is_parsed_once(monkeypatch, name):
     with monkeypatch.context() as patch:
         patch.setattr(json_records, "_lines", None)
         second = IndexFile(name)
-    assert (list(second), second.fingerprint()) == (records, first.fingerprint())
+    assert (list(second), second._hash_of_samples()) == (records, first._hash_of_samples())
 
 
 def test_a_table_is_never_in_memory_as_python_strings():

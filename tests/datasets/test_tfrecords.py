@@ -17,7 +17,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_prefetch import DataError, Loader
+from lit_prefetch._storage.store import Store
 from lit_prefetch.datasets import TFRecordImages, TFRecords
+from lit_prefetch.datasets._tfrecord.payloads import TFRecordShards
 from lit_prefetch.datasets._tfrecord.shard import Shard, read_dali_index
 from lit_prefetch.images import CenterCrop
 from tests.helpers import encode, example, framed, masked_crc, picture, write_image_records
@@ -44,8 +46,13 @@ def numbers(data):
     return [int(record["n"][0]) for record in data]
 
 
+def payloads_of(path):
+    shards = TFRecordShards(Store(), path, 1 << 30, 1 << 30, 1)
+    return [bytes(payload) for number in range(len(shards)) for payload in shards.payloads([number])]
+
+
 def test_the_framing_of_abc():
-    assert TFRecords(write("r", bytes.fromhex("0300000000000000 b099490e 616263 6e57f121"))).payload(0) == b"abc"
+    assert payloads_of(write("r", bytes.fromhex("0300000000000000 b099490e 616263 6e57f121"))) == [b"abc"]
 
 
 @seeded
@@ -66,8 +73,7 @@ def test_any_damage_or_cut_is_an_error_with_file_and_offset(payloads, choice):
     else:
         data[at] ^= choice.draw(st.integers(1, 255))
     with tempfile.NamedTemporaryFile() as file, pytest.raises(DataError, match=rf"{file.name}.* offset \d"):
-        records = TFRecords(write(file.name, data))
-        list(map(records.payload, range(len(records))))
+        payloads_of(write(file.name, data))
 
 
 def test_a_sequence_example():
@@ -89,7 +95,7 @@ def test_an_absurd_length_a_bomb_and_a_cut_archive_are_refused():
 
 
 def test_a_plain_file_that_starts_like_gzip():
-    assert len(TFRecords(write("r", framed([bytes(0x8B1F)]))).payload(0)) == 0x8B1F
+    assert payloads_of(write("r", framed([bytes(0x8B1F)]))) == [bytes(0x8B1F)]
 
 
 def test_ways_to_name_files_and_each_record_once_on_ranks():
@@ -161,7 +167,7 @@ def test_real_files_match_tensorflow(real_data):
     kinds = {"bytes_list": "bytes", "int64_list": "int64", "float_list": "float32"}
     for name, facts in json.loads((real_data / "EXPECTED_TFRECORDS.json").read_text()).items():
         data = TFRecords(real_data / name)
-        records, payloads = list(data), b"".join(map(data.payload, range(len(data))))
+        records, payloads = list(data), b"".join(payloads_of(real_data / name))
         assert (len(records), hashlib.sha256(payloads).hexdigest()) == (facts["records"], facts["payload_sha256"])
         if "features" in facts:
             found = {key: str(getattr(value, "dtype", "bytes")) for key, value in records[0].items()}

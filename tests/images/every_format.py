@@ -14,9 +14,9 @@ import numpy as np
 import PIL
 from PIL import Image, ImageFile, ImageOps, ImageSequence, PngImagePlugin
 
-from lit_prefetch._adapters import pillow_plugins
+from lit_prefetch._adapters import libraries
+from lit_prefetch.images._cache.cache import ImageCache
 from lit_prefetch.images._fusing.loader_fusing import Fusing
-from lit_prefetch.images.cache import ImageCache
 from tests.images import chains
 
 MODES = ("RGB", "L", "RGBA", "P", "1", "LA", "CMYK", "I;16", "I", "F")
@@ -46,7 +46,7 @@ def _with_text():
 
 def _ways_to_save():
     Image.init()
-    pillow_plugins.register()
+    libraries.register_pillow_plugins()
     for kind in sorted(set(Image.SAVE) - LEFT_OUT):
         for mode in MODES:
             yield f"{kind} {mode}", mode, kind, {}

@@ -13,7 +13,8 @@ import pytest
 
 from lit_prefetch import Loader
 from lit_prefetch.datasets import ImageFolder
-from lit_prefetch.images import CenterCrop, RandomResizedCrop, cache
+from lit_prefetch.images import CenterCrop, RandomResizedCrop
+from lit_prefetch.images._cache import cache
 from tests.helpers import picture, plain, run
 
 
@@ -23,9 +24,9 @@ def epoch(data, **options):
 
 
 def hits_of_an_epoch(data):
-    before = data.cache.table.lookups().hits
+    before = data._own_image_cache().table.lookups().hits
     epoch(data)
-    return data.cache.table.lookups().hits - before
+    return data._own_image_cache().table.lookups().hits - before
 
 
 @pytest.mark.slow
@@ -40,26 +41,26 @@ def test_what_one_worker_decoded_every_later_one_finds(folder, method):
 @pytest.mark.slow
 def test_a_spawned_worker_fills_the_pooled_budget(folder):
     data = ImageFolder(folder, RandomResizedCrop(8), "1kB")
-    data.cache.table.grow(10_000_000)
+    data._own_image_cache().table.grow(10_000_000)
     epoch(data, num_workers=1, worker_type="process", multiprocessing_context="spawn")
     assert hits_of_an_epoch(data) == 12
 
 
 def test_other_ranks_can_open_the_cache_under_condas_python(folder, monkeypatch):
     monkeypatch.delattr(os, "memfd_create", raising=False)
-    table = ImageFolder(folder, RandomResizedCrop(8), "1MB").cache.table
+    table = ImageFolder(folder, RandomResizedCrop(8), "1MB")._own_image_cache().table
     assert os.readlink(table.address.path).startswith("/memfd:lit_prefetch")
 
 
 def test_a_pickled_copy_has_a_cache_of_its_own(folder):
     data = ImageFolder(folder, RandomResizedCrop(8), "1GB")
     epoch(data)
-    assert pickle.loads(pickle.dumps(data)).cache.used == 0 < data.cache.used
+    assert pickle.loads(pickle.dumps(data))._own_image_cache().used == 0 < data._own_image_cache().used
 
 
 def test_too_little_memory_gives_a_smaller_cache(folder, monkeypatch):
     def write(descriptor, parts, at, real=os.pwritev):
-        if at > data.cache.table._start + 20_000:
+        if at > data._own_image_cache().table._start + 20_000:
             raise OSError(errno.ENOSPC, "No space left on device")
         return real(descriptor, parts, at)
 
@@ -74,12 +75,12 @@ def test_a_size_that_cannot_fit_names_the_memory_there_is(folder, caplog):
     assert not caplog.text
     data = ImageFolder(folder, cache=10 * psutil.virtual_memory().total)
     assert re.search(r"cache= asks for \S+B on this node, but only \S+B of memory is available", caplog.text)
-    assert data.cache.budget < psutil.virtual_memory().total
+    assert data._own_image_cache().budget < psutil.virtual_memory().total
 
 
 def test_auto_takes_half_of_the_available_memory(folder, monkeypatch):
     monkeypatch.setattr(cache, "available_memory", lambda: 1_000_000)
-    assert ImageFolder(folder, cache=" Auto").cache.budget == 500_000
+    assert ImageFolder(folder, cache=" Auto")._own_image_cache().budget == 500_000
 
 
 def test_the_cache_stops_growing_when_others_take_the_memory(monkeypatch, caplog):
@@ -121,7 +122,7 @@ import os
 from lit_prefetch.datasets import ImageFolder
 data = ImageFolder({str(folder)!r}, cache="1GB")
 data[0]
-print(data.cache.used > 0, os.fstat(data.cache.table.descriptor).st_nlink, flush=True)
+print(data._own_image_cache().used > 0, os.fstat(data._own_image_cache().table.descriptor).st_nlink, flush=True)
 os.kill(os.getpid(), 9)
 """
     done = run("-c", code, check=False)

@@ -15,8 +15,8 @@ from PIL import Image
 from torchvision import transforms as v1
 
 from lit_prefetch.images._backends.cpu import cpu_backend
+from lit_prefetch.images._cache.cache import ImageCache
 from lit_prefetch.images._fusing.loader_fusing import Fusing
-from lit_prefetch.images.cache import ImageCache
 from tests.helpers import encode, picture, run
 from tests.images import chains, every_format
 from tests.images.test_fuse import facts

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from lit_prefetch import DataError, Loader
-from lit_prefetch._core.sample import enter_sample, restored, words_of_samples
+from lit_prefetch._rng.sample import enter_sample, restored, words_of_samples
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import RandomResizedCrop, Views, crop_run
 from lit_prefetch.images._backends.c.backend import CBackend
@@ -94,7 +94,7 @@ def test_the_batches_of_buckets_are_the_same(mixed, cut_with_arrays, monkeypatch
 def test_each_hit_is_counted_once(mixed):
     dataset = ImageFolder(mixed, RandomResizedCrop(16), "100MB")
     three_epochs(dataset)
-    assert tuple(dataset.cache.table.lookups()) == (80, 40)
+    assert tuple(dataset._own_image_cache().table.lookups()) == (80, 40)
 
 
 @pytest.mark.parametrize("cache", [None, "100MB"])

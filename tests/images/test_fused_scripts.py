@@ -18,9 +18,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from lit_prefetch import PrefetchCallback, diagnose
-from lit_prefetch._core.stats import StageStats
-from lit_prefetch._lightning.feeding.backoff import Backoff
 from lit_prefetch._lightning.report import advice
+from lit_prefetch._prefetch.stats import StageStats
 from tests.helpers import encode, picture, trainer
 from tests.images.spawned import set_label
 from tests.images.test_fuse import STATS, facts
@@ -444,21 +443,6 @@ def test_the_advice_for_a_wrapper_fits_the_loader_inside(folder):
     stats = StageStats(steps=20, epochs=2, seconds=2, wait_seconds=1)
     assert advice(stats, timms_loader(folder), cpus=8, overlaps=False) == "raise num_workers from 2 to 8"
     assert "diagnose.profile" in advice(stats, timms_loader(folder), cpus=2, overlaps=False)
-
-
-@pytest.mark.parametrize(
-    ("make", "advised"),
-    [
-        (timms_loader, False),
-        (lambda root: DataLoader(Photos(root), 4, num_workers=2), False),
-        (lambda root: DataLoader(Photos(root), 4), True),
-    ],
-)
-def test_only_a_loader_without_workers_is_told_to_get_some(folder, caplog, monkeypatch, make, advised):
-    monkeypatch.setattr(Backoff, "step", lambda backoff, _: setattr(backoff, "backed_off", True))
-    trainer(callbacks=[PrefetchCallback()], max_epochs=1).fit(Model(), make(folder))
-    assert "loaded inline" in caplog.text
-    assert ("Give it process workers" in caplog.text) == advised
 
 
 def test_profile_takes_a_data_loader_or_a_wrapper_of_one(folder):

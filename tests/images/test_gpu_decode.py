@@ -276,7 +276,7 @@ def test_the_cache_keeps_a_remote_file_in_place_of_its_pixels(mixed, without_ker
     assert [b["image"] for epoch in found[1:] for b in epoch[1:]] == [b["image"] for e in expected[1:] for b in e[1:]]
     assert set(requests.values()) == {1}
     assert counts["gpu"] + counts["flagged"] == 3 * 46
-    assert tuple(data.cache.table.lookups()) == (2 * 55, 55)
+    assert tuple(data._own_image_cache().table.lookups()) == (2 * 55, 55)
 
 
 def test_a_cached_file_that_changes_is_read_again(folder, without_kernels):
@@ -387,11 +387,6 @@ class Peeking(ImageFolder):
         return image.flip(0), label
 
 
-class Loading(ImageFolder):
-    def load(self, index, defer=False):
-        return super().load(index)[0].flip(0)
-
-
 class Wrapping:
     def __init__(self, data):
         self.data = data
@@ -409,12 +404,11 @@ class Doubling(DataLoader):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("where", ["subclass", "load", "wrapper", "collate_fn", "finish", "loader", "no batches"])
+@pytest.mark.parametrize("where", ["subclass", "wrapper", "collate_fn", "finish", "loader", "no batches"])
 def test_no_code_of_a_users_gets_anything_but_tensors(folder, without_kernels, caplog, where, workers):
     data = ImageFolder(folder, CenterCrop(8))
     make = {
         "subclass": lambda kind: kind(Peeking(folder, CenterCrop(8)), 4, num_workers=workers),
-        "load": lambda kind: kind(Loading(folder, CenterCrop(8)), 4, num_workers=workers),
         "wrapper": lambda kind: kind(Wrapping(data), 4, num_workers=workers),
         "collate_fn": lambda kind: kind(data, 4, num_workers=workers, collate_fn=lambda rows: rows[0][0] + rows[1][0]),
         "finish": lambda kind: kind(ImageFolder(folder, Views([CenterCrop(8), Inverted(8)])), 4, num_workers=workers),

@@ -5,7 +5,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 from lit_prefetch import DataError, Loader, read_image
-from lit_prefetch._workers import collate
+from lit_prefetch._loader.workers import collate
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.datasets._images import files as image_files
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
@@ -98,7 +98,7 @@ def test_the_cache_changes_no_pixel_and_keeps_its_budget(folder, cache, monkeypa
     read = image_files.read_many
     monkeypatch.setattr(image_files, "read_many", lambda store, spans: reads.extend(spans) or read(store, spans))
     assert torch.equal(epochs(data, 3, num_workers=2), expected) and not torch.equal(expected[:12], expected[12:24])
-    assert 0 < data.cache.used <= data.cache.budget
+    assert 0 < data._own_image_cache().used <= data._own_image_cache().budget
     assert len(reads) < 20 if cache == "1GB" else 20 < len(reads) < 36
 
 

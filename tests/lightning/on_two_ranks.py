@@ -22,13 +22,13 @@ from torchvision import datasets
 from torchvision import transforms as t
 
 from lit_prefetch import DataError, Loader, PrefetchCallback, PrefetchDataModule, Prefetcher, pad_collate
-from lit_prefetch._core import rank_exchange
-from lit_prefetch._lightning.collectives import Collectives
+from lit_prefetch._utils import ranks
+from lit_prefetch._utils.ranks import Collectives
 from lit_prefetch.dali import DaliTFRecords
 from lit_prefetch.datasets import ImageFolder, ParquetImages
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
-from lit_prefetch.images._caching.pictures import get_decoded
-from lit_prefetch.images.cache import content_key
+from lit_prefetch.images._cache.cache import content_key
+from lit_prefetch.images._cache.pictures import get_decoded
 from lit_prefetch.samplers import LengthBuckets, Sequential
 from tests.helpers import Drawing, Numbers, Recorder, Stream, Texts, flat, plain, seed_all, trainer
 from tests.images.stand_ins import WithoutKernels, using
@@ -166,7 +166,9 @@ def node_cache():
     rank = launch("dali", module(data), max_epochs=1).global_rank
     torch.distributed.barrier()
     keys = [content_key(Path(data.sample_path(index)).read_bytes()) for index in range(len(data))]
-    Path(f"cached.{rank}.json").write_text(json.dumps([get_decoded(data.cache, key) is not None for key in keys]))
+    Path(f"cached.{rank}.json").write_text(
+        json.dumps([get_decoded(data._own_image_cache(), key) is not None for key in keys])
+    )
 
 
 def two_columns():
@@ -284,7 +286,7 @@ def exact_resume():
 
 
 def lone_checkpoint():
-    with mock.patch.object(rank_exchange, "_PATIENCE", 0.1):
+    with mock.patch.object(ranks, "_PATIENCE", 0.1):
         _fit_by_rank("lone", EXACT["inline"](), callbacks=[LambdaCallback(on_train_batch_end=_save_on_rank_0_alone)])
     _fit_by_rank("after-lone", EXACT["inline"](), "alone.ckpt")
 

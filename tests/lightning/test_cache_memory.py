@@ -10,9 +10,9 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from lit_prefetch import PrefetchCallback, PrefetchDataModule, Prefetcher
-from lit_prefetch._core import shared_table
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop
+from lit_prefetch.images._cache import shared_table
 from tests.helpers import Recorder, trainer
 
 

@@ -12,10 +12,9 @@ from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
-from lit_prefetch import Loader, PrefetchCallback, Prefetcher
-from lit_prefetch._core import gate
-from lit_prefetch._lightning.feeding.backoff import Backoff
-from lit_prefetch._loading.pipeline import _Loading
+from lit_prefetch import Loader, PrefetchCallback, Prefetcher, PrefetchWarning
+from lit_prefetch._prefetch import fork_barrier
+from lit_prefetch._prefetch.pipeline import _Loading
 from tests.helpers import (
     Numbers,
     Recorder,
@@ -241,7 +240,7 @@ def test_loaders_that_share_a_dataset_never_enter_it_together():
             assert inside.acquire(blocking=False)
             if index == 3 and not validating.is_set():  # Stay inside until validation has asked for a batch.
                 assert validating.wait(20)
-                until(lambda: is_waiting_in(threading.main_thread(), _Loading.__next__))
+                until(lambda: is_waiting_in(threading.main_thread(), _Loading.read))
             inside.release()
             return super().__getitem__(index)
 
@@ -256,22 +255,6 @@ def test_loaders_that_share_a_dataset_never_enter_it_together():
     options = {"num_sanity_val_steps": 0, "callbacks": [begin]}
     seen, *_ = fit([PrefetchCallback()], train=lambda: DataLoader(data), val=lambda: DataLoader(data), **options)
     assert (len(seen["train"]), len(seen["val"])) == (3, 12)
-
-
-def test_draws_repeat_whether_inline_or_threaded_and_backing_off_is_said_once(monkeypatch, caplog):
-    def noisy():
-        return DataLoader(Numbers(30, True), 2, True)
-
-    threaded = fit([PrefetchCallback()], train=noisy)
-    caplog.clear()
-
-    def flip(self, queued):
-        self.steps = getattr(self, "steps", 0) + 1
-        self.inline = self.backed_off = self.steps % 12 > 2
-
-    monkeypatch.setattr(Backoff, "step", flip)
-    assert fit([PrefetchCallback()], train=noisy) == threaded
-    assert caplog.text.count("loaded inline") == 1
 
 
 def test_the_users_objects_come_back_as_they_were():
@@ -326,7 +309,11 @@ def test_a_true_precision_does_not_leak_into_the_dataset(precision):
     class Watching(Numbers):
         def __getitem__(self, index):
             if index == 1:  # Go on once the step has either begun, or is waiting for this thread.
-                until(lambda: torch.get_default_dtype() != torch.float32 or is_waiting_in(main, gate.working.pause))
+                until(
+                    lambda: (
+                        torch.get_default_dtype() != torch.float32 or is_waiting_in(main, fork_barrier.working.pause)
+                    )
+                )
             dtypes.add(torch.zeros(1).dtype)
             return super().__getitem__(index)
 
@@ -351,7 +338,7 @@ def test_a_stuck_loader_is_named():
         def __getitem__(self, index):
             release.wait()
 
-    with pytest.warns(RuntimeWarning, match="abandoned"), pytest.raises(TimeoutError, match=r"DataLoader\(Stuck\)"):
+    with pytest.warns(PrefetchWarning, match="abandoned"), pytest.raises(TimeoutError, match=r"DataLoader\(Stuck\)"):
         trainer(callbacks=[PrefetchCallback(timeout=0.1)]).fit(Recorder(), DataLoader(Stuck(2)))
     release.set()
     until(lambda: not our_threads())

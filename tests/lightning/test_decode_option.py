@@ -13,21 +13,21 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from lit_prefetch import Loader, PrefetchCallback, PrefetchDataModule, Prefetcher, paused
-from lit_prefetch._core import cuda as our_cuda
-from lit_prefetch._core.deferred import Receiver
-from lit_prefetch._core.stats import StageStats
-from lit_prefetch._core.transfer import Transfer
 from lit_prefetch._lightning.report import decode_advice
-from lit_prefetch._loading.receivers import Reception
+from lit_prefetch._prefetch import cuda as our_cuda
+from lit_prefetch._prefetch.deferred import Receiver
+from lit_prefetch._prefetch.stats import StageStats
+from lit_prefetch._prefetch.transfer import Transfer
 from lit_prefetch.datasets import ImageFolder, ImageRecords
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop, Views
 from lit_prefetch.images._backends import self_check
-from tests.core.simulated_cuda import QueuedTensor, SimulatedCuda, memory_of
+from lit_prefetch.images._reception import Reception
 from tests.helpers import Recorder, trainer
 from tests.images import jpegs
 from tests.images.stand_ins import WithoutKernels, using
 from tests.images.test_fuse import facts
 from tests.lightning.test_on_simulated_cuda import GPU, Steps, on_the_gpu
+from tests.prefetch.simulated_cuda import QueuedTensor, SimulatedCuda, memory_of
 
 pytest.importorskip("triton", "3.6")
 from lit_prefetch.images._backends.triton.backend import FOR_INTERPRETER, TritonBackend

@@ -18,7 +18,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from lit_prefetch import PrefetchCallback, PrefetchDataModule
-from lit_prefetch._core.nesting import leaves
+from lit_prefetch._utils.nesting import leaves
 from lit_prefetch.datasets import ImageFolder
 from tests.helpers import Recorder, nothing_left, trainer
 from tests.images.test_fuse import classic as of_any_size

@@ -15,8 +15,6 @@ from lightning.pytorch.callbacks import (
     StochasticWeightAveraging,
 )
 from lightning.pytorch.cli import LightningCLI
-from lightning.pytorch.profilers import SimpleProfiler
-from lightning.pytorch.trainer import call
 from torch.utils.data import DataLoader
 
 from lit_prefetch import PrefetchCallback, PrefetchDataModule
@@ -46,28 +44,36 @@ def test_a_callback_that_removes_itself(name):
 
 
 @pytest.mark.parametrize("name", OURS)
-def test_the_list_of_callbacks_is_the_users_own_and_may_be_replaced(name):
+def test_the_list_of_callbacks_may_be_replaced(name):
     data, ours = OURS[name]()
-    seen = []
-
-    def look_and_replace(trainer, _):
-        seen.append((type(trainer.callbacks), list(trainer.callbacks)))
-        trainer.callbacks = []
-
-    look = LambdaCallback(on_train_start=look_and_replace)
-    stock_call = call._call_callback_hooks
-    runner = trainer(callbacks=[look, *ours])
+    runner = trainer(callbacks=[LambdaCallback(on_train_start=lambda t, _: setattr(t, "callbacks", [])), *ours])
     runner.fit(Recorder(), data)
-    assert seen == [(list, [look, *ours])]
     assert (ours[0] if ours else data).stats["train"].epochs == 2
+    assert runner.callbacks == []
     assert "process_dataloader" not in vars(runner.strategy)
-    assert call._call_callback_hooks is stock_call
 
 
-def test_the_profiler_shows_nothing_of_ours():
-    profiler = SimpleProfiler()
-    trainer(profiler=profiler).fit(Recorder(), PrefetchDataModule(Numbers(8), num_workers=0))
-    assert not [name for name in profiler.recorded_durations if "[Callback]" in name]
+def replaced_methods(runner):
+    owners = [runner.strategy, runner.fit_loop, runner.fit_loop.epoch_loop, runner.fit_loop.epoch_loop.val_loop]
+    owners += [runner._checkpoint_connector, runner._signal_connector, runner._logger_connector]
+    return {name for owner in owners for name in vars(owner) if callable(getattr(type(owner), name, None))}
+
+
+@pytest.mark.parametrize(
+    ("options", "needed"),
+    [
+        ({}, set()),
+        ({"device_transform": abs}, {"batch_to_device"}),
+        ({"resume": True}, {"on_advance_start", "on_advance_end", "dump_checkpoint"}),
+    ],
+)
+def test_a_run_replaces_only_the_methods_that_it_needs(options, needed):
+    seen = set()
+    look = LambdaCallback(on_train_batch_end=lambda runner, *_: seen.update(replaced_methods(runner)))
+    runner = trainer(callbacks=[look, PrefetchCallback(**options)])
+    runner.fit(Recorder(), DataLoader(Numbers(8), 4))
+    assert seen == {"process_dataloader", "advance", "reset", "restore_callbacks"} | needed
+    assert replaced_methods(runner) == needed & {"dump_checkpoint"}
 
 
 class OwnSetup(PrefetchDataModule):
@@ -200,7 +206,7 @@ def test_lightning_cli_overrides_one_argument(monkeypatch, folder):
     overrides = ["--data.train.init_args.root=large", "--data.sampler.init_args.num_folds=3"]
     data = from_command_line(monkeypatch, config, *overrides, "--data.val.b.init_args.batch_size=5")
     assert (len(data.train), len(data.val["a"]), data.sampler.num_folds) == (18, 12, 3)
-    assert data.train.cache is not None
+    assert data.train._own_image_cache() is not None
     assert (data.val["b"].batch_size, len(data.val["b"].dataset)) == (5, 12)
 
 

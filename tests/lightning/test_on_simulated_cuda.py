@@ -15,12 +15,12 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader
 
 from lit_prefetch import BackgroundGenerator, Loader, PrefetchCallback, PrefetchDataModule, Prefetcher
-from lit_prefetch._lightning.feeding.backoff import Backoff
+from lit_prefetch._prefetch.backoff import Backoff
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import RandomResizedCrop
-from tests.core.simulated_cuda import SimulatedCuda
 from tests.helpers import Numbers, Recorder, trainer
-from tests.loading.test_loader import Computed
+from tests.loader.test_loader import Computed
+from tests.prefetch.simulated_cuda import SimulatedCuda
 
 GPU = torch.device("cuda:0")
 
@@ -130,7 +130,7 @@ def test_a_transform_is_not_run_ahead_of_an_epochs_hooks():
 
 
 @pytest.mark.parametrize("is_busy", [True, False])
-def test_no_step_is_measured_while_the_gpu_has_work(monkeypatch, is_busy):
+def test_no_step_is_measured_while_the_gpu_has_work(monkeypatch, backing_off, is_busy):
     cuda, measured = SimulatedCuda(monkeypatch), []
     monkeypatch.setattr(cuda.Stream, "query", lambda _: not is_busy)
     monkeypatch.setattr(Backoff, "_consider_trial", lambda _, times: measured.append(times))

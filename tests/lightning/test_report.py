@@ -9,8 +9,8 @@ from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
 
 from lit_prefetch import Loader, PrefetchCallback, PrefetchDataModule
-from lit_prefetch._core.stats import StageStats
 from lit_prefetch._lightning.report import advice, cache_advice, lines
+from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop
 from lit_prefetch.images._context import Work

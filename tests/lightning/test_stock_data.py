@@ -16,8 +16,8 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader, Sampler
 
 from lit_prefetch import BackgroundGenerator, CombinedSources, Loader, PrefetchCallback, PrefetchDataModule, Prefetcher
-from lit_prefetch._core import draw_watch
-from lit_prefetch._core.generators import Generators
+from lit_prefetch._prefetch import draw_watch
+from lit_prefetch._rng.generators import Generators
 from lit_prefetch.samplers import Sequential
 from tests.helpers import Numbers, Recorder, nothing_left, plain, producers_are_idle, seed_all, trainer, until
 
@@ -534,7 +534,7 @@ def test_objects_in_shared_memory_are_not_read_ahead(forked):
         batches = iter(prefetcher)
         next(batches)
         let_threads_finish()
-        assert batches._read_ahead.pipeline.queued == 0
+        assert len(batches._read_ahead.pipeline.producer) == 0
         assert len(list(batches)) == 11
 
 

@@ -14,8 +14,8 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, SingleDeviceStrategy
 from torch.utils.data import DataLoader
 
 from lit_prefetch import PrefetchCallback, PrefetchDataModule, Prefetcher
-from lit_prefetch._core import cpus
 from lit_prefetch._lightning.feeding.feed import Feed
+from lit_prefetch._utils import limits
 from tests.helpers import Numbers, Recorder, Stream, flat, trainer
 
 
@@ -88,13 +88,13 @@ def test_slurms_requeue_signal_trains_each_batch_once(monkeypatch, tmp_path, mom
             send_at("after the optimizer")
 
     torch.manual_seed(0)
-    whole, sent, note = fit(Recorder()), [], Feed._hand_over
+    whole, sent, note = fit(Recorder()), [], Feed._record
     torch.manual_seed(0)
     first, before = Signalled(), signal.getsignal(signal.SIGUSR1)
     with monkeypatch.context() as slurm:
         slurm.setenv("SLURM_JOB_ID", "1")
         slurm.setattr("lightning.pytorch.trainer.connectors.signal_connector.call", lambda *_, **__: 0)
-        slurm.setattr(Feed, "_hand_over", lambda feed, item: (note(feed, item), send_at("hand-over"))[0])
+        slurm.setattr(Feed, "_record", lambda feed, item: (note(feed, item), send_at("hand-over"))[0])
         in_validation = LambdaCallback(on_validation_batch_start=lambda *_: send_at("validation"))
         fit(first, plugins=[SLURMEnvironment()], callbacks=[in_validation])
     signal.signal(signal.SIGUSR1, before)
@@ -128,7 +128,7 @@ def test_a_dead_worker_does_not_leave_shutdown_waiting_for_the_pin_thread():
 @pytest.mark.parametrize(("cpuset", "workers"), [("0-95", 11), ("0-5,48-53", 1)])
 def test_cpus_that_numactl_has_divided_are_not_divided_again(monkeypatch, tmp_path, cpuset, workers):
     (tmp_path / "cpuset.cpus.effective").write_text(f"{cpuset}\n")
-    monkeypatch.setattr(cpus.cpus_of_job, "__defaults__", (tmp_path,))
+    monkeypatch.setattr(limits.cpus_of_job, "__defaults__", (tmp_path,))
     monkeypatch.delenv("SLURM_CPUS_ON_NODE")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(12)), raising=False)
-    assert cpus.auto_workers(8) == workers
+    assert limits.auto_workers(8) == workers

@@ -200,7 +200,7 @@ def signatures():
         module = importlib.import_module(f"lit_prefetch{suffix}")
         for name in module.__all__:
             value, label = getattr(module, name), f"{module.__name__}.{name}"
-            found[label] = [] if name == "DataError" else parameters(value)
+            found[label] = [] if name in ("DataError", "PrefetchWarning") else parameters(value)
             for kind in value.__mro__[::-1] if inspect.isclass(value) else ():
                 for member, item in vars(kind).items() if kind.__module__.startswith("lit_prefetch") else ():
                     if member in DOCUMENTED_MEMBERS:

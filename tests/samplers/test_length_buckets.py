@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import ConcatDataset, Subset
 
 from lit_prefetch import DataError, Loader, PrefetchDataModule, pad_collate
-from lit_prefetch._core.keys import digest
+from lit_prefetch._utils.keys import digest
 from lit_prefetch.samplers import LengthBuckets, Mixture
 from tests.helpers import Texts, TextsRecorder, plain, trainer
 

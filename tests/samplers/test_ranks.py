@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from lit_prefetch import Loader
 from lit_prefetch import samplers as s
 from lit_prefetch.samplers.order import EpochSpec
-from lit_prefetch.samplers.planner import Planner
 from tests.helpers import Numbers, flat, plain
 from tests.samplers.cases import CASES, DEPEND_ON_WORLD_SIZE
 
@@ -16,7 +15,7 @@ worlds = st.one_of(st.integers(1, 9), st.sampled_from([64, 1000, 1024]))
 
 
 def draws(sampler, size, batch, world, drop_last=False):
-    order, _ = Planner(sampler).plan_epoch(EpochSpec(Numbers(size), 7, 1, batch, 0, world, drop_last))
+    order, _ = sampler._plan_epoch(EpochSpec(Numbers(size), 7, 1, batch, 0, world, drop_last))
     steps = [[span.share(rank, world) for rank in range(world)] for span in order.walk()]
     assert len(steps) == order.steps
     return steps
@@ -50,8 +49,8 @@ def test_buckets_on_any_ranks(size, batch, world, drop_last):
 @seeded
 @given(st.integers(1, 5000), st.integers(1, 9), worlds, st.integers(1, 9), worlds, st.floats(0, 1))
 def test_the_rest_of_an_epoch_at_any_other_size(size, batch, world, new_batch, new_world, part):
-    before, _ = Planner(s.Shuffle()).plan_epoch(EpochSpec(range(size), 0, 0, batch, 0, world))
-    after, _ = Planner(s.Shuffle()).plan_epoch(EpochSpec(range(size), 0, 0, new_batch, 0, new_world))
+    before, _ = s.Shuffle()._plan_epoch(EpochSpec(range(size), 0, 0, batch, 0, world))
+    after, _ = s.Shuffle()._plan_epoch(EpochSpec(range(size), 0, 0, new_batch, 0, new_world))
     done = list(itertools.islice(before.walk(), int(part * before.steps)))
     position = done[-1].stop if done else 0
     rest = list(after.walk(0, position))

@@ -14,7 +14,7 @@ import pytest
 
 from lit_prefetch import DataError
 from lit_prefetch._storage import store
-from lit_prefetch._storage.secrets import cache_name
+from lit_prefetch._utils.urls import cache_name
 from lit_prefetch.datasets import ImageFolder, ImageTable, IndexFile, TarRecords
 from tests.datasets.formats import grey, greys_of, keys_of, tar_with
 from tests.storage.servers import FileServer
@@ -136,7 +136,11 @@ def test_a_folder_is_the_same_on_a_server_and_in_an_archive(server):
     local = ImageFolder("train")
     for root in (f"{server.url}/train", f"zip://train::{server.url}/photos.zip"):
         data = ImageFolder(root)
-        assert (data.classes, greys_of(data), data.fingerprint()) == (local.classes, [0, 1, 2], local.fingerprint())
+        assert (data.classes, greys_of(data), data._hash_of_samples()) == (
+            local.classes,
+            [0, 1, 2],
+            local._hash_of_samples(),
+        )
 
 
 def test_the_entries_of_a_replaced_shard_give_way(server):

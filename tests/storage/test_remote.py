@@ -103,7 +103,7 @@ def test_a_permanent_error_names_the_url_and_the_cause_and_is_no_bad_sample(serv
 @pytest.mark.parametrize("name", ["folder", "tar", "tfrecord", "table", "index"])
 def test_a_sample_costs_one_request_and_the_disk_cache_saves_later_ones(server, name, kind):
     data = DATASETS[name](server.url, disk_cache="1GB")
-    data.fingerprint()
+    data._hash_of_samples()
     server.requests.clear()
     first = epoch(data, worker_type=kind)
     assert 0 < len(server.requests) <= 12

@@ -25,8 +25,8 @@ from lit_prefetch import DataError, Loader
 from lit_prefetch._adapters import fsspec_internals
 from lit_prefetch._storage import retrying
 from lit_prefetch._storage.retrying import StorageError
-from lit_prefetch._storage.secrets import secrets_in, shown
 from lit_prefetch._storage.store import Store
+from lit_prefetch._utils.urls import secrets_in, shown
 from lit_prefetch.datasets import ImageTable, ParquetRecords, TarRecords
 from tests.datasets.formats import grey, greys_of, keys_of, tar_with
 from tests.helpers import ROOT, python_path

@@ -1,29 +1,50 @@
 """What the trainer's checkpoints hold of the train loaders and of the random generators, and when it is restored."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from lit_prefetch._adapters import lightning_internals, torch_internals
-from lit_prefetch._core.rank_exchange import RankExchange
 from lit_prefetch._lightning.checkpoints import progress, restoring, resume
 from lit_prefetch._lightning.checkpoints.snapshots import Snapshots
 from lit_prefetch._lightning.checkpoints.trained_state import TrainedState
 from lit_prefetch._lightning.feeding.feeds import Feeds
-from lit_prefetch._lightning.services import Services
-from lit_prefetch._sources.item import Cursor
-from lit_prefetch._sources.replaying import run_state
+from lit_prefetch._lightning.run import Run
+from lit_prefetch._prefetch.source import Cursor
+from lit_prefetch._user_loader.replay import run_state
+from lit_prefetch._utils.ranks import RankExchange
+
+
+class _SaveHook:
+    """Stands for the method that makes a checkpoint. Unlike a callback, it stays for a save after ``fit``."""
+
+    def __init__(self, stock: Callable[..., dict[str, Any]], save: Callable[[dict[str, Any]], None]) -> None:
+        self.stock = stock
+        self._save = save
+
+    def __call__(self, weights_only: bool | None = None) -> dict[str, Any]:
+        checkpoint = self.stock(weights_only)
+        if not weights_only:
+            self._save(checkpoint)
+        return checkpoint
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the trainer gets Lightning's own method.
+        return partial, (self.stock,)
 
 
 class Checkpointing:
-    def __init__(self, services: Services, feeds: Feeds) -> None:
-        self._services = services
-        self._view = services.view
-        self._trainer = services.view.trainer
+    def __init__(self, run: Run, feeds: Feeds) -> None:
+        self._run = run
+        self._trainer = run.trainer
         self._feeds = feeds
-        self._snapshots = Snapshots(services.view, feeds)
+        self._snapshots = Snapshots(run, feeds)
         self._exchange: RankExchange | None = None
         # How many train batches there had been at the end of the latest validation.
         self._validated_after: int | None = None
-        # Whether a validation followed the latest step.
+        # Whether the latest validation was one that an unbroken run makes too.
+        self._was_validation_scheduled = False
+        # Whether a validation was still to follow the last step, at the end of the run.
         self._was_validation_due = False
         # Whether Lightning iterated the train loaders before it loaded the checkpoint.
         self._loaders_came_first = False
@@ -33,13 +54,13 @@ class Checkpointing:
         self._needs_correcting = True
 
     @property
-    def _keeps_random_state(self) -> bool:
+    def keeps_random_state(self) -> bool:
         is_wanted = self._feeds.options.resume or self._feeds.options.has_datamodule
         return is_wanted and lightning_internals.has(self._trainer, lightning_internals.RESUME)
 
     @property
     def _resumes_inside_epoch(self) -> bool:
-        resumed = self._view.resume
+        resumed = self._run.resume
         return resumed is not None and resumed.is_aligned and resumed.progress.step > 0
 
     def _trained_states(self) -> list[TrainedState]:
@@ -48,48 +69,54 @@ class Checkpointing:
     def _is_validation_due(self) -> bool:
         if self._validated_after == lightning_internals.batches_processed(self._trainer):
             return False
-        if self._view.is_closed:
+        if self._run.is_closed:
             return self._was_validation_due
         return lightning_internals.validation_follows(self._trainer)
 
     # Following the loop
 
     def before_epoch(self) -> None:
-        if self._exchange is None and self._keeps_random_state and self._services.ranks.available:
-            self._exchange = RankExchange() if torch_internals.has(torch_internals.JOB_STORE) else None
-        if self._resumes_inside_epoch:
-            return
-        self._restore()
-        if self._keeps_random_state:
+        if self._exchange is None and self._run.ranks.available and torch_internals.has(torch_internals.JOB_STORE):
+            self._exchange = RankExchange()
+        if not self._resumes_inside_epoch:
+            self._restore()
             self._snapshots.note_epoch_start()
 
     def before_first_step(self) -> None:
         if self._resumes_inside_epoch:
             self._restore()
-            self.after_step()
+        if self.keeps_random_state:
+            self._snapshots.find_loaders()
+            if self._resumes_inside_epoch:
+                self.after_step()
 
     def after_step(self) -> None:
-        if self._keeps_random_state:
-            self._was_validation_due = self._is_validation_due()
-            self._snapshots.note_step(self._was_validation_due)
+        self._was_validation_scheduled = False
+        self._snapshots.note_step()
 
     def note_validation_end(self) -> None:
+        if self._trainer.state.fn != "fit":
+            return
+        self._was_validation_scheduled = self._is_validation_due()
         self._validated_after = lightning_internals.batches_processed(self._trainer)
+        if self._was_validation_scheduled:
+            self._snapshots.forget_step()
 
-    def after_step_and_validation(self) -> None:
+    def after_validation(self) -> None:
+        """Call after each step's validation, or where it would have been."""
         trainer = self._trainer
-        if self._was_validation_due:
+        if self._was_validation_scheduled:
+            self._snapshots.find_loaders()
             self.after_step()
         elif trainer.should_stop and self._validated_after == lightning_internals.batches_processed(trainer):
             # A run validates when it stops early. An unbroken one would not, so those draws are left out.
             self._snapshots.end_with_latest_step()
 
     def after_epoch(self) -> None:
-        if self._keeps_random_state:
-            self._snapshots.note_epoch_start()
+        self._snapshots.note_epoch_start()
 
     def note_close(self, failed: bool) -> None:
-        """Call before the view notes it."""
+        """Call while the run is still open."""
         trainer = self._trainer
         self._was_validation_due = self._is_validation_due()
         self._closed_after = lightning_internals.batches_processed(trainer)
@@ -99,14 +126,26 @@ class Checkpointing:
 
     # Saving
 
-    def save(self, checkpoint: dict[str, Any]) -> None:
+    def start_saving(self) -> None:
+        if lightning_internals.has(self._trainer, lightning_internals.RESUME):
+            self.forget_earlier_fit()
+            owner, name = lightning_internals.checkpoint_maker(self._trainer)
+            setattr(owner, name, _SaveHook(getattr(owner, name), self._save))
+
+    def forget_earlier_fit(self) -> None:
+        owner, name = lightning_internals.checkpoint_maker(self._trainer)
+        present = getattr(owner, name, None)
+        if isinstance(present, _SaveHook):
+            setattr(owner, name, present.stock)
+
+    def _save(self, checkpoint: dict[str, Any]) -> None:
         fit_loop = resume.fit_state(checkpoint)
         has_trained_since = self._closed_after not in (None, lightning_internals.batches_processed(self._trainer))
         if not fit_loop or has_trained_since:
             return
         if self._needs_correcting:
             self._save_loaders(checkpoint, fit_loop)
-        resumed = self._view.resume
+        resumed = self._run.resume
         if resumed is not None and resumed.random_state is not None:  # It has not been restored yet.
             checkpoint[resume.RANDOM_KEY] = resumed.random_state
         elif self._snapshots.has_begun:
@@ -114,7 +153,7 @@ class Checkpointing:
 
     def _save_loaders(self, checkpoint: dict[str, Any], fit_loop: dict[str, Any]) -> None:
         saved = [state for state in self._trained_states() if state.is_saved]
-        if not saved and not self._keeps_random_state:
+        if not saved and not self.keeps_random_state:
             return
         batches_back = progress.rewind_to_optimizer_step(fit_loop, self._trainer.accumulate_grad_batches)
         if self._is_validation_due() and not batches_back:
@@ -127,7 +166,7 @@ class Checkpointing:
         trainer = self._trainer
         position = progress.read(fit_loop)
         is_validation_due = progress.is_validation_due(fit_loop)
-        snapshot = self._snapshots.at(position, is_validation_due)
+        snapshot = self._snapshots.at(position)
         own = snapshot.rank_state(position.is_between_passes)._asdict()
         states = {trainer.global_rank: own}
         if self._exchange is not None:
@@ -143,16 +182,16 @@ class Checkpointing:
 
     def load(self, checkpoint: dict[str, Any], is_from_tuner: bool) -> None:
         fit_loop = resume.fit_state(checkpoint)
-        if not fit_loop or not lightning_internals.has(self._trainer, lightning_internals.RESUME):
+        if not fit_loop:
             return
-        self._view.note_resume(resume.Resume(checkpoint, fit_loop, self._feeds.options, is_from_tuner))
+        self._run.resume = resume.Resume(checkpoint, fit_loop, self._feeds.options, is_from_tuner)
         self._validated_after = progress.validated_after(fit_loop)
         self._loaders_came_first = bool(self._feeds.of("train"))
 
     def align_loop(self) -> None:
         """At the start of training: make the loop go on from where the loaders do."""
         trainer = self._trainer
-        resumed = self._view.resume
+        resumed = self._run.resume
         if resumed is None:
             return
         if trainer.is_global_zero and not resumed.is_from_tuner:
@@ -173,14 +212,14 @@ class Checkpointing:
     def _say_what_is_missing(self, resumed: resume.Resume) -> None:
         stateless = [wrapped.source.name for wrapped in self._feeds.of("train") if not wrapped.capabilities.stateful]
         if stateless and resumed.point.mid_epoch and not self._feeds.options.resume:
-            self._services.notices.resume_option(stateless[0])
-        if self._keeps_random_state and resumed.random_state is None:
+            self._run.notices.resume_option(stateless[0])
+        if self.keeps_random_state and resumed.random_state is None:
             lost = "the random generators"
             if stateless:
                 lost += f", and the order and draws of {', '.join(stateless)}"
             restoring.report([f"{lost}, as the checkpoint was saved without them"], self._feeds)
 
     def _restore(self) -> None:
-        resumed = self._view.resume
+        resumed = self._run.resume
         if resumed is not None and resumed.random_state is not None:
-            restoring.restore(resumed, self._feeds, self._services)
+            restoring.restore(resumed, self._feeds, self._run)

@@ -1,11 +1,11 @@
 """Hold SLURM's requeue signal until a checkpoint can say exactly which batches were trained on."""
 
 from collections.abc import Callable
+from functools import partial
 from types import FrameType
 
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._lightning.collectives import Collectives
-from lit_prefetch._lightning.trainer_view import TrainerView
+from lit_prefetch._lightning.run import Run
 
 # Ranks notice the signal at different steps, and must all save after the same one.
 _STEPS_TO_AGREE = 3
@@ -13,24 +13,23 @@ Handler = Callable[[int, FrameType | None], None]
 
 
 class Requeue:
-    def __init__(self, view: TrainerView, ranks: Collectives) -> None:
-        self._view = view
-        self._ranks = ranks
-        # Lightning's own handler, once `on_signal` has taken its place.
-        self.save_and_requeue: Handler | None = None
-        self._held_signal: int | None = None
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._ranks = run.ranks
+        # The call of Lightning's own handler, while it is held back.
+        self._held: Callable[[], None] | None = None
         self._count = 0
 
-    def on_signal(self, number: int, frame: FrameType | None) -> None:
-        self._held_signal = number
-        if self._view.is_closed or not self._view.trainer.training:
+    def on_signal(self, stock: Handler, number: int, frame: FrameType | None) -> None:
+        self._held = partial(stock, number, None)
+        if self._run.is_closed or not self._run.trainer.training:
             self.release()
 
     def after_step(self) -> None:
-        if self._held_signal is None:
+        if self._held is None:
             return
         if self._ranks.available:
-            step = lightning_internals.batches_processed(self._view.trainer)
+            step = lightning_internals.batches_processed(self._run.trainer)
             agreed_step = self._ranks.first_proposal(f"requeue/{self._count}", step + _STEPS_TO_AGREE)
             if step < agreed_step:
                 return
@@ -38,8 +37,8 @@ class Requeue:
 
     def release(self) -> None:
         """Pass a held signal on to Lightning."""
-        number = self._held_signal
-        self._held_signal = None
-        if number is not None and self.save_and_requeue is not None:
+        held = self._held
+        self._held = None
+        if held is not None:
             self._count += 1
-            self.save_and_requeue(number, None)
+            held()

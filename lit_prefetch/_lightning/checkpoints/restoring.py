@@ -1,24 +1,24 @@
 """Put a checkpoint's random state back: the process's generators, and the passes of the loaders that are replayed."""
 
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._core.errors import log
-from lit_prefetch._core.generators import Generators
-from lit_prefetch._core.lengths import length_of
 from lit_prefetch._lightning.checkpoints.resume import Resume
 from lit_prefetch._lightning.feeding.feeds import Feeds
 from lit_prefetch._lightning.feeding.proxy import Wrapped
-from lit_prefetch._lightning.services import Services
-from lit_prefetch._sources.replaying import run_state
-from lit_prefetch._sources.replaying.replay import StateDict
+from lit_prefetch._lightning.run import Run
+from lit_prefetch._rng.generators import Generators
+from lit_prefetch._user_loader.replay import run_state
+from lit_prefetch._user_loader.replay.replay import StateDict
+from lit_prefetch._utils.errors import log
+from lit_prefetch._utils.iterators import length_of
 
 
-def restore(resume: Resume, feeds: Feeds, services: Services) -> None:
+def restore(resume: Resume, feeds: Feeds, run: Run) -> None:
     """Call where the loop is at the checkpoint's point. A collective."""
-    trainer = services.view.trainer
+    trainer = run.trainer
     stored = resume.random_state
     assert stored is not None
     resume.random_state = None
-    state, losses = run_state.own_state(stored, trainer.global_rank, trainer.world_size, services.ranks.gather)
+    state, losses = run_state.own_state(stored, trainer.global_rank, trainer.world_size, run.ranks.gather)
 
     if stored["validation_workers"]:
         lightning_internals.set_up_validation(trainer)

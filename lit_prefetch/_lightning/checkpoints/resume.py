@@ -1,14 +1,13 @@
 """Put the train loaders' states into a checkpoint, and take them out again."""
 
-import warnings
 from typing import Any
 
 from lit_prefetch._lightning.checkpoints import progress
 from lit_prefetch._lightning.options import Options
-from lit_prefetch._sources.cursor_resume import STATE_VERSION, check_version
-from lit_prefetch._sources.item import Cursor
-from lit_prefetch._sources.replaying import run_state
-from lit_prefetch._sources.resume import ResumePoint
+from lit_prefetch._loader.cursor_resume import STATE_VERSION, check_version
+from lit_prefetch._prefetch.source import Cursor, ResumePoint
+from lit_prefetch._user_loader.replay import run_state
+from lit_prefetch._utils.errors import warn
 
 KEY = "lit_prefetch"
 RANDOM_KEY = "lit_prefetch_resume"
@@ -82,8 +81,5 @@ class Resume:
                 "with a state; resume with the same loaders, or load the weights alone"
             )
         if self.point.mid_epoch:
-            warnings.warn(
-                "The checkpoint holds no loader state, so the interrupted epoch may repeat or miss samples.",
-                stacklevel=2,
-            )
+            warn("The checkpoint holds no loader state, so the interrupted epoch may repeat or miss samples.")
         return None

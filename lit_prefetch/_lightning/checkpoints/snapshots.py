@@ -4,15 +4,14 @@ A checkpoint is often saved later than its point: after a step has failed, or af
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from lit_prefetch._adapters import lightning_internals, torch_internals
-from lit_prefetch._core.generators import Generators, States
 from lit_prefetch._lightning.checkpoints.progress import FitProgress
 from lit_prefetch._lightning.feeding.feeds import Feeds
-from lit_prefetch._lightning.trainer_view import TrainerView
-from lit_prefetch._sources.replaying.replay import Place, Replay
-from lit_prefetch._sources.replaying.run_state import RankState
+from lit_prefetch._lightning.run import Run
+from lit_prefetch._rng.generators import Generators, States
+from lit_prefetch._user_loader.replay.replay import Place, Replay
+from lit_prefetch._user_loader.replay.run_state import RankState
 
 
 @dataclass
@@ -39,58 +38,73 @@ class Snapshot:
         return self._state
 
 
-class _Point(NamedTuple):
-    epoch: int
-    step: int
-    is_validation_due: bool = False
+# An epoch, and a step in it.
+_Point = tuple[int, int]
 
 
 class Snapshots:
-    def __init__(self, view: TrainerView, feeds: Feeds) -> None:
-        self._view = view
-        self._trainer = view.trainer
+    def __init__(self, run: Run, feeds: Feeds) -> None:
+        self._run = run
+        self._trainer = run.trainer
         self._feeds = feeds
         self._of_epoch: dict[_Point, Snapshot] = {}
         self._of_step: dict[_Point, Snapshot] = {}
         self._at_close: Snapshot | None = None
+        self._generators = Generators({})
+        self._replays: list[Replay | None] = []
+        self._validation_loaders: list[object] = []
 
     @property
     def has_begun(self) -> bool:
-        return bool(self._of_epoch or self._of_step)
+        return bool(self._generators.names)
+
+    def find_loaders(self) -> None:
+        """Call whenever the trainer may have made new ones."""
+        self._generators = Generators.of_process(self._trainer.strategy.root_device)
+        self._replays = [wrapped.replay for wrapped in self._feeds.of("train")]
+        self._validation_loaders = [wrapped.loader for wrapped in self._feeds.of("val")]
 
     def note_epoch_start(self) -> None:
         """Only the first call for an epoch counts."""
-        point = _Point(lightning_internals.epoch(self._trainer), 0)
-        if point not in self._of_epoch:
+        epoch = lightning_internals.epoch(self._trainer)
+        if (epoch, 0) not in self._of_epoch:
+            self.find_loaders()
             snapshot = self._take()
-            snapshot.rank_state(FitProgress(point.epoch, 0).is_between_passes)
-            self._of_epoch = {point: snapshot}
+            snapshot.rank_state(FitProgress(epoch, 0).is_between_passes)
+            self._of_epoch = {(epoch, 0): snapshot}
 
-    def note_step(self, is_validation_due: bool) -> None:
+    def note_step(self) -> None:
         trainer = self._trainer
-        step = lightning_internals.batches_in_epoch(trainer)
+        _, step = point = lightning_internals.epoch_and_step(trainer)
         # No checkpoint resumes from the middle of an accumulation.
         if step % trainer.accumulate_grad_batches == 0 or lightning_internals.is_last_batch(trainer):
-            point = _Point(lightning_internals.epoch(trainer), step, is_validation_due)
             self._of_step = {point: self._take()}
+
+    def forget_step(self) -> None:
+        """Call after a validation. A checkpoint at this step now resumes after that."""
+        self._of_step.pop(lightning_internals.epoch_and_step(self._trainer), None)
 
     def end_with_latest_step(self) -> None:
         """If that step was the last of its epoch, the next epoch is to start from its snapshot."""
         if lightning_internals.is_last_batch(self._trainer):
-            self._of_epoch = {_Point(point.epoch + 1, 0): snapshot for point, snapshot in self._of_step.items()}
+            self._of_epoch = {(epoch + 1, 0): snapshot for (epoch, _), snapshot in self._of_step.items()}
 
     def note_close(self) -> None:
+        self.find_loaders()
         self._at_close = self._take()
 
-    def at(self, position: FitProgress, is_validation_due: bool) -> Snapshot:
+    def at(self, position: FitProgress) -> Snapshot:
         """If there is none for that point, the loop is at it now."""
-        point = _Point(position.epoch, position.step, is_validation_due and position.step > 0)
-        return self._of_step.get(point) or self._of_epoch.get(point) or self._at_close or self._take()
+        point = (position.epoch, position.step)
+        snapshot = self._of_step.get(point) or self._of_epoch.get(point) or self._at_close
+        if snapshot is not None:
+            return snapshot
+        self.find_loaders()
+        return self._take()
 
     def _take(self) -> Snapshot:
-        generators = Generators.of_process(self._trainer.strategy.root_device).capture()
-        untrained = self._view.untrained_batches()
-        replays = [wrapped.replay for wrapped in self._feeds.of("train")]
-        places = [None if replay is None else (replay, replay.place(untrained)) for replay in replays]
-        workers = [torch_internals.has_running_workers(wrapped.loader) for wrapped in self._feeds.of("val")]
-        return Snapshot(generators, places, lightning_internals.reload_epochs(self._trainer), workers)
+        places: list[tuple[Replay, Place] | None] = []
+        for replay in self._replays:
+            places.append(None if replay is None else (replay, replay.place(self._run.untrained_batches())))
+        workers = list(map(torch_internals.has_running_workers, self._validation_loaders))
+        return Snapshot(self._generators.capture(), places, lightning_internals.reload_epochs(self._trainer), workers)

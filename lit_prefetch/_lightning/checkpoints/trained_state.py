@@ -4,12 +4,10 @@ from collections import deque
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
-from lit_prefetch._core.generators import Generators
 from lit_prefetch._lightning.checkpoints.resume import Resume
-from lit_prefetch._lightning.trainer_view import TrainerView
-from lit_prefetch._sources.item import Cursor
-from lit_prefetch._sources.own_iterator import OwnIterator
-from lit_prefetch._sources.resume import Resumable
+from lit_prefetch._lightning.run import Run
+from lit_prefetch._prefetch.source import Cursor, OwnIterator, Resumable
+from lit_prefetch._rng.generators import Generators
 
 # Besides the batches that are accumulated: the state before them, the step under way, and Lightning's reserve batch.
 _EXTRA_STATES = 3
@@ -23,10 +21,10 @@ class StateSlot(NamedTuple):
 
 
 class TrainedState:
-    def __init__(self, resumable: Resumable, has_cursor: bool, view: TrainerView, slot: StateSlot) -> None:
+    def __init__(self, resumable: Resumable, has_cursor: bool, run: Run, slot: StateSlot) -> None:
         self._resumable = resumable
         self._has_cursor = has_cursor
-        self._view = view
+        self._run = run
         self._slot = slot
         # The source's states before the epoch, and after each of its latest batches.
         self._history: deque[object] = deque(maxlen=0)
@@ -39,7 +37,7 @@ class TrainedState:
 
     def restored(self) -> object:
         """Return the state to go on from, or ``None`` if the run is not resuming."""
-        resume = self._view.resume
+        resume = self._run.resume
         if resume is None:
             return None
         if resume is not self._restored_from:
@@ -51,16 +49,16 @@ class TrainedState:
 
     def begin_epoch(self, iterator: OwnIterator | None, cursor: Cursor) -> Cursor:
         """Bring the loader to where the epoch starts, or on resume goes on. Return that point."""
-        view = self._view
+        run = self._run
         state = self.restored()
-        resume = view.resume
+        resume = run.resume
         if resume is not None and not resume.has_started and not self._has_cursor:
-            self._resumable.set_epoch(view.epoch())  # Lightning reads an unsized loader before it calls set_epoch.
+            self._resumable.set_epoch(run.epoch())  # Lightning reads an unsized loader before it calls set_epoch.
         # The restored generators are from after the draws that the interrupted run made for this pass's iterator.
         has_drawn = resume is not None and resume.has_random_state and not resume.progress.is_between_passes
         with Generators.of_process().kept() if has_drawn else nullcontext():
             cursor, state = self._resumable.seek(state, cursor, iterator)
-        self._history = deque([state], view.trainer.accumulate_grad_batches + _EXTRA_STATES)
+        self._history = deque([state], run.trainer.accumulate_grad_batches + _EXTRA_STATES)
         return cursor
 
     def note(self, state: object) -> None:
@@ -70,7 +68,7 @@ class TrainedState:
         """Return the state dict as of the last batch that was trained on, or so many batches before it."""
         if self._history:
             latest = len(self._history) - 1
-            state = self._history[max(0, latest - batches_back - self._view.untrained_batches())]
+            state = self._history[max(0, latest - batches_back - self._run.untrained_batches())]
         else:
             state = self.restored()
-        return self._resumable.state_dict_at(state, self._view.epoch())
+        return self._resumable.state_dict_at(state, self._run.epoch())

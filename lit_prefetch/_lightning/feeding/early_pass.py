@@ -1,22 +1,39 @@
 """Next-epoch prefetch: start the next epoch's pass, or the next validation's, while this epoch still trains."""
 
-from collections.abc import Callable, Iterator
+import math
 from typing import NamedTuple
 
-from lit_prefetch._lightning.feeding.pass_plan import PassPlan
-from lit_prefetch._lightning.trainer_view import TrainerView
-from lit_prefetch._loading.pipeline import Pipeline
-from lit_prefetch._loading.read_ahead import ReadAhead
-from lit_prefetch._loading.reader import Reader
-from lit_prefetch._sources.base import PassRequest
-from lit_prefetch._sources.file_log import FileLog
-from lit_prefetch._sources.item import Cursor, Item
+from lit_prefetch._lightning.run import Run
+from lit_prefetch._prefetch.pipeline import Pipeline
+from lit_prefetch._prefetch.reader import ReadAhead, Reader
+from lit_prefetch._prefetch.source import Cursor, DataWatch, PassRequest
+
+
+class PassPlan(NamedTuple):
+    """Which batches one of the trainer's loops will take from a loader."""
+
+    cursor: Cursor
+    training: bool
+    # The most batches that the loop will take in this pass.
+    limit: float
+    # The fewer that `max_steps` may leave.
+    budget: float = math.inf
+
+    def request(self) -> PassRequest:
+        limit = None if math.isinf(self.limit) else int(self.limit)
+        return PassRequest(self.cursor, limit, self.training)
+
+    def thread_budget(self, reader: Reader) -> float:
+        """Return the most batches that the pipeline's thread may read."""
+        # A source with a cursor stops at the limit by itself. Asking it for one more lets it release its workers.
+        if reader.capabilities.has_cursor and self.budget >= self.limit:
+            return math.inf
+        return self.budget
 
 
 class _Prefetched(NamedTuple):
     request: PassRequest
-    cache_key: object
-    files: FileLog
+    watch: DataWatch
     pipeline: Pipeline
 
 
@@ -27,7 +44,7 @@ class EarlyPass:
         self._reader = reader
         self._transform = transform
         self._prefetched: _Prefetched | None = None
-        self._can_check_files = True
+        self._changes_show = True
 
     @property
     def is_waiting(self) -> bool:
@@ -35,12 +52,11 @@ class EarlyPass:
 
     def start(self, plan: PassPlan) -> None:
         """Do nothing if the source cannot tell whether its data changes meanwhile."""
-        cache_key = self._reader.source.cache_key(self._transform)
-        if cache_key is not None and self._can_check_files:
+        watch = self._reader.source.watch_data(self._transform) if self._changes_show else None
+        if watch is not None:
             request = plan.request()
-            files = FileLog()
-            pipeline = self._reader.open(request._replace(files=files), plan.thread_budget(self._reader))
-            self._prefetched = _Prefetched(request, cache_key, files, pipeline)
+            pipeline = self._reader.open(request._replace(watch=watch), plan.thread_budget(self._reader))
+            self._prefetched = _Prefetched(request, watch, pipeline)
             pipeline.start()
 
     def claim(self, plan: PassPlan) -> Pipeline | None:
@@ -48,10 +64,9 @@ class EarlyPass:
         prefetched = self._prefetched
         if prefetched is None:
             return None
-        cache_key = self._reader.source.cache_key(self._transform)
-        has_same_files = prefetched.files.close()
-        self._can_check_files = not prefetched.files.has_remote_files
-        if prefetched.request != plan.request() or prefetched.cache_key != cache_key or not has_same_files:
+        is_unchanged = prefetched.watch.finish()
+        self._changes_show = prefetched.watch.can_tell
+        if prefetched.request != plan.request() or not is_unchanged:
             self.close()
             return None
         self._prefetched = None
@@ -65,56 +80,27 @@ class EarlyPass:
             prefetched.pipeline.close()
 
 
-class PrefetchValidation(Iterator[Item]):
-    """The stage that has validation prefetched while training steps run."""
+class NextEpoch:
+    """Starts the next epoch's pass as soon as this one has nothing left to load."""
 
-    def __init__(self, items: Iterator[Item], prefetch: Callable[[], None]) -> None:
-        self._items = items
-        self._prefetch = prefetch
-
-    def __next__(self) -> Item:
-        item = next(self._items)
-        if item.error is None:
-            self._prefetch()
-        return item
-
-
-class PrefetchNextEpoch(Iterator[Item]):
-    """The stage that starts the next epoch's pass as soon as this one has nothing left to load."""
-
-    def __init__(
-        self,
-        items: Iterator[Item],
-        read_ahead: ReadAhead,
-        plan: PassPlan,
-        epoch_limit: float,
-        early: EarlyPass,
-        view: TrainerView,
-    ) -> None:
-        self._items = items
+    def __init__(self, read_ahead: ReadAhead, plan: PassPlan, epoch_limit: float, early: EarlyPass, run: Run) -> None:
         self._read_ahead = read_ahead
         self._plan = plan
         # The limit of a whole epoch. That of `plan` is lower on resume.
         self._epoch_limit = epoch_limit
         self._early = early
-        self._view = view
+        self._run = run
 
-    def __next__(self) -> Item:
-        item = next(self._items)
+    def start_if_loaded(self) -> None:
         pipeline = self._read_ahead.pipeline
-        if item.error is None and pipeline is not None and not self._early.is_waiting:
-            self._start_if_loaded(pipeline)
-        return item
-
-    def _start_if_loaded(self, pipeline: Pipeline) -> None:
         left = self._plan.limit - self._read_ahead.taken
-        if left > 0 and not pipeline.host.ended:
+        if pipeline is None or (left > 0 and not pipeline.producer.has_ended) or self._early.is_waiting:
             return
-        budget = self._view.batches_after_this_epoch(left)
+        budget = self._run.batches_after_this_epoch(left)
         if budget <= 0:
             return
         if left <= 0:
             pipeline.close()  # This frees its workers for the next pass.
         epoch = self._plan.cursor.epoch
-        cursor = Cursor(epoch if self._view.overfits else epoch + 1)
+        cursor = Cursor(epoch if self._run.overfits else epoch + 1)
         self._early.start(PassPlan(cursor, training=True, limit=self._epoch_limit, budget=budget))

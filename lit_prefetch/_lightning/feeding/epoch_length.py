@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._adapters.lightning_internals import LoopSlot
 from lit_prefetch._lightning.feeding.notices import Notices
-from lit_prefetch._loading.read_ahead import ReadAhead
-from lit_prefetch._sources.item import Item
+from lit_prefetch._prefetch.reader import ReadAhead
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
@@ -50,30 +48,13 @@ class EpochLength:
             self._usual_val_check_batch = trainer.val_check_batch
             trainer.val_check_batch = steps
 
-    def warn_of_short_epoch(self, batches: int) -> None:
-        """For a loader whose end showed only after its last batch, too late to tell Lightning."""
-        self._notices.short_epoch(self._name, batches)
+    def check_end(self, read_ahead: ReadAhead, limit: float) -> None:
+        """Call when the loader runs out. An early end shows only after the last batch, too late to tell Lightning."""
+        if read_ahead.taken < limit < math.inf:
+            self._notices.short_epoch(self._name, read_ahead.taken)
 
     def restore(self) -> None:
         """Call at the end of each epoch."""
         if self._usual_val_check_batch:
             self._trainer.val_check_batch = self._usual_val_check_batch
         self._usual_val_check_batch = None
-
-
-class WatchLength(Iterator[Item]):
-    def __init__(self, items: Iterator[Item], read_ahead: ReadAhead, limit: float, length: EpochLength) -> None:
-        self._items = items
-        self._read_ahead = read_ahead
-        self._limit = limit
-        self._length = length
-
-    def __next__(self) -> Item:
-        item = next(self._items, None)
-        if item is None:
-            if self._read_ahead.taken < self._limit < math.inf:
-                self._length.warn_of_short_epoch(self._read_ahead.taken)
-            raise StopIteration
-        if item.is_last and item.error is None:
-            self._length.end_at_this_batch()
-        return item

@@ -2,37 +2,27 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from lit_prefetch._adapters import lightning_internals, xla
+from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._adapters.lightning_internals import PREDICTION_INDICES, LoopSlot
-from lit_prefetch._core.draw_watch import OTHERS_DRAW
 from lit_prefetch._lightning.checkpoints.trained_state import StateSlot, TrainedState
-from lit_prefetch._lightning.feeding.backoff import Backoff, BackOffToInline
-from lit_prefetch._lightning.feeding.early_pass import EarlyPass, PrefetchNextEpoch, PrefetchValidation
-from lit_prefetch._lightning.feeding.epoch_length import EpochLength, WatchLength
+from lit_prefetch._lightning.feeding.early_pass import EarlyPass, NextEpoch, PassPlan
+from lit_prefetch._lightning.feeding.epoch_length import EpochLength
 from lit_prefetch._lightning.feeding.lockstep import Lockstep
-from lit_prefetch._lightning.feeding.pass_plan import PassPlan
-from lit_prefetch._lightning.feeding.peek import Peek
-from lit_prefetch._lightning.feeding.placement import Placement
+from lit_prefetch._lightning.feeding.placement import Placement, holding_spare_batches
 from lit_prefetch._lightning.feeding.sharing import Step
-from lit_prefetch._lightning.feeding.tuning import holding_spare_batches
-from lit_prefetch._lightning.meter import Timed
 from lit_prefetch._lightning.options import Options
-from lit_prefetch._lightning.report import innermost
-from lit_prefetch._lightning.services import Services
-from lit_prefetch._loading.passes import Chain, Pass
-from lit_prefetch._loading.pipeline import Depths, PipelineOptions
-from lit_prefetch._loading.read_ahead import ReadAhead
-from lit_prefetch._loading.reader import Reader
-from lit_prefetch._sources.base import BatchSource, Binding, PassRequest
-from lit_prefetch._sources.cursor_source import CursorSource
-from lit_prefetch._sources.item import Cursor, Item
-from lit_prefetch._sources.own_iterator import OwnIterator
+from lit_prefetch._lightning.run import Run
+from lit_prefetch._loader.cursor_source import CursorSource
+from lit_prefetch._prefetch.draw_watch import OTHERS_DRAW
+from lit_prefetch._prefetch.pipeline import PipelineOptions
+from lit_prefetch._prefetch.reader import Chain, Pass, Peek, ReadAhead, Reader
+from lit_prefetch._prefetch.source import BatchSource, Binding, Cursor, Item, OwnIterator, PassRequest
+from lit_prefetch._utils.iterators import followed_by
 
 
 class _LoopPass(NamedTuple):
@@ -44,9 +34,12 @@ class _LoopPass(NamedTuple):
     cursor: Cursor
 
 
-def _depths(loader: object, options: Options) -> Depths:
-    """Return the depths that were asked for. XLA's loader must be read on the training thread."""
-    return replace(options.depths(), host=0, timeout=None) if xla.is_device_loader(loader) else options.depths()
+def _start_early_passes(prefetch_validation: Callable[[], None], next_epoch: NextEpoch | None, item: Item) -> Item:
+    if item.error is None:
+        prefetch_validation()
+        if next_epoch is not None:
+            next_epoch.start_if_loaded()
+    return item
 
 
 class Feed:
@@ -59,26 +52,25 @@ class Feed:
         slot: LoopSlot,
         state_slot: StateSlot,
         options: Options,
-        services: Services,
+        run: Run,
     ) -> None:
-        trainer = services.view.trainer
+        trainer = run.trainer
         self.slot = slot
         self._options = options
-        self._services = services
+        self._run = run
         self._training = slot.stage == "train"
-        self._has_workers = bool(getattr(innermost(loader), "num_workers", 0))
         self._loop_pass: _LoopPass | None = None
 
         step = Step(trainer, slot.stage, loader)
         self.placement = Placement(trainer, options, slot.stage, step, source)
         receiver = self.placement.reception.receiver
-        services.notices.check_reception(self.placement.reception)
+        run.notices.check_reception(self.placement.reception)
         pipeline_options = PipelineOptions(
             source.name,
-            _depths(loader, options),
+            options.depths(),
             self.placement.transfer,
-            lock=services.locks.for_loader(loader),
-            trace=services.meter.trace,
+            lock=run.locks.for_loader(loader),
+            trace=run.meter.trace,
             lane=f"{slot.stage} {slot.number}",
             device=trainer.strategy.root_device,
         )
@@ -86,15 +78,12 @@ class Feed:
         source.bind(Binding(receiver=receiver))
         self._keep_inline_if_shared(step)
         self._early = EarlyPass(self.reader, self.placement.transform)
-        self._epoch_length = EpochLength(trainer, services.notices, source.name)
-        self._backoff = Backoff() if self._may_back_off() else None
+        self._epoch_length = EpochLength(trainer, run.notices, source.name)
 
         has_cursor = self.reader.capabilities.has_cursor
         if isinstance(source, CursorSource) and source.coordinates.world_size > 1:
-            services.notices.check_sharding(source.name)
-        self.trained = (
-            TrainedState(source.resumable(), has_cursor, services.view, state_slot) if self._training else None
-        )
+            run.notices.check_sharding(source.name)
+        self.trained = TrainedState(source.resumable(), has_cursor, run, state_slot) if self._training else None
         # What a prediction writer takes its indices from.
         self.index_record = None
         if slot.stage == "predict" and has_cursor and lightning_internals.has(trainer, PREDICTION_INDICES):
@@ -106,10 +95,8 @@ class Feed:
         self.has_lone_sample = False
 
         # A user's own evaluation loader is left as Lightning has it.
-        ranks_agree = (
-            services.ranks.available and slot.alone and (self._training or has_cursor or options.has_datamodule)
-        )
-        self.lockstep = Lockstep(loader, self.reader, services.ranks if ranks_agree else None, self._training)
+        ranks_agree = run.ranks.available and slot.alone and (self._training or has_cursor or options.has_datamodule)
+        self.lockstep = Lockstep(loader, self.reader, run.ranks if ranks_agree else None, self._training)
 
     @property
     def runs_user_code_on_threads(self) -> bool:
@@ -127,7 +114,7 @@ class Feed:
 
     def _must_defer_iter(self) -> bool:
         """On resume, ``set_epoch`` and the stored state must reach the loader before its ``iter()``."""
-        resume = self._services.view.resume
+        resume = self._run.resume
         if resume is None or not self._training:
             return False
         if self.reader.capabilities.stateful or resume.awaits_replays:
@@ -138,37 +125,39 @@ class Feed:
         self, iterator: Pass, own_iterator: OwnIterator | None, prefetch_validation: Callable[[], None]
     ) -> Chain:
         """Return the stages of a pass, from the source to the step."""
-        view = self._services.view
-        meter = self._services.meter
+        run = self._run
         slot = self.slot
-        if view.is_closed or not slot.owns(iterator):
+        if run.is_closed or not slot.owns(iterator):
             request = PassRequest(Cursor(self._epoch()), training=self._training, iterator=own_iterator)
             return Chain(Peek(self.reader, request))
-        if self._training and view.resume is not None and view.resume.awaits_replays:
+        if self._training and run.resume is not None and run.resume.awaits_replays:
             return Chain(iter(()))  # Lightning reads an unsized loader early. The loop starts over once it is restored.
 
         plan = self._begin_loop_pass(iterator, own_iterator)
         read_ahead = self._read_ahead(plan, own_iterator)
         items: Iterator[Item] = read_ahead
-        if self._training and view.resume is not None and not plan.limit:
+        if self._training and run.resume is not None and not plan.limit:
             items = iter(())  # The checkpoint is from after this epoch's last batch.
-        elif self._backoff is not None and not self.reader.is_inline:
-            warn = partial(self._services.notices.backed_off, self.reader.source.name, self._has_workers)
-            items = BackOffToInline(read_ahead, self._backoff, meter, warn)
+        # Each stage costs every step some time, so a pass gets only those that it needs.
         items = self.lockstep.wrap(items)
-        if self._training and self._options.overlaps_epochs and not self.reader.is_inline:
-            items = PrefetchValidation(items, prefetch_validation)
-            if slot.alone and self.reader.capabilities.has_cursor:
-                items = PrefetchNextEpoch(items, read_ahead, plan, slot.limit, self._early, view)
-        if view.is_tuning_batch_size and self.placement.transfer is not None:
+        capabilities = self.reader.capabilities
+        if self._training and self._options.overlaps_epochs and self.reader.inline_reason is None:
+            has_next = slot.alone and capabilities.has_cursor
+            next_epoch = NextEpoch(read_ahead, plan, slot.limit, self._early, run) if has_next else None
+            items = map(partial(_start_early_passes, prefetch_validation, next_epoch), items)
+        if run.is_tuning_batch_size and self.placement.transfer is not None:
             items = holding_spare_batches(items, self.placement.transfer, self._most_batches_on_device())
-        items = Timed(items, meter, slot)
+        items = run.meter.timed(items, slot)
         if self._training and slot.alone:
-            items = WatchLength(items, read_ahead, plan.limit, self._epoch_length)
-        return Chain(map(self._hand_over, items), read_ahead)
+            items = followed_by(items, partial(self._epoch_length.check_end, read_ahead, plan.limit))
+        if capabilities.has_cursor or capabilities.stateful or run.ranks.available:
+            items = map(self._record, items)
+        if self.placement.transform is not None:
+            items = map(self.placement.hand_over, items)
+        return Chain(items, read_ahead)
 
     def prefetch_validation(self) -> None:
-        if not self._early.is_waiting and self.slot.sequential and not self.reader.is_inline:
+        if not self._early.is_waiting and self.slot.sequential and self.reader.inline_reason is None:
             with torch.no_grad():
                 self._early.start(PassPlan(Cursor(), training=False, limit=self.slot.epoch_limit))
 
@@ -188,7 +177,7 @@ class Feed:
 
     def _keep_inline_if_shared(self, step: Step) -> None:
         capabilities = self.reader.capabilities
-        if self.reader.is_inline or capabilities.reads_ahead:
+        if self.reader.inline_reason is not None:
             return
         shared = step.shared_with((*capabilities.user_code, *capabilities.samplers))
         if shared is not None:
@@ -202,18 +191,12 @@ class Feed:
         queues = 3 if self._options.overlaps_epochs else 1
         return queues * self._options.device_depth + 1
 
-    def _may_back_off(self) -> bool:
-        capabilities = self.reader.capabilities
-        is_read_on_our_thread = not (self.reader.is_inline or capabilities.has_cursor or capabilities.reads_ahead)
-        # A timeout needs the thread.
-        return self._training and is_read_on_our_thread and self._options.timeout is None
-
     def _epoch(self) -> int:
-        view = self._services.view
-        if view.overfits:
+        run = self._run
+        if run.overfits:
             return 0
         # Evaluation is the same each time, unless its dataset asks for the epoch.
-        return view.epoch() if self._training or self.reader.source.capabilities().changes_by_epoch else 0
+        return run.epoch() if self._training or self.reader.source.capabilities().changes_by_epoch else 0
 
     def _begin_loop_pass(self, iterator: Pass, own_iterator: OwnIterator | None) -> PassPlan:
         previous = self._loop_pass
@@ -224,7 +207,7 @@ class Feed:
             cursor = self._begin_round(own_iterator)
         self._loop_pass = _LoopPass(weakref.ref(iterator), self.slot.round, cursor)
         limit = self._limit()
-        budget = min(limit, self._services.view.batches_left()) if self._training else limit
+        budget = min(limit, self._run.batches_left()) if self._training else limit
         return PassPlan(cursor, self._training, limit, budget)
 
     def _begin_round(self, own_iterator: OwnIterator | None) -> Cursor:
@@ -238,7 +221,7 @@ class Feed:
     def _limit(self) -> float:
         """Return how many more batches the loop takes in this round."""
         done = self.slot.fetched
-        resume = self._services.view.resume
+        resume = self._run.resume
         if self._training and resume is not None and resume.is_aligned:
             if resume.progress.is_over:
                 return 0
@@ -246,8 +229,8 @@ class Feed:
         return max(0, self.slot.limit - done)
 
     def _read_ahead(self, plan: PassPlan, own_iterator: OwnIterator | None) -> ReadAhead:
-        ranks = self._services.ranks
-        data_rank, _ = lightning_internals.data_ranks(self._services.view.trainer)
+        ranks = self._run.ranks
+        data_rank, _ = lightning_internals.data_ranks(self._run.trainer)
         request = plan.request()._replace(
             gather=ranks.gather if ranks.available else None,
             iterator=own_iterator,
@@ -258,22 +241,22 @@ class Feed:
 
     def _batches_until_break(self) -> Callable[[], float] | None:
         """A validation draws random numbers, and its hooks may change the data. So no user's code reads past one."""
-        trainer = self._services.view.trainer
+        trainer = self._run.trainer
         capabilities = self.reader.capabilities
-        if not self._training:
+        if not self._training or not lightning_internals.validates_in_mid_epoch(trainer):
             return None
-        # A source with a cursor stops at the end of the epoch by itself.
-        has_breaks = capabilities.runs_user_code and lightning_internals.validates_in_mid_epoch(trainer)
-        if capabilities.has_cursor and not has_breaks:
-            return None
-        if has_breaks and lightning_internals.validates_by_time(trainer):
+        if not capabilities.runs_user_code:
+            return None if capabilities.has_cursor else partial(lightning_internals.batches_until_validation, trainer)
+        if lightning_internals.validates_by_time(trainer):
             return lambda: 0  # Any step may be the last before one.
         return partial(lightning_internals.batches_until_validation, trainer)
 
-    def _hand_over(self, item: Item) -> Item:
-        """The last stage: record what the loop is about to get."""
+    def _record(self, item: Item) -> Item:
+        """The stage that records what the loop is about to get."""
         if item.error is not None:
             return item
+        if item.is_last and self._training and self.slot.alone:
+            self._epoch_length.end_at_this_batch()
         if self.trained is not None:
             self.trained.note(item.state)
         if self.index_record is not None and item.indices is not None:
@@ -282,8 +265,8 @@ class Feed:
         self.has_lone_sample = item.is_uneven and item.samples == 1
         if item.padding:
             self.padded_steps.add(self.slot.fetched)
-            self._services.notices.padding(self.reader.source.name, self.slot)
-        return self.placement.hand_over(item)
+            self._run.notices.padding(self.reader.source.name, self.slot)
+        return item
 
     def _end_loop_pass(self) -> None:
         iterator = None if self._loop_pass is None else self._loop_pass.iterator()

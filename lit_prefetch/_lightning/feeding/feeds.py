@@ -1,29 +1,27 @@
 """All the loaders of a run: wrapping them, finding their places in the trainer, and giving them back."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._adapters.lightning_internals import LoopSlot
-from lit_prefetch._core import dataset_parts
-from lit_prefetch._lightning.binding import binding_of
 from lit_prefetch._lightning.cache_report import CacheUse
 from lit_prefetch._lightning.checkpoints.trained_state import StateSlot
 from lit_prefetch._lightning.feeding.feed import Feed
 from lit_prefetch._lightning.feeding.proxy import Wrapped, behind, proxy_for, unwrap
 from lit_prefetch._lightning.options import Options
-from lit_prefetch._lightning.services import Services
-from lit_prefetch._loading.epochs import source_of
-from lit_prefetch._loading.loader_datasets import caches_of, share_caches
-from lit_prefetch._sources.base import Binding
-from lit_prefetch._sources.replaying.replay import Replay
-from lit_prefetch._sources.replaying.run_state import warn_of_losses
-from lit_prefetch.datasets import ImageRecords
-from lit_prefetch.datasets._identity import check_classes
-from lit_prefetch.images._caching import finished
-from lit_prefetch.images.cache import ImageCache
+from lit_prefetch._lightning.run import Run, binding_of
+from lit_prefetch._loader.cursor_source import CursorSource
+from lit_prefetch._loader.epochs import source_of
+from lit_prefetch._user_loader.replay.replay import Replay
+from lit_prefetch._user_loader.replay.run_state import warn_of_losses
+from lit_prefetch._user_loader.source import UserSource
+from lit_prefetch._utils import dataset_parts
+from lit_prefetch.images._cache import sharing
+from lit_prefetch.images._cache.cache import ImageCache
+from lit_prefetch.images._datasets import ImageDataset, caches_of, share_caches
 from lit_prefetch.samplers.phases import PhaseLog
 
 # For each trainer, by the number of the train loader. A later `fit` goes on from the epoch of the one before.
@@ -44,31 +42,34 @@ def _release(wrapped: Wrapped, keep_workers: bool = False) -> None:
 
 
 class Feeds:
-    def __init__(self, services: Services) -> None:
+    def __init__(self, run: Run, before_pass: Callable[[], object]) -> None:
         # The session replaces these as callbacks and DataModules join. A feed keeps those that it was made with.
         self.options = Options()
         self.wrapped: list[Wrapped] = []
         self.cache_use = CacheUse()
         self._caches: WeakSet[ImageCache] = WeakSet()
-        self._services = services
-        self._trainer = services.view.trainer
+        self._run = run
+        self._trainer = run.trainer
         # By the number of the train loader.
         self._replays: dict[int, Replay] = {}
+        self._before_pass = before_pass
+        self._has_prefetched_validation = False
 
     def wrap(self, loader: Iterable[Any]) -> Iterable[Any]:
         source = source_of(loader)
         caches = caches_of(loader, self.options.cache)
-        finished.begin_using(caches)
+        sharing.begin_using(caches)
         self._caches.update(caches)
         share_caches(loader, self.options.cache)
         self.cache_use.note_start(caches)
-        source.bind(binding_of(self._trainer, fuse=self.options.fuse, cache=self.options.cache))
+        source.bind(binding_of(self._trainer))
+        source.set_image_options(self.options.fuse, self.options.cache)
         wrapped = Wrapped(loader, source, source.capabilities(), self._iterate)
         self.wrapped.append(wrapped)
         if len(self.wrapped) > 1:
             datasets = [getattr(other.loader, "dataset", None) for other in self.wrapped]
             parts = [part for dataset in datasets for part in dataset_parts.parts(dataset)]
-            check_classes(part for part in parts if isinstance(part, ImageRecords))
+            dataset_parts.check_classes(part for part in parts if isinstance(part, ImageDataset))
         return proxy_for(wrapped)
 
     def of(self, stage: str) -> list[Wrapped]:
@@ -98,14 +99,13 @@ class Feeds:
     def start_validation_workers(self, were_running: list[bool]) -> None:
         """Start the persistent workers that an interrupted run had, so that no later pass draws a seed for them."""
         for wrapped, slot in self._slots().items():
-            iterators = wrapped.source.own_iterators()
             was_running = slot.stage == "val" and slot.number < len(were_running) and were_running[slot.number]
-            if was_running and iterators is not None:
+            if was_running and isinstance(wrapped.source, UserSource):
                 self._feed(wrapped, slot)  # It tells the source what receives its batches.
-                iterators.start_persistent_workers()
+                wrapped.source.start_persistent_workers()
 
     def close(self) -> None:
-        finished.finish_using(list(self._caches))
+        sharing.finish_using(list(self._caches))
         with ExitStack() as releases:  # Release all of them, even if a signal handler raises during one.
             for wrapped in reversed(self.wrapped):
                 releases.callback(_release, wrapped)
@@ -126,27 +126,28 @@ class Feeds:
         if wrapped.feed is None:
             stateful = [other for other in self.of(slot.stage) if other.capabilities.stateful]
             state_slot = StateSlot(stateful.index(wrapped) if wrapped in stateful else None, len(stateful))
-            wrapped.feed = Feed(wrapped.loader, wrapped.source, slot, state_slot, self.options, self._services)
-            if slot.stage == "train":
+            wrapped.feed = Feed(wrapped.loader, wrapped.source, slot, state_slot, self.options, self._run)
+            if slot.stage == "train" and isinstance(wrapped.source, CursorSource):
                 logs = _phase_logs.setdefault(self._trainer, {})
-                wrapped.source.bind(Binding(phase_log=logs.setdefault(slot.number, PhaseLog())))
+                wrapped.source.progress.phase_log = logs.setdefault(slot.number, PhaseLog())
             if self.options.resume and slot.stage == "train":
                 self._record(wrapped, slot.number)
         return wrapped.feed
 
     def _record(self, wrapped: Wrapped, number: int) -> None:
-        iterators = wrapped.source.own_iterators()
-        if iterators is None or wrapped.capabilities.stateful:
+        if not isinstance(wrapped.source, UserSource) or wrapped.capabilities.stateful:
             return
         if number not in self._replays:
             self._replays[number] = Replay(self._trainer.strategy.root_device, warn_of_losses)
         wrapped.replay = self._replays[number]
-        iterators.record_with(wrapped.replay)
+        wrapped.source.record_with(wrapped.replay)
 
     def _iterate(self, wrapped: Wrapped) -> Iterator[Any]:
         """Answer ``iter(proxy)``."""
+        self._before_pass()
+        self._has_prefetched_validation = False
         # The slot is not known at wrapping: the Tuner sets up validation loaders while the trainer says "train".
-        slots = {} if self._services.view.is_closed else self._slots()
+        slots = {} if self._run.is_closed else self._slots()
         if wrapped not in slots:
             return iter(wrapped.loader) if wrapped.feed is None else wrapped.feed.new_pass(self._prefetch_validation)
         self._release_replaced(list(slots))
@@ -165,6 +166,9 @@ class Feeds:
             _release(old, keep_workers=any(old.loader is kept.loader for kept in held))
 
     def _prefetch_validation(self) -> None:
+        if self._has_prefetched_validation:
+            return
+        self._has_prefetched_validation = True
         for wrapped, slot in self._slots().items():
             if slot.stage == "val":
                 self._feed(wrapped, slot).prefetch_validation()

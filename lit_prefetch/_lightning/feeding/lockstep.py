@@ -1,16 +1,15 @@
 """The stage that makes ranks end together, where their sources run out at different steps."""
 
-import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.lengths import length_of
-from lit_prefetch._core.nesting import count_samples
-from lit_prefetch._lightning.collectives import Collectives
-from lit_prefetch._loading.reader import Reader
-from lit_prefetch._sources.item import Item
+from lit_prefetch._prefetch.reader import Reader
+from lit_prefetch._prefetch.source import Item
+from lit_prefetch._utils.errors import DataError, warn
+from lit_prefetch._utils.iterators import length_of
+from lit_prefetch._utils.nesting import count_samples
+from lit_prefetch._utils.ranks import Collectives
 
 # How many of the dropped batches are read to count them. The stream may be endless.
 _MOST_COUNTED = 32
@@ -39,10 +38,9 @@ class Lockstep:
         if None not in lengths and len(set(lengths)) > 1:
             self.length = min(lengths) if training else max(lengths)
             if training:
-                warnings.warn(
+                warn(
                     f"{source.name} has {list(lengths)} batches on the ranks; all end after {self.length}, and the "
-                    "rest are dropped",
-                    stacklevel=2,
+                    "rest are dropped"
                 )
         capabilities = reader.capabilities
         may_end_anywhere = capabilities.is_stream or (own_length is None and not capabilities.has_cursor)
@@ -86,10 +84,7 @@ class _EndWithFirstRank(Iterator[Item]):
     def _report_dropped(self, item: Item | None) -> None:
         by_rank = self._ranks.gather(self._describe_rest(item))
         dropped = ", ".join(f"{rest} on rank {rank}" for rank, rest in enumerate(by_rank) if rest)
-        warnings.warn(
-            f"{self._name} is uneven across ranks: all end after {self._served} batches, which dropped {dropped}",
-            stacklevel=2,
-        )
+        warn(f"{self._name} is uneven across ranks: all end after {self._served} batches, which dropped {dropped}")
 
     def _describe_rest(self, item: Item | None) -> str | None:
         samples = 0

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._core.deferred import Receiver
-from lit_prefetch._core.traits import BUILT_IN, has_trait
-from lit_prefetch._core.transfer import Transfer, apply_transform
 from lit_prefetch._lightning.feeding.sharing import Step
 from lit_prefetch._lightning.options import Options
-from lit_prefetch._loading.receivers import choose_reception
-from lit_prefetch._sources.base import BatchSource
-from lit_prefetch._sources.item import Item
+from lit_prefetch._prefetch.copying import is_dense
+from lit_prefetch._prefetch.deferred import Receiver
+from lit_prefetch._prefetch.source import BatchSource, Item
+from lit_prefetch._prefetch.transfer import Transfer, apply_transform
+from lit_prefetch._utils.nesting import leaves
+from lit_prefetch._utils.traits import BUILT_IN, has_trait
+from lit_prefetch.images._reception import choose_reception
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
@@ -63,11 +65,34 @@ class Placement:
         self._pending_seeds.clear()
 
     def hand_over(self, item: Item) -> Item:
-        if self.transform is not None and not self._casts:
-            self._pending_seeds.append(None if item.is_transformed else item.seed)
-        return replace(item, data=self._precision.convert_input(item.data)) if self._casts else item
+        """The last stage, if there is a transform."""
+        if item.error is not None:
+            return item
+        if self._casts:
+            return replace(item, data=self._precision.convert_input(item.data))
+        self._pending_seeds.append(None if item.is_finished else item.seed)
+        return item
 
     def finish(self, batch: object) -> Any:
         """Run a pending transform on the batch that Lightning has just moved."""
         seed = self._pending_seeds.popleft() if self._pending_seeds else None
         return batch if self.transform is None or seed is None else apply_transform(self.transform, batch, seed)
+
+
+def holding_spare_batches(items: Iterator[Item], transfer: Transfer, count: int) -> Iterator[Item]:
+    """The stage that holds the memory of ``count`` more batches, and that for decoding one.
+
+    A trial is too short for the queues to fill, or for a decode to meet the step's peak.
+    """
+    device = transfer.device
+    spares: list[torch.Tensor] = []
+
+    def hold(item: Item) -> Item:
+        if not spares and device.type == "cuda":
+            tensors = [value for value in leaves(item.data) if is_dense(value) and value.device == device]
+            spares.extend(tensor.new_empty(tensor.shape) for tensor in tensors * count)
+            if transfer.scratch_bytes:
+                spares.append(torch.empty(transfer.scratch_bytes, dtype=torch.uint8, device=device))
+        return item
+
+    return map(hold, items)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from lit_prefetch._lightning.feeding.feed import Feed
-from lit_prefetch._sources.base import BatchSource, Capabilities
-from lit_prefetch._sources.replaying.replay import Replay
+from lit_prefetch._prefetch.source import Capabilities
+from lit_prefetch._user_loader.replay.replay import Replay
+from lit_prefetch.images._fusing.loader_fusing import FusingSource
 
 
 @dataclass(eq=False)
@@ -14,7 +15,7 @@ class Wrapped:
     """A loader of this run. It gets its feed once the trainer has put it in a loop."""
 
     loader: Iterable[Any]
-    source: BatchSource
+    source: FusingSource
     # As of the wrapping.
     capabilities: Capabilities
     iterate: Callable[["Wrapped"], Iterator[Any]]

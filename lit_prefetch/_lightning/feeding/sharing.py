@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._core.code_use import Use, use_of
-from lit_prefetch._core.reach import is_a, reachable
-from lit_prefetch._sources.loading_code import names_global_generators, use_of_loader
+from lit_prefetch._prefetch.code_use import Use, use_of
+from lit_prefetch._prefetch.loading_code import names_global_generators, use_of_loader
+from lit_prefetch._utils import dataset_parts
+from lit_prefetch._utils.object_graph import is_a, own_attributes, reachable
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
@@ -33,6 +36,8 @@ _LOADER_ATTRIBUTES = {
 # Sharing one of these changes no batch.
 _CODE = (FunctionType, MethodType, BuiltinMethodType, functools.partial, ModuleType, type)
 _HARMLESS = (*_CODE, tuple, frozenset, logging.Logger)
+# A dataset's own `dataset` attribute may lead in a circle.
+_MOST_LEVELS = 8
 _MADE_FOR_SHARING = ("threading", "_thread", "queue", "_queue", "multiprocessing")
 
 
@@ -81,3 +86,30 @@ class Step:
         variables = step.assigned & use.variables
         variables |= step.assigned_attributes & use.names
         return f"the variable {min(variables)}" if variables else None
+
+
+def _datasets(loader: object) -> Iterator[object]:
+    owner = loader
+    for level in range(_MOST_LEVELS):
+        owner = own_attributes(owner).get("dataset") if level else getattr(owner, "dataset", None)
+        if owner is None:
+            return
+        yield from dataset_parts.parts(owner)
+
+
+class DatasetLocks:
+    """Loaders without workers that share a dataset take turns at it, as they would on one thread."""
+
+    def __init__(self) -> None:
+        # By the id of a dataset.
+        self._locks: dict[int, threading.RLock] = {}
+
+    def for_loader(self, loader: object) -> AbstractContextManager[Any]:
+        """Return the lock to hold while a batch of this loader is read."""
+        ids = [] if getattr(loader, "num_workers", 0) else [id(dataset) for dataset in _datasets(loader)]
+        if not ids:
+            return nullcontext()
+        existing = [self._locks[key] for key in ids if key in self._locks]
+        lock = existing[0] if existing else threading.RLock()
+        self._locks.update(dict.fromkeys(ids, lock))
+        return lock

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from lit_prefetch._adapters import pyarrow
 from lit_prefetch._adapters.pyarrow import RecordBatch
-from lit_prefetch._core.batch_reader import CannotGather
-from lit_prefetch._core.keys import Indices
-from lit_prefetch._core.shares import Share, batch_order, edges_of, shares_of
+from lit_prefetch._utils.batch_reader import CannotGather
+from lit_prefetch._utils.keys import Indices
+from lit_prefetch._utils.shares import Share, batch_order, edges_of, shares_of
 
 
 class _Chunk:

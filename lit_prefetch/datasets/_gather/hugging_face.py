@@ -9,9 +9,9 @@ from torch.utils.data import default_collate
 
 from lit_prefetch._adapters import pyarrow
 from lit_prefetch._adapters.datasets_internals import ArrowDataset
-from lit_prefetch._core.batch_reader import CannotGather
-from lit_prefetch._core.keys import Indices
-from lit_prefetch._core.sample import Indexed
+from lit_prefetch._rng.sample import Indexed
+from lit_prefetch._utils.batch_reader import CannotGather
+from lit_prefetch._utils.keys import Indices
 from lit_prefetch.datasets._gather.arrow_rows import ArrowRows
 
 

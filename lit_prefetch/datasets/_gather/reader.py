@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 from lit_prefetch._adapters.datasets_internals import ArrowDataset
-from lit_prefetch._core.batch_reader import CannotGather, PartialBatch, ReadCost
-from lit_prefetch._core.dataset_parts import items_at, reads_as
-from lit_prefetch._core.keys import Indices
-from lit_prefetch._core.shares import batch_order, shares_of
 from lit_prefetch._storage.retrying import StorageError
+from lit_prefetch._utils.batch_reader import CannotGather, PartialBatch, ReadCost
+from lit_prefetch._utils.dataset_parts import items_at, reads_as
+from lit_prefetch._utils.keys import Indices
+from lit_prefetch._utils.shares import batch_order, shares_of
 from lit_prefetch.datasets._gather import hugging_face
-from lit_prefetch.datasets.parquet import ParquetRecords, parquet_rows
-from lit_prefetch.datasets.token_files import TokenFiles, token_windows
+from lit_prefetch.datasets.parquet import ParquetRecords
+from lit_prefetch.datasets.token_files import TokenFiles
 
 
 def can_gather(dataset: Any) -> bool:
@@ -33,7 +33,7 @@ def can_gather(dataset: Any) -> bool:
     if reads_as(dataset, TensorDataset):
         return all(map(can_gather, dataset.tensors))
     if reads_as(dataset, ParquetRecords):
-        return dataset.transform is None and parquet_rows(dataset).can_gather
+        return dataset.transform is None and dataset._parquet_rows().can_gather
     if ArrowDataset.is_one(dataset):
         return hugging_face.can_gather(ArrowDataset(dataset))
     return _is_plain_tensor(dataset) or _is_plain_array(dataset) or reads_as(dataset, TokenFiles)
@@ -96,8 +96,8 @@ class GatherReader:
         if not can_gather(dataset):
             raise CannotGather
         if isinstance(dataset, TokenFiles):
-            return token_windows(dataset).gather(indices)
-        return parquet_rows(dataset).gather(indices)
+            return dataset._token_windows().gather(indices)
+        return dataset._parquet_rows().gather(indices)
 
     def _gather_tensor(self, tensor: torch.Tensor, indices: Indices) -> torch.Tensor:
         if indices.max() >= len(tensor):  # On a GPU that would be a failed assertion.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from lit_prefetch._core.sample import end_phase
-from lit_prefetch._storage.secrets import shown
+from lit_prefetch._rng.sample import end_phase
+from lit_prefetch._utils.urls import shown
 from lit_prefetch.datasets._reading import read_many
 from lit_prefetch.datasets.records import AnySequence, Records
 from lit_prefetch.images._backends.cpu import cpu_backend

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.keys import digest
-from lit_prefetch._storage import files
-from lit_prefetch._storage.store import Span, Store
+from lit_prefetch._storage.read_ahead import Span
+from lit_prefetch._storage.store import Store
+from lit_prefetch._utils import files
+from lit_prefetch._utils.keys import digest
 from lit_prefetch.datasets.records import Record, Records
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.batch_buffer import BatchBuffer
-from lit_prefetch._core.daemon_threads import map_ahead
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.sample import Size, end_phase
-from lit_prefetch._core.traits import BUILT_IN, has_trait
+from lit_prefetch._rng.sample import end_phase
 from lit_prefetch._storage.retrying import StorageError
+from lit_prefetch._utils.batch_reader import BatchBuffer, Size
+from lit_prefetch._utils.daemon_threads import map_ahead
+from lit_prefetch._utils.errors import DataError
+from lit_prefetch._utils.traits import BUILT_IN, has_trait
 from lit_prefetch.datasets._base import Transform, checked_index
 from lit_prefetch.datasets._images.cached_files import CachedFiles
 from lit_prefetch.datasets._images.files import ImageFiles
@@ -22,11 +22,11 @@ from lit_prefetch.datasets._images.run import RunReader
 from lit_prefetch.datasets.records import Place, Records, ShardRecords
 from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._backends.triton.inputs import Jpeg
-from lit_prefetch.images._caching.pictures import CachedPicture
+from lit_prefetch.images._cache.cache import ImageCache
+from lit_prefetch.images._cache.pictures import CachedPicture
 from lit_prefetch.images._context import count_jpeg_seconds, count_record_images
 from lit_prefetch.images._deferred.file_packer import NEEDS_PIXELS, FilePacker, PlannedPicture
 from lit_prefetch.images._fusing.pictures import transformed
-from lit_prefetch.images.cache import ImageCache
 from lit_prefetch.images.crop_run import CropRun
 from lit_prefetch.images.decode import Encoded, is_jpeg
 from lit_prefetch.images.fused import unfused
@@ -43,6 +43,8 @@ class ImageReader:
     """A view of a dataset's parts as they are now. Make a new one for each use."""
 
     records: Records
+    # The dataset's length, which a subclass may have made less than that of its records.
+    count: int
     cache: ImageCache | None
     # Given if the cache is the dataset's own. It tells these records from any others that the dataset had.
     records_token: str | None
@@ -63,7 +65,8 @@ class ImageReader:
         return self.reads_images and (self.transform is None or only_chooses_views(unfused(self.transform)))
 
     def sample(self, index: int, packer: FilePacker | None = None) -> Any:
-        """``index`` must be in range, and not negative. With a ``packer``, only collation may see the sample."""
+        """With a ``packer``, only collation may see the sample."""
+        index = checked_index(index, self.count)
         if not self.reads_images:
             return self.records.label(index)
         if packer is not None and not self.can_send_files:
@@ -82,7 +85,7 @@ class ImageReader:
         runs_users_code = self.own_path is not None or not has_trait(self.records, BUILT_IN)
         if runs_users_code or self.cache is not None or not self.can_send_files:
             return {}
-        indices = [checked_index(index, len(self.records)) for index in rows.values()]
+        indices = [checked_index(index, self.count) for index in rows.values()]
         if self.records.spans(indices):  # They are remote.
             return {}
         files = ImageFiles(self.records, None, self.max_pixels, names_files=False)
@@ -148,8 +151,9 @@ class ImageReader:
         if spans:
             self.records.store.read_ahead(spans)
 
-    def sizes(self, count: int) -> NDArray[np.int32]:
-        """Return the upright (height, width) of the first ``count`` images."""
+    def sizes(self) -> NDArray[np.int32]:
+        """Return the upright (height, width) of each image."""
+        count = self.count
         sizes = np.ones((count, 2), np.int32)
 
         def fill(start: int) -> None:
@@ -178,7 +182,7 @@ class ImageReader:
         crops = plain_crops(self.transform)
         if crops is None:
             return None
-        count = len(self.records)
+        count = self.count
         indices = [n if type(n) is int and 0 <= n < count else checked_index(n, count) for n in run.values()]
         reader = RunReader(CropRun(list(run), crops, key, position, buffer), packer, self.max_pixels)
         if self.cache is None:

@@ -4,13 +4,13 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from lit_prefetch._core.batch_buffer import Row
+from lit_prefetch._utils.batch_reader import Row
 from lit_prefetch.datasets._images.cached_files import CachedFiles
 from lit_prefetch.datasets._images.files import ImageFiles
 from lit_prefetch.images._backends.triton.inputs import Jpeg
+from lit_prefetch.images._cache.cache import ImageCache
 from lit_prefetch.images._context import count_jpeg_seconds, count_record_images
 from lit_prefetch.images._deferred.file_packer import FilePacker
-from lit_prefetch.images.cache import ImageCache
 from lit_prefetch.images.crop_run import CropRun
 from lit_prefetch.images.decode import Encoded, is_jpeg
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.unlabelled import UNLABELLED
+from lit_prefetch._utils.dataset_parts import UNLABELLED
+from lit_prefetch._utils.errors import DataError
 from lit_prefetch.datasets._labels import heuristics
 from lit_prefetch.datasets._labels.cells import Cells, Several
 
@@ -27,8 +27,6 @@ Value = int | float | str | None
 class Labels(NamedTuple):
     targets: NDArray[Any]
     classes: list[Any]
-    # How earlier releases numbered these labels differently, if they may have.
-    correction: str = ""
 
 
 def _value(cell: object) -> Value:
@@ -87,8 +85,8 @@ class _Column:
             "or pass label=None"
         )
 
-    def with_numbers(self, numbers: Sequence[int], classes: Sequence[Any], correction: str = "") -> Labels:
-        return Labels(self.cells.for_rows(np.array(numbers, np.int64)), list(classes), correction)
+    def with_numbers(self, numbers: Sequence[int], classes: Sequence[Any]) -> Labels:
+        return Labels(self.cells.for_rows(np.array(numbers, np.int64)), list(classes))
 
 
 def numbered(
@@ -126,8 +124,7 @@ def numbered_by_file(
     if classes is None or list(classes) == list(names):
         return column.with_numbers([UNLABELLED if value is None else int(value) for value in column.values], names)
     column.values = named
-    labels = _by_classes(column, classes)
-    return labels._replace(correction="an unlabelled row no longer gets the last class") if None in named else labels
+    return _by_classes(column, classes)
 
 
 def _has_unlabelled(labels: set[int]) -> bool:
@@ -139,40 +136,25 @@ def _has_unlabelled(labels: set[int]) -> bool:
 def _by_number(column: _Column) -> Labels:
     numbers = list(map(_whole, column.values))
     present = {number for number in numbers if number is not None}
-    correction = ""
     if _has_unlabelled(present):
         present.remove(UNLABELLED)
-        correction = f"-1 in {column.name!r} now means unlabelled and is no class, so each other label is one lower"
     if present and min(present) >= 0 and max(present) <= _LARGEST_LABEL:
         classes: Sequence[int] = range(max(present) + 1)
     else:
         classes = sorted(present)
-        heuristics.warn_of_negative_classes(classes, column.name)
     labels = {number: label for label, number in enumerate(classes)}
-    return column.with_numbers(
-        [UNLABELLED if n is None else labels.get(n, UNLABELLED) for n in numbers], classes, correction
-    )
+    return column.with_numbers([UNLABELLED if n is None else labels.get(n, UNLABELLED) for n in numbers], classes)
 
 
 def _by_name(column: _Column) -> Labels:
     _check_names(column)
     names = [None if value is None or _whole(value) == UNLABELLED else str(value) for value in column.values]
     classes: list[Any] = sorted({name for name in names if name is not None})
-    heuristics.warn_of_lookalikes(classes, column.name)
-    heuristics.warn_of_joined_labels(classes, column.name)
     labels = {name: label for label, name in enumerate(classes)}
-    spelled = [name for name in classes if _number(name) is not None and str(_whole(name)) != name]
-    correction = ""
-    if spelled:
-        correction = (
-            f"a label such as {spelled[0]!r} in {column.name!r} now keeps its spelling, and is sorted as a name"
-        )
-    else:
+    if all(_number(name) is None or str(_whole(name)) == name for name in classes):
         # Beside names, as in the digits and letters of EMNIST, a whole number stays one.
         classes = [name if _whole(name) is None else int(name) for name in classes]
-        if None in names:
-            correction = f"-1 in {column.name!r} now means unlabelled and is no class"
-    return column.with_numbers([UNLABELLED if name is None else labels[name] for name in names], classes, correction)
+    return column.with_numbers([UNLABELLED if name is None else labels[name] for name in names], classes)
 
 
 def _check_names(column: _Column) -> None:
@@ -206,9 +188,6 @@ def _check_names(column: _Column) -> None:
             f"{column.place(stray)}: {column.name!r} is {texts[stray]!r} in a column of numbers; fix or remove the "
             "row, write -1 for an unlabelled one, or list every class in classes="
         )
-    if texts and len(spellings) > len(texts):
-        code, text = next(iter(texts.items()))
-        heuristics.warn_of_text_among_numbers(column.place(code), column.name, text)
 
 
 def _by_classes(column: _Column, classes: Sequence[Any]) -> Labels:
@@ -233,9 +212,7 @@ def _by_classes(column: _Column, classes: Sequence[Any]) -> Labels:
             return UNLABELLED
         raise DataError(f"{column.place(code)}: {value!r} is not among the classes")
 
-    has_twins = any(len(labels) > 1 for labels in by_number.values())
-    correction = f"the classes of {column.name!r} that spell the same number are now told apart" if has_twins else ""
-    return column.with_numbers([label_of(*pair) for pair in enumerate(column.values)], classes, correction)
+    return column.with_numbers([label_of(*pair) for pair in enumerate(column.values)], classes)
 
 
 def _may_be_equal(value: Value, name: Value) -> bool:

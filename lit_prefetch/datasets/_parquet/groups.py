@@ -2,7 +2,6 @@
 
 import os
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple
@@ -10,9 +9,10 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from lit_prefetch._adapters.pyarrow import arrow
-from lit_prefetch._core.keys import derive, digest
-from lit_prefetch._storage.files import is_url
 from lit_prefetch._storage.store import Store
+from lit_prefetch._utils.errors import warn
+from lit_prefetch._utils.files import is_url
+from lit_prefetch._utils.keys import derive, digest
 from lit_prefetch.datasets._parquet.reading import Wanted
 from lit_prefetch.datasets._parquet.shard import Limits, ParquetShard
 from lit_prefetch.datasets._patterns import Files, Format
@@ -126,11 +126,10 @@ class ParquetShards(ShardSet[ParquetShard]):
         rows = sum(group.rows for group in packed)
         are_many = len(packed) > _FEW_GROUPS or 2 * rows > len(self)
         if are_many and size > _FEW_BYTES and len(indices) < _SMALL_PART * rows:
-            warnings.warn(
+            warn(
                 f"a batch of {len(indices)} rows waits for {len(packed)} of {len(self.records_per_group)} row groups "
                 f"({size / 1e6:,.0f} MB), as Parquet can be downloaded only a row group at a time. To start sooner, "
-                "shuffle a few groups at a time with sampler=samplers.RowGroups(), or write smaller row groups",
-                stacklevel=2,
+                "shuffle a few groups at a time with sampler=samplers.RowGroups(), or write smaller row groups"
             )
 
     def fingerprint(self) -> str:

@@ -7,11 +7,11 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.daemon_threads import in_parallel
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.keys import digest
-from lit_prefetch._storage import files
-from lit_prefetch._storage.store import Span
+from lit_prefetch._storage.read_ahead import Span
+from lit_prefetch._utils import files
+from lit_prefetch._utils.daemon_threads import in_parallel
+from lit_prefetch._utils.errors import DataError
+from lit_prefetch._utils.keys import digest
 from lit_prefetch.datasets._labels.cells import Cells, column_names
 from lit_prefetch.datasets._labels.numbering import Labels, numbered, numbered_by_file
 from lit_prefetch.datasets._parquet.groups import Group, ParquetShards, Unpacking

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from lit_prefetch._adapters.pyarrow import arrow
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._storage.files import is_url
 from lit_prefetch._storage.retrying import StorageError
 from lit_prefetch._storage.store import Store
+from lit_prefetch._utils.errors import DataError
+from lit_prefetch._utils.files import is_url
 
 # The column names that each of a dataset's options asks for.
 Wanted = Mapping[str, Sequence[str]]

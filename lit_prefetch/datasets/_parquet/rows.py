@@ -10,12 +10,12 @@ import torch
 
 from lit_prefetch._adapters import pyarrow
 from lit_prefetch._adapters.pyarrow import arrow
-from lit_prefetch._core.batch_reader import CannotGather
-from lit_prefetch._core.daemon_threads import in_parallel
-from lit_prefetch._core.keys import Indices
-from lit_prefetch._core.shares import edges_of, shares_of
-from lit_prefetch._core.typed_values import typed
 from lit_prefetch._storage.versions import FileVersion, local_version
+from lit_prefetch._utils.batch_reader import CannotGather
+from lit_prefetch._utils.daemon_threads import in_parallel
+from lit_prefetch._utils.keys import Indices
+from lit_prefetch._utils.shares import edges_of, shares_of
+from lit_prefetch._utils.typed_values import typed
 from lit_prefetch.datasets._gather.arrow_rows import ArrowRows, Selection
 from lit_prefetch.datasets._parquet.groups import Group, ParquetShards, Unpacking
 from lit_prefetch.datasets._parquet.shard import BATCH_BYTES

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from lit_prefetch._adapters import hugging_face
+from lit_prefetch._adapters import libraries
 from lit_prefetch._adapters.pyarrow import is_plain
-from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage.store import Store
+from lit_prefetch._utils.errors import DataError
 from lit_prefetch.datasets._base import Parts
 from lit_prefetch.datasets._parquet.reading import Wanted, open_parquet, require_columns
 from lit_prefetch.datasets._shards import too_large
@@ -64,7 +64,7 @@ class ParquetShard:
 
     def class_names(self, column: str) -> tuple[str, ...]:
         """Return the names that Hugging Face's metadata gives the column's numbers, if any."""
-        feature = hugging_face.parquet_features(self._metadata).get(column)
+        feature = libraries.parquet_features(self._metadata).get(column)
         return tuple(feature.get("names", ())) if isinstance(feature, dict) else ()
 
     def read_columns(self, names: Sequence[str]) -> Any:

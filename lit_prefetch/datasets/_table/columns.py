@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lit_prefetch._adapters.pyarrow import Array
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._storage import files
 from lit_prefetch._storage.store import Store
+from lit_prefetch._utils import files
+from lit_prefetch._utils.errors import DataError
 from lit_prefetch.datasets._parquet.reading import Wanted, open_parquet, require_columns
 from lit_prefetch.datasets._table.delimited import DelimitedFile
 from lit_prefetch.datasets._table.json_records import JSON_LINES, parse_json

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._adapters.pyarrow import Array, arrow, pool, take, texts_from
-from lit_prefetch._core.cpus import usable_cpus
-from lit_prefetch._core.daemon_threads import map_ahead
-from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage.retrying import file_changed
+from lit_prefetch._utils.daemon_threads import map_ahead
+from lit_prefetch._utils.errors import DataError
+from lit_prefetch._utils.limits import usable_cpus
 from lit_prefetch.datasets._table.layout import find_layout, names_all, plain_name, too_few_fields
 from lit_prefetch.datasets._table.options import Options
 from lit_prefetch.datasets._table.plain_lines import Block, parse_block

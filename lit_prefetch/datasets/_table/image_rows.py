@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from lit_prefetch._adapters.pyarrow import Array, are_texts, compute, joined
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._storage.files import FILE_NAME_CODEC
+from lit_prefetch._utils.errors import DataError
+from lit_prefetch._utils.files import FILE_NAME_CODEC
 from lit_prefetch.datasets._base import Parts
 from lit_prefetch.datasets._images.path_records import Names
 from lit_prefetch.datasets._labels.cells import Cells

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from lit_prefetch._core.daemon_threads import in_parallel
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._storage import files
 from lit_prefetch._storage.store import Store
+from lit_prefetch._utils import files
+from lit_prefetch._utils.daemon_threads import in_parallel
+from lit_prefetch._utils.errors import DataError
 from lit_prefetch.datasets._table.json_records import JSON_LINES, Records, json_lines, parse_json, store_records
 from lit_prefetch.datasets._table.options import Options
 from lit_prefetch.datasets._table.record_file import RecordFile

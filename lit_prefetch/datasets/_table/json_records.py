@@ -12,8 +12,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from lit_prefetch._core.errors import DataError
 from lit_prefetch._storage.store import Store
+from lit_prefetch._utils.errors import DataError
 from lit_prefetch.datasets._table.dialect import Dialect
 from lit_prefetch.datasets._table.layout import too_few_fields
 from lit_prefetch.datasets._table.options import Options

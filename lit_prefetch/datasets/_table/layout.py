@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import IO
 
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._storage import files
+from lit_prefetch._utils import files
+from lit_prefetch._utils.errors import DataError
 from lit_prefetch.datasets._table.dialect import Dialect
 from lit_prefetch.datasets._table.options import Options
 from lit_prefetch.datasets._table.records import IMAGE_NAME, Record, RecordReader, UnclosedQuote, two_lines

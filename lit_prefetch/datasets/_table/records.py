@@ -4,7 +4,7 @@ import codecs
 import re
 from typing import IO, NamedTuple
 
-from lit_prefetch._core.errors import DataError
+from lit_prefetch._utils.errors import DataError
 from lit_prefetch.datasets._table.dialect import Dialect, OpenQuote
 from lit_prefetch.datasets._table.text import TextFile
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import IO
 
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._storage import files
 from lit_prefetch._storage.store import Store
+from lit_prefetch._utils import files
+from lit_prefetch._utils.errors import DataError
 from lit_prefetch.datasets._inflating import GZIP
 
 MAX_LINE = "64MiB"

@@ -8,10 +8,10 @@ from contextlib import suppress
 import numpy as np
 
 from lit_prefetch._adapters.pyarrow import compute, joined
-from lit_prefetch._core.keys import derive
 from lit_prefetch._storage import disk_cache
-from lit_prefetch._storage.files import is_url
 from lit_prefetch._storage.store import Store
+from lit_prefetch._utils.files import is_url
+from lit_prefetch._utils.keys import derive
 from lit_prefetch.datasets._table.delimited import DelimitedFile
 from lit_prefetch.datasets._table.options import Options
 from lit_prefetch.datasets._table.record_file import (

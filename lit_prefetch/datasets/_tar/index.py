@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.errors import DataError
+from lit_prefetch._utils.errors import DataError
 
 VERSION = 1
 BLOCK = tarfile.BLOCKSIZE

@@ -5,10 +5,11 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from lit_prefetch._core.errors import DataError, parse_bytes
-from lit_prefetch._core.keys import digest
-from lit_prefetch._storage.files import is_url
-from lit_prefetch._storage.store import Span, Store
+from lit_prefetch._storage.read_ahead import Span
+from lit_prefetch._storage.store import Store
+from lit_prefetch._utils.errors import DataError, parse_bytes
+from lit_prefetch._utils.files import is_url
+from lit_prefetch._utils.keys import digest
 from lit_prefetch.datasets._patterns import Files, Format
 from lit_prefetch.datasets._reading import read_many
 from lit_prefetch.datasets._shards import ShardSet, too_large

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.keys import derive
-from lit_prefetch._storage import files
+from lit_prefetch._storage.read_ahead import Span
 from lit_prefetch._storage.retrying import FileChanged
-from lit_prefetch._storage.store import Span, Store
+from lit_prefetch._storage.store import Store
+from lit_prefetch._utils import files
+from lit_prefetch._utils.keys import derive
 from lit_prefetch.datasets._indexed_shard import IndexedShard
 from lit_prefetch.datasets._inflating import GZIP
 from lit_prefetch.datasets._reading import read_many

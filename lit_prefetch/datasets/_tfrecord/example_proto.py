@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from lit_prefetch._core.errors import DataError
+from lit_prefetch._utils.errors import DataError
 
 # Each message's fields as (name, number, type, repeated). On the wire an Example is a SequenceExample
 # with a context alone, and a map is a list of entries, so one message reads both.

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._core.unlabelled import UNLABELLED
-from lit_prefetch._storage.store import Span
+from lit_prefetch._storage.read_ahead import Span
+from lit_prefetch._utils.dataset_parts import UNLABELLED
+from lit_prefetch._utils.errors import DataError
 from lit_prefetch.datasets._tfrecord.example_proto import features_of, value_of
 from lit_prefetch.datasets._tfrecord.payloads import TFRecordShards
 from lit_prefetch.datasets.records import Place, Record, ShardRecords

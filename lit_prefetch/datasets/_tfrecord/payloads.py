@@ -4,10 +4,11 @@ import importlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 
-from lit_prefetch._core.errors import parse_bytes
-from lit_prefetch._core.keys import digest
-from lit_prefetch._storage.files import is_url
-from lit_prefetch._storage.store import Span, Store
+from lit_prefetch._storage.read_ahead import Span
+from lit_prefetch._storage.store import Store
+from lit_prefetch._utils.errors import parse_bytes
+from lit_prefetch._utils.files import is_url
+from lit_prefetch._utils.keys import digest
 from lit_prefetch.datasets._patterns import Files, Format
 from lit_prefetch.datasets._reading import read_many
 from lit_prefetch.datasets._shards import ShardSet, too_large

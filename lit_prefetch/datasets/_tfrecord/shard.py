@@ -11,9 +11,9 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.errors import DataError
-from lit_prefetch._storage import files
 from lit_prefetch._storage.store import Store
+from lit_prefetch._utils import files
+from lit_prefetch._utils.errors import DataError
 from lit_prefetch.datasets._indexed_shard import IndexedShard
 from lit_prefetch.datasets._reading import read_many
 from lit_prefetch.datasets._shards import index_path

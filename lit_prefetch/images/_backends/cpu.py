@@ -5,7 +5,7 @@ from functools import cache
 
 from torch.utils.data import get_worker_info
 
-from lit_prefetch._core.errors import log
+from lit_prefetch._utils.errors import log
 from lit_prefetch.images._backends import self_check
 from lit_prefetch.images._backends.c.backend import CBackend
 from lit_prefetch.images._backends.c.binding import load

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from lit_prefetch._core.cuda import on_device
+from lit_prefetch._prefetch.cuda import on_device
 from lit_prefetch.images._backends import self_check
 from lit_prefetch.images._plan import Plan, plan_of_views
 from lit_prefetch.images.view import View

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 
-from lit_prefetch._core.sample import Size
+from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images._backends.c.operations import Operations
 from lit_prefetch.images._backends.files import FileOperations
 from lit_prefetch.images._context import stock_libraries

@@ -14,8 +14,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from lit_prefetch._adapters.torch_internals import stack_for_collate
-from lit_prefetch._core.batch_buffer import Row, as_image
-from lit_prefetch._core.sample import Size
+from lit_prefetch._utils.batch_reader import Row, Size, as_image
 from lit_prefetch.images._backends.triton.inputs import Jpeg, JpegFiles, inspect_files, join_files
 from lit_prefetch.images._backends.triton.jpeg_header import TOO_LARGE
 from lit_prefetch.images._context import Work

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lit_prefetch._core.copying import to_device
-from lit_prefetch._core.cpus import auto_workers
-from lit_prefetch._core.daemon_threads import map_ahead
-from lit_prefetch._core.deferred import Deferred
-from lit_prefetch._core.sample import Size
+from lit_prefetch._prefetch.copying import to_device
+from lit_prefetch._prefetch.deferred import Deferred
+from lit_prefetch._utils.batch_reader import Size
+from lit_prefetch._utils.daemon_threads import map_ahead
+from lit_prefetch._utils.limits import auto_workers
 from lit_prefetch.images._backends.gpu import gpu_backend
 from lit_prefetch.images._backends.triton.inputs import JpegFiles, Outputs
 from lit_prefetch.images._backends.triton.jpeg_header import JpegHeader

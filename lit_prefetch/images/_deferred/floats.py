@@ -7,8 +7,8 @@ from torch.utils.data import get_worker_info
 
 from lit_prefetch._adapters.torch_internals import bytes_for_collate, stack_for_collate
 from lit_prefetch._adapters.torchvision_internals import plain_tensor
-from lit_prefetch._core.copying import to_device
-from lit_prefetch._core.deferred import Deferred
+from lit_prefetch._prefetch.copying import to_device
+from lit_prefetch._prefetch.deferred import Deferred
 from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._origins import FloatOrigins
 from lit_prefetch.images._plan import Pixels

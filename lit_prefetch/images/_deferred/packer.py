@@ -7,8 +7,8 @@ import torch
 from torch.utils.data import default_collate
 
 from lit_prefetch._adapters.torch_internals import collate_with, collates_as_stock, stack_for_collate
-from lit_prefetch._core.batch_buffer import Row
-from lit_prefetch._core.deferred import PLAIN_CONTAINERS
+from lit_prefetch._prefetch.deferred import PLAIN_CONTAINERS
+from lit_prefetch._utils.batch_reader import Row
 from lit_prefetch.images._context import current
 from lit_prefetch.images._deferred.file_packer import FilePacker
 from lit_prefetch.images._deferred.floats import DeferredFloats, defer_floats

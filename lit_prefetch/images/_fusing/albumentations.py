@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from lit_prefetch._adapters import albucore
-from lit_prefetch._core.patching import Patch
+from lit_prefetch._adapters import libraries
+from lit_prefetch._adapters.patching import Patch
 from lit_prefetch.images._context import current
 from lit_prefetch.images._table import Table
 
@@ -40,8 +40,8 @@ def _wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def patches() -> list[Patch]:
-    place = albucore.normalize_place()
+    place = libraries.albumentations_normalize()
     if place is None:
         return []
     module, function = place
-    return [Patch(module, albucore.NORMALIZE, _wrapper(function))]
+    return [Patch(module, libraries.ALBUMENTATIONS_NORMALIZE, _wrapper(function))]

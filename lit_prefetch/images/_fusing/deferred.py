@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from lit_prefetch._adapters.pillow_internals import CORE, derived_without_pixels
-from lit_prefetch.images._caching.pictures import bytes_to_keep
+from lit_prefetch.images._cache.pictures import bytes_to_keep
 from lit_prefetch.images._context import Fetch, current
 from lit_prefetch.images._fusing import geometry
 from lit_prefetch.images._plan import Pixels

@@ -1,6 +1,6 @@
 """Add a crop, a resize or a flip to a ``View``. ``None`` means that one view cannot say both."""
 
-from lit_prefetch._core.sample import Size
+from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images.view import View
 
 

@@ -3,6 +3,7 @@
 import threading
 import time
 import weakref
+from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -10,14 +11,16 @@ from typing import Any
 
 from lit_prefetch._adapters import pillow_decoding
 from lit_prefetch._adapters.torch_internals import collates_as_stock
-from lit_prefetch._core.deferred import Receiver
+from lit_prefetch._prefetch.deferred import Receiver
+from lit_prefetch._prefetch.source import BatchSource
+from lit_prefetch._utils.envelope import Envelope
 from lit_prefetch.images._backends.cpu import wanted_path
-from lit_prefetch.images._caching import decoders, encoders
+from lit_prefetch.images._cache import decoders, encoders
+from lit_prefetch.images._cache.cache import ImageCache
 from lit_prefetch.images._context import Work, current, stock_libraries, using_cache
 from lit_prefetch.images._deferred.file_packer import FilePacker
 from lit_prefetch.images._deferred.packer import Packer
 from lit_prefetch.images._fusing import wrappers
-from lit_prefetch.images.cache import ImageCache
 from lit_prefetch.images.recycling import Spares, hold_spares
 
 # By key: who counts the work that worker processes report.
@@ -33,16 +36,6 @@ def _count_for(key: int, work: Work) -> None:
 def _arrive(key: int, work: Work, value: object) -> object:
     _count_for(key, work)
     return value
-
-
-class _Report:
-    """Unpickling it counts a worker's work, and gives the value alone. So no reader of the worker sees it."""
-
-    def __init__(self, key: int, work: Work, value: object) -> None:
-        self._arguments = (key, work, value)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, self._arguments
 
 
 class Fusing:
@@ -135,4 +128,18 @@ class Fusing:
         """In a worker: what to send in place of ``value``, to report the work since the last call too."""
         work = self.work
         self.work = Work()
-        return _Report(self._key, work, value)
+        return Envelope(_arrive, self._key, work, value)
+
+
+class FusingSource(BatchSource):
+    """A source that may load images."""
+
+    fusings: tuple[Fusing, ...] = ()
+
+    @abstractmethod
+    def set_image_options(self, fuse: bool, cache: ImageCache | None) -> None:
+        """They hold from the next pass on. A loader's own ``fuse=False`` takes precedence."""
+
+    def release(self) -> None:
+        for fusing in self.fusings:
+            fusing.release()

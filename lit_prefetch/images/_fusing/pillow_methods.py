@@ -13,9 +13,9 @@ from PIL import Image, ImageFilter
 from lit_prefetch._adapters.pillow_internals import is_decoded, is_own_filter_class, mark_as_loaded, unread_jpeg
 from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._backends.pillow import Header
-from lit_prefetch.images._caching.encoders import was_just_encoded
-from lit_prefetch.images._caching.pictures import CachedFile, CachedPicture
-from lit_prefetch.images._caching.pillow_loads import load_key, load_without_pixels
+from lit_prefetch.images._cache.encoders import was_just_encoded
+from lit_prefetch.images._cache.pictures import CachedFile, CachedPicture
+from lit_prefetch.images._cache.pillow_loads import load_key, load_without_pixels
 from lit_prefetch.images._context import Fetch, Operation, current
 from lit_prefetch.images._fusing import geometry
 from lit_prefetch.images._fusing.deferred import LazyPixels, attach, derived, lazy_of, pixels_of

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageFilter
 
 from lit_prefetch._adapters import torchvision_internals
-from lit_prefetch._core.errors import log
+from lit_prefetch._utils.errors import log
 from lit_prefetch.images._backends.c.operations import Operations
 from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._context import TENSOR_OPERATIONS, Fetch, Operation, entered, stock_libraries, using_cache

@@ -6,20 +6,20 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lit_prefetch._adapters import albumentations, timm, torchvision_internals
+from lit_prefetch._adapters import libraries, torchvision_internals
 from lit_prefetch._adapters.torch_internals import has_hooks
 from lit_prefetch.images.picture import takes_pictures
 from lit_prefetch.images.view import FILTERS
 
-_RESIZES = torchvision_internals.RESIZES + timm.RESIZES
-_CROPS_AND_FLIPS = torchvision_internals.CROPS_AND_FLIPS + timm.CROPS_AND_FLIPS
-_TO_FLOAT_TENSORS = torchvision_internals.TO_FLOAT_TENSORS + timm.TO_FLOAT_TENSORS
-_TO_TENSORS = _TO_FLOAT_TENSORS + torchvision_internals.TO_BYTE_TENSORS + timm.TO_BYTE_TENSORS
+_RESIZES = torchvision_internals.RESIZES + libraries.RESIZES
+_CROPS_AND_FLIPS = torchvision_internals.CROPS_AND_FLIPS + libraries.CROPS_AND_FLIPS
+_TO_FLOAT_TENSORS = torchvision_internals.TO_FLOAT_TENSORS + libraries.TO_FLOAT_TENSORS
+_TO_TENSORS = _TO_FLOAT_TENSORS + torchvision_internals.TO_BYTE_TENSORS + libraries.TO_BYTE_TENSORS
 _MAKE_FLOATS = {*_TO_FLOAT_TENSORS, *torchvision_internals.DTYPE_CONVERSIONS}
 
 
 def _library_name(step: object) -> str:
-    return torchvision_internals.transform_name(step) or timm.transform_name(step)
+    return torchvision_internals.transform_name(step) or libraries.timm_transform_name(step)
 
 
 def steps_of(transform: Any) -> list[Any]:
@@ -31,11 +31,13 @@ def steps_of(transform: Any) -> list[Any]:
 def apply(transform: Any, image: Image.Image) -> Any:
     """``transform(image)``, with each step of albumentations called in its own way."""
     steps = steps_of(transform)
-    if not any(map(albumentations.is_transform, steps)):
+    if not any(map(libraries.is_albumentations, steps)):
         return transform(image)
     value: Any = image
     for step in steps:
-        value = albumentations.apply(step, _as_array(value)) if albumentations.is_transform(step) else step(value)
+        value = (
+            libraries.apply_albumentations(step, _as_array(value)) if libraries.is_albumentations(step) else step(value)
+        )
     return value
 
 

@@ -10,8 +10,8 @@ from PIL import Image, ImageFile
 from torch.utils.data import get_worker_info
 
 from lit_prefetch._adapters import pillow_internals, torchvision_internals
-from lit_prefetch._core.patching import Patch, SharedPatches
-from lit_prefetch.images._caching import pillow_loads
+from lit_prefetch._adapters.patching import Patch, SharedPatches
+from lit_prefetch.images._cache import pillow_loads
 from lit_prefetch.images._context import Fetch, current, entered
 from lit_prefetch.images._fusing import albumentations, pillow_methods, tensor_functions
 from lit_prefetch.images._fusing.deferred import PixelsOnDemand, end_fetch

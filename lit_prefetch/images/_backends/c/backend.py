@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._core.sample import Size
+from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images._backends.c.binding import address, numbers, pointers, zeros
 from lit_prefetch.images._backends.c.files import CFileOperations
 from lit_prefetch.images._backends.c.operations import Operations

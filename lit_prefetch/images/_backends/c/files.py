@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._storage.files import FILE_NAME_CODEC
+from lit_prefetch._utils.files import FILE_NAME_CODEC
 from lit_prefetch.images._backends.c.binding import address, numbers, pointers, zeros
 from lit_prefetch.images._backends.files import STAMP, FileOperations
 

@@ -7,7 +7,7 @@ from ctypes import c_int64, c_void_p
 
 import numpy as np
 
-from lit_prefetch._core.sample import Size
+from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images._plan import Pixels
 from lit_prefetch.images._table import Table
 

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from triton import cdiv
 
-from lit_prefetch._core import cuda
-from lit_prefetch._core.copying import pin, to_device
+from lit_prefetch._prefetch import cuda
+from lit_prefetch._prefetch.copying import pin, to_device
 from lit_prefetch.images._backends.self_check import PassOrder
 from lit_prefetch.images._backends.triton import entropy, pixels, resize, tables
 from lit_prefetch.images._backends.triton.inputs import Jpeg, JpegFiles, Outputs, inspect_files, join_files

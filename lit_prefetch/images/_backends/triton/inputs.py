@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.utils.data import get_worker_info
 
 from lit_prefetch._adapters.torch_internals import bytes_for_collate
-from lit_prefetch._core.sample import Size
+from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._backends.triton.jpeg_header import UNUSUAL, JpegHeader, read_header
 from lit_prefetch.images._plan import ViewRows

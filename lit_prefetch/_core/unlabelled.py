@@ -1,3 +1,0 @@
-"""The label of a sample that has none."""
-
-UNLABELLED = -1

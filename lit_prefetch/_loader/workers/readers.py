@@ -1,0 +1,100 @@
+"""Choose how a dataset's samples are read. To read a new kind in whole batches, add its reader here."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from lit_prefetch._utils.batch_reader import BatchReader, PartialBatch, ReadCost
+from lit_prefetch._utils.dataset_parts import CONTAINERS, all_parts_have, has_getitems, hooks, items_at
+from lit_prefetch._utils.traits import BUILT_IN, THREAD_SAFE, has_trait
+from lit_prefetch.datasets._batch_reader import BuiltInReader, has_built_in_part
+from lit_prefetch.datasets._gather.reader import GatherReader, can_gather
+from lit_prefetch.images._datasets import SendingFiles, can_send_files
+
+
+@dataclass(frozen=True)
+class DatasetEntry:
+    dataset: Any
+    # The user's or the dataset's own. `None` stands for default collation.
+    collate_fn: Callable[[Any], Any] | None
+    reader: BatchReader
+    # Whether the dataset and its collation run no code of a user's.
+    is_built_in: bool
+    is_thread_safe: bool
+    # Whether the dataset loads each batch in its own `__getitems__`.
+    uses_getitems: bool
+    # Whether the reader's `prefetch` does anything.
+    prefetches: bool
+    # If its images can travel as files: it takes a batch's packer, and returns what to index in the dataset's place.
+    sending_files: Callable[[Any], Any] | None = None
+
+
+class OneByOne:
+    """Leaves every row to ``dataset[index]``."""
+
+    def cost(self) -> ReadCost:
+        return ReadCost.PYTHON
+
+    def prefetch(self, indices: Sequence[Any]) -> None:
+        pass
+
+    def read(self, batch: PartialBatch, rows: range) -> Sequence[int]:
+        return rows
+
+
+class ContainerReader(OneByOne):
+    """Indexes one of ``CONTAINERS``. That draws no random numbers, so it saves the seeding of each sample."""
+
+    def __init__(self, container: Any, default_collation: bool) -> None:
+        self._container = container
+        self._default_collation = default_collation
+
+    def cost(self) -> ReadCost:
+        return ReadCost.GATHER if self._default_collation else ReadCost.PYTHON
+
+    def read(self, batch: PartialBatch, rows: range) -> Sequence[int]:
+        try:
+            samples = items_at(self._container, batch.indices[rows.start : rows.stop])
+        except Exception:
+            return rows
+        batch.samples[rows.start : rows.stop] = samples
+        return ()
+
+
+def choose_reader(dataset: object, default_collation: bool, device: torch.device | None) -> BatchReader:
+    if default_collation and can_gather(dataset):
+        return GatherReader(dataset, device)
+    if type(dataset) in CONTAINERS:
+        return ContainerReader(dataset, default_collation)
+    if has_built_in_part(dataset):
+        return BuiltInReader(dataset, default_collation)
+    return OneByOne()
+
+
+def entries_of(
+    datasets: Mapping[str | None, object],
+    collate_fn: Callable[[Any], Any] | None,
+    batched: bool,
+    device: torch.device | None,
+) -> dict[str | None, DatasetEntry]:
+    """Work out, for each dataset, what its workers need to know."""
+    entries = {}
+    for name, dataset in datasets.items():
+        collate = collate_fn or next(iter(hooks(dataset, "collate_fn")), None)
+        reader = choose_reader(dataset, batched and collate is None, device)
+        gathers = isinstance(reader, GatherReader)
+        sends_files = batched and collate is None and can_send_files(dataset)
+        entries[name] = DatasetEntry(
+            dataset=dataset,
+            collate_fn=collate,
+            reader=reader,
+            is_built_in=gathers or (collate is None and all_parts_have(dataset, BUILT_IN)),
+            is_thread_safe=gathers or (has_trait(collate, THREAD_SAFE) and all_parts_have(dataset, THREAD_SAFE)),
+            uses_getitems=batched and has_getitems(dataset),
+            prefetches=not isinstance(reader, OneByOne | GatherReader),
+            sending_files=partial(SendingFiles, dataset) if sends_files else None,
+        )
+    return entries

@@ -1,1 +1,0 @@
-"""Loaders, and the pipeline that reads any loader ahead. Nothing here knows Lightning."""

@@ -1,0 +1,1 @@
+"""Keys, and the random generators of samples, threads and the process."""

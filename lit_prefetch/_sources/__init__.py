@@ -1,1 +1,0 @@
-"""Batch sources: each gives the batches of one kind of loader, in order, with the state that follows each."""

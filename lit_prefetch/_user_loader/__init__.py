@@ -1,0 +1,1 @@
+"""Read a user's loader as stock code would, and resume it."""

@@ -1,0 +1,136 @@
+"""Carry our code into the workers of a user's loader, and leave the loader and its dataset as they are."""
+
+import functools
+import inspect
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from torch.utils.data import default_collate
+
+from lit_prefetch._adapters import torch_internals
+from lit_prefetch._adapters.patching import Patch, SharedPatches
+from lit_prefetch._prefetch.deferred import Receiver, resolve
+from lit_prefetch._utils.envelope import Envelope
+from lit_prefetch.images._datasets import SendingFiles, can_send_files
+from lit_prefetch.images._deferred.packer import Packer
+from lit_prefetch.images._fusing.loader_fusing import Fusing
+
+WorkerLoop = Callable[..., None]
+# It returns what a worker runs in place of its loop, which must pickle.
+WrapLoop = Callable[[WorkerLoop], WorkerLoop]
+
+
+class _Starting(threading.local):
+    # For the workers that this thread starts.
+    wrappers: tuple[WrapLoop, ...] = ()
+
+
+_starting = _Starting()
+
+
+# By a worker's pid: the iterators that resolve deferred tensors when they hand a batch over, and not when it arrives.
+resolving_late: "weakref.WeakValueDictionary[int, Iterator[Any]]" = weakref.WeakValueDictionary()
+
+
+def _arrive(pid: int, batch: object) -> object:
+    return batch if pid in resolving_late else resolve(batch)
+
+
+@contextmanager
+def packing(fetcher: Any, fusing: Fusing, receiver: Receiver) -> Iterator[Packer | None]:
+    """Inside, one of torch's fetchers defers the images of its batch, if it has the default collation."""
+    dataset = fetcher.dataset
+    has_default_collation = fetcher.collate_fn is default_collate and fetcher.auto_collation
+    sends_files = has_default_collation and receiver is Receiver.DECODER and can_send_files(dataset)
+    if not has_default_collation or not (fusing.enabled or sends_files):
+        yield None
+        return
+    packer = fusing.new_packer(receiver, pin=False)
+    fetcher.collate_fn = packer.collate
+    if sends_files:
+        fetcher.dataset = SendingFiles(dataset, packer)
+    try:
+        yield packer
+    finally:
+        fetcher.collate_fn = default_collate
+        fetcher.dataset = dataset
+
+
+def _fusing_fetch(original: Callable[..., Any], fusing: Fusing, receiver: Receiver) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def fetch(fetcher: object, *args: object, **kwargs: object) -> Any:
+        # A dataset may read a DataLoader of its own. Only the worker's loop sends a batch away unseen.
+        if not torch_internals.is_called_by_worker_loop(inspect.currentframe()):
+            return original(fetcher, *args, **kwargs)
+        with packing(fetcher, fusing, receiver) as packer, fusing.fetch(packer):
+            batch = original(fetcher, *args, **kwargs)
+        return fusing.with_report(
+            Envelope(_arrive, os.getpid(), batch) if packer is not None and packer.has_packed else batch
+        )
+
+    return fetch
+
+
+def _run_fusing(loop: WorkerLoop, fusing: Fusing, receiver: Receiver, *args: object, **kwargs: object) -> None:
+    fusing = fusing.for_worker()
+    for kind in torch_internals.fetchers():
+        kind.fetch = _fusing_fetch(kind.fetch, fusing, receiver)
+    loop(*args, **kwargs)
+
+
+def _start_patch() -> list[Patch]:
+    """Every start method, and torchdata's loader too, comes through here on the thread that wants the workers."""
+    original = BaseProcess.start
+
+    @functools.wraps(original)
+    def start(process: BaseProcess) -> None:
+        wrappers = _starting.wrappers
+        _starting.wrappers = ()
+        try:
+            if wrappers and torch_internals.has(torch_internals.WORKER_LOOP):
+                torch_internals.wrap_worker_loop(process, wrappers)
+            original(process)
+        finally:
+            _starting.wrappers = wrappers
+
+    return [Patch(BaseProcess, "start", start)]
+
+
+_patches = SharedPatches(_start_patch)
+
+
+@contextmanager
+def _using(wrappers: tuple[WrapLoop, ...]) -> Iterator[None]:
+    outer = _starting.wrappers
+    _starting.wrappers = wrappers
+    try:
+        with _patches.applied():
+            yield
+    finally:
+        _starting.wrappers = outer
+
+
+def wrapping_workers(wrap: WrapLoop) -> AbstractContextManager[None]:
+    """Any DataLoader worker that this thread starts inside runs ``wrap`` of its loop."""
+    return _using((*_starting.wrappers, wrap))
+
+
+@dataclass(frozen=True)
+class _Fuse:
+    fusing: Fusing
+    receiver: Receiver
+
+    def __call__(self, loop: WorkerLoop) -> WorkerLoop:
+        return functools.partial(_run_fusing, loop, self.fusing, self.receiver)
+
+
+def starting_workers(fusing: Fusing, receiver: Receiver) -> AbstractContextManager[None]:
+    """Any DataLoader worker that this thread starts inside uses ``fusing``, and loads for ``receiver``."""
+    others = (wrap for wrap in _starting.wrappers if not isinstance(wrap, _Fuse))
+    return _using((*others, _Fuse(fusing, receiver)))

@@ -1,0 +1,236 @@
+"""Every exchange between ranks.
+
+They use the job's own process group and store: a second group, over gloo, fails to connect on many NCCL clusters.
+"""
+
+import math
+import pickle
+import sys
+import time
+import uuid
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from lit_prefetch._adapters.torch_internals import JOB_STORE, has, job_store
+from lit_prefetch._utils.errors import log
+
+# A collective: it returns each rank's value, in rank order.
+Gather = Callable[[Any], list[Any]]
+
+_PATIENCE = 30.0
+# After an error the other ranks most likely never come, and the job may be killed soon.
+_SHORT_PATIENCE = 5.0
+_POLL_SECONDS = 0.005
+# Torch's store refuses a value of over 8 MB.
+_CHUNK_BYTES = 4 << 20
+_YES = 1 << 24
+
+_recent_work: deque[Any] = deque(maxlen=16)
+
+
+def has_several_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def gather(value: object, group: "dist.ProcessGroup | None" = None) -> list[Any]:
+    """Return each rank's value, in rank order. Unlike a ``RankExchange``, this is a collective."""
+    if not has_several_ranks():
+        return [value]
+    if "gloo" in dist.get_backend(group):
+        return _gather_over_gloo(value, group)
+    values: list[Any] = [None] * dist.get_world_size(group)
+    dist.all_gather_object(values, value, group)
+    return values
+
+
+def _gather_over_gloo(value: object, group: "dist.ProcessGroup | None") -> list[Any]:
+    """As ``all_gather_object``, which gives no ``Work`` to keep."""
+
+    def all_gather(own: torch.Tensor) -> list[torch.Tensor]:
+        tensors = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
+        _finish(dist.all_gather(tensors, own, group, async_op=True))
+        return tensors
+
+    data = pickle.dumps(value)
+    size = max(map(int, all_gather(torch.tensor([len(data)], device="cpu"))))
+    padded = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
+    return [pickle.loads(tensor.numpy().tobytes()) for tensor in all_gather(padded)]
+
+
+def _finish(work: Any) -> None:
+    """Wait for a collective, and keep it, so that gloo's thread is not the one to free its tensors.
+
+    That thread would enter Python to do so, and take a lock of the interpreter. Before Python 3.12, a worker that is
+    forked at that moment waits for the lock for ever. Our collectives often come just before the workers start.
+    """
+    _recent_work.append(work)
+    work.wait()
+
+
+def gather_through_store(topic: str, value: object) -> list[Any]:
+    """Return each rank's value on rank 0, which waits for them all, and elsewhere only the rank's own."""
+    if dist.get_rank():
+        _send(f"{topic}/{dist.get_rank()}", value)
+        return [value]
+    return [value, *(_take(f"{topic}/{rank}") for rank in range(1, dist.get_world_size()))]
+
+
+class RankExchange:
+    """Brings each rank's state to rank 0 for a checkpoint, and never waits long for a rank. Making one is a collective.
+
+    A collective would hang where only some ranks save, as after an error. So the states go through the job's store.
+    """
+
+    def __init__(self) -> None:
+        self._prefix = gather(f"lit_prefetch/{uuid.uuid4()}")[0]
+        # The point of the latest checkpoint, and how many have been saved there.
+        self._point: object = None
+        self._saves = 0
+        self._has_waited_in_vain = False
+
+    def collect(self, point: object, rank: int, state: object) -> dict[int, Any]:
+        """Return the states by rank: on rank 0 all that arrive for the same ``point``, and elsewhere its own."""
+        states = {rank: state}
+        if not has_several_ranks():
+            return states
+        self._saves = self._saves + 1 if point == self._point else 1
+        self._point = point
+        topic = f"{self._prefix}/{point}/{self._saves}"
+        with suppress(RuntimeError):  # The rank that held the store has ended.
+            if rank:
+                _send(f"{topic}/{rank}", state)
+            else:
+                states |= self._receive_all(topic)
+        return states
+
+    def _receive_all(self, topic: str) -> dict[int, object]:
+        is_urgent = self._has_waited_in_vain or sys.exc_info()[1] is not None
+        patience = _SHORT_PATIENCE if is_urgent else _PATIENCE
+        deadline = time.monotonic() + patience
+        states = {}
+        missing = []
+        for rank in range(1, dist.get_world_size()):
+            if _arrives(f"{topic}/{rank}", deadline):
+                states[rank] = _take(f"{topic}/{rank}")
+            else:
+                missing.append(rank)
+        if missing:
+            self._has_waited_in_vain = True
+            log.warning(
+                "lit_prefetch: this checkpoint lacks the random state of %d of the ranks, such as rank %d. They did "
+                "not save at the same step within %g s.",
+                len(missing),
+                missing[0],
+                patience,
+            )
+        return states
+
+
+def _send(key: str, state: object) -> None:
+    store = job_store()
+    data = pickle.dumps(state)
+    chunks = math.ceil(len(data) / _CHUNK_BYTES)
+    for number in range(chunks):
+        store.set(f"{key}/{number}", data[number * _CHUNK_BYTES : (number + 1) * _CHUNK_BYTES])
+    store.set(key, str(chunks))
+
+
+def _arrives(key: str, deadline: float) -> bool:
+    while not job_store().check([key]):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(_POLL_SECONDS)
+    return True
+
+
+def _take(key: str) -> object:
+    store = job_store()
+    chunk_keys = [f"{key}/{number}" for number in range(int(store.get(key)))]
+    data = b"".join(map(store.get, chunk_keys))
+    for used in (key, *chunk_keys):
+        store.delete_key(used)
+    return pickle.loads(data)
+
+
+def check_shapes_for_all_gather(tensor: torch.Tensor, group: "dist.ProcessGroup | None") -> None:
+    """With unequal shapes, the backends return junk or abort the process. A collective."""
+    shapes = gather(list(tensor.shape), group)
+    sizes = [math.prod(shape) for shape in shapes]
+    if len(set(sizes)) > 1:
+        other = next(rank for rank, size in enumerate(sizes) if size != sizes[0])
+        raise ValueError(
+            f"all_gather needs tensors of one size, but rank 0 has {shapes[0]} and rank {other} has {shapes[other]}. "
+            "lit_prefetch serves each sample once, so the ranks' shares of a dataset can differ. Pass pad_ranks=True "
+            "to the PrefetchDataModule or the Loader to repeat samples as DistributedSampler does, or gather with "
+            "torchmetrics' CatMetric or torch.distributed.all_gather_object."
+        )
+
+
+class Collectives:
+    def __init__(self, device: torch.device, is_alone: bool = False) -> None:
+        """``is_alone`` is for a trainer on one device, which may well run on one rank of a larger job."""
+        self._is_alone = is_alone
+        self._device = device
+        self._votes = 0
+        self._last_topic: str | None = None
+
+    @property
+    def available(self) -> bool:
+        return not self._is_alone and has_several_ranks()
+
+    def gather(self, value: Any) -> list[Any]:
+        return gather(value) if self.available else [value]
+
+    def prepare_last_gather(self) -> None:
+        """A collective."""
+        if self.available and has(JOB_STORE):
+            self._last_topic = f"{self._key_prefix}/last"
+
+    def last_gather(self, value: object) -> list[Any]:
+        """Gather on rank 0 alone, and not through the process group, as the process may be about to exit.
+
+        Gloo's thread needs the GIL to free a collective's tensors. Asking for it during the exit aborts the process.
+        """
+        return [value] if self._last_topic is None else gather_through_store(self._last_topic, value)
+
+    def vote(self, yes: bool) -> tuple[bool, bool]:
+        """Whether any rank says yes, and whether all do."""
+        if self._device.type == "cpu" or not has(JOB_STORE):
+            count = torch.tensor([int(yes)], device=self._device)
+            _finish(dist.all_reduce(count, async_op=True))
+            total = int(count.item())
+        else:
+            total = self._count_on_hosts(yes)
+        return total > 0, total == dist.get_world_size()
+
+    def _count_on_hosts(self, yes: bool) -> int:
+        """Count the votes in the job's store. Reading a sum from the device would wait for all its queued work."""
+        self._votes += 1
+        store = job_store()
+        key = f"{self._key_prefix}/{self._votes}"
+        # One counter holds two sums: the voters in its low bits, and the yes votes above them.
+        yes_votes, voters = divmod(store.add(key, 1 + _YES if yes else 1), _YES)
+        if voters == dist.get_world_size():
+            store.set(f"{key}/sum", str(yes_votes))
+            if self._votes > 1:  # Every rank has read the vote before this one.
+                previous = f"{self._key_prefix}/{self._votes - 1}"
+                store.delete_key(previous)
+                store.delete_key(f"{previous}/sum")
+        return int(store.get(f"{key}/sum"))
+
+    @cached_property
+    def _key_prefix(self) -> str:
+        """The start of our keys in the store, which is the same on all ranks. The first use is a collective."""
+        return str(self.gather(f"lit_prefetch/{uuid.uuid4()}")[0])
+
+    def first_proposal(self, topic: str, value: int) -> int:
+        """Return the value of whichever rank asked first, without waiting for any other."""
+        if not has(JOB_STORE):
+            return value
+        return int(job_store().compare_set(f"lit_prefetch/{topic}", "", str(value)))

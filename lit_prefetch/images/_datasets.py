@@ -1,0 +1,91 @@
+"""What a loader needs of the built-in image datasets inside it: their caches, and their files for a GPU to decode."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+from lit_prefetch._utils import dataset_parts
+from lit_prefetch.images._cache.cache import ImageCache
+from lit_prefetch.images._cache.sharing import share_with_node
+from lit_prefetch.images._deferred.file_packer import FilePacker
+from lit_prefetch.images._deferred.packer import Packer
+
+
+class FileReader(Protocol):
+    @property
+    def can_send_files(self) -> bool: ...
+
+    def sample(self, index: int, packer: FilePacker | None = None) -> Any: ...
+
+    def take_files(self, rows: dict[int, int], packer: FilePacker) -> dict[int, Callable[[], Any]]: ...
+
+
+class ImageDataset(ABC):
+    """The base of ``datasets.ImageRecords``. Code that only looks for one then imports no dataset or storage."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _own_image_cache(self) -> ImageCache | None: ...
+
+    @abstractmethod
+    def _file_reader(self) -> FileReader | None:
+        """Return ``None`` if a subclass's code gets the samples."""
+
+
+def datasets_of(loader: object) -> list[Any]:
+    """Return the loader's dataset, or those of its ``Mixture``."""
+    dataset = getattr(loader, "dataset", None)
+    return list(dataset.values()) if type(dataset) is dict else [dataset]
+
+
+def image_datasets_of(loader: object) -> list[ImageDataset]:
+    """Return the built-in image datasets among the parts of the loader's datasets. One may occur several times."""
+    parts = (part for dataset in datasets_of(loader) for part in dataset_parts.parts(dataset))
+    return [part for part in parts if isinstance(part, ImageDataset)]
+
+
+def caches_of(loader: object, cache: ImageCache | None) -> list[ImageCache]:
+    """Return the loader's cache, and those that its built-in datasets have of their own, each once."""
+    caches = [cache, *(dataset._own_image_cache() for dataset in image_datasets_of(loader))]
+    return list(dict.fromkeys(found for found in caches if found is not None))
+
+
+def share_caches(loader: object, cache: ImageCache | None) -> None:
+    """Share the loader's cache, and those of its datasets, with the other ranks of the node."""
+    for found in caches_of(loader, cache):
+        share_with_node(found, size_is_per_rank=found is not cache)
+
+
+def _file_reader_of(part: object) -> FileReader | None:
+    return part._file_reader() if isinstance(part, ImageDataset) else None
+
+
+def can_send_files(dataset: object) -> bool:
+    readers = map(_file_reader_of, dataset_parts.open_parts(dataset))
+    return any(reader is not None and reader.can_send_files for reader in readers)
+
+
+class SendingFiles:
+    """Stands for a dataset while one batch loads. Its samples must go straight to the packer's collation."""
+
+    def __init__(self, dataset: object, packer: Packer) -> None:
+        self._dataset = dataset
+        self._files = packer.files
+
+    def __getitem__(self, index: Any) -> Any:
+        part, index = dataset_parts.locate(self._dataset, index)
+        reader = _file_reader_of(part)
+        return part[index] if self._files is None or reader is None else reader.sample(index, self._files)
+
+    def __getitems__(self, indices: Sequence[Any]) -> list[Any]:
+        """A ``DataLoader`` calls this. The samples still draw their random numbers in order."""
+        taken: dict[int, Callable[[], Any]] = {}
+        for part, rows in dataset_parts.group_by_part(self._dataset, range(len(indices)), indices):
+            reader = _file_reader_of(part)
+            if self._files is not None and reader is not None:
+                with suppress(Exception):  # Loading the sample alone raises it, with the file's name.
+                    taken |= reader.take_files(rows, self._files)
+        return [taken[row]() if row in taken else self[index] for row, index in enumerate(indices)]

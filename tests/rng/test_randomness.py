@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lit_prefetch._rng.torch_modes import PrivateRandom
+from lit_prefetch._utils import keys
+
+DRAWS = [
+    lambda: torch.rand(3),
+    lambda: torch.randn(3),
+    lambda: torch.randint(0, 9, (3,)),
+    lambda: torch.randperm(9),
+    lambda: torch.empty(3).uniform_(-1, 1),
+    lambda: torch.normal(0.0, 1.0, (3,)),
+    lambda: torch.bernoulli(torch.full((9,), 0.5)),
+    lambda: torch.ones(9).multinomial(3),
+    lambda: torch.rand_like(torch.ones(3)),
+    lambda: torch.randn_like(torch.ones(3)),
+    lambda: torch.randint_like(torch.ones(9), 2, 99),
+    lambda: torch.nn.functional.dropout(torch.ones(30), 0.3),
+    lambda: torch.nn.init.uniform_(torch.ones(3)),
+    lambda: torch.distributions.Beta(1.0, 2.0).sample((3,)),
+]
+
+
+@pytest.mark.parametrize("draw", DRAWS)
+def test_a_private_draw_equals_a_seeded_one_and_leaves_torchs_generator(draw):
+    torch.manual_seed(5)
+    expected, state = draw(), torch.get_rng_state()
+    with PrivateRandom(5):
+        assert torch.equal(draw(), expected)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_reseeding_inside_reaches_the_private_generator_only():
+    state = torch.get_rng_state()
+    with PrivateRandom(1):
+        torch.manual_seed(7)
+        saved, image = torch.get_rng_state(), torch.rand(2)
+        torch.manual_seed(7)
+        mask = torch.rand(2)
+        torch.set_rng_state(saved)
+        assert torch.equal(image, mask) and torch.equal(image, torch.rand(2))
+    assert torch.equal(torch.get_rng_state(), state)
+    assert torch.random.default_generator is torch.default_generator
+
+
+@settings(derandomize=True, deadline=None, max_examples=25)
+@given(st.integers(0, 2**63 - 1), st.integers(1, 300_000))
+def test_a_permutation_is_one_however_it_is_read(key, size):
+    whole = keys.Permutation(key, size)(0, size)
+    assert np.array_equal(np.sort(whole), np.arange(size))
+    assert np.array_equal(keys.Permutation(key, size)(size // 3, size // 2), whole[size // 3 : size // 2])
+
+
+def test_a_large_shuffle_mixes_evenly():
+    order = keys.Permutation(1, 200_000)(0, 200_000)
+    assert abs(np.corrcoef(order, np.arange(200_000))[0, 1]) < 0.01
+    assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.01
+    assert keys.keys_at(9, np.arange(3)).tolist() == [keys.key_at(9, n) for n in range(3)]
