@@ -42,7 +42,7 @@ TOKENS = {
     "litdata_tokens_workers": ("litdata_tokens", {"workers": 2}),
 }
 # These suites also give figures that are ratios already.
-FIGURES = ("gil", "gpu_host", "storage", "cheap")
+FIGURES = ("gil", "gpu_host", "storage", "cheap", "step")
 
 
 class Comparison(NamedTuple):
@@ -144,12 +144,13 @@ SUITES = {
         Comparison("Tokens: litdata's TokensLoader", "ours_tokens", "litdata_tokens", 1),
         Comparison("Tokens: litdata with two workers", "ours_tokens", "litdata_tokens_workers", 1),
     ],
+    "step": [],
     "gil": [],
     "gpu_host": [],
     "fit": [
         Comparison(title, f"ours:{name}", f"stock:{name}", target)
         for title, name, target in (
-            ("fit: load and step take 20 ms each", "balanced", 1.85),
+            ("fit: load and step take 20 ms each", "balanced", 1.89),
             ("fit: free data, 5 ms step", "free_data", 0.97),
             ("fit: resume=True against the callback alone; free data, 5 ms step", "resumable", None),
             ("fit: pure-Python loader, 3,000 small operations", "python_bound", 0.95),

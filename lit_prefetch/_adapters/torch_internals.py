@@ -68,6 +68,7 @@ FETCHER = Feature(
 EDIT_COUNT = Feature("loading the next epoch early for data with tensors", "Tensor._version")
 MODULE_HOOKS = Feature("fusing the steps of a Compose", fields=(("nn.Module", "_forward_hooks _forward_pre_hooks"),))
 SEEDING = Feature("keeping a dataset's torch.manual_seed to its own thread", "random.default_generator")
+MODE_STACK = Feature("skipping our torch function mode", "overrides._get_current_function_mode")
 JOB_STORE = Feature(
     "sharing the cache, random states and waits among ranks", "distributed.distributed_c10d._get_default_store"
 )
@@ -248,6 +249,10 @@ def route_seeding(generator: object) -> None:
         return
     torch.random.__class__ = ModuleType if generator is torch.default_generator else _RandomModule
     vars(torch.random)["default_generator"] = generator
+
+
+def is_innermost_mode(mode: object) -> bool:
+    return has(MODE_STACK) and torch.overrides._get_current_function_mode() is mode
 
 
 def job_store() -> Any:

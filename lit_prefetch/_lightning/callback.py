@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from lit_prefetch._adapters import lightning_internals
+from lit_prefetch._lightning.hooks import STEP_HOOKS
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.session import Session
 from lit_prefetch._prefetch.stats import StageStats
@@ -78,3 +80,9 @@ class CallbackBase:
 
     def setup(self, trainer: "Trainer", pl_module: object, stage: str) -> None:
         Session.join(trainer, self)
+        if any(callback is self for callback in trainer.callbacks):  # type: ignore[comparison-overlap]
+            # Even an empty hook costs each step some microseconds. Lightning skips one that is `None`.
+            base = lightning_internals.package(trainer).Callback
+            for name in STEP_HOOKS:
+                if getattr(type(self), name) is getattr(base, name):
+                    vars(self).setdefault(name, None)

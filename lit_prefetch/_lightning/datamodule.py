@@ -58,10 +58,10 @@ class _AbsentWithoutData:
     def __init__(self, method: Callable[[Any], Any]) -> None:
         self._method = method
 
-    def __get__(self, module: "DataModuleBase | None", owner: type) -> Any:
+    def __get__(self, module: "DataModuleBase | None", owner: Any) -> Any:
         if module is None:
             return self._method
-        is_ours = all(getattr(owner, hook) is getattr(DataModuleBase, hook) for hook in ("setup", "val_dataloader"))
+        is_ours = owner.setup is DataModuleBase.setup and owner.val_dataloader is self._method
         if is_ours and module.val is None and module._fitting():
             return super(DataModuleBase, module).val_dataloader  # type: ignore[misc]
         return MethodType(self._method, module)

@@ -89,7 +89,7 @@ def advice(
 
 
 def _are_samples_cheap(stats: StageStats, work: Work) -> bool:
-    return work.fetches > 0 and work.seconds < _CHEAP_SAMPLE_SECONDS * stats.samples
+    return work.seconds < _CHEAP_SAMPLE_SECONDS * stats.samples / max(1, stats.steps) * work.fetches
 
 
 def _is_gathered(loader: object) -> bool:

@@ -228,7 +228,7 @@ class Session:
         trainer = self._trainer
         run = self._run
         run.is_tuning_batch_size = False
-        if run.is_closed or any(callback is self._hooks for callback in trainer.callbacks):
+        if run.is_closed or id(self._hooks) in map(id, trainer.callbacks):
             return True
         if not self._finders:
             trainer.callbacks = [self._hooks, *trainer.callbacks]

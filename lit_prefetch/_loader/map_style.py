@@ -141,7 +141,7 @@ class MapStylePasses:
                 resolves = loaded.has_deferred and request.receiver is Receiver.HOST
                 yield Item(
                     resolve(loaded.take_data()) if resolves else loaded.take_data(),
-                    seed=derive(key, "device", share.position),
+                    seed=derive(key, "device", share.position) if request.has_transform else 0,
                     state=Cursor(cursor.epoch, cursor.lap, step, whole.after),
                     samples=len(share.indices),
                     indices=loaded.indices,

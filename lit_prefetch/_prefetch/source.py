@@ -151,6 +151,8 @@ class PassRequest(NamedTuple):
     training: bool = True
     # Unless it is the host, the batches may hold `Deferred` tensors.
     receiver: Receiver = Receiver.HOST
+    # Whether the items need their `seed`.
+    has_transform: bool = True
     # Only a trainer's own loop has one.
     gather: Gather | None = None
     # From the source's `watch_data`, for a pass that starts early.

@@ -1,10 +1,11 @@
 """Read and set the states of random generators, as plain values that compare with ``==`` and fit in a checkpoint."""
 
+import ctypes
 import random
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,9 @@ States = dict[str, object]
 TORCH = "torch"
 NUMPY = "numpy"
 RANDOM = "random"
+# numpy and `random` keep their global generators behind bound methods.
+_NUMPYS: Any = getattr(np.random.random_sample, "__self__", None)
+_PYTHONS: Any = getattr(random.getstate, "__self__", None)
 
 
 class _Access(NamedTuple):
@@ -53,6 +57,43 @@ def _legacy_numpy_access(owner: Any) -> _Access:
     return _Access(lambda: _without_arrays(owner.get_state(legacy=False)), owner.set_state, seed)
 
 
+@lru_cache(maxsize=8)
+def _fields_of(value: object) -> "ctypes.Array[ctypes.c_char]":
+    """Return a view of the fields of an object that is written in C. The cache keeps the object alive."""
+    header = object.__basicsize__
+    return (ctypes.c_char * (type(value).__basicsize__ - header)).from_address(id(value) + header)
+
+
+def _memory_of_numpys_generator() -> object:
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+    # Another kind may keep its state outside the object.
+    return (_fields_of(_NUMPYS).raw, _fields_of(bits).raw) if type(bits) is np.random.MT19937 else object()
+
+
+def _memory_of_pythons_generator() -> object:
+    return _fields_of(_PYTHONS).raw, _PYTHONS.gauss_next
+
+
+def _cached(access: _Access, memory: Callable[[], object]) -> _Access:
+    """Read the state again only if the generator's memory has changed.
+
+    Most steps draw from neither numpy nor ``random``, and reading their states takes a fifth of a small step.
+    """
+    latest: tuple[object, object] = (None, None)
+
+    def get() -> object:
+        nonlocal latest
+        now = memory()
+        then, state = latest
+        if now != then:
+            state = access.get()
+            if memory() == now:  # No other thread has drawn meanwhile.
+                latest = (now, state)
+        return state
+
+    return access._replace(get=get)
+
+
 def _numpy_access(bits: np.random.BitGenerator) -> _Access:
     set_state = partial(setattr, bits, "state")
     return _Access(lambda: _without_arrays(bits.state), set_state, lambda seed: set_state(type(bits)(seed).state))
@@ -84,14 +125,18 @@ def _device_access(device: torch.device) -> _Access | None:
 
 
 def _is_global(value: object) -> bool:
-    # `random` and numpy keep their global generators behind bound methods.
-    behind_methods = (getattr(method, "__self__", None) for method in (random.seed, np.random.random_sample))
-    return any(value is generator for generator in (torch.default_generator, *behind_methods))
+    return any(value is generator for generator in (torch.default_generator, _NUMPYS, _PYTHONS))
 
 
 def _is_out_of_reach(value: object) -> bool:
     """A loader's worker process must not touch a GPU."""
     return isinstance(value, torch.Generator) and value.device.type != "cpu" and get_worker_info() is not None
+
+
+_NUMPY_AND_RANDOM = {
+    NUMPY: _cached(_legacy_numpy_access(np.random), _memory_of_numpys_generator),
+    RANDOM: _cached(_Access(random.getstate, random.setstate, random.seed), _memory_of_pythons_generator),
+}
 
 
 class Generators:
@@ -103,8 +148,7 @@ class Generators:
     @classmethod
     def of_numpy_and_random(cls) -> "Generators":
         """Their global generators."""
-        python = _Access(random.getstate, random.setstate, random.seed)
-        return cls({NUMPY: _legacy_numpy_access(np.random), RANDOM: python})
+        return cls(_NUMPY_AND_RANDOM)
 
     @classmethod
     def of_process(cls, device: torch.device | None = None) -> "Generators":

@@ -10,7 +10,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +21,8 @@ from lit_prefetch._adapters import torch_internals
 
 if TYPE_CHECKING:
     from typing_extensions import Self
+
+T = TypeVar("T")
 
 # `torch.initial_seed()` must fit an int64. The CPU generator uses only the low 32 bits, so no draw changes.
 _INT64 = (1 << 63) - 1
@@ -82,8 +84,8 @@ class _ThreadMode(TorchFunctionMode):
         raise NotImplementedError
 
     def __enter__(self) -> "Self":
-        self._outer = _thread.mode
-        _thread.mode = self
+        self._outer = this_thread.mode
+        this_thread.mode = self
         _router.acquire()
         TorchFunctionMode.__enter__(self)
         return self
@@ -91,7 +93,7 @@ class _ThreadMode(TorchFunctionMode):
     def __exit__(self, *error: Any) -> None:
         TorchFunctionMode.__exit__(self, *error)
         _router.release()
-        _thread.mode = self._outer
+        this_thread.mode = self._outer
 
 
 class BeforeDraws(_ThreadMode):
@@ -199,7 +201,7 @@ class _Router:
 
         def guarded(real: Callable[[int], None]) -> Callable[[int], None]:
             return functools.wraps(real)(
-                lambda seed: real(seed) if _thread.mode is None else _thread.mode.seed_devices(seed, real)
+                lambda seed: real(seed) if this_thread.mode is None else this_thread.mode.seed_devices(seed, real)
             )
 
         for owner, name in _SEEDERS:
@@ -210,7 +212,7 @@ class _Router:
         self._lock = threading.RLock()
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(_thread.mode.generator(_CPU) if _thread.mode else torch.default_generator, name)
+        return getattr(this_thread.mode.generator(_CPU) if this_thread.mode else torch.default_generator, name)
 
 
 _CPU = torch.device("cpu")
@@ -220,10 +222,22 @@ _SEEDERS = [
     (torch.mps, "manual_seed"),
     (torch.xpu, "manual_seed_all"),
 ]
-_thread = _Thread()
+this_thread = _Thread()
 _router = _Router()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_router.after_fork)
+
+
+def call_outside_mode(function: Callable[..., T], *args: object) -> T:
+    """For a function that is known not to draw. A mode costs each of its torch calls some microseconds."""
+    mode = this_thread.mode
+    if mode is None or not torch_internals.is_innermost_mode(mode):
+        return function(*args)
+    TorchFunctionMode.__exit__(mode, None, None, None)
+    try:
+        return function(*args)
+    finally:
+        TorchFunctionMode.__enter__(mode)
 
 
 def _seed_numpy_and_random(seed: int) -> None:
@@ -233,8 +247,8 @@ def _seed_numpy_and_random(seed: int) -> None:
 
 def seed_process(seed: int) -> None:
     """Seed torch, numpy and ``random`` in a process that does nothing but load."""
-    if isinstance(_thread.mode, PrivateRandom):  # Forked from a thread that was inside a private generator.
-        _thread.mode.reseed(seed)
+    if isinstance(this_thread.mode, PrivateRandom):  # Forked from a thread that was inside a private generator.
+        this_thread.mode.reseed(seed)
     torch.default_generator.manual_seed(seed & _INT64)
     _seed_numpy_and_random(seed)
 

@@ -110,6 +110,8 @@ def group_by_part(dataset: object, rows: range, indices: Sequence[Any]) -> list[
 
 def reads_as(dataset: object, kind: type) -> bool:
     """Whether the dataset is of this class, or of a subclass that leaves reading its samples to the class."""
+    if type(dataset) is kind:
+        return "__getitems__" not in vars(dataset)
     if kind not in type(dataset).__mro__ or "__getitems__" in vars(dataset):
         return False
     names = ("__getitem__", "__getitems__")

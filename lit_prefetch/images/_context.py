@@ -118,15 +118,18 @@ def entered(fetch: Fetch | None, turned_off: bool = False) -> Iterator[None]:
         current.fetch, current.turned_off = outer
 
 
-@contextmanager
-def using_cache(cache: ImageCache | None, work: Work | None = None) -> Iterator[None]:
-    outer = (current.cache, current.work)
-    current.cache = cache
-    current.work = work
-    try:
-        yield
-    finally:
-        current.cache, current.work = outer
+class UsingCache:
+    """A context manager. It is a class, which costs each batch less than a generator does."""
+
+    def __init__(self, cache: ImageCache | None, work: Work | None = None) -> None:
+        self._inner = (cache, work)
+
+    def __enter__(self) -> None:
+        self._outer = (current.cache, current.work)
+        current.cache, current.work = self._inner
+
+    def __exit__(self, *_: object) -> None:
+        current.cache, current.work = self._outer
 
 
 def count_record_images(sizes: Sequence[Size], shrinks: Sequence[int]) -> None:
@@ -145,7 +148,7 @@ def count_jpeg_seconds(seconds: float) -> None:
 @contextmanager
 def stock_libraries() -> Iterator[None]:
     """Inside, the wrappers do nothing on this thread."""
-    with entered(None, turned_off=True), using_cache(None):
+    with entered(None, turned_off=True), UsingCache(None):
         yield
 
 

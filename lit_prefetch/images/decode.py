@@ -23,7 +23,7 @@ from lit_prefetch.images._backends.pillow import Header
 from lit_prefetch.images._cache import encoders
 from lit_prefetch.images._cache.cache import content_key, derived_key
 from lit_prefetch.images._cache.decoders import remembered
-from lit_prefetch.images._context import current, using_cache
+from lit_prefetch.images._context import UsingCache, current
 from lit_prefetch.images._plan import Pixels, plan_of_views
 from lit_prefetch.images.orientation import exif_orientation, turned, upright
 from lit_prefetch.images.view import MAX_PIXELS, View
@@ -48,7 +48,7 @@ class Decoded(NamedTuple):
 @contextmanager
 def _pillow_errors(name: str) -> Iterator[None]:
     try:
-        with using_cache(None):  # Our own callers cache the result, which must not be stored twice.
+        with UsingCache(None):  # Our own callers cache the result, which must not be stored twice.
             yield
     except DataError:
         raise

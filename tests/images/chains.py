@@ -15,7 +15,7 @@ import PIL
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from lit_prefetch.images._backends.cpu import cpu_backend
-from lit_prefetch.images._context import Work, using_cache
+from lit_prefetch.images._context import UsingCache, Work
 from lit_prefetch.images._fusing import pillow_methods, wrappers
 
 BUILT_IN_FILTERS = "CONTOUR DETAIL EDGE_ENHANCE EDGE_ENHANCE_MORE EMBOSS FIND_EDGES SHARPEN SMOOTH BLUR".split()
@@ -162,7 +162,7 @@ def compare(rounds, first_seed=0, cache=None):
             with warnings.catch_warnings(record=True) as stock_warnings:
                 warnings.simplefilter("always", UserWarning)
                 *expected, kept_by_stock = _chain(seed)
-            with warnings.catch_warnings(record=True) as our_warnings, using_cache(cache), wrappers.fetching() as fetch:
+            with warnings.catch_warnings(record=True) as our_warnings, UsingCache(cache), wrappers.fetching() as fetch:
                 warnings.simplefilter("always", UserWarning)
                 *found, kept = _chain(seed)
             assert found == expected, f"seed {seed}"

@@ -89,7 +89,8 @@ def test_with_a_callback_nothing_happens_twice():
     counts, callback = [], PrefetchCallback(device_transform=lambda batch: batch + 100)
     count = LambdaCallback(on_train_batch_end=lambda *_: counts.append(len(our_threads())))
     seen = fit(data := module(Numbers(40), overlap_epochs=False), callbacks=[callback, count], max_epochs=1)
-    assert sorted(flat(seen["train"])) == list(range(100, 140)) and max(counts) == 2
+    assert sorted(flat(seen["train"])) == list(range(100, 140))
+    assert max(counts) == 1
     assert callback.stats["train"] is data.stats["train"]
     with pytest.raises(ValueError, match="two different"):
         fit(module(device_transform=abs), callbacks=[callback])

@@ -1,9 +1,12 @@
+import random
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lit_prefetch._rng.generators import Generators
 from lit_prefetch._rng.torch_modes import PrivateRandom
 from lit_prefetch._utils import keys
 
@@ -60,3 +63,25 @@ def test_a_large_shuffle_mixes_evenly():
     assert abs(np.corrcoef(order, np.arange(200_000))[0, 1]) < 0.01
     assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.01
     assert keys.keys_at(9, np.arange(3)).tolist() == [keys.key_at(9, n) for n in range(3)]
+
+
+def test_a_capture_follows_every_change_to_numpy_and_random():
+    """States are read again only if a generator's memory has changed. A cached normal is part of the state."""
+
+    def restore_with_a_cached_normal():
+        np.random.set_state((*np.random.get_state()[:3], 1, 0.5))
+
+    generators = Generators.of_numpy_and_random()
+    stock_bits = np.random.get_bit_generator()
+    changes = [np.random.normal, np.random.normal, restore_with_a_cached_normal, np.random.rand, random.random]
+    changes += [lambda: random.gauss(0, 1)] * 2 + [lambda: np.random.set_bit_generator(np.random.PCG64(0))]
+    changes += [np.random.rand, lambda: np.random.set_bit_generator(stock_bits)]
+    for change in changes:
+        before = generators.capture()
+        change()
+        after = generators.capture()
+        assert after != before
+        expected = (np.random.normal(), random.gauss(0, 1))
+        generators.restore(after)
+        assert (np.random.normal(), random.gauss(0, 1)) == expected
+        generators.restore(after)

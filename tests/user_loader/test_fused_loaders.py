@@ -4,6 +4,7 @@ import collections
 import gc
 import os
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -16,6 +17,7 @@ from lit_prefetch._loader.epochs import source_of
 from lit_prefetch._prefetch.deferred import Receiver, resolve
 from lit_prefetch._prefetch.source import Binding, Item, PassRequest
 from lit_prefetch._prefetch.transfer import Transfer
+from lit_prefetch._rng.torch_modes import PrivateRandom
 from lit_prefetch.images._context import Operation
 from lit_prefetch.images._deferred import floats
 from lit_prefetch.images._deferred.floats import DeferredFloats
@@ -198,3 +200,33 @@ def test_images_of_two_sizes_give_torchs_error(folder):
     data = Own(folder, v1.Compose([v1.Resize(64), v1.ToTensor()]))
     with pytest.raises(RuntimeError, match=r"equal size|not resizable"):
         list(Prefetcher(DataLoader(data, 4, num_workers=1), "cpu"))
+
+
+def test_a_dataset_whose_first_batches_have_no_image_is_fused_later(folder):
+    class LateImages:
+        def __len__(self):
+            return 80
+
+        def __getitem__(self, index):
+            return 0 if index < 10 else np.asarray(Image.open(folder / "cat/0.jpg").resize((60, 60))).sum()
+
+    prefetcher = Prefetcher(DataLoader(LateImages()), "cpu")
+    assert [int(total) for total in prefetcher] == [int(total) for total in DataLoader(LateImages())]
+    assert prefetcher._source.fusings[0].work.done[Operation.RESIZE] > 40
+
+
+def test_torchvisions_conversions_run_outside_our_function_mode(monkeypatch):
+    class Grey:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return transforms.functional.to_tensor(Image.new("L", (4, 4))) + torch.rand(1)
+
+    seen = []
+    stock = PrivateRandom.__torch_function__
+    monkeypatch.setattr(
+        PrivateRandom, "__torch_function__", lambda *call: seen.append(call[1].__name__) or stock(*call)
+    )
+    list(Loader(Grey(), 2))
+    assert seen == ["rand", "add"] * 2

@@ -235,6 +235,7 @@ class Feed:
             gather=ranks.gather if ranks.available else None,
             iterator=own_iterator,
             rank=data_rank,
+            has_transform=self.placement.transform is not None,
         )
         budget = plan.thread_budget(self.reader)
         return ReadAhead(self.reader, request, budget, self._early.claim(plan), self._batches_until_break())

@@ -113,6 +113,8 @@ class Fetcher:
     def run(self, task: BatchTask) -> LoadedBatch:
         began = time.perf_counter()
         job = self.begin(task)
+        if job.entry.gathers and not job.entry.reader.read(job.batch, range(len(task.batch.indices))):
+            return LoadedBatch(job.batch.collated, job.batch.indices)
         pauses = self._was_quick and len(task.batch.indices) >= _MANY_SAMPLES
         with _collector_paused() if pauses else nullcontext(), self.fetching(job.entry, job.batch.packer):
             self.load(job, range(len(task.batch.indices)))
@@ -136,7 +138,7 @@ class Fetcher:
             position=task.batch.position,
             size=task.batch.size,
             samples=[None] * count,
-            buffer=BatchBuffer(count, self._pin) if self.has_default_collation(entry) else None,
+            buffer=BatchBuffer(count, self._pin) if self.has_default_collation(entry) and not entry.gathers else None,
             packer=packer,
         )
         sending_files = entry.sending_files if task.receiver is Receiver.DECODER else None

@@ -6,12 +6,14 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.data import Subset
 
 from lit_prefetch._utils.batch_reader import BatchReader, PartialBatch, ReadCost
-from lit_prefetch._utils.dataset_parts import CONTAINERS, all_parts_have, has_getitems, hooks, items_at
+from lit_prefetch._utils.dataset_parts import CONTAINERS, all_parts_have, has_getitems, hooks, items_at, open_parts
 from lit_prefetch._utils.traits import BUILT_IN, THREAD_SAFE, has_trait
 from lit_prefetch.datasets._batch_reader import BuiltInReader, has_built_in_part
 from lit_prefetch.datasets._gather.reader import GatherReader, can_gather
+from lit_prefetch.datasets._gather.tracing import Tracer, trace
 from lit_prefetch.images._datasets import SendingFiles, can_send_files
 
 
@@ -26,6 +28,8 @@ class DatasetEntry:
     is_thread_safe: bool
     # Whether the dataset loads each batch in its own `__getitems__`.
     uses_getitems: bool
+    # Whether the reader makes the whole batch at once, and needs nothing around it.
+    gathers: bool
     # Whether the reader's `prefetch` does anything.
     prefetches: bool
     # If its images can travel as files: it takes a batch's packer, and returns what to index in the dataset's place.
@@ -45,30 +49,37 @@ class OneByOne:
         return rows
 
 
-class ContainerReader(OneByOne):
-    """Indexes one of ``CONTAINERS``. That draws no random numbers, so it saves the seeding of each sample."""
+class IndexingReader(OneByOne):
+    """For one of ``CONTAINERS``, or a dataset that is known not to draw. It saves the seeding of each sample."""
 
-    def __init__(self, container: Any, default_collation: bool) -> None:
-        self._container = container
+    def __init__(self, dataset: object, default_collation: bool) -> None:
+        self._dataset = dataset
         self._default_collation = default_collation
+        self._trace = Tracer()
 
     def cost(self) -> ReadCost:
-        return ReadCost.GATHER if self._default_collation else ReadCost.PYTHON
+        return ReadCost.GATHER if self._default_collation and type(self._dataset) in CONTAINERS else ReadCost.PYTHON
 
     def read(self, batch: PartialBatch, rows: range) -> Sequence[int]:
+        dataset = self._dataset
+        indices: Sequence[Any] = batch.indices[rows.start : rows.stop]
         try:
-            samples = items_at(self._container, batch.indices[rows.start : rows.stop])
+            while type(dataset) is Subset:
+                indices = items_at(dataset.indices, indices)
+                dataset = dataset.dataset
+            if type(dataset) not in CONTAINERS and self._trace(dataset) is None:
+                return rows
+            batch.samples[rows.start : rows.stop] = items_at(dataset, indices)
         except Exception:
             return rows
-        batch.samples[rows.start : rows.stop] = samples
         return ()
 
 
 def choose_reader(dataset: object, default_collation: bool, device: torch.device | None) -> BatchReader:
     if default_collation and can_gather(dataset):
         return GatherReader(dataset, device)
-    if type(dataset) in CONTAINERS:
-        return ContainerReader(dataset, default_collation)
+    if all(type(part) in CONTAINERS or trace(part) is not None for part in open_parts(dataset)):
+        return IndexingReader(dataset, default_collation)
     if has_built_in_part(dataset):
         return BuiltInReader(dataset, default_collation)
     return OneByOne()
@@ -86,14 +97,16 @@ def entries_of(
         collate = collate_fn or next(iter(hooks(dataset, "collate_fn")), None)
         reader = choose_reader(dataset, batched and collate is None, device)
         gathers = isinstance(reader, GatherReader)
+        is_plain = gathers and can_gather(dataset, with_users_classes=False)
         sends_files = batched and collate is None and can_send_files(dataset)
         entries[name] = DatasetEntry(
             dataset=dataset,
             collate_fn=collate,
             reader=reader,
-            is_built_in=gathers or (collate is None and all_parts_have(dataset, BUILT_IN)),
-            is_thread_safe=gathers or (has_trait(collate, THREAD_SAFE) and all_parts_have(dataset, THREAD_SAFE)),
+            is_built_in=is_plain or (collate is None and all_parts_have(dataset, BUILT_IN)),
+            is_thread_safe=is_plain or (has_trait(collate, THREAD_SAFE) and all_parts_have(dataset, THREAD_SAFE)),
             uses_getitems=batched and has_getitems(dataset),
+            gathers=gathers,
             prefetches=not isinstance(reader, OneByOne | GatherReader),
             sending_files=partial(SendingFiles, dataset) if sends_files else None,
         )

@@ -3,7 +3,7 @@
 The containers are walked for each batch, so a change to any of them shows at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,25 +18,37 @@ from lit_prefetch._utils.dataset_parts import items_at, reads_as
 from lit_prefetch._utils.keys import Indices
 from lit_prefetch._utils.shares import batch_order, shares_of
 from lit_prefetch.datasets._gather import hugging_face
+from lit_prefetch.datasets._gather.tracing import Tracer, trace
 from lit_prefetch.datasets.parquet import ParquetRecords
 from lit_prefetch.datasets.token_files import TokenFiles
 
+# Up to this many, Python goes over a list sooner than a call of numpy returns.
+_FEW_INDICES = 128
 
-def can_gather(dataset: Any) -> bool:
-    if reads_as(dataset, Subset):
-        return can_gather(dataset.dataset)
-    if reads_as(dataset, ConcatDataset):
-        return all(map(can_gather, dataset.datasets))
-    if reads_as(dataset, StackDataset):
-        parts = dataset.datasets
-        return all(map(can_gather, parts.values() if isinstance(parts, dict) else parts))
-    if reads_as(dataset, TensorDataset):
-        return all(map(can_gather, dataset.tensors))
+
+def can_gather(dataset: Any, with_users_classes: bool = True) -> bool:
+    """A user's class counts if its ``__getitem__`` only looks up rows of its arrays."""
+    inner = _inner_datasets(dataset)
+    if inner is not None:
+        return all(can_gather(part, with_users_classes) for part in inner)
     if reads_as(dataset, ParquetRecords):
         return dataset.transform is None and dataset._parquet_rows().can_gather
     if ArrowDataset.is_one(dataset):
         return hugging_face.can_gather(ArrowDataset(dataset))
-    return _is_plain_tensor(dataset) or _is_plain_array(dataset) or reads_as(dataset, TokenFiles)
+    if _is_plain_tensor(dataset) or _is_plain_array(dataset) or reads_as(dataset, TokenFiles):
+        return True
+    traced = trace(dataset) if with_users_classes else None
+    return traced is not None and traced.arrays is not None
+
+
+def _inner_datasets(dataset: Any) -> Iterable[object] | None:
+    if reads_as(dataset, Subset):
+        return [dataset.dataset]
+    if reads_as(dataset, TensorDataset):
+        return list(dataset.tensors)
+    if reads_as(dataset, ConcatDataset) or reads_as(dataset, StackDataset):
+        return list(dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets)
+    return None
 
 
 def _is_plain_tensor(value: Any) -> bool:
@@ -56,6 +68,7 @@ class GatherReader:
         self._dataset = dataset
         self._device = device
         self._from_hugging_face = hugging_face.HuggingFaceGather()
+        self._trace = Tracer()
 
     def cost(self) -> ReadCost:
         return ReadCost.GATHER
@@ -86,24 +99,32 @@ class GatherReader:
             batches = [self._gather(dataset.datasets[share.part], share.indices, by_row=True) for share in shares]
             return _joined(batches, batch_order(shares))
         if reads_as(dataset, StackDataset):
-            if isinstance(dataset.datasets, dict):
-                return {key: self._gather(part, indices, by_row) for key, part in dataset.datasets.items()}
-            return [self._gather(part, indices, by_row) for part in dataset.datasets]
+            return self._gather_each(dataset.datasets, indices, by_row)
         if reads_as(dataset, TensorDataset):
-            return [self._gather(tensor, indices) for tensor in dataset.tensors]
+            return self._gather_each(dataset.tensors, indices, by_row)
+        if reads_as(dataset, TokenFiles):
+            return dataset._token_windows().gather(indices)
+        if reads_as(dataset, ParquetRecords) and can_gather(dataset):
+            return dataset._parquet_rows().gather(indices)
         if ArrowDataset.is_one(dataset):
             return self._from_hugging_face(dataset, indices, by_row)
-        if not can_gather(dataset):
+        traced = self._trace(dataset)
+        if traced is None or traced.arrays is None:
             raise CannotGather
-        if isinstance(dataset, TokenFiles):
-            return dataset._token_windows().gather(indices)
-        return dataset._parquet_rows().gather(indices)
+        is_one_array = not isinstance(traced.arrays, tuple | dict)
+        return (self._gather if is_one_array else self._gather_each)(traced.arrays, indices, by_row)
+
+    def _gather_each(self, parts: Any, indices: Indices, by_row: bool) -> object:
+        if isinstance(parts, dict):
+            return {key: self._gather(part, indices, by_row) for key, part in parts.items()}
+        return [self._gather(part, indices, by_row) for part in parts]
 
     def _gather_tensor(self, tensor: torch.Tensor, indices: Indices) -> torch.Tensor:
+        if tensor.is_cpu:
+            return tensor.index_select(0, torch.from_numpy(indices))
         if indices.max() >= len(tensor):  # On a GPU that would be a failed assertion.
             raise CannotGather
-        gathered = _rows(tensor, indices)
-        return gathered if tensor.is_cpu else gathered.to(self._device or tensor.device)
+        return _rows(tensor, indices).to(self._device or tensor.device)
 
 
 def _rows(tensor: torch.Tensor, indices: Indices) -> torch.Tensor:
@@ -117,7 +138,9 @@ def _rows(tensor: torch.Tensor, indices: Indices) -> torch.Tensor:
 def _as_indices(values: Sequence[object] | NDArray[Any]) -> Indices:
     """Only the dataset can make sense of any other key than a row's number."""
     indices = np.asarray(values)
-    if indices.ndim != 1 or indices.dtype.kind not in "iu" or indices.min() < 0:
+    if indices.ndim != 1 or indices.dtype.kind not in "iu":
+        raise CannotGather
+    if (min(values) if len(indices) <= _FEW_INDICES else indices.min()) < 0:  # type: ignore[operator, type-var]
         raise CannotGather
     return indices.astype(np.int64, copy=False)
 

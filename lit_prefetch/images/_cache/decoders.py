@@ -4,7 +4,6 @@ import ctypes
 import functools
 import os
 import stat
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -115,18 +114,12 @@ class _Wrapper:
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
         cache = current.cache
-        fetch = current.fetch
         decode = functools.partial(self.__wrapped__, *args, **kwargs)
-        began = time.perf_counter()
         key = None if cache is None else self._key(args, kwargs)
         if cache is None or key is None:
-            image = decode()
-        else:
-            # The decoder reads the file by itself, and so may have seen other bytes than the key did.
-            image = remembered(cache, key, decode, lambda: self._key(args, kwargs) == key)
-        if fetch is not None:
-            fetch.work.count_decode(time.perf_counter() - began, getattr(image, "nbytes", 0))
-        return image
+            return decode()
+        # The decoder reads the file by itself, and so may have seen other bytes than the key did.
+        return remembered(cache, key, decode, lambda: self._key(args, kwargs) == key)
 
 
 class _EncoderWrapper(_Wrapper):

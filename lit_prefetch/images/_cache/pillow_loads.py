@@ -2,7 +2,6 @@
 
 import functools
 import io
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from lit_prefetch._adapters import pillow_decoding
-from lit_prefetch._adapters.patching import Patch
+from lit_prefetch._adapters.patching import Patch, SharedPatches
 from lit_prefetch._adapters.pillow_decoding import Load, pixel_memory
 from lit_prefetch._adapters.pillow_internals import is_pillows_own
 from lit_prefetch.images._cache import encoders
@@ -102,15 +101,10 @@ def _load_wrapper(original: Load) -> Callable[..., object]:
     @functools.wraps(original)
     def load(image: Image.Image) -> object:
         cache = current.cache
-        fetch = current.fetch
-        if (cache is None and fetch is None) or not pillow_decoding.is_unread(image):
+        if cache is None or not pillow_decoding.is_unread(image):
             return original(image)
-        began = time.perf_counter()
         with stock_libraries():  # One class's `load` may call another's.
-            result = original(image) if cache is None else _cached_load(cache, image, original)
-        if fetch is not None:
-            fetch.work.count_decode(time.perf_counter() - began, _decoded_bytes(image))
-        return result
+            return _cached_load(cache, image, original)
 
     return load
 
@@ -120,7 +114,13 @@ def load_wrapper_of(function: Any) -> Any:
     return _load_wrapper(function) if is_pillows_own(function) else function
 
 
-def patches() -> list[Patch]:
+def unwrapped(function: Any) -> Any:
+    """Return the ``load`` behind one of our wrappers, and any other function as it is."""
+    inner = getattr(function, "__wrapped__", None)
+    return inner if inner is not None and load_wrapper_of(inner) is function else function
+
+
+def _patches() -> list[Patch]:
     """A ``load`` that other code has replaced is left alone, as it may take other arguments or do other work."""
     if not pillow_decoding.is_supported():
         return []
@@ -128,6 +128,9 @@ def patches() -> list[Patch]:
     owners = pillow_decoding.classes_with_own_load()
     loads = [Patch(owner, "load", load_wrapper_of(vars(owner)["load"])) for owner in owners]
     return [Patch(Image, pillow_decoding.NEW_DECODER, new_decoder), *loads]
+
+
+patches = SharedPatches(_patches)
 
 
 class _OpenedFile(CachedFile):

@@ -10,21 +10,27 @@ from functools import partial
 from typing import Any
 
 from lit_prefetch._adapters import pillow_decoding
+from lit_prefetch._adapters.patching import SharedPatches
 from lit_prefetch._adapters.torch_internals import collates_as_stock
 from lit_prefetch._prefetch.deferred import Receiver
 from lit_prefetch._prefetch.source import BatchSource
 from lit_prefetch._utils.envelope import Envelope
 from lit_prefetch.images._backends.cpu import wanted_path
-from lit_prefetch.images._cache import decoders, encoders
+from lit_prefetch.images._cache import decoders, encoders, pillow_loads
 from lit_prefetch.images._cache.cache import ImageCache
-from lit_prefetch.images._context import Work, current, stock_libraries, using_cache
+from lit_prefetch.images._context import UsingCache, Work, current, entered
 from lit_prefetch.images._deferred.file_packer import FilePacker
 from lit_prefetch.images._deferred.packer import Packer
 from lit_prefetch.images._fusing import wrappers
 from lit_prefetch.images.recycling import Spares, hold_spares
 
+# After so many batches with nothing to fuse, the wrappers act on only one batch in `_RETRY_EVERY`.
+_IDLE_FETCHES = 4
+_RETRY_EVERY = 32
+
 # By key: who counts the work that worker processes report.
 _listeners: "weakref.WeakValueDictionary[int, Fusing]" = weakref.WeakValueDictionary()
+_NO_WORK = Work()
 
 
 def _count_for(key: int, work: Work) -> None:
@@ -47,20 +53,19 @@ class Fusing:
     def __init__(self, enabled: bool = True, key: int | None = None, cache: ImageCache | None = None) -> None:
         self.enabled = enabled
         self.cache = cache
-        self._in_worker = False
+        # How many batches in a row gave the wrappers nothing to do.
+        self._idle_fetches = 0
         self.work = Work()
         self._key = id(self) if key is None else key
         self._lock = threading.Lock()
-        self._release: weakref.finalize[[], Fusing] | None = None
+        self._releases: dict[SharedPatches, weakref.finalize[[], Fusing]] = {}
         self._spares: Spares | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fusing, (self.enabled, self._key, self.cache)
 
     def for_worker(self) -> "Fusing":
-        fusing = Fusing(self.enabled, self._key, self.cache)
-        fusing._in_worker = True
-        return fusing
+        return Fusing(self.enabled, self._key, self.cache)
 
     def new_packer(self, receiver: Receiver, pin: bool) -> Packer:
         if receiver is not Receiver.DECODER or not collates_as_stock():
@@ -72,52 +77,59 @@ class Fusing:
         wanted_path()  # A wrong setting is raised here, and not inside a dataset's `try`.
         pillow_decoding.is_supported()  # A worker would not say that it is not.
         _listeners[self._key] = self
+        self._idle_fetches = 0
         self._spares = hold_spares()
 
     def caching(self) -> AbstractContextManager[None]:
         """Return the context in which built-in datasets find the loader's cache and its counters."""
-        return using_cache(self.cache or current.cache, self.work)
+        return UsingCache(self.cache or current.cache, self.work)
+
+    def fetch(self, packer: Packer | None = None) -> AbstractContextManager[None]:
+        """Return the context in which a user's code loads and collates a batch."""
+        if self._idle_fetches >= _IDLE_FETCHES and self._idle_fetches % _RETRY_EVERY and self._releases:
+            self._idle_fetches += 1
+            return self.caching()
+        return self._fetch(packer)
 
     @contextmanager
-    def fetch(self, packer: Packer | None = None) -> Iterator[None]:
+    def _fetch(self, packer: Packer | None) -> Iterator[None]:
         encoders.forget()
         if self.enabled or self.cache is not None:
             self._keep_wrappers()
-        if not self.enabled:
-            with stock_libraries(), self.caching(), self._wrapping_decoders():
-                yield
-            return
-        began = time.perf_counter()
-        origins = None if packer is None else packer.origins
-        with self.caching(), self._wrapping_decoders(), wrappers.fetching(origins) as fetch:
-            try:
-                yield
-            finally:
-                fetch.work.seconds = time.perf_counter() - began
-                self.count(fetch.work)
-
-    def _wrapping_decoders(self) -> AbstractContextManager[None]:
-        """Without a cache they are wrapped only to be timed, and only where no other thread could notice."""
-        is_wanted = self.cache is not None or (self.enabled and self._in_worker)
-        return decoders.patches.applied() if is_wanted else nullcontext()
+        with self.caching(), nullcontext() if self.cache is None else decoders.patches.applied():
+            if not self.enabled:
+                with entered(None, turned_off=True):
+                    yield
+                return
+            began = time.perf_counter()
+            with wrappers.fetching(None if packer is None else packer.origins) as fetch:
+                try:
+                    yield
+                finally:
+                    fetch.work.seconds = time.perf_counter() - began
+                    self.count(fetch.work)
+        is_idle = self.cache is None and not fetch.work.done
+        self._idle_fetches = self._idle_fetches + 1 if is_idle else 0
 
     def _keep_wrappers(self) -> None:
         """Keep the wrappers in place until ``release``.
 
         Swapping functions at every batch would break a ``torch.compile`` that runs on another thread.
         """
+        needed = [wrappers.patches] if self.cache is None else [wrappers.patches, pillow_loads.patches]
         with self._lock:
-            if self._release is None:
-                wrappers.patches.acquire()
-                self._release = weakref.finalize(self, wrappers.patches.release)
-                self._release.atexit = False
+            for patches in needed:
+                if patches not in self._releases:
+                    patches.acquire()
+                    self._releases[patches] = weakref.finalize(self, patches.release)
+                    self._releases[patches].atexit = False
 
     def release(self) -> None:
         self._spares = None
         with self._lock:
-            release = self._release
-            self._release = None
-        if release is not None:
+            releases = self._releases
+            self._releases = {}
+        for release in releases.values():
             release()
 
     def count(self, work: Work) -> None:
@@ -127,6 +139,8 @@ class Fusing:
     def with_report(self, value: object) -> object:
         """In a worker: what to send in place of ``value``, to report the work since the last call too."""
         work = self.work
+        if work == _NO_WORK:
+            return value
         self.work = Work()
         return Envelope(_arrive, self._key, work, value)
 

@@ -77,7 +77,7 @@ def _picture_of_jpeg(fetch: Fetch, image: Image.Image) -> Picture | None:
 
 def _lazy_of_file(fetch: Fetch, image: Image.Image) -> LazyPixels | None:
     """Defer an opened JPEG. With a cache, defer other files too, as what is cut from them decides what is stored."""
-    if image.height * image.width > MAX_PIXELS:
+    if type(image) is Image.Image or image.height * image.width > MAX_PIXELS:
         return None
     picture = _picture_of_jpeg(fetch, image)
     if picture is None and current.cache is not None and kernel_for(fetch, Operation.RESIZE) is not None:
@@ -160,7 +160,8 @@ def tobytes(fetch: Fetch, image: Image.Image) -> bytes | None:
 
 
 def crop(fetch: Fetch, image: Image.Image, box: Any) -> Image.Image | None:
-    if not _is_sequence(box, 4):
+    is_in_memory = type(image) is Image.Image and lazy_of(image) is None
+    if is_in_memory or not _is_sequence(box, 4):
         return None
     left, top, right, bottom = map(int, map(round, box))  # numpy may round to a float.
     width, height = image.size

@@ -12,7 +12,7 @@ from lit_prefetch._adapters import torchvision_internals
 from lit_prefetch._utils.errors import log
 from lit_prefetch.images._backends.c.operations import Operations
 from lit_prefetch.images._backends.cpu import cpu_backend
-from lit_prefetch.images._context import TENSOR_OPERATIONS, Fetch, Operation, entered, stock_libraries, using_cache
+from lit_prefetch.images._context import TENSOR_OPERATIONS, Fetch, Operation, UsingCache, entered, stock_libraries
 from lit_prefetch.images._fusing.deferred import end_fetch
 
 _Trial = Callable[[], Iterator[object]]
@@ -154,7 +154,7 @@ def _passes(operation: Operation, pillow_is_intact: bool) -> bool:
     try:
         with stock_libraries():
             expected = [_facts(result) for result in trial()]
-        with entered(fetch), using_cache(None):
+        with entered(fetch), UsingCache(None):
             found = [_facts(result) for result in trial()]
             end_fetch(fetch)
     except Exception:

@@ -6,11 +6,12 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from PIL import Image, ImageFile
+from PIL import Image
 from torch.utils.data import get_worker_info
 
 from lit_prefetch._adapters import pillow_internals, torchvision_internals
 from lit_prefetch._adapters.patching import Patch, SharedPatches
+from lit_prefetch._rng.torch_modes import call_outside_mode, this_thread
 from lit_prefetch.images._cache import pillow_loads
 from lit_prefetch.images._context import Fetch, current, entered
 from lit_prefetch.images._fusing import albumentations, pillow_methods, tensor_functions
@@ -51,14 +52,17 @@ def _pillow_wrapper(original: _Function, attempt: _Function) -> _Function:
 
 @functools.cache
 def _torchvision_wrapper(original: _Function, attempt: _Function) -> _Function:
+    def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        fetch = current.fetch
+        result = None if fetch is None else _attempt(attempt, fetch, args, kwargs)
+        return original(*args, **kwargs) if result is None else result
+
     @functools.wraps(original)
     def wrapper(*args: object, **kwargs: object) -> Any:
         # A model may call the same function, and `torch.compile` must find nothing here but the original.
-        if not torch.compiler.is_compiling() and current.fetch is not None:
-            result = _attempt(attempt, current.fetch, args, kwargs)
-            if result is not None:
-                return result
-        return original(*args, **kwargs)
+        if torch.compiler.is_compiling() or (current.fetch is None and this_thread.mode is None):
+            return original(*args, **kwargs)
+        return call_outside_mode(call, args, kwargs)
 
     vars(wrapper)["__prepare_scriptable__"] = lambda: original  # What `torch.jit.script` compiles in its place.
     return wrapper
@@ -72,14 +76,15 @@ def _pillow_patches() -> list[Patch]:
     _expected.clear()
     methods = {attempt.__name__: attempt for attempt in pillow_methods.METHODS}
     originals = {name: getattr(Image.Image, name) for name in methods}
-    skipped = [(owner, name, getattr(owner, name, None)) for owner, name in pillow_internals.SKIPPED_FUNCTIONS]
+    skipped = [
+        (owner, name, pillow_loads.unwrapped(getattr(owner, name, None)))
+        for owner, name in pillow_internals.SKIPPED_FUNCTIONS
+    ]
     if not all(map(pillow_internals.is_pillows_own, [*originals.values(), *(entry[2] for entry in skipped)])):
         return []
     wrappers = {name: _pillow_wrapper(originals[name], attempt) for name, attempt in methods.items()}
     _expected.extend((Image.Image, name, wrapper) for name, wrapper in wrappers.items())
-    for owner, name, function in skipped:
-        is_wrapped = function is ImageFile.ImageFile.load
-        _expected.append((owner, name, pillow_loads.load_wrapper_of(function) if is_wrapped else function))
+    _expected.extend(skipped)
     on_demand = Patch(Image.Image, pillow_internals.CORE, PixelsOnDemand())
     return [on_demand, *(Patch(Image.Image, name, wrapper) for name, wrapper in wrappers.items())]
 
@@ -91,12 +96,14 @@ def _torchvision_patches() -> Iterator[Patch]:
 
 
 def _pillow_is_intact() -> bool:
-    return bool(_expected) and all(getattr(owner, name, None) is function for owner, name, function in _expected)
+    for owner, name, expected in _expected:
+        function = getattr(owner, name, None)
+        if function is not expected and pillow_loads.unwrapped(function) is not expected:
+            return False
+    return bool(_expected)
 
 
-patches = SharedPatches(
-    lambda: [*_pillow_patches(), *pillow_loads.patches(), *_torchvision_patches(), *albumentations.patches()]
-)
+patches = SharedPatches(lambda: [*_pillow_patches(), *_torchvision_patches(), *albumentations.patches()])
 
 
 @contextmanager
