@@ -143,7 +143,7 @@ class _Store:
 
 
 def ours_latency(_):
-    return Loader(_Store(), BATCH, True, num_workers="auto", worker_type="thread")
+    return Loader(_Store(), BATCH, True, num_workers=64, worker_type="thread")
 
 
 def stock_latency(_, workers=WORKERS):

@@ -106,7 +106,7 @@ class PrefetcherState:
         self._batches += 1
         return item
 
-    def note_end(self) -> None:
+    def record_end(self) -> None:
         self._is_in_pass = False
 
     # The state dict
@@ -223,7 +223,7 @@ class _PrefetcherPass(Pass):
             reader.source.bind(Binding(device=self._device))
         request = PassRequest(reader.source.resumable().begin_pass(), iterator=own_iterator)
         read_ahead = ReadAhead(reader, request)
-        return Chain(followed_by(map(self._state.count, read_ahead), self._state.note_end), read_ahead)
+        return Chain(followed_by(map(self._state.count, read_ahead), self._state.record_end), read_ahead)
 
 
 class Prefetcher:
@@ -349,10 +349,10 @@ def _take_ranks(source: BatchSource, fabric: Fabric) -> None:
     ranks = fabric_internals.data_ranks(fabric)
     source.bind(Binding(ranks=ranks, local_ranks=fabric_internals.local_ranks(fabric)))
     if isinstance(source, CursorSource) and fabric.world_size > 1:
-        coordinates = source.coordinates
-        if coordinates.given_seed is None and coordinates.binding.seed is None:
+        seed_and_ranks = source.seed_and_ranks
+        if seed_and_ranks.given_seed is None and seed_and_ranks.binding.seed is None:
             # Scripts often add the rank to the global seed, and ranks must shuffle alike.
-            source.bind(Binding(seed=fabric.broadcast(coordinates.seed)))
+            source.bind(Binding(seed=fabric.broadcast(seed_and_ranks.seed)))
 
 
 def _rebuilt(

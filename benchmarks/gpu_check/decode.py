@@ -58,7 +58,7 @@ def _photos(setting, count):
 
 def _counts(batches):
     (fusing,) = batches._source.fusings
-    return {"on the GPU": fusing.work.gpu_images, **fusing.work.cpu_images}
+    return {"on the GPU": fusing.stats.gpu_images, **fusing.stats.cpu_images}
 
 
 def _compare(setting, make_loader):

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
-MOST_CONNECTIONS = 64
+MAX_CONNECTIONS = 64
 # The keys under which file systems give something that changes with a file's content. The best come first.
 _VERSION_KEYS = (
     "ETag etag generation blob_id xet_hash Last-Modified LastModified last_modified mtime updated created CRC"
@@ -76,7 +76,7 @@ def file_system(url: str, storage_options: Mapping[str, Any], timeout: float | N
     options = {"skip_instance_cache": True, "use_listings_cache": False, **storage_options}
     is_s3 = url.startswith(("s3://", "s3a://"))
     if is_s3:
-        ours: dict[str, Any] = {"max_pool_connections": MOST_CONNECTIONS, "retries": {"total_max_attempts": 1}}
+        ours: dict[str, Any] = {"max_pool_connections": MAX_CONNECTIONS, "retries": {"total_max_attempts": 1}}
         if timeout is not None:
             ours["read_timeout"] = timeout
         options["config_kwargs"] = ours | options.get("config_kwargs", {})

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from lit_prefetch._adapters import features
-from lit_prefetch._adapters.fsspec import MOST_CONNECTIONS, file_version
+from lit_prefetch._adapters.fsspec import MAX_CONNECTIONS, file_version
 
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d+)-(\d+)|\*)/(\d+|\*)")
 
@@ -57,7 +57,7 @@ def _close_surplus(connector: Any) -> None:
     """aiohttp bounds only the connections in use. A table may name its images on thousands of hosts."""
     idle = getattr(connector, "_conns", {})
     count = sum(map(len, idle.values())) + len(getattr(connector, "_acquired", ()))
-    while count >= MOST_CONNECTIONS and len(idle) > 1:
+    while count >= MAX_CONNECTIONS and len(idle) > 1:
         host, connections = next(iter(idle.items()))
         if connections:
             protocol, _ = connections.pop()

@@ -154,17 +154,6 @@ def is_scipy_sparse(value: object) -> bool:
     return sparse is not None and bool(sparse.issparse(value))
 
 
-RESIZES = ("RandomResizedCropAndInterpolation", "ResizeKeepRatio")
-CROPS_AND_FLIPS = ("CenterCropOrPad",)
-TO_BYTE_TENSORS = ("MaybePILToTensor",)
-TO_FLOAT_TENSORS = ("MaybeToTensor",)
-
-
-def timm_transform_name(step: object) -> str:
-    """Return the name of the step's class if that is timm's own, and else an empty string."""
-    return type(step).__name__ if type(step).__module__.startswith("timm.data") else ""
-
-
 def graph_count(batch: Any) -> int | None:
     """Return the number of samples in a batch of graphs, whose tensors have a row for each node or edge."""
     if type(batch) in (list, tuple, dict, torch.Tensor) or inspect.getattr_static(batch, "num_graphs", None) is None:

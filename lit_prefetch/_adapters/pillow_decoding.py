@@ -18,8 +18,8 @@ from lit_prefetch._adapters.pillow_internals import CORE
 # The function of `PIL.Image` that makes each decoder.
 NEW_DECODER = "_getdecoder"
 # A file of more bytes than this holds much besides the image, and is not read whole.
-_MOST_BYTES_A_PIXEL = 16
-_MOST_METADATA_BYTES = 1 << 20
+_MAX_BYTES_A_PIXEL = 16
+_MAX_METADATA_BYTES = 1 << 20
 # These decode a frame with an object of their own, and then pass it through the raw decoder.
 _FRAME_FORMATS = ("WEBP", "AVIF")
 _ORIENTATION = 0x0112
@@ -56,7 +56,7 @@ def whole_file(image: Any) -> bytes | None:
     position = file.tell()
     try:
         file.seek(0, os.SEEK_END)
-        if file.tell() > _MOST_BYTES_A_PIXEL * image.width * image.height + _MOST_METADATA_BYTES:
+        if file.tell() > _MAX_BYTES_A_PIXEL * image.width * image.height + _MAX_METADATA_BYTES:
             return None
         size = file.tell()
         file.seek(0)

@@ -13,8 +13,8 @@ CORE = "_im" if isinstance(vars(Image.Image).get("im"), property) else "im"
 _CoreImage = type(Image.new("RGB", (1, 1)).im)
 _FOLDER = os.path.dirname(Image.__file__)
 # A file of more bytes than this for each pixel holds much besides the image, and is not read whole.
-_MOST_BYTES_A_PIXEL = 8
-_MOST_METADATA_BYTES = 1 << 20
+_MAX_BYTES_A_PIXEL = 8
+_MAX_METADATA_BYTES = 1 << 20
 
 # What Pillow calls on its way, and a wrapper does not.
 SKIPPED_FUNCTIONS: tuple[tuple[object, str], ...] = (
@@ -67,7 +67,7 @@ def unread_jpeg(image: Any) -> bytes | None:
     file = image.fp
     if image.decoderconfig or not isinstance(file, io.BufferedReader | io.BytesIO | io.FileIO):
         return None
-    if file.seek(0, os.SEEK_END) > _MOST_BYTES_A_PIXEL * image.width * image.height + _MOST_METADATA_BYTES:
+    if file.seek(0, os.SEEK_END) > _MAX_BYTES_A_PIXEL * image.width * image.height + _MAX_METADATA_BYTES:
         return None
     file.seek(0)
     return file.read()

@@ -8,13 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-# Transforms, by the names of their classes in both v1 and v2.
-RESIZES = ("RandomResizedCrop", "Resize")
-CROPS_AND_FLIPS = ("CenterCrop", "RandomCrop", "RandomHorizontalFlip", "RandomVerticalFlip")
-TO_BYTE_TENSORS = ("PILToTensor", "ToImage")
-TO_FLOAT_TENSORS = ("ToTensor",)
-DTYPE_CONVERSIONS = ("ConvertImageDtype", "ToDtype")
-POINTWISE = (*DTYPE_CONVERSIONS, "Normalize", "ToPureTensor")
 ENCODERS = ("encode_jpeg",)
 DECODERS = ("decode_image", "decode_jpeg", "decode_png", "decode_gif", "decode_webp")
 
@@ -24,7 +17,7 @@ def transform_name(step: object) -> str:
     return type(step).__name__ if type(step).__module__.startswith("torchvision.transforms") else ""
 
 
-class Place(NamedTuple):
+class FunctionSlot(NamedTuple):
     """An attribute of a module, or an item of a dict."""
 
     owner: object
@@ -60,28 +53,30 @@ def _is_torchvisions_own(function: object) -> bool:
     return code is not None and code.co_filename.startswith(os.path.dirname(str(package.__file__)))
 
 
-def places(version: str, name: str) -> list[Place]:
+def places(version: str, name: str) -> list[FunctionSlot]:
     """v1's transforms look a function up in its module. v2's functions look a kernel up by the type of the input."""
     module = functional(version)
     function = getattr(module, name, None)
     if function is None:
         return []
     if version == "v1":
-        found = [Place(module, name, function)]
+        found = [FunctionSlot(module, name, function)]
     else:
         registry = getattr(getattr(module, "_utils", None), "_KERNEL_REGISTRY", {})
         kernels = registry.get(function, {})
-        found = [Place(kernels, kind, kernels[kind]) for kind in (torch.Tensor, image_class()) if kind in kernels]
+        found = [
+            FunctionSlot(kernels, kind, kernels[kind]) for kind in (torch.Tensor, image_class()) if kind in kernels
+        ]
     return [place for place in found if _is_torchvisions_own(place.function)]
 
 
-def operator_places(names: tuple[str, ...]) -> list[Place]:
+def operator_places(names: tuple[str, ...]) -> list[FunctionSlot]:
     """Return the operators in which ``torchvision.io``'s CPU functions end, however those were imported."""
     if "torchvision.io" not in sys.modules:
         return []
     operators = {name: getattr(torch.ops.image, name, None) for name in names}
     return [
-        Place(torch.ops.image, name, operator)
+        FunctionSlot(torch.ops.image, name, operator)
         for name, operator in operators.items()
         if operator is not None and hasattr(operator, "overloads")
     ]

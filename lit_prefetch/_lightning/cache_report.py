@@ -9,7 +9,7 @@ from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._utils.limits import available_memory, size_text
 from lit_prefetch.images._cache.cache import ImageCache
 from lit_prefetch.images._cache.shared_table import Lookups
-from lit_prefetch.images._context import Work
+from lit_prefetch.images._context import FusionStats
 from lit_prefetch.images._datasets import datasets_of, image_datasets_of
 
 # Below this share of the loading time, decoding is not what a run waits on.
@@ -31,11 +31,11 @@ class CacheUse:
         self._at_start: WeakKeyDictionary[ImageCache, Lookups] = WeakKeyDictionary()
         self._after_first_epoch: WeakKeyDictionary[ImageCache, Lookups] = WeakKeyDictionary()
 
-    def note_start(self, caches: Sequence[ImageCache]) -> None:
+    def record_start(self, caches: Sequence[ImageCache]) -> None:
         for cache in caches:
             self._at_start.setdefault(cache, cache.table.lookups())
 
-    def note_epoch_end(self) -> None:
+    def record_epoch_end(self) -> None:
         for cache in self._at_start:
             self._after_first_epoch.setdefault(cache, cache.table.lookups())
 
@@ -62,7 +62,7 @@ def _samples_of_an_epoch(stats: StageStats, loader: object, ranks: int) -> float
     return ranks * stats.samples / max(1, stats.epochs)
 
 
-def _bytes_to_cache(stats: StageStats, loader: object, work: Work, ranks: int) -> float:
+def _bytes_to_cache(stats: StageStats, loader: object, work: FusionStats, ranks: int) -> float:
     """Return 0 unless decoding is a large part of loading."""
     if work.gpu_images > work.record_images:
         return 0
@@ -82,7 +82,7 @@ def _rounded_up(size: float) -> str:
     return f"{size / 1e9:g}GB" if size >= 1e9 else f"{max(1, size / 1e6):g}MB"
 
 
-def suggestion(stats: StageStats, loader: object, work: Work, ranks: int) -> str | None:
+def suggestion(stats: StageStats, loader: object, work: FusionStats, ranks: int) -> str | None:
     """For a loader without a cache: suggest one, if it spends its time decoding images that would fit in memory."""
     size = _MARGIN * _bytes_to_cache(stats, loader, work, ranks)
     if not 0 < size <= available_memory():

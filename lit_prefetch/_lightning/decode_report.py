@@ -3,14 +3,14 @@
 from lit_prefetch._prefetch.deferred import Receiver
 from lit_prefetch._prefetch.source import BatchSource
 from lit_prefetch._prefetch.stats import StageStats
-from lit_prefetch.images._context import Work
+from lit_prefetch.images._context import FusionStats
 from lit_prefetch.images._reception import Reception
 
 # Below this share of the workers' time, decoding is not what a run waits on.
 _DECODE_BOUND = 0.3
 
 
-def lines(reception: Reception, work: Work) -> list[str]:
+def lines(reception: Reception, work: FusionStats) -> list[str]:
     if reception.obstacle is not None:
         return [f"  The CPU decoded all images, because {reception.obstacle}."]
     if reception.receiver is not Receiver.DECODER:
@@ -22,7 +22,9 @@ def lines(reception: Reception, work: Work) -> list[str]:
     return [f"{counts} ({reasons})." if reasons else f"{counts}."]
 
 
-def suggestion(stats: StageStats, workers: int, source: BatchSource, reception: Reception, work: Work) -> str | None:
+def suggestion(
+    stats: StageStats, workers: int, source: BatchSource, reception: Reception, work: FusionStats
+) -> str | None:
     """For a data-bound run: suggest the option, if it would serve this loader and its workers mostly decode JPEG."""
     is_decode_bound = work.record_jpeg_seconds > _DECODE_BOUND * max(1, workers) * stats.seconds
     could_use_gpu = reception.receiver is Receiver.DEVICE and reception.obstacle is None

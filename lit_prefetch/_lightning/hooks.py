@@ -70,7 +70,7 @@ class Hooks:
         if self._run.resume is not None:
             self._feeds.update_lengths("train", of_users_loaders=False)
         self._checkpointing.align_loop()
-        self._run.note_train_start()
+        self._run.record_train_start()
         if self._feeds.options.report:
             self._ranks.prepare_last_gather()
 
@@ -91,11 +91,11 @@ class Hooks:
     def on_train_epoch_end(self, *_: object) -> None:
         self._end_epoch("train")
         self._run.resume = None
-        self._feeds.cache_use.note_epoch_end()
+        self._feeds.cache_use.record_epoch_end()
 
     def on_train_end(self, *_: object) -> None:
         self._release_signal()
-        self._run.note_stop()
+        self._run.record_stop()
         self._meter.pause()
         if self._feeds.options.report and not self._trainer.barebones:
             self._report = self._make_report(self._trainer)
@@ -170,7 +170,7 @@ class Hooks:
 
     def on_validation_end(self, *_: object) -> None:
         if not self._trainer.sanity_checking:
-            self._checkpointing.note_validation_end()
+            self._checkpointing.record_validation_end()
         self._end_epoch("val")
 
     def on_test_end(self, *_: object) -> None:

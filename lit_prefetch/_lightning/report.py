@@ -1,6 +1,6 @@
 """The few lines at the end of ``fit`` that say whether data was the bottleneck."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from lit_prefetch._lightning import cache_report, decode_report
 from lit_prefetch._loader.cursor_source import CursorSource
@@ -10,7 +10,7 @@ from lit_prefetch._user_loader.fusing import data_loaders
 from lit_prefetch._utils import dataset_parts
 from lit_prefetch._utils.traits import BUILT_IN
 from lit_prefetch.images._backends.cpu import cpu_backend, wanted_path
-from lit_prefetch.images._context import TENSOR_OPERATIONS, Operation, Work
+from lit_prefetch.images._context import TENSOR_OPERATIONS, FusionStats, Operation
 from lit_prefetch.images._datasets import datasets_of, image_datasets_of
 from lit_prefetch.images._fusing.loader_fusing import Fusing, FusingSource
 from lit_prefetch.images._fusing.wrappers import UNSUITED
@@ -20,6 +20,7 @@ from lit_prefetch.images._reception import Reception
 DATA_BOUND = 0.1
 # Sending a sample from a worker takes about as long.
 _CHEAP_SAMPLE_SECONDS = 50e-6
+_NO_CHANGE = "No change needed: "
 
 
 def innermost(loader: object) -> object:
@@ -61,7 +62,7 @@ def advice(
     work = _total(fusings)
     if stats.first_batch_seconds > stats.wait_seconds / 2 and stats.steps > stats.epochs:
         if stats.epochs == 1:
-            return "none for a longer run, as most of the wait was for the very first batch"
+            return f"{_NO_CHANGE}most of the wait was start-up"
         why = "as most of the wait is at the start of each epoch"
         if (
             getattr(loader, "persistent_workers", True) is not True
@@ -76,7 +77,7 @@ def advice(
     if workers and _are_samples_cheap(stats, work):
         return "set num_workers=0 unless the dataset edits its own data, as workers cost more than such cheap samples"
     if not workers and (_are_samples_cheap(stats, work) or _is_gathered(loader)):
-        return "none, as these samples are so cheap that workers would cost more than they save"
+        return f"{_NO_CHANGE}these samples are so cheap that workers would cost more than they save"
     if workers < cpus:
         return f"raise num_workers from {workers} to {cpus}"
     if on_decode is not None:
@@ -88,7 +89,7 @@ def advice(
     return on_cache or "find the slow part with lit_prefetch.diagnose.profile; if it is I/O, use more workers than CPUs"
 
 
-def _are_samples_cheap(stats: StageStats, work: Work) -> bool:
+def _are_samples_cheap(stats: StageStats, work: FusionStats) -> bool:
     return work.seconds < _CHEAP_SAMPLE_SECONDS * stats.samples / max(1, stats.steps) * work.fetches
 
 
@@ -103,14 +104,14 @@ def _keeps_its_workers(loader: object) -> bool:
     return known and getattr(loader, "persistent_workers", None) == "auto"
 
 
-def _total(fusings: Sequence[Fusing]) -> Work:
-    total = Work()
+def _total(fusings: Sequence[Fusing]) -> FusionStats:
+    total = FusionStats()
     for fusing in fusings:
-        total.add(fusing.work)
+        total.add(fusing.stats)
     return total
 
 
-def _why_nothing_was_fused(loader: object, fusings: Sequence[Fusing], work: Work) -> str:
+def _why_nothing_was_fused(loader: object, fusings: Sequence[Fusing], work: FusionStats) -> str:
     if not any(fusing.enabled for fusing in fusings):
         return "fuse=False turns it off"
     if getattr(loader, "num_workers", 0) and not work.fetches and data_loaders(loader):
@@ -125,26 +126,20 @@ def _why_nothing_was_fused(loader: object, fusings: Sequence[Fusing], work: Work
     return "the dataset does not use Pillow to crop a JPEG, or to resize or filter an image"
 
 
-def _counts(work: Work, operations: Iterable[Operation]) -> str:
-    return ", ".join(f"{kind.value} ({work.done[kind]:,})" for kind in operations if work.done[kind])
-
-
 def _fusing_lines(loader: object, fusings: Sequence[Fusing]) -> list[str]:
     work = _total(fusings)
     text = []
     # A decode alone is fused with nothing, and is no faster than Pillow's.
     if any(kind not in (Operation.DECODE, *TENSOR_OPERATIONS) for kind in work.done):
-        text.append(f"  Fused, with the number of calls: {_counts(work, Operation)}.")
+        text.append(f"  Fused, with the number of calls: {work.counts(Operation)}.")
         text += [f"  Not fused: {reason}." for reason in work.declined if reason != UNSUITED]
         text.append(f"  Images went through {cpu_backend().name}.")
     elif image_datasets_of(loader) and all(fusing.enabled for fusing in fusings) and not work.declined:
         text.append(f"  Images went through {cpu_backend().name}.")
     elif fusings:
         text.append(f"  No sample was fused: {_why_nothing_was_fused(loader, fusings, work)}.")
-        if counts := _counts(work, TENSOR_OPERATIONS):
+        if counts := work.counts(TENSOR_OPERATIONS):
             text.append(f"  Tensor operations that took one pass: {counts}.")
-    if work.packed_images:
-        text.append(f"  {work.packed_images:,} float images travelled as bytes.")
     return text
 
 
@@ -183,4 +178,4 @@ def lines(by_rank: list[dict[str, StageStats]], changes: list[str], work: Sequen
     if retried := sum(stats.retried_reads for stats in trained.values()):
         text.append(f"  Requests that were made again after a transient error: {retried}.")
     helps = changes[slowest] if share >= DATA_BOUND else "a faster step, as loading keeps up"
-    return [*text, *work, f"  Most likely to help: {helps}."]
+    return [*text, *work, f"  {helps}." if helps.startswith(_NO_CHANGE) else f"  Most likely to help: {helps}."]

@@ -35,17 +35,17 @@ class Run:
         self.is_tuning_batch_size = False
         self._untrained_when_stopped: int | None = None
 
-    def note_train_start(self) -> None:
+    def record_train_start(self) -> None:
         self._untrained_when_stopped = None
         if self.resume is not None:
             self.resume.has_started = True
 
-    def note_stop(self) -> None:
+    def record_stop(self) -> None:
         """A checkpoint may still be saved after the loop is torn down."""
         self._untrained_when_stopped = self.untrained_batches()
 
-    def note_close(self) -> None:
-        self.note_stop()
+    def record_close(self) -> None:
+        self.record_stop()
         self.is_closed = True
 
     def epoch(self) -> int:

@@ -126,8 +126,8 @@ class Session:
             return
         steps = (
             self._leave_trainer,
-            partial(self._checkpointing.note_close, failed),
-            self._run.note_close,
+            partial(self._checkpointing.record_close, failed),
+            self._run.record_close,
             self._run.meter.pause,
             self._feeds.close,
             self._run.meter.close,

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lit_prefetch._loader.cursor_resume import CursorResume, Identity
+from lit_prefetch._loader.cursor_resume import CursorResume, SourceIdentity
 from lit_prefetch._loader.cursor_source import CursorSource
 from lit_prefetch._loader.epochs import EpochLoader, source_of
-from lit_prefetch._loader.position import Coordinates
+from lit_prefetch._loader.position import SeedAndRanks
 from lit_prefetch._prefetch.pipeline import Depths, Pipeline, PipelineOptions
 from lit_prefetch._prefetch.source import Binding, Capabilities, Cursor, Item, PassRequest
 from lit_prefetch._utils.errors import warn
@@ -29,11 +29,14 @@ class _CombinedResume(CursorResume):
         self._parts = parts
 
     def state_dict_at(self, state: object, epoch: int) -> dict[str, Any]:
-        return {**super().state_dict_at(state, epoch), "source_seeds": [part.coordinates.seed for part in self._parts]}
+        return {
+            **super().state_dict_at(state, epoch),
+            "source_seeds": [part.seed_and_ranks.seed for part in self._parts],
+        }
 
     def _take_seeds(self, stored: dict[str, Any]) -> None:
         for part, seed in zip(self._parts, stored.get("source_seeds", []), strict=False):
-            part.coordinates.fix_seed(seed)
+            part.seed_and_ranks.fix_seed(seed)
         super()._take_seeds(stored)
 
 
@@ -62,7 +65,7 @@ class CombinedSource(CursorSource):
     def __init__(
         self, loaders: dict[Any, Iterable[Any]], rename: dict[Any, Mapping[Any, str]], depths: Depths, seed: int | None
     ) -> None:
-        super().__init__(Coordinates(seed))
+        super().__init__(SeedAndRanks(seed))
         self.sources = loaders
         self._rename = rename
         self._depths = depths
@@ -99,8 +102,8 @@ class CombinedSource(CursorSource):
         super().bind(binding)
         has_several_ranks = binding.ranks is not None and binding.ranks[1] > 1
         for name, loader in self.sources.items():
-            seed = derive(self.coordinates.seed, name)
-            self._parts[name].bind(self.coordinates.binding._replace(seed=seed))
+            seed = derive(self.seed_and_ranks.seed, name)
+            self._parts[name].bind(self.seed_and_ranks.binding._replace(seed=seed))
             if has_several_ranks:
                 _check_is_sharded(name, loader)
 
@@ -112,9 +115,9 @@ class CombinedSource(CursorSource):
         lengths = [part.length(epoch) for part in self._parts.values()]
         return None if None in lengths else min(length or 0 for length in lengths)
 
-    def identity(self) -> Identity:
+    def identity(self) -> SourceIdentity:
         parts = [part.identity() for part in self._own_parts]
-        return Identity(
+        return SourceIdentity(
             dataset=f"{len(self.sources)} sources {[part.dataset for part in parts]}",
             sampler=f"CombinedSources({', '.join(part.sampler for part in parts)})",
             global_batch_size=sum(part.global_batch_size for part in parts),
@@ -209,7 +212,7 @@ class CombinedSource(CursorSource):
         cursor = request.cursor._replace(position=None, stream=streams.get(str(name)))
         seed = None
         if not isinstance(part, CursorSource):
-            seed = derive(self.coordinates.seed_of(cursor), str(name), cursor.epoch)
+            seed = derive(self.seed_and_ranks.seed_of(cursor), str(name), cursor.epoch)
         held = self._held.pop(name, None)
         if held is None:
             return part.open(request._replace(cursor=cursor, iterator=None, seed=seed))
@@ -237,7 +240,7 @@ class CombinedSource(CursorSource):
                 streams[str(name)] = part.state.stream
         return Item(
             self._merge({name: part.data for name, part in parts.items()}),
-            seed=derive(self.coordinates.seed_of(cursor), cursor.epoch, step, self.coordinates.rank),
+            seed=derive(self.seed_and_ranks.seed_of(cursor), cursor.epoch, step, self.seed_and_ranks.rank),
             state=cursor._replace(step=step, position=None, stream=streams or None),
             samples=first.samples,
             indices=first.indices,

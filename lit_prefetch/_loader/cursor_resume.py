@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol
 
-from lit_prefetch._loader.position import Coordinates, EpochProgress
+from lit_prefetch._loader.position import EpochProgress, SeedAndRanks
 from lit_prefetch._prefetch.source import Cursor, OwnIterator, ResumePoint
 from lit_prefetch._utils.errors import warn
 
@@ -10,7 +10,7 @@ STATE_VERSION = 1
 _FORMAT = "lit_prefetch"
 
 
-class Identity(NamedTuple):
+class SourceIdentity(NamedTuple):
     """What a resumed run should still have. The names of the fields are keys of the state dict."""
 
     dataset: str
@@ -21,12 +21,12 @@ class Identity(NamedTuple):
 class _Source(Protocol):
     """The part of a ``CursorSource`` that resuming needs."""
 
-    coordinates: Coordinates
+    seed_and_ranks: SeedAndRanks
     progress: EpochProgress
 
     def length(self, epoch: int) -> int | None: ...
 
-    def identity(self) -> Identity: ...
+    def identity(self) -> SourceIdentity: ...
 
     def step_at(self, cursor: Cursor) -> int | None: ...
 
@@ -79,7 +79,7 @@ class CursorResume:
         return {
             "format": _FORMAT,
             "version": STATE_VERSION,
-            "seed": source.coordinates.seed,
+            "seed": source.seed_and_ranks.seed,
             **point,
             **source.identity()._asdict(),
             "order": source.order_hash(cursor),
@@ -117,17 +117,17 @@ class CursorResume:
         return cursor._replace(position=None)
 
     def _take_seeds(self, stored: dict[str, Any]) -> None:
-        coordinates = self._source.coordinates
-        if coordinates.given_seed not in (None, stored["seed"]):
-            message = f"resuming with the checkpoint's seed {stored['seed']}, not {coordinates.given_seed}"
+        seed_and_ranks = self._source.seed_and_ranks
+        if seed_and_ranks.given_seed not in (None, stored["seed"]):
+            message = f"resuming with the checkpoint's seed {stored['seed']}, not {seed_and_ranks.given_seed}"
             warn(message)
-        coordinates.fix_seed(stored["seed"])
+        seed_and_ranks.fix_seed(stored["seed"])
 
-    def _take_sampler(self, stored: dict[str, Any], now: Identity) -> bool:
+    def _take_sampler(self, stored: dict[str, Any], now: SourceIdentity) -> bool:
         """Return whether the present sampler can go on from where the stored one was."""
         return bool(stored["sampler"] == now.sampler)
 
-    def _check_order(self, stored_hash: int | None, cursor: Cursor, now: Identity) -> None:
+    def _check_order(self, stored_hash: int | None, cursor: Cursor, now: SourceIdentity) -> None:
         hashes = {stored_hash, self._source.order_hash(cursor)}
         if None not in hashes and len(hashes) > 1:
             warn(

@@ -5,8 +5,8 @@ from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
-from lit_prefetch._loader.cursor_resume import CursorResume, Identity
-from lit_prefetch._loader.position import Coordinates, EpochProgress
+from lit_prefetch._loader.cursor_resume import CursorResume, SourceIdentity
+from lit_prefetch._loader.position import EpochProgress, SeedAndRanks
 from lit_prefetch._prefetch.source import Binding, Cursor, Item
 from lit_prefetch.images._cache.cache import ImageCache
 from lit_prefetch.images._fusing.loader_fusing import FusingSource
@@ -18,8 +18,8 @@ class CursorSource(FusingSource):
     A subclass defines ``capabilities``, ``length``, ``open``, ``close`` and ``identity``. It can then be resumed.
     """
 
-    def __init__(self, coordinates: Coordinates, progress: EpochProgress | None = None) -> None:
-        self.coordinates = coordinates
+    def __init__(self, seed_and_ranks: SeedAndRanks, progress: EpochProgress | None = None) -> None:
+        self.seed_and_ranks = seed_and_ranks
         self.progress = progress or EpochProgress()
         self.fuse = True
         self.cache: ImageCache | None = None
@@ -29,10 +29,10 @@ class CursorSource(FusingSource):
 
     def __getstate__(self) -> dict[str, Any]:
         # A shallow copy of a loader must not share these with the original.
-        return {**vars(self), "coordinates": copy.copy(self.coordinates), "progress": copy.copy(self.progress)}
+        return {**vars(self), "seed_and_ranks": copy.copy(self.seed_and_ranks), "progress": copy.copy(self.progress)}
 
     @abstractmethod
-    def identity(self) -> Identity: ...
+    def identity(self) -> SourceIdentity: ...
 
     def step_at(self, cursor: Cursor) -> int | None:
         """Return the step that goes with ``cursor.position`` at the present batch size, if there is one."""
@@ -51,7 +51,7 @@ class CursorSource(FusingSource):
         raise TypeError(f"{self.name} has no indices")
 
     def bind(self, binding: Binding) -> None:
-        self.coordinates.bind(binding)
+        self.seed_and_ranks.bind(binding)
 
     def set_image_options(self, fuse: bool, cache: ImageCache | None) -> None:
         self.fuse = fuse

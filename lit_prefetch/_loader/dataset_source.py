@@ -7,13 +7,13 @@ from typing import Any, Protocol
 
 import torch
 
-from lit_prefetch._loader.cursor_resume import CursorResume, Identity
+from lit_prefetch._loader.cursor_resume import CursorResume, SourceIdentity
 from lit_prefetch._loader.cursor_source import CursorSource
 from lit_prefetch._loader.iterable_style import IterableStylePasses
 from lit_prefetch._loader.map_style import MapStylePasses
 from lit_prefetch._loader.mixture_resume import MixtureResume
 from lit_prefetch._loader.pool_keeper import PoolKeeper
-from lit_prefetch._loader.position import Coordinates, EpochProgress
+from lit_prefetch._loader.position import EpochProgress, SeedAndRanks
 from lit_prefetch._loader.settings import Settings
 from lit_prefetch._loader.staleness import ChangeWatch, attributes_key, data_key, inputs_key
 from lit_prefetch._loader.workers.pool import WorkerPool
@@ -44,9 +44,11 @@ class _Passes(Protocol):
 
 
 class DatasetSource(CursorSource):
-    def __init__(self, settings: Settings, coordinates: Coordinates) -> None:
+    def __init__(self, settings: Settings, seed_and_ranks: SeedAndRanks) -> None:
         sampler = settings.sampler
-        super().__init__(coordinates, EpochProgress(sampler.watch_epochs() if isinstance(sampler, UserSampler) else ()))
+        super().__init__(
+            seed_and_ranks, EpochProgress(sampler.watch_epochs() if isinstance(sampler, UserSampler) else ())
+        )
         self.name = f"Loader({type(settings.dataset).__name__})"
         self.settings = settings
         self.replaced_samples = 0
@@ -56,8 +58,8 @@ class DatasetSource(CursorSource):
 
     def _make_parts(self) -> None:
         """Make what belongs to one process, and is not copied or pickled."""
-        self._map_style = MapStylePasses(self.settings, self.coordinates, self.progress)
-        self._iterable_style = IterableStylePasses(self.settings, self.coordinates)
+        self._map_style = MapStylePasses(self.settings, self.seed_and_ranks, self.progress)
+        self._iterable_style = IterableStylePasses(self.settings, self.seed_and_ranks)
         self._pools = PoolKeeper(self.settings)
         self.fusings = (self._pools.fusing,)
         # The datasets' fingerprint, and the ids and lengths that it was made for.
@@ -81,7 +83,7 @@ class DatasetSource(CursorSource):
         return self._iterable_style if self._is_stream else self._map_style
 
     def pool(self) -> WorkerPool:
-        return self._pools.current(self.coordinates.binding, self.fuse, self.cache)
+        return self._pools.current(self.seed_and_ranks.binding, self.fuse, self.cache)
 
     def capabilities(self) -> Capabilities:
         settings = self.settings
@@ -109,7 +111,7 @@ class DatasetSource(CursorSource):
 
     def open(self, request: PassRequest) -> Iterator[Item]:
         self._pools.fusing.begin()
-        pool = self._pools.for_pass(self.coordinates.binding, self.fuse, self.cache, request.cursor.epoch)
+        pool = self._pools.for_pass(self.seed_and_ranks.binding, self.fuse, self.cache, request.cursor.epoch)
         return started(self._items(pool, request))
 
     def _items(self, pool: WorkerPool, request: PassRequest) -> Iterator[Item | None]:
@@ -159,7 +161,7 @@ class DatasetSource(CursorSource):
             attributes_key(settings.sampler),
             settings.batch_size,
             settings.drop_last,
-            self.coordinates.seed,
+            self.seed_and_ranks.seed,
         )
 
     def fingerprint(self) -> str | None:
@@ -168,10 +170,10 @@ class DatasetSource(CursorSource):
         _, sharing_ranks = self._passes.describe_order(self.progress.cursor)
         return self._datasets_fingerprint() if sharing_ranks > 1 else None
 
-    def identity(self) -> Identity:
+    def identity(self) -> SourceIdentity:
         dataset = self._datasets_fingerprint()
         sampler, sharing_ranks = self._passes.describe_order(self.progress.cursor)
-        return Identity(dataset, sampler, (self.settings.batch_size or 1) * sharing_ranks)
+        return SourceIdentity(dataset, sampler, (self.settings.batch_size or 1) * sharing_ranks)
 
     def step_at(self, cursor: Cursor) -> int | None:
         return None if self._is_stream else self._map_style.step_at(cursor)

@@ -81,9 +81,9 @@ class EpochLoader:
     dataset: Any = None
     batch_indices = Forwarded[list[Any] | None]("_source")
     batch_padding = Forwarded[int]("_source")
-    rank = Forwarded[int]("_source.coordinates")
-    world_size = Forwarded[int]("_source.coordinates")
-    seed = Forwarded[int]("_source.coordinates")
+    rank = Forwarded[int]("_source.seed_and_ranks")
+    world_size = Forwarded[int]("_source.seed_and_ranks")
+    seed = Forwarded[int]("_source.seed_and_ranks")
 
     def __init__(self, source: CursorSource) -> None:
         self._source = source

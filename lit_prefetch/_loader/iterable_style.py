@@ -6,7 +6,7 @@ from functools import partial
 
 from lit_prefetch._adapters import libraries
 from lit_prefetch._loader import stream_sharding
-from lit_prefetch._loader.position import Coordinates
+from lit_prefetch._loader.position import SeedAndRanks
 from lit_prefetch._loader.round_robin import RoundRobin
 from lit_prefetch._loader.settings import Settings
 from lit_prefetch._loader.workers.pool import WorkerPool
@@ -19,20 +19,20 @@ from lit_prefetch.samplers.order import count_batches
 
 
 class IterableStylePasses:
-    def __init__(self, settings: Settings, coordinates: Coordinates) -> None:
+    def __init__(self, settings: Settings, seed_and_ranks: SeedAndRanks) -> None:
         self._settings = settings
-        self._coordinates = coordinates
+        self._seed_and_ranks = seed_and_ranks
         # If the user did not say, the first pass on several ranks finds out.
         self._shard_stream = settings.shard_stream
 
     def length(self, epoch: int) -> int | None:
         samples = length_of(self._settings.dataset)
-        if samples is None or self._coordinates.world_size > 1:
+        if samples is None or self._seed_and_ranks.world_size > 1:
             return None  # On several ranks, a stream's length may be that of the whole or of a share.
         return count_batches(samples, self._settings.batch_size or 1, self._settings.drop_last)
 
     def describe_order(self, cursor: Cursor) -> tuple[str, int]:
-        return "an iterable dataset", self._coordinates.world_size
+        return "an iterable dataset", self._seed_and_ranks.world_size
 
     def open(self, pool: WorkerPool, request: PassRequest) -> Iterator[Item]:
         return started(self._items(pool, request))
@@ -40,7 +40,7 @@ class IterableStylePasses:
     def _items(self, pool: WorkerPool, request: PassRequest) -> Iterator[Item | None]:
         cursor = request.cursor
         # The key is the same on every rank: a stream that shuffles before it is sharded must shuffle alike.
-        key = derive(self._coordinates.seed_of(cursor), "stream", cursor.epoch, request.training)
+        key = derive(self._seed_and_ranks.seed_of(cursor), "stream", cursor.epoch, request.training)
         stateful = request.training and self._has_usable_state()
         is_first_pass = not cursor.epoch and not cursor.lap
         task = StreamTask(key, cursor.epoch, self._settings.batch_size or 1, stateful, is_first_pass)
@@ -67,8 +67,8 @@ class IterableStylePasses:
                 return
             if item.error is None:
                 step += 1
-                item.seed = derive(key, "device", step, self._coordinates.rank)
-                item.is_uneven = self._coordinates.world_size > 1
+                item.seed = derive(key, "device", step, self._seed_and_ranks.rank)
+                item.is_uneven = self._seed_and_ranks.world_size > 1
                 item.state = cursor._replace(step=step, stream=item.state)
                 if step <= cursor.step:
                     continue
@@ -81,12 +81,12 @@ class IterableStylePasses:
     def _has_usable_state(self) -> bool:
         """Only rank 0's state is saved, so a stream's own state is of use on a single rank alone."""
         dataset = self._settings.dataset
-        if self._coordinates.world_size > 1 or not is_stateful(dataset):
+        if self._seed_and_ranks.world_size > 1 or not is_stateful(dataset):
             return False
         return not any(map(libraries.is_shuffle_buffer, reachable([dataset])))
 
     def _own_share(self, items: Iterator[Item], request: PassRequest) -> Iterator[Item]:
-        rank, world_size = self._coordinates.ranks
+        rank, world_size = self._seed_and_ranks.ranks
         if world_size > 1 and self._shard_stream is None:
             name = f"Loader({type(self._settings.dataset).__name__})"
             if request.gather is None:

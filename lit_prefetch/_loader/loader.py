@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, default_collate, default_convert
 from lit_prefetch._adapters import libraries, lightning_internals
 from lit_prefetch._loader.dataset_source import DatasetSource
 from lit_prefetch._loader.epochs import EpochLoader
-from lit_prefetch._loader.position import Coordinates
+from lit_prefetch._loader.position import SeedAndRanks
 from lit_prefetch._loader.settings import Settings
 from lit_prefetch._rng.sample import draw_seed
 from lit_prefetch._utils import dataset_parts
@@ -128,7 +128,7 @@ class Loader(EpochLoader):
         fuse: bool = True,
         pad_ranks: bool = False,
     ) -> None:
-        coordinates = Coordinates(draw_seed(generator) if seed is None and generator else seed, rank, world_size)
+        seed_and_ranks = SeedAndRanks(draw_seed(generator) if seed is None and generator else seed, rank, world_size)
         check_workers(num_workers, worker_type, persistent_workers)
         libraries.refuse_unapplied_override("dataset", dataset)
         if isinstance(dataset, str | bytes) or not any(hasattr(dataset, f"__{n}__") for n in _PROTOCOLS):
@@ -168,7 +168,7 @@ class Loader(EpochLoader):
             fuse=fuse,
             pad_ranks=check_bool("pad_ranks", pad_ranks),
         )
-        super().__init__(DatasetSource(settings, coordinates))
+        super().__init__(DatasetSource(settings, seed_and_ranks))
         self.generator = generator
         self.pin_memory_device = pin_memory_device
         self.in_order = in_order

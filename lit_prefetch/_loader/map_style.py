@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any, NamedTuple
 
-from lit_prefetch._loader.position import Coordinates, EpochProgress
+from lit_prefetch._loader.position import EpochProgress, SeedAndRanks
 from lit_prefetch._loader.settings import Settings
 from lit_prefetch._loader.staleness import ChangeWatch, inputs_key
 from lit_prefetch._loader.workers.pool import WorkerPool
@@ -35,7 +35,7 @@ def _hash_of(steps: Iterable[GlobalBatch]) -> int:
     return derive(*map(str, itertools.islice(indices, _HASHED_INDICES)))
 
 
-class _Plan(NamedTuple):
+class _EpochPlan(NamedTuple):
     # The plan holds while this stays the same. It covers the epoch, the sizes and the ranks.
     key: object
     # The same for the sampler's inputs. It is slower to make.
@@ -48,12 +48,12 @@ class _Plan(NamedTuple):
 class MapStylePasses:
     """An epoch's order is made when its pass opens. One made earlier is used only if it is sure to be the same."""
 
-    def __init__(self, settings: Settings, coordinates: Coordinates, progress: EpochProgress) -> None:
+    def __init__(self, settings: Settings, seed_and_ranks: SeedAndRanks, progress: EpochProgress) -> None:
         self._progress = progress
         self._settings = settings
-        self._coordinates = coordinates
-        self._recent_plans: list[_Plan] = []
-        self._running_plans: list[_Plan] = []
+        self._seed_and_ranks = seed_and_ranks
+        self._recent_plans: list[_EpochPlan] = []
+        self._running_plans: list[_EpochPlan] = []
         # For the latest pass that started at the beginning, by the plan's key.
         self._order_hashes: dict[object, int] = {}
         # For the ids of the sampler and the dataset.
@@ -83,7 +83,7 @@ class MapStylePasses:
 
     def describe_order(self, cursor: Cursor) -> tuple[str, int]:
         sampler = self._settings.sampler
-        world_size = self._coordinates.world_size
+        world_size = self._seed_and_ranks.world_size
         sharing_ranks = sampler._sharding_spec(self._spec(cursor)).world_size
         name = repr(self._settings.sampler)
         if sharing_ranks < world_size and not sampler._is_pure_function():
@@ -107,7 +107,7 @@ class MapStylePasses:
         if sampler._is_pure_function() or isinstance(self._settings.sampler, Mixture) or not cursor.step:
             return None
         spec = self._spec(cursor)
-        if sampler._sharding_spec(spec).world_size < self._coordinates.world_size:
+        if sampler._sharding_spec(spec).world_size < self._seed_and_ranks.world_size:
             return None  # These orders may differ by rank.
         known = self._order_hashes.get(_key_of(spec))
         if known is not None:
@@ -119,7 +119,7 @@ class MapStylePasses:
 
     def _items(self, pool: WorkerPool, request: PassRequest) -> Iterator[Item | None]:
         cursor = request.cursor
-        rank, world_size = self._coordinates.ranks
+        rank, world_size = self._seed_and_ranks.ranks
         plan = self._plan(cursor, is_opening=True)
         spec = plan.spec
         # If a user's sampler does the sharding, every rank counts positions from 0. So each needs its own key.
@@ -176,7 +176,7 @@ class MapStylePasses:
             receiver=request.receiver,
         )
 
-    def _steps(self, plan: _Plan, order: Order, request: PassRequest) -> Iterator[GlobalBatch]:
+    def _steps(self, plan: _EpochPlan, order: Order, request: PassRequest) -> Iterator[GlobalBatch]:
         """Return the steps that the pass will take. This is a collective if the sampler is a user's."""
         cursor = request.cursor
         steps = order.walk(cursor.step, cursor.position)
@@ -206,15 +206,15 @@ class MapStylePasses:
         settings = self._settings
         if settings.sampler._is_pure_function() and not isinstance(settings.dataset, Sized):
             raise TypeError(f"{type(settings.dataset).__name__} has no __len__; add one, or pass a torch sampler")
-        seed = self._coordinates.seed_of(cursor)
-        rank, world_size = self._coordinates.ranks
+        seed = self._seed_and_ranks.seed_of(cursor)
+        rank, world_size = self._seed_and_ranks.ranks
         batch_size = settings.batch_size or 1
         return EpochSpec(settings.dataset, seed, cursor.epoch, batch_size, rank, world_size, settings.drop_last)
 
-    def _running_plan(self, key: object) -> _Plan | None:
+    def _running_plan(self, key: object) -> _EpochPlan | None:
         return next((plan for plan in self._running_plans if plan.key == key), None)
 
-    def _plan(self, cursor: Cursor, is_opening: bool = False) -> _Plan:
+    def _plan(self, cursor: Cursor, is_opening: bool = False) -> _EpochPlan:
         sampler = self._settings.sampler
         spec = self._spec(cursor)
         key = _key_of(spec)
@@ -233,7 +233,7 @@ class MapStylePasses:
         pads = self._settings.pad_ranks and sharding_spec.world_size > 1
         if pads and type(order) is Flat and order.size:
             order = PaddedForRanks(sharding_spec, order.size, order.take)
-        plan = _Plan(key, inputs, order, sharding_spec)
+        plan = _EpochPlan(key, inputs, order, sharding_spec)
         # Keep the one before too: the next epoch may be planned while this one runs.
         before = [old for old in self._recent_plans[-1:] if old.spec.dataset is spec.dataset]
         self._recent_plans = [*before, plan]

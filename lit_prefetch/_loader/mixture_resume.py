@@ -4,7 +4,7 @@ import ast
 import re
 from typing import Any
 
-from lit_prefetch._loader.cursor_resume import CursorResume, Identity
+from lit_prefetch._loader.cursor_resume import CursorResume, SourceIdentity
 from lit_prefetch._loader.cursor_source import CursorSource
 from lit_prefetch._utils.errors import warn
 from lit_prefetch.samplers.mixture import Mixture, blend_of
@@ -31,7 +31,7 @@ class MixtureResume(CursorResume):
             stored["phases"] = tuple({**phase.blend._asdict(), "end": phase.end} for phase in phases.ended)
         return stored
 
-    def _take_sampler(self, stored: dict[str, Any], now: Identity) -> bool:
+    def _take_sampler(self, stored: dict[str, Any], now: SourceIdentity) -> bool:
         before = _NAME.fullmatch(stored["sampler"])
         present = _NAME.fullmatch(now.sampler)
         if before is None or present is None:

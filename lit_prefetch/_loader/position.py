@@ -30,7 +30,7 @@ def _checked_ranks(rank: int | None, world_size: int | None) -> tuple[int, int] 
     return rank, world_size
 
 
-class Coordinates:
+class SeedAndRanks:
     def __init__(self, seed: int | None, rank: int | None = None, world_size: int | None = None) -> None:
         self._given_ranks = _checked_ranks(rank, world_size)
         self.given_seed = None if seed is None else check_int("seed", seed, 0)

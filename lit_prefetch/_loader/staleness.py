@@ -13,11 +13,12 @@ from lit_prefetch._storage.versions import FileVersion, local_version
 from lit_prefetch._utils.dataset_parts import index_bytes, parts
 from lit_prefetch._utils.files import is_url
 from lit_prefetch._utils.iterators import length_of
+from lit_prefetch._utils.object_graph import own_attributes
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.samplers.order import Sampler
 
 # A longer container holds data, and not settings.
-_MOST_SETTINGS = 32
+_MAX_SETTINGS = 32
 # A longer sequence among a sampler's inputs is compared by identity.
 _LONGEST_COMPARED = 64
 
@@ -33,16 +34,16 @@ def attributes_key(value: object, depth: int = 4) -> object:
     if isinstance(value, list | tuple | dict):
         settings = _settings_in(value)
         return [attributes_key(item, depth - 1) for item in settings] if settings else id(value)
-    attributes = getattr(value, "__dict__", {}).copy()
+    attributes = own_attributes(value)
     public = {name: item for name, item in attributes.items() if not name.startswith("_")}
     return id(value), {name: attributes_key(item, depth - 1) for name, item in public.items()}
 
 
 def _settings_in(container: list[object] | tuple[object, ...] | dict[object, object]) -> list[object]:
     """Return the items if they are settings or transforms. A log or a cache, which loading itself fills, gives none."""
-    if len(container) > _MOST_SETTINGS:
+    if len(container) > _MAX_SETTINGS:
         return []
-    # Work on copies, as a loading thread may be adding to the container.
+    # FusionStats on copies, as a loading thread may be adding to the container.
     if isinstance(container, dict):
         has_names = all(isinstance(key, str) and key.isidentifier() for key in list(container))
         return list(container.values()) if has_names else []

@@ -71,8 +71,8 @@ def looks_unsharded(items: Iterator[Item], gather: Gather, name: str, rank: int)
         )
     elif rank == 0:
         warn(
-            f"{name} cannot be shown to give every rank the same samples, so it is taken to shard itself by rank. If "
-            "it does not, samples are served once on each rank: set shard_stream=True. False confirms that it does."
+            f"Assuming that {name} shards itself by rank. If it does not, every rank serves every sample: pass "
+            "shard_stream=True. To confirm that it does, pass shard_stream=False."
         )
     return is_unsharded, itertools.chain(first, items)
 

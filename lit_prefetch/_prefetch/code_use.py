@@ -26,7 +26,7 @@ import numpy as np
 import torch
 
 from lit_prefetch._prefetch.copying import CONSTANTS
-from lit_prefetch._utils.object_graph import CONTAINERS, MOST_OBJECTS, closure_of, contents, is_a, own_attributes
+from lit_prefetch._utils.object_graph import CONTAINERS, MAX_OBJECTS, closure_of, contents, is_a, own_attributes
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages(), "<frozen")
 _BUILT_IN_MEMBERS = (GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType)
@@ -98,7 +98,7 @@ class _Walk:
         while waiting:
             for value in waiting:  # The list grows meanwhile.
                 if id(value) not in self.use.objects and not is_a(value, CONSTANTS):
-                    if len(self.use.objects) >= MOST_OBJECTS:
+                    if len(self.use.objects) >= MAX_OBJECTS:
                         return
                     self.use.objects[id(value)] = value
                     if is_a(value, CONTAINERS):

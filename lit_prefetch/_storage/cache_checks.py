@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Callable
 from contextlib import suppress
 
 import xxhash
@@ -41,19 +40,17 @@ def has_lost_its_source(path: str) -> bool:
         return False
 
 
-def note_use(path: str) -> None:
+def record_use(path: str) -> None:
     with suppress(OSError):  # The cache may be read-only.
         os.utime(path + SUFFIX)
 
 
-def is_intact(path: str, is_whole: Callable[[str], bool]) -> bool:
-    """``is_whole`` decides for a file that has no check."""
+def is_intact(path: str) -> bool:
+    """A file that has no check counts as damaged."""
     try:
         version = local_version(path)
         if version is None:
             return False
-        if not os.path.exists(path + SUFFIX):
-            return is_whole(path)
         check = json.loads(files.read(path + SUFFIX))
         is_untouched = check["version"] == list(version)
         if not (is_untouched and version.size > _ALWAYS_READ) and check["xxh3"] != _checksum(path):
@@ -61,7 +58,7 @@ def is_intact(path: str, is_whole: Callable[[str], bool]) -> bool:
     except (OSError, ValueError, LookupError, TypeError):
         return False
     if is_untouched:
-        note_use(path)
+        record_use(path)
     else:
         with suppress(OSError):
             write_check(path, check.get("source"), check["xxh3"])

@@ -62,19 +62,6 @@ class CachedReads:
         prefix = _hash(self._known.listings_key()) if self._known.is_listed(path) else _FILES
         return Key(f"{prefix}-{name[:2]}", name)
 
-    def _released_key(self, span: Span) -> Key | None:
-        """Return the key that an earlier release gave the entry, unless another URL could have had it too."""
-        path, _, _ = span
-        if self._remote.name(path) != path:
-            return None
-        version = self._known.versions.get(path)
-        name = _hash(span, self._known.listings_key() if version is None else tuple(version), size=16)
-        return Key(name[:2], name[2:])
-
-    def _released_entry(self, span: Span) -> bytes | None:
-        key = self._released_key(span)
-        return None if key is None else self._cache.get(key)
-
     def _has_version_in_key(self, path: str) -> bool:
         return path in self._known.versions or self._known.is_listed(path)
 
@@ -107,7 +94,7 @@ class CachedReads:
             self._cache.put(self._key(span), data)
 
     def _entries(self, spans: Sequence[Span]) -> dict[Span, bytes]:
-        found = {span: self._cache.get(self._key(span)) or self._released_entry(span) for span in spans}
+        found = {span: self._cache.get(self._key(span)) for span in spans}
         return {span: data for span, data in found.items() if data is not None}
 
     async def _read_file(self, span: Span) -> bytes:
@@ -125,7 +112,7 @@ class CachedReads:
         key = self._key(span)
         checked_at, entry = await on_thread(lambda: (self._cache.checked_at(key), self._cache.get(key)))
         if entry is None:
-            return await self._migrated_entry(span)
+            return None
         if checked_at < self._known.opened_ns:
             version = await self._remote.version(path)
             if version is None or entry[:_VERSION_BYTES] != _hash(*version).encode():
@@ -133,20 +120,6 @@ class CachedReads:
                 return None
             await on_thread(lambda: self._cache.confirm(key))
         return entry[_VERSION_BYTES:]
-
-    async def _migrated_entry(self, span: Span) -> bytes | None:
-        """An earlier release stored no version. Its entry holds if the table is unchanged, and so is the size."""
-        path, _, _ = span
-        key = self._released_key(span)
-        data = None if key is None else await on_thread(lambda: self._cache.get(key))
-        if key is None or data is None:
-            return None
-        version = await self._remote.version(path)
-        await on_thread(lambda: self._cache.remove(key))
-        if version is None or version.size != len(data):
-            return None
-        await on_thread(lambda: self._cache.put(self._key(span), _hash(*version).encode() + data))
-        return data
 
     async def check(self, spans: Sequence[Span]) -> None:
         """Ask now whether these entries still hold. A failure is left to the read that needs the file."""

@@ -10,14 +10,14 @@ from collections.abc import Callable, Coroutine, Hashable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from lit_prefetch._adapters.fsspec import MOST_CONNECTIONS
+from lit_prefetch._adapters.fsspec import MAX_CONNECTIONS
 from lit_prefetch._utils.daemon_threads import DaemonPool
 
 T = TypeVar("T")
 
 # For file systems that block, and for the disk cache.
-_MOST_THREADS = 32
-_MOST_FILE_SYSTEMS = 16
+_MAX_THREADS = 32
+_MAX_FILE_SYSTEMS = 16
 
 
 class FileSystems:
@@ -35,7 +35,7 @@ class FileSystems:
         with self._lock:
             if key not in self._open:
                 self._open[key] = make()
-                if len(self._open) > _MOST_FILE_SYSTEMS:
+                if len(self._open) > _MAX_FILE_SYSTEMS:
                     del self._open[next(iter(self._open))]
             return self._open[key]
 
@@ -45,8 +45,8 @@ class Connections:
         from fsspec.asyn import get_loop
 
         self.loop: asyncio.AbstractEventLoop = get_loop()
-        self.permits = asyncio.Semaphore(MOST_CONNECTIONS)
-        self.threads = DaemonPool(_MOST_THREADS, "storage read")
+        self.permits = asyncio.Semaphore(MAX_CONNECTIONS)
+        self.threads = DaemonPool(_MAX_THREADS, "storage read")
         self.file_systems = FileSystems()
 
 

@@ -42,18 +42,12 @@ def _name(source: str, version: tuple[int, str], kind: str) -> Path:
     return Path(kind, f"{derive(source):016x}", f"{derive(*version):016x}")
 
 
-def is_not_empty(path: str) -> bool:
-    return os.path.getsize(path) > 0
-
-
-def find_derived(
-    source: str, version: tuple[int, str], kind: str, is_whole: Callable[[str], bool] = is_not_empty
-) -> str | None:
+def find_derived(source: str, version: tuple[int, str], kind: str) -> str | None:
     """Return the file that ``derived`` would, if it is there and undamaged."""
     for root in _candidates():
         jobs.announce(root)
         path = str(root / _name(source, version, kind))
-        if cache_checks.is_intact(path, is_whole):
+        if cache_checks.is_intact(path):
             return path
     return None
 
@@ -63,17 +57,15 @@ def derived(
     version: tuple[int, str],
     kind: str,
     build: Callable[[IO[bytes]], object],
-    is_whole: Callable[[str], bool] = is_not_empty,
     local_file: str | None = None,
 ) -> str:
     """Return the cached file that ``build`` writes from this version of ``source``. A damaged one is built again.
 
     Args:
         kind: Names the format and its version.
-        is_whole: Checks a file from an earlier release, which has no checksum beside it.
         local_file: The source's path, if it is local. The cached file is removed once that is gone.
     """
-    found = find_derived(source, version, kind, is_whole)
+    found = find_derived(source, version, kind)
     if found is not None:
         return found
     root = cache_folder()
@@ -82,7 +74,7 @@ def derived(
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{target.parent}.lock"):
-            if not cache_checks.is_intact(str(target), is_whole):
+            if not cache_checks.is_intact(str(target)):
                 cache_cleanup.remove_unused(root, target.parent)
                 _write(target, build, None if local_file is None else (local_file, version))
     except OSError as error:

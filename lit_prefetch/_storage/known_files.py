@@ -19,14 +19,8 @@ class KnownFiles:
         self._folders_with_tags: set[str] = set()
         self._key: tuple[int, int] = (0, 0)
 
-    def _add(self, path: str, content: object) -> None:
-        self._listings.add(int(digest(os.fsencode(repr((path, content)))), 16))
-
-    def add_table(self, path: str, version: FileVersion) -> None:
-        self._add(path, tuple(version))
-
     def add_folder(self, folder: str, entries: Sequence[Entry]) -> None:
-        self._add(folder, entries)
+        self._listings.add(int(digest(os.fsencode(repr((folder, entries)))), 16))
         if all(entry.is_folder or entry.has_tag for entry in entries):
             self._folders_with_tags.add(folder)
 
@@ -35,7 +29,7 @@ class KnownFiles:
         return bool(self._folders_with_tags) and files.parent(path) in self._folders_with_tags
 
     def listings_key(self) -> int:
-        """Return a hash of all the folders and tables that were read, in any order."""
+        """Return a hash of all the folders that were read, in any order."""
         count, key = self._key
         if count != len(self._listings):
             listings = tuple(self._listings)

@@ -20,7 +20,7 @@ Fetch = Callable[[Sequence[Span]], Coroutine[Any, Any, dict[Span, bytes]]]
 _GAP = 4096
 LONGEST_REQUEST = 8 << 20
 # The bound on reads that no batch holds. A whole file, whose size is not known yet, counts as a large photo.
-_MOST_UNHELD_BYTES = 256 << 20
+_MAX_UNHELD_BYTES = 256 << 20
 _WHOLE_FILE = 1 << 20
 
 _holder = threading.local()
@@ -102,7 +102,7 @@ class ReadsAhead:
         size = 0
         for span in reversed(list(self._unheld)):
             size += _size(span)
-            if size > _MOST_UNHELD_BYTES:
+            if size > _MAX_UNHELD_BYTES:
                 self._unheld.pop(span, None)
 
     def read(self, span: Span, fetch: Fetch) -> bytes:

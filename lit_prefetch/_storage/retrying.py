@@ -22,7 +22,7 @@ _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 10.0
 # A store that asks for a longer wait stops the run. It would look like a hang.
 _LONGEST_RETRY_AFTER = 600.0
-_MOST_CAUSES = 8
+_MAX_CAUSES = 8
 _PERMANENT_SERVER_ERRORS = (501, 505, 508, 510, 511)
 _PERMANENT_ERRNOS = (errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.ENAMETOOLONG)
 _MISTAKES = (
@@ -84,7 +84,7 @@ if hasattr(os, "register_at_fork"):
 def _causes(error: BaseException) -> list[BaseException]:
     """fsspec reports some failures as a missing file, with the real one as the cause."""
     found = [error]
-    while found[-1].__cause__ is not None and len(found) < _MOST_CAUSES:
+    while found[-1].__cause__ is not None and len(found) < _MAX_CAUSES:
         found.append(found[-1].__cause__)
     return found
 

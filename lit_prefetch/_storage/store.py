@@ -122,10 +122,6 @@ class Store:
         if version.differs_from(now):
             raise file_changed(path)
 
-    def note_listing(self, path: str) -> None:
-        """Say that this file names others. Earlier releases have its version in the keys of their cached reads."""
-        self._known.add_table(path, self.version(path))
-
     def list(self, folder: str) -> Sequence[Entry]:
         if not files.is_url(folder):
             with os.scandir(folder) as entries:
@@ -141,7 +137,6 @@ class Store:
         path: str,
         kind: str,
         build: Callable[[IO[bytes]], object],
-        is_whole: Callable[[str], bool] = disk_cache.is_not_empty,
         *,
         part: str = "",
         version: FileVersion | None = None,
@@ -157,7 +152,7 @@ class Store:
 
         local_file = None if files.is_url(path) else path
         version = version or self.version(path)
-        found = disk_cache.derived(self.name(path) + part, version, kind, make_room_and_build, is_whole, local_file)
+        found = disk_cache.derived(self.name(path) + part, version, kind, make_room_and_build, local_file)
         self._derived.add(found)
         _stores.add(self)
         return found
@@ -165,12 +160,12 @@ class Store:
     def find_derived(self, path: str, kind: str, part: str = "") -> str | None:
         return disk_cache.find_derived(self.name(path) + part, self.version(path), kind)
 
-    def note_use(self) -> None:
+    def record_use(self) -> None:
         """Call while reading, so that no other job removes the derived files as unused."""
         if time.time() - self._noted_use_at > _NOTE_USE_SECONDS:
             self._noted_use_at = time.time()
             for path in tuple(self._derived):
-                cache_checks.note_use(path)
+                cache_checks.record_use(path)
 
     # Reading and writing.
 

@@ -25,7 +25,7 @@ from lit_prefetch._prefetch.source import (
 from lit_prefetch._rng.torch_modes import PrivateRandom
 from lit_prefetch._user_loader.fusing import UserLoaderFusing, data_loaders
 from lit_prefetch._user_loader.replay.recording import Recording
-from lit_prefetch._user_loader.replay.replay import Replay, Subject
+from lit_prefetch._user_loader.replay.replay import RecordedLoader, Replay
 from lit_prefetch._user_loader.resume import UserLoaderResume
 from lit_prefetch._utils import liveness
 from lit_prefetch._utils.errors import describe
@@ -122,7 +122,7 @@ class UserSource(FusingSource):
         )
 
     def record_with(self, replay: Replay) -> None:
-        replay.attach(Subject(self._loader, self._fusing, self.name, self._one_shot, self._reads_ahead))
+        replay.attach(RecordedLoader(self._loader, self._fusing, self.name, self._one_shot, self._reads_ahead))
         self._replay = replay
 
     def start_persistent_workers(self) -> None:

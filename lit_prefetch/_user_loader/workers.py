@@ -70,7 +70,7 @@ def _fusing_fetch(original: Callable[..., Any], fusing: Fusing, receiver: Receiv
             return original(fetcher, *args, **kwargs)
         with packing(fetcher, fusing, receiver) as packer, fusing.fetch(packer):
             batch = original(fetcher, *args, **kwargs)
-        return fusing.with_report(
+        return fusing.with_stats(
             Envelope(_arrive, os.getpid(), batch) if packer is not None and packer.has_packed else batch
         )
 

@@ -29,7 +29,7 @@ def cgroup_folders(controller: str, root: Path = ROOT, membership: Path = MEMBER
     return folders
 
 
-_MOST_WORKERS = 16
+_MAX_WORKERS = 16
 
 
 def _quota(folder: Path) -> float:
@@ -70,7 +70,7 @@ def usable_cpus(local_ranks: int | None = None) -> int:
 def auto_workers(local_ranks: int | None = None) -> int:
     """Return one worker for each CPU. With more than four CPUs, leave one for the training loop."""
     cpus = usable_cpus(local_ranks)
-    return min(_MOST_WORKERS, cpus - 1 if cpus > 4 else cpus)
+    return min(_MAX_WORKERS, cpus - 1 if cpus > 4 else cpus)
 
 
 class _Names(NamedTuple):

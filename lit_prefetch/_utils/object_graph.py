@@ -14,8 +14,8 @@ import torch
 _ENDS = (str, bytes, int, float, type(None), type, ModuleType)
 _ARRAYS = (torch.Tensor, np.ndarray)
 CONTAINERS = (list, tuple, dict)
-_MOST_ITEMS = 64
-MOST_OBJECTS = 2000
+_MAX_ITEMS = 64
+MAX_OBJECTS = 2000
 
 
 def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
@@ -41,7 +41,7 @@ def _items_of(container: Any, with_data: bool) -> list[object]:
     """A long container holds data, for which its first item stands."""
     base: Any = next(kind for kind in CONTAINERS if is_a(container, kind))
     items = dict.values(container) if base is dict else base.__iter__(container)
-    if base.__len__(container) <= _MOST_ITEMS:
+    if base.__len__(container) <= _MAX_ITEMS:
         return list(items)
     return list(islice(items, 1)) if with_data else []
 
@@ -97,7 +97,7 @@ def reachable(
     ends = _ENDS if with_data else (*_ENDS, *_ARRAYS)
     waiting = deque(roots)
     seen = dict[int, object]()
-    while waiting and len(seen) < MOST_OBJECTS:
+    while waiting and len(seen) < MAX_OBJECTS:
         value = waiting.popleft()
         if id(value) in seen or is_a(value, ends):
             continue

@@ -12,7 +12,6 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 THREAD_SAFE = "thread_safe"
-# Released classes have an attribute of this name, so it stays.
 BUILT_IN = "known_code"
 TRAITS = (THREAD_SAFE, BUILT_IN)
 _NOT_RUN_BY_LOADERS = {"__init__", "__repr__", "__str__", "__getstate__", "__setstate__", "__reduce__", "write_indexes"}

@@ -202,7 +202,7 @@ class Builder:
         if self._is_built_in_model:
             arguments["num_classes"] = self._num_classes(arguments.get("classes") or classes)
         redaction = Redaction()
-        redaction.note(self._config)
+        redaction.record(self._config)
         stored = {key: value for key, value in arguments.items() if _may_be_stored(key, value, redaction)}
         left_out = [f"model.{key}" for key in arguments if key not in stored]
         if "device_transform" in self._config.data:

@@ -10,8 +10,8 @@ from PIL import Image, ImageDraw, ImageFont
 from lit_prefetch.app.classifier import Classifier, Outcomes
 from lit_prefetch.app.spreadsheet import write_csv
 
-_MOST_DRAWN = 40
-_MOST_PRINTED = 20
+_MAX_DRAWN = 40
+_MAX_PRINTED = 20
 _LONGEST_NAME = 28
 _GAP = 8
 _LINE = 24
@@ -33,7 +33,7 @@ def _classes_to_draw(confusions: Confusions) -> list[int]:
     for pair, count in confusions.items():
         for label in pair:
             mistakes[label] += 0 if pair[0] == pair[1] else count
-    return sorted(label for label, _ in mistakes.most_common(_MOST_DRAWN))
+    return sorted(label for label, _ in mistakes.most_common(_MAX_DRAWN))
 
 
 def draw_confusions(confusions: Confusions, name_of: Callable[[int], str]) -> Image.Image:
@@ -97,7 +97,7 @@ class ClassReport(Callback):
         correct = {label: confusions.get((label, label), 0) for label in totals}
         accuracy = {label: correct[label] / totals[label] for label in totals}
         print("Accuracy by class, the lowest first:")
-        for label in sorted(accuracy, key=lambda label: (accuracy[label], label))[:_MOST_PRINTED]:
+        for label in sorted(accuracy, key=lambda label: (accuracy[label], label))[:_MAX_PRINTED]:
             print(f"  {accuracy[label]:.4f}  {model.class_name(label)} ({correct[label]} of {totals[label]})")
 
         rows = []

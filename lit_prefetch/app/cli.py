@@ -77,7 +77,7 @@ def _short_message(error: BaseException) -> str | None:
 
 
 def _run_job(config: DictConfig, redaction: Redaction) -> None:
-    redaction.note(config)
+    redaction.record(config)
     redaction.hide_in_log_files()
     from lit_prefetch.app.run import run  # Here, so that --help does not wait for torch.
 
@@ -101,7 +101,7 @@ def _run_job(config: DictConfig, redaction: Redaction) -> None:
 
 def _run_command(redaction: Redaction) -> None:
     try:
-        redaction.note_overrides(sys.argv[1:])
+        redaction.record_overrides(sys.argv[1:])
     except ValueError as error:
         sys.exit(f"lit-prefetch: {error}")
     sys.argv[1:] = with_plain_folder_names(sys.argv[1:])

@@ -79,13 +79,13 @@ def _differing_keys(jobs: list[dict[str, str]]) -> list[str]:
     return sorted(key for key in keys if len({job.get(key) for job in jobs}) > 1)
 
 
-class _Place(NamedTuple):
+class _RunFolder(NamedTuple):
     folder: str
     # Whether each run has a new folder inside it, named by the time.
     is_dated: bool
 
 
-def _places(trainer: Trainer) -> list[_Place]:
+def _places(trainer: Trainer) -> list[_RunFolder]:
     """Return the folders below which this command's earlier runs have saved."""
     config = HydraConfig.get()
     unresolved = OmegaConf.to_container(config.sweep if libraries.is_hydra_multirun() else config.run)
@@ -97,13 +97,13 @@ def _places(trainer: Trainer) -> list[_Place]:
     for folder in map(files.absolute, folders):
         if "${now:" in template and f"{folder}{os.sep}".startswith(f"{config.runtime.output_dir}{os.sep}"):
             fixed_part = os.path.dirname(template.partition("${")[0])
-            places.append(_Place(os.path.join(config.runtime.cwd, fixed_part), is_dated=True))
+            places.append(_RunFolder(os.path.join(config.runtime.cwd, fixed_part), is_dated=True))
         else:
-            places.append(_Place(folder, is_dated=False))
+            places.append(_RunFolder(folder, is_dated=False))
     return places
 
 
-def _newest_first(places: list[_Place]) -> list[str]:
+def _newest_first(places: list[_RunFolder]) -> list[str]:
     times = {}
     for place in places:
         store, folder = url_to_fs(place.folder)

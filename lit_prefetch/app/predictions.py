@@ -16,7 +16,7 @@ from lit_prefetch.app.classifier import Classifier
 from lit_prefetch.app.spreadsheet import write_csv
 
 # A spreadsheet has 16,384 columns.
-_MOST_VALUES = 16_000
+_MAX_VALUES = 16_000
 Columns = dict[str, list[Any]]
 
 
@@ -55,7 +55,7 @@ def _plain(value: object) -> Any:
 def _columns_of(name: str, field: Any, size: int | None) -> Columns | None:
     """Return a column for each of a sample's values, or ``None`` unless each sample has one value or one vector."""
     shape = getattr(field, "shape", ())
-    if len(shape) > 2 or max(shape[1:], default=0) > _MOST_VALUES:
+    if len(shape) > 2 or max(shape[1:], default=0) > _MAX_VALUES:
         return None
     values = _plain(field)
     if size == 1 and not isinstance(values, list):  # As `squeeze()` leaves a last batch of one sample.

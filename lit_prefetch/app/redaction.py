@@ -61,7 +61,7 @@ class Redaction:
     def __init__(self) -> None:
         self._secrets: set[str] = set()
 
-    def note(self, config: object, keys: tuple[str, ...] = ()) -> None:
+    def record(self, config: object, keys: tuple[str, ...] = ()) -> None:
         """Learn the secrets in a config, or in the value of one key."""
         for path, value in _leaves(config, keys):
             found = secrets_in(str(value))
@@ -69,7 +69,7 @@ class Redaction:
                 found.append(str(value))
             self._secrets |= {secret for secret in found if len(secret) >= _SHORTEST and "${" not in secret}
 
-    def note_overrides(self, overrides: Sequence[str]) -> None:
+    def record_overrides(self, overrides: Sequence[str]) -> None:
         for text in filter(_may_hold_secret, overrides):
             key = key_of(text)
             typed = text.partition("=")[2]
@@ -82,7 +82,7 @@ class Redaction:
                     f"""the value of {self.hide(key)} is not valid in Hydra's grammar; quote it: "KEY='VALUE'\""""
                 ) from None
             for value in override.sweep_string_iterator() if override.is_sweep_override() else [override.value()]:
-                self.note(value, tuple(key.split(".")))
+                self.record(value, tuple(key.split(".")))
 
     def hide(self, text: str) -> str:
         for secret in sorted(self._secrets, key=len, reverse=True):
@@ -112,7 +112,7 @@ class Redaction:
 
         def to_hidden_yaml(config: object, *, resolve: bool = False, **options: Any) -> str:
             config = config if OmegaConf.is_config(config) else OmegaConf.structured(config)
-            self.note(config)
+            self.record(config)
             plain = OmegaConf.to_container(config, resolve=resolve, enum_to_str=True)
             hidden = self._hide_in(plain)
             return to_yaml(config, resolve=resolve, **options) if hidden == plain else to_yaml(hidden, **options)

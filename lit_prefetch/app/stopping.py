@@ -63,14 +63,14 @@ class StopOnSignal(Callback):
 
         def handle(number: int, frame: FrameType | None) -> None:
             if os.getpid() == pid:  # A forked worker inherits the handler, and is still needed for the step.
-                self._note(trainer, number)
+                self._record(trainer, number)
 
         can_stop = lightning_internals.has(trainer, lightning_internals.STOPPING)
         if can_stop and threading.current_thread() is threading.main_thread():
             for number in _SIGNALS:
                 signal.signal(number, handle)
 
-    def _note(self, trainer: Trainer, number: int) -> None:
+    def _record(self, trainer: Trainer, number: int) -> None:
         if self._signal is not None:
             if number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
                 raise KeyboardInterrupt

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from lit_prefetch._adapters import dali_internals
-from lit_prefetch._loader.cursor_resume import Identity
+from lit_prefetch._loader.cursor_resume import SourceIdentity
 from lit_prefetch._loader.cursor_source import CursorSource
 from lit_prefetch._loader.epochs import EpochLoader
-from lit_prefetch._loader.position import Coordinates
+from lit_prefetch._loader.position import SeedAndRanks
 from lit_prefetch._prefetch.source import Capabilities, Cursor, Item, PassRequest
 from lit_prefetch._prefetch.transfer import resolve_device
 from lit_prefetch._utils.errors import warn
@@ -35,7 +35,7 @@ class _IteratorSource(CursorSource):
     name = "DaliIterator"
 
     def __init__(self, source: Any, drop_last: bool, seed: int | None) -> None:
-        super().__init__(Coordinates(seed))
+        super().__init__(SeedAndRanks(seed))
         self._source = source
         self.drop_last = drop_last
         self._is_factory = not hasattr(source, "__next__")
@@ -59,21 +59,21 @@ class _IteratorSource(CursorSource):
     def _build(self, cursor: Cursor) -> Any:
         if not self._is_factory:
             return self._source
-        device = resolve_device(self.coordinates.binding.device)
+        device = resolve_device(self.seed_and_ranks.binding.device)
         arguments = {
-            "shard_id": self.coordinates.rank,
-            "num_shards": self.coordinates.world_size,
+            "shard_id": self.seed_and_ranks.rank,
+            "num_shards": self.seed_and_ranks.world_size,
             "device_id": device.index if device.type == "cuda" else None,
-            "seed": derive(self.coordinates.seed_of(cursor), cursor.epoch) >> 32,
+            "seed": derive(self.seed_and_ranks.seed_of(cursor), cursor.epoch) >> 32,
         }
         if self._spare is None or self._spare[0] != arguments:
             self._spare = (arguments, self._source(**arguments))
         return self._spare[1]
 
     def _layout(self, epoch: int) -> tuple[dict[str, Any], int]:
-        if self._meta is None or self._meta[0] != self.coordinates.ranks:
+        if self._meta is None or self._meta[0] != self.seed_and_ranks.ranks:
             iterator = self._build(Cursor(epoch))
-            self._meta = (self.coordinates.ranks, dali_internals.reader_meta(iterator), iterator.batch_size)
+            self._meta = (self.seed_and_ranks.ranks, dali_internals.reader_meta(iterator), iterator.batch_size)
         (rank, world_size), meta, batch_size = self._meta
         if world_size > 1 and (meta["shard_id"], meta["number_of_shards"]) != (rank, world_size):
             raise ValueError(
@@ -86,9 +86,9 @@ class _IteratorSource(CursorSource):
         meta, batch_size = self._layout(epoch)
         return count_batches(int(meta["epoch_size"]), int(meta["number_of_shards"] * batch_size), self.drop_last)
 
-    def identity(self) -> Identity:
+    def identity(self) -> SourceIdentity:
         meta, batch_size = self._layout(self.progress.cursor.epoch)
-        return Identity(
+        return SourceIdentity(
             dataset=f"a DALI reader of {meta['epoch_size']}",
             sampler=f"a DALI reader in {meta['number_of_shards']} shards",
             global_batch_size=batch_size * meta["number_of_shards"],
@@ -119,7 +119,7 @@ class _IteratorSource(CursorSource):
             samples = max(1, real_samples)
             yield Item(
                 _batch(outputs[0], samples),
-                seed=derive(self.coordinates.seed, cursor.epoch, step, self.coordinates.rank),
+                seed=derive(self.seed_and_ranks.seed, cursor.epoch, step, self.seed_and_ranks.rank),
                 state=cursor._replace(step=step + 1),
                 samples=samples,
                 padding=0 if real_samples > 0 else 1,

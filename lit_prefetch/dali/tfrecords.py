@@ -78,7 +78,7 @@ class _DecodingSource(DatasetSource):
     _idle: DecodePipeline | None = None
 
     def __init__(self, plain: DatasetSource, normalize: Normalize | None, graph: Graph | None) -> None:
-        super().__init__(plain.settings, plain.coordinates)
+        super().__init__(plain.settings, plain.seed_and_ranks)
         self.name = "DaliTFRecords"
         self._normalize = normalize
         self._graph = graph
@@ -98,7 +98,7 @@ class _DecodingSource(DatasetSource):
 
     def _recipe(self) -> Recipe:
         settings = self.settings
-        binding = self.coordinates.binding
+        binding = self.seed_and_ranks.binding
         threads = self.num_threads or auto_workers(binding.local_ranks)
         device = resolve_device(settings.device or binding.device)
         interpolation = getattr(settings.dataset.transform, "interpolation", "bilinear")
@@ -112,7 +112,7 @@ class _DecodingSource(DatasetSource):
         if pipeline is None or pipeline.recipe != recipe:
             cursor = request.cursor
             seed = derive(
-                self.coordinates.seed, str(cursor.epoch), str(cursor.lap), str(cursor.step), self.coordinates.rank
+                self.seed_and_ranks.seed, str(cursor.epoch), str(cursor.lap), str(cursor.step), self.seed_and_ranks.rank
             )
             pipeline = DecodePipeline(recipe, seed)
         try:

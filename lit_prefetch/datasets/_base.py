@@ -1,10 +1,7 @@
 """What the built-in datasets share: how they describe themselves."""
 
-import bisect
-import itertools
-import operator
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.utils.data import Dataset
@@ -34,27 +31,3 @@ class BuiltIn(Dataset[Any], ABC):
     def write_indexes(self) -> list[str]:
         """Write an index beside each shard, so that no later start scans it. Gives their paths."""
         return []
-
-
-def checked_index(index: int, size: int) -> int:
-    number = operator.index(index)
-    if not -size <= number < size:
-        raise IndexError(f"index {index} is out of range for {size} samples")
-    return number % size
-
-
-class Parts:
-    """Records that are numbered on from file to file."""
-
-    def __init__(self, counts: Iterable[int]) -> None:
-        self._firsts = [0, *itertools.accumulate(map(int, counts))]
-        self.total = self._firsts[-1]
-
-    def locate(self, indices: Iterable[int]) -> list[tuple[int, int]]:
-        """Each index as a file's number, and the record's number in that file."""
-        places = []
-        for index in indices:
-            number = checked_index(index, self.total)
-            part = bisect.bisect_right(self._firsts, number) - 1
-            places.append((part, number - self._firsts[part]))
-        return places

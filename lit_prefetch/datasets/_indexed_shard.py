@@ -36,8 +36,6 @@ class IndexedShard:
         """``load`` gives ``None`` for bytes that are no index of this shard."""
         index = None
         with suppress(disk_cache.Unavailable):  # With no cache to write to, the file is scanned each time.
-            cached = self._store.derived(
-                self.path, kind, lambda file: file.write(dump(scan())), lambda old: load(files.read(old)) is not None
-            )
+            cached = self._store.derived(self.path, kind, lambda file: file.write(dump(scan())))
             index = load(files.read(cached))
         return scan() if index is None else index

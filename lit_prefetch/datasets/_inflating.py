@@ -1,7 +1,9 @@
 """A gzip or zlib shard, inflated once into the cache so that it can be read by offset."""
 
-import os
+import gzip
 import zlib
+from collections.abc import Iterator
+from functools import partial
 from typing import IO
 
 from lit_prefetch._storage.store import Store
@@ -11,52 +13,39 @@ GZIP = b"\x1f\x8b"
 _BLOCK = 1 << 20
 
 
+def _gzip_blocks(source: IO[bytes]) -> Iterator[bytes]:
+    with gzip.open(source) as file:
+        yield from iter(partial(file.read, _BLOCK), b"")
+
+
+def _zlib_blocks(source: IO[bytes]) -> Iterator[bytes]:
+    inflater = zlib.decompressobj()
+    while not inflater.eof:
+        data = inflater.unconsumed_tail or source.read(_BLOCK)
+        block = inflater.decompress(data, _BLOCK)
+        if not data and not block:
+            raise EOFError
+        yield block
+    if inflater.unused_data.strip(b"\0") or source.read(1).strip(b"\0"):
+        raise zlib.error("more data follows the end of the stream")
+
+
 def _inflate(store: Store, path: str, target: IO[bytes], limit: int) -> None:
-    inflater = None
+    is_gzip = store.read(path, 0, len(GZIP)) == GZIP
     written = 0
     with store.open(path) as source:
-        while data := source.read(_BLOCK):
-            while data or inflater is not None:
-                if inflater is None:
-                    data = data.lstrip(b"\0")  # Some tools pad a file with zeros.
-                    if not data:
-                        break
-                    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
-                try:
-                    block = inflater.decompress(data, _BLOCK)
-                except zlib.error as error:
-                    raise DataError(f"{path} is damaged near inflated offset {written} ({error})") from None
-                written += len(block)
+        try:
+            for block in _gzip_blocks(source) if is_gzip else _zlib_blocks(source):
+                written += target.write(block)
                 if written > limit:
                     raise DataError(
                         f"{path} inflates to more than {limit:,} bytes, which is the limit; raise max_inflated"
                     )
-                target.write(block)
-                if inflater.eof:  # gzip files that were joined have several members.
-                    data = inflater.unused_data
-                    inflater = None
-                    continue
-                data = inflater.unconsumed_tail
-                if not data and len(block) < _BLOCK:
-                    break
-    if inflater is not None:
-        raise DataError(f"{path} is cut short at inflated offset {written}")
-
-
-def _has_stated_size(store: Store, path: str, copy: str) -> bool:
-    """A gzip file ends with the size of its last member. A zlib file does not say."""
-    size = os.path.getsize(copy)
-    if store.read(path, 0, 2) != GZIP:
-        return size > 0
-    end = store.version(path).size
-    stated = int.from_bytes(store.read(path, end - 4, end), "little")
-    return stated > 0 and stated == size % (1 << 32)
+        except EOFError:
+            raise DataError(f"{path} is cut short after inflated offset {written}") from None
+        except (zlib.error, gzip.BadGzipFile) as error:
+            raise DataError(f"{path} is damaged after inflated offset {written} ({error})") from None
 
 
 def inflated(store: Store, path: str, limit: int) -> str:
-    return store.derived(
-        path,
-        "inflated-v1",
-        lambda file: _inflate(store, path, file, limit),
-        lambda copy: _has_stated_size(store, path, copy),
-    )
+    return store.derived(path, "inflated-v1", lambda file: _inflate(store, path, file, limit))

@@ -16,12 +16,11 @@ from lit_prefetch._utils import urls
 from lit_prefetch._utils.daemon_threads import in_parallel
 from lit_prefetch._utils.errors import DataError, parse_bytes, warn
 from lit_prefetch._utils.urls import shown
-from lit_prefetch.datasets._labels.heuristics import splits_among
 from lit_prefetch.datasets._table.text import MAX_LINE, open_text
 
 Files = paths.PathLike | Sequence[paths.PathLike]
 
-# Indexes, and what an earlier release left if it failed to write one.
+# Indexes, whole or half written.
 _NO_SHARDS = (".idx", ".lpidx", ".idx.partial", ".lpidx.partial")
 _LISTS = (".txt", ".list", ".lst")
 _RANGE = re.compile(r"\{(-?\d+)\.\.(-?\d+)(?:\.\.-?(\d+))?\}")
@@ -113,12 +112,6 @@ def _named(store: Store, path: str, kind: Format) -> list[str]:
         found = [name for name in found if paths.own_path(name).lower().endswith(kind.endings)]
     if not found:
         raise FileNotFoundError(f"no {kind.name} file matches {path}")
-    splits = splits_among(paths.own_path(name).removeprefix(paths.own_path(folder)) for name in found)
-    if splits:
-        warn(
-            f"{path} has files of the splits {', '.join(splits)}, which are read as one dataset; "
-            "name one split, as in train-*, or list each to confirm that"
-        )
     return found
 
 

@@ -9,7 +9,7 @@ from lit_prefetch.images._backends.cpu import cpu_backend
 
 
 def read_many(store: Store, spans: Sequence[Span]) -> list[bytes]:
-    store.note_use()
+    store.record_use()
     paths = [path for path, _, _ in spans]
     if any(map(files.is_url, paths)):
         with holding_reads():

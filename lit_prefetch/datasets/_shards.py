@@ -12,14 +12,14 @@ from lit_prefetch._storage.versions import FileVersion
 from lit_prefetch._utils.daemon_threads import in_parallel
 from lit_prefetch._utils.errors import DataError, check_int, warn
 from lit_prefetch._utils.files import companion, is_url
-from lit_prefetch.datasets._base import Parts
+from lit_prefetch._utils.shares import Parts
 from lit_prefetch.datasets._patterns import Files, Format, shard_paths
 from lit_prefetch.datasets.records import Place
 
 MAX_SHARDS = 1_000_000
 MAX_SAMPLE = "512MiB"
 MAX_INFLATED = "16GiB"
-_MOST_NAMED = 5
+_MAX_NAMED = 5
 
 
 class Shard(Protocol):
@@ -46,8 +46,8 @@ def index_path(shard: str, suffix: str) -> str:
 
 
 def _some(paths: list[str]) -> str:
-    more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
-    return ", ".join(paths[:_MOST_NAMED]) + more
+    more = f" and {len(paths) - _MAX_NAMED} more" if len(paths) > _MAX_NAMED else ""
+    return ", ".join(paths[:_MAX_NAMED]) + more
 
 
 class ShardSet(Generic[S]):

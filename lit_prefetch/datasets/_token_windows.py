@@ -16,8 +16,7 @@ from lit_prefetch._storage.versions import FileVersion, local_version
 from lit_prefetch._utils.errors import DataError
 from lit_prefetch._utils.files import is_url, read
 from lit_prefetch._utils.keys import Indices, digest
-from lit_prefetch._utils.shares import edges_of, shares_of
-from lit_prefetch.datasets._base import Parts
+from lit_prefetch._utils.shares import Parts
 from lit_prefetch.datasets._patterns import Files, Format, shard_paths
 from lit_prefetch.datasets._shards import MAX_SHARDS
 
@@ -30,7 +29,7 @@ _INDEX_HEADER = struct.Struct("<9sQB")
 _INDEX_MARK = b"MMIDIDX\0\0"
 _INDEX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 # Each map holds an open file.
-_MOST_MAPS = 256
+_MAX_MAPS = 256
 
 
 class _TokenFile(NamedTuple):
@@ -110,7 +109,7 @@ def _inspect(store: Store, path: str, given: np.dtype[Any] | None) -> _TokenFile
     return _TokenFile(path, version, dtype, 0, tokens)
 
 
-@lru_cache(maxsize=_MOST_MAPS)
+@lru_cache(maxsize=_MAX_MAPS)
 def _mapped(file: _TokenFile, length: int) -> NDArray[Any]:
     """Return the file's windows, one in each row."""
     return np.asarray(np.memmap(file.path, file.dtype, "r", file.offset, (file.tokens // length, length)))
@@ -127,7 +126,6 @@ class TokenWindows:
         self._length = length
         self.per_file = np.array([file.tokens // length for file in self._files], np.int64)
         self._parts = Parts(self.per_file)
-        self._edges = edges_of(self.per_file)
 
     def __len__(self) -> int:
         return self._parts.total
@@ -138,7 +136,7 @@ class TokenWindows:
 
     def gather(self, indices: Indices) -> torch.Tensor:
         batch = np.empty((len(indices), self._length), np.int64)
-        for share in shares_of(self._edges, indices):
+        for share in self._parts.shares(indices):
             batch[share.rows] = self._windows_of(share.part)[share.indices]
         return torch.from_numpy(batch)
 

@@ -15,14 +15,12 @@ from lit_prefetch._utils.dataset_parts import UNLABELLED
 from lit_prefetch._utils.errors import DataError, warn
 from lit_prefetch.datasets._base import Transform
 from lit_prefetch.datasets._images.path_records import Names, PathRecords
-from lit_prefetch.datasets._labels.heuristics import splits_among
 from lit_prefetch.datasets.image_records import ImageRecords, RecordsSetting
 from lit_prefetch.images.view import MAX_PIXELS
 
 _ENDINGS = "jpg jpeg jpe jfif mpo png apng webp avif bmp gif tif tiff ppm pgm pbm pnm jp2 j2k tga"
 _NEED_A_PLUGIN = tuple(libraries.PILLOW_PLUGINS)
 EXTENSIONS = (*(f".{ending}" for ending in _ENDINGS.split()), *_NEED_A_PLUGIN)
-_MOST_SPLITS = 8
 _TOOL_FOLDERS = {
     "__MACOSX",
     "@eaDir",
@@ -140,7 +138,7 @@ class ImageFolder(ImageRecords):
         records = PathRecords(store, root, Names.of(names), np.asarray(labels, np.int64))
         super().__init__(records, transform, cache=cache, max_pixels=max_pixels)
         if classes is None:
-            _warn_of_false_classes(root, dict(zip(folders, found, strict=True)))
+            _warn_of_empty_classes(root, dict(zip(folders, found, strict=True)))
         elif self.classes and not folders:
             warn(
                 f"{root} has no class folders, so every image is unlabelled (-1) in spite of classes=; "
@@ -148,17 +146,10 @@ class ImageFolder(ImageRecords):
             )
 
 
-def _warn_of_false_classes(root: str, images: Mapping[str, list[str]]) -> None:
+def _warn_of_empty_classes(root: str, images: Mapping[str, list[str]]) -> None:
     empty = [folder for folder, names in images.items() if not names]
     if empty:
         warn(
             f"{root} has the folders {empty}, which hold no images but count as classes and shift the labels; "
             "remove them, or confirm them with classes="
-        )
-    # Among many classes, "train" and "test tube" are just two more.
-    splits = splits_among(images) if len(images) <= _MOST_SPLITS else []
-    if splits:
-        warn(
-            f"{root} seems to hold the splits {', '.join(splits)}, which count as its classes; "
-            "give the folder of one split, or confirm the classes with classes="
         )

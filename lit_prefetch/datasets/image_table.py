@@ -68,7 +68,6 @@ class ImageTable(ImageRecords):
         wanted = {"path": [path], "label": column_names(label)}
         if isinstance(table, str | os.PathLike):
             file = store.path(table)
-            store.note_listing(file)
             parts = columns.of_file(store, file, wanted, encoding, parse_bytes("max_line", max_line))
             root = root or files.parent(file)
         elif hasattr(table, "columns"):

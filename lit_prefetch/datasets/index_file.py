@@ -13,12 +13,13 @@ from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store
 from lit_prefetch._utils import files
 from lit_prefetch._utils.errors import DataError, parse_bytes
 from lit_prefetch._utils.keys import digest
+from lit_prefetch._utils.shares import Parts
 from lit_prefetch._utils.traits import TraitOf
-from lit_prefetch.datasets._base import Parts, Transform
+from lit_prefetch.datasets._base import Transform
 from lit_prefetch.datasets._reading import read_many
 from lit_prefetch.datasets._table.index_column import index_column
 from lit_prefetch.datasets._table.index_tree import record_files
-from lit_prefetch.datasets._table.options import Options
+from lit_prefetch.datasets._table.options import TableOptions
 from lit_prefetch.datasets._table.text import MAX_LINE
 from lit_prefetch.datasets.image_records import ImageRecords, RecordsSetting
 from lit_prefetch.datasets.records import Record, Records
@@ -32,7 +33,7 @@ class _IndexRecords(Records):
     thread_safe = True
     known_code = True
 
-    def __init__(self, store: Store, path: str, options: Options, path_prefix: str, prompt_prefix: str) -> None:
+    def __init__(self, store: Store, path: str, options: TableOptions, path_prefix: str, prompt_prefix: str) -> None:
         self.path = path
         self.fields = options.fields
         self.path_prefix = path_prefix
@@ -147,7 +148,9 @@ class IndexFile(ImageRecords):
         if transform is None and image_size is not None:
             transform = CenterCrop(image_size, min(image_size) if isinstance(image_size, Sequence) else image_size)
         path_field = "img_path" if "img_path" in fields else fields[0]
-        options = Options(tuple(fields), path_field, delimiter, encoding, header, parse_bytes("max_line", max_line))
+        options = TableOptions(
+            tuple(fields), path_field, delimiter, encoding, header, parse_bytes("max_line", max_line)
+        )
         store = Store(storage_options, retries, read_timeout, disk_cache)
         prefix = store.path(path_prefix) if files.is_url(str(path_prefix)) else str(path_prefix)
         records = _IndexRecords(store, store.path(path), options, prefix, prompt_prefix)

@@ -184,6 +184,6 @@ def profile(
         ours = not is_dali and any(isinstance(part, ImageRecords) for part in dataset_parts.parts(inline.dataset))
         key = "num_threads" if is_dali else "num_workers"
         phases = _phases(inline, seconds, ours)
-        fused = any(fusing.work.done for fusing in source_of(inline).fusings)
+        fused = any(fusing.stats.done for fusing in source_of(inline).fusings)
         image_path = cpu_backend().name if ours or fused else None
         return Profile(trials, phases, key, image_path=image_path, of_data_loader=of_data_loader)

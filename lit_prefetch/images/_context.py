@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import Enum
@@ -40,7 +40,7 @@ TENSOR_OPERATIONS = (Operation.TO_FLOATS, Operation.NORMALIZE)
 
 
 @dataclass
-class Work:
+class FusionStats:
     """Counters of what ran."""
 
     done: Counter[Operation] = field(default_factory=Counter)
@@ -65,7 +65,10 @@ class Work:
         self.decode_seconds += seconds
         self.decoded_bytes += size
 
-    def add(self, other: "Work") -> None:
+    def counts(self, operations: Iterable[Operation]) -> str:
+        return ", ".join(f"{kind.value} ({self.done[kind]:,})" for kind in operations if self.done[kind])
+
+    def add(self, other: "FusionStats") -> None:
         self.done.update(other.done)
         self.declined.update(other.declined)
         self.fetches += other.fetches
@@ -89,7 +92,7 @@ class Fetch:
     origins: FloatOrigins | None = None
     # In a self-check, the only operations that are on.
     on_trial: tuple[Operation, ...] = ()
-    work: Work = field(default_factory=lambda: Work(fetches=1))
+    stats: FusionStats = field(default_factory=lambda: FusionStats(fetches=1))
     deferred: list[weakref.ref[Image.Image]] = field(default_factory=list)
 
 
@@ -97,7 +100,7 @@ class _Current(threading.local):
     fetch: Fetch | None = None
     # The cache and the counters of the loader that this thread works for.
     cache: ImageCache | None = None
-    work: Work | None = None
+    stats: FusionStats | None = None
     # Whether the loader that this thread works for has `fuse=False`.
     turned_off = False
     # Whether the latest file had several views cut from it.
@@ -121,28 +124,28 @@ def entered(fetch: Fetch | None, turned_off: bool = False) -> Iterator[None]:
 class UsingCache:
     """A context manager. It is a class, which costs each batch less than a generator does."""
 
-    def __init__(self, cache: ImageCache | None, work: Work | None = None) -> None:
-        self._inner = (cache, work)
+    def __init__(self, cache: ImageCache | None, stats: FusionStats | None = None) -> None:
+        self._inner = (cache, stats)
 
     def __enter__(self) -> None:
-        self._outer = (current.cache, current.work)
-        current.cache, current.work = self._inner
+        self._outer = (current.cache, current.stats)
+        current.cache, current.stats = self._inner
 
     def __exit__(self, *_: object) -> None:
-        current.cache, current.work = self._outer
+        current.cache, current.stats = self._outer
 
 
 def count_record_images(sizes: Sequence[Size], shrinks: Sequence[int]) -> None:
-    work = current.work
-    if work is not None:
-        work.record_images += len(sizes)
+    stats = current.stats
+    if stats is not None:
+        stats.record_images += len(sizes)
         pixels = [height * width // shrink**2 for (height, width), shrink in zip(sizes, shrinks, strict=True)]
-        work.record_bytes += 3 * sum(pixels)
+        stats.record_bytes += 3 * sum(pixels)
 
 
 def count_jpeg_seconds(seconds: float) -> None:
-    if current.work is not None:
-        current.work.record_jpeg_seconds += seconds
+    if current.stats is not None:
+        current.stats.record_jpeg_seconds += seconds
 
 
 @contextmanager
@@ -156,7 +159,7 @@ def _after_fork() -> None:
     """A child that is forked during a fetch never reaches the end of it."""
     current.fetch = None
     current.cache = None
-    current.work = None
+    current.stats = None
 
 
 if hasattr(os, "register_at_fork"):

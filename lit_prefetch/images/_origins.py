@@ -35,15 +35,15 @@ class FloatOrigins:
         # By the address of a numpy array, which `torch.from_numpy` keeps.
         self._array_origins: dict[int, Origin] = {}
 
-    def note_conversion(self, result: torch.Tensor, pixels: Pixels, table: Table) -> None:
+    def record_conversion(self, result: torch.Tensor, pixels: Pixels, table: Table) -> None:
         if pixels.size >= 3 * _FEWEST_PIXELS:
             self._origins[result.untyped_storage()] = Origin(pixels, table)
 
-    def note_array(self, result: NDArray[np.float32], pixels: Pixels, table: Table) -> None:
+    def record_array(self, result: NDArray[np.float32], pixels: Pixels, table: Table) -> None:
         if pixels.size >= 3 * _FEWEST_PIXELS:
             self._array_origins[result.ctypes.data] = Origin(pixels, table)
 
-    def note_normalization(self, result: torch.Tensor, source: torch.Tensor, constants: tuple[float, ...]) -> None:
+    def record_normalization(self, result: torch.Tensor, source: torch.Tensor, constants: tuple[float, ...]) -> None:
         origin = self._origins.get(source.untyped_storage()) if self._origins else None
         if origin is not None:
             longer = Origin(origin.pixels, origin.table, (*origin.normalizations, constants))

@@ -26,8 +26,6 @@ def _interval(name: str, values: Sequence[float]) -> tuple[float, float]:
 
 
 class Crop(ImageTransform):
-    interpolation = "bilinear"  # For crops that were pickled without one.
-
     def __init__(self, size: int | Sequence[int], reduced_decode: bool, interpolation: str) -> None:
         pair = size if isinstance(size, Sequence) else (size, size)
         if len(pair) != 2:

@@ -7,10 +7,13 @@ from typing import Any
 
 from PIL import Image
 
+from lit_prefetch._rng.generators import Generators
+from lit_prefetch._rng.torch_modes import seeded
 from lit_prefetch._utils import files
 from lit_prefetch.images._backends.cpu import cpu_backend
+from lit_prefetch.images._context import Operation
 from lit_prefetch.images._fusing import steps
-from lit_prefetch.images._fusing.wrappers import in_a_fetch
+from lit_prefetch.images._fusing.wrappers import fetching, in_a_fetch
 from lit_prefetch.images.decode import read_file
 
 Transform = Callable[..., Any]
@@ -51,8 +54,13 @@ class Fused:
         return repr(self._original)
 
     def explain(self) -> str:
-        """Which steps are fused with the decode, and what stops that, as far as their classes show."""
-        return steps.explain(self._original)
+        """Run the transform once on a made-up JPEG file, and say what was fused. No generator is changed."""
+        file = io.BytesIO()
+        Image.linear_gradient("L").resize((640, 480)).convert("RGB").save(file, "JPEG")
+        with seeded(0), Generators.held_by(self._original).kept(), fetching() as fetch:
+            self(file.getvalue())
+        lines = [f"Fused, with the number of calls: {fetch.stats.counts(Operation) or 'nothing'}."]
+        return "\n".join(lines + [f"Not fused: {reason}." for reason in fetch.stats.declined])
 
     def __call__(self, *inputs: Any, **options: object) -> Any:
         source = inputs[0] if len(inputs) == 1 and not options else None
@@ -68,7 +76,7 @@ def fuse(transform: Transform) -> Fused:
     """A callable on a path, bytes or a Pillow image, with the result and the draws of ``transform`` on that image.
 
     A file counts as ``Image.open(source).convert("RGB")``. Any other input goes to ``transform`` as it is.
-    ``explain()`` on the result says which steps are fused.
+    ``explain()`` on the result says what is fused.
 
     Args:
         transform: Any function of a Pillow image, such as a pipeline of torchvision (v1 or v2) or timm.

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 # The C allocator recycles smaller blocks by itself.
 _FEWEST_FLOATS = 1 << 20
-_MOST_SPARES = 2
+_MAX_SPARES = 2
 
 Spares = deque[NDArray[np.float32]]
 # It has one entry at most, which goes when the last run lets go of it.
@@ -19,7 +19,7 @@ _held: weakref.WeakValueDictionary[None, Spares] = weakref.WeakValueDictionary()
 
 def hold_spares() -> Spares:
     """Memory is recycled for as long as anyone holds the result."""
-    return _held.setdefault(None, deque(maxlen=_MOST_SPARES))
+    return _held.setdefault(None, deque(maxlen=_MAX_SPARES))
 
 
 def _give_back(memory: NDArray[np.float32]) -> None:

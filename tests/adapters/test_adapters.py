@@ -14,10 +14,8 @@ class Resize:
 
 def test_transforms_are_known_by_their_library_and_not_by_name_alone():
     v2 = pytest.importorskip("torchvision.transforms.v2")
-    timm_transforms = pytest.importorskip("timm.data.transforms")
     assert torchvision_internals.transform_name(v2.Resize(8)) == "Resize"
-    assert libraries.timm_transform_name(timm_transforms.ResizeKeepRatio(8)) == "ResizeKeepRatio"
-    assert torchvision_internals.transform_name(Resize()) == libraries.timm_transform_name(Resize()) == ""
+    assert torchvision_internals.transform_name(Resize()) == ""
 
 
 def test_albumentations_is_called_and_seeded_in_its_own_way():

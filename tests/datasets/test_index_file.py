@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from lit_prefetch import DataError, Loader
 from lit_prefetch.datasets import IndexFile
-from lit_prefetch.datasets._table import delimited, plain_lines, text_scan
+from lit_prefetch.datasets._table import delimited, text_scan
 from tests.helpers import run
 
 CLEAN = "a.jpg,a cat, asleep\nb.jpg,café\n"
@@ -38,7 +38,7 @@ def index(level, *entries):
         ("i.txt", CLEAN.replace("\n", "\r"), {}),
         ("i.txt", CLEAN.encode("utf-8-sig"), {}),
         ("i.txt", CLEAN.replace("\n", "\r\n").encode("utf-16"), {}),
-        ("i.txt", CLEAN.encode("utf-16-be"), {}),
+        ("i.txt", CLEAN.encode("utf-16-be"), {"encoding": "utf-16-be"}),
         ("i.txt", CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
         ("i.txt", "\n ,\n" + CLEAN.replace("\n", "\n,,\n\n"), {}),
         ("i.txt", "IMG_PATH, Prompt\n" + CLEAN, {}),
@@ -184,8 +184,7 @@ def test_the_fast_paths_agree_with_the_careful_ones(monkeypatch, rows, crlf):
     monkeypatch.setattr(delimited, "_BLOCK_BYTES", 30)
     fast = IndexFile(path, fields)
     with monkeypatch.context() as patch:
-        patch.setattr(plain_lines, "_has_standard_bytes", lambda *_: False)
-        patch.setattr(plain_lines, "_line_pattern", lambda *_: "no line is plain")
+        patch.setattr(delimited.DelimitedFile, "_unusual_lines", lambda _, rows: range(len(rows)))
         careful = IndexFile(path, fields)
     assert (list(fast), fast._hash_of_samples()) == (list(careful), careful._hash_of_samples())
     assert fast.targets.tolist() == [record["label"] for record in careful]

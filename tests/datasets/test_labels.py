@@ -13,7 +13,7 @@ from PIL import Image
 from lit_prefetch import DataError, Loader, read_image, samplers
 from lit_prefetch.datasets import ImageFolder, ImageTable, ParquetImages, TarImages, TFRecordImages
 from tests.datasets.formats import grey, tar_of, write_rows
-from tests.helpers import example, framed, write_folder
+from tests.helpers import example, framed
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 SOURCES = ["csv", "jsonl", "parquet", "frame", "parquet images"]
@@ -151,19 +151,6 @@ def test_a_target_transform_is_named(folder):
 def test_a_flat_folder_with_classes_is_named(folder):
     with pytest.warns(UserWarning, match="has no class folders"):
         ImageFolder(folder / "cat", classes=["cat", "dog"])
-
-
-def test_a_folder_of_splits_is_named(tmp_path):
-    for name in ("train-00000-of-00002", "train-00001-of-00002", "test-00000-of-00001", "validation-00000-of-00001"):
-        write_rows(f"data/{name}.parquet", image=[b""] * 4, label=[0] * 4)
-    for files in ("data", "data/*.parquet"):
-        with pytest.warns(UserWarning, match="splits test, train, validation"):
-            ParquetImages(files)
-    assert len(ParquetImages("data/train-*.parquet")) == 8
-    assert len(ParquetImages(["data/train-*", "data/test-*"])) == 12
-    with pytest.warns(UserWarning, match="splits train, val"):
-        ImageFolder(write_folder(tmp_path / "split", ("train", "val"), 1))
-    assert len(ImageFolder(write_folder(tmp_path / "vehicles", ("bus", "train"), 1))) == 2
 
 
 def test_a_grey_mask_keeps_its_classes_as_a_palette_image():

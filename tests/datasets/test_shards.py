@@ -178,7 +178,7 @@ def test_a_running_job_keeps_its_copy_of_an_earlier_version(monkeypatch):
     date_back(3)
     with monkeypatch.context() as patch:
         patch.setattr("lit_prefetch._storage.store._NOTE_USE_SECONDS", -1)
-        running._TarRecords__shards.store.note_use()
+        running._TarRecords__shards.store.record_use()
     TarRecords(tar_with("b", "a.tgz"))
     assert keys_of(running) == ["a"]
     shutil.rmtree("cache")

@@ -15,7 +15,7 @@ import PIL
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from lit_prefetch.images._backends.cpu import cpu_backend
-from lit_prefetch.images._context import UsingCache, Work
+from lit_prefetch.images._context import FusionStats, UsingCache
 from lit_prefetch.images._fusing import pillow_methods, wrappers
 
 BUILT_IN_FILTERS = "CONTOUR DETAIL EDGE_ENHANCE EDGE_ENHANCE_MORE EMBOSS FIND_EDGES SHARPEN SMOOTH BLUR".split()
@@ -155,7 +155,7 @@ def _chain(seed):
 
 def compare(rounds, first_seed=0, cache=None):
     """Gives the counters of what was fused. Small images go to the kernel too."""
-    total, usual = Work(), pillow_methods.FEWEST_PIXELS
+    total, usual = FusionStats(), pillow_methods.FEWEST_PIXELS
     pillow_methods.FEWEST_PIXELS = 1
     try:
         for seed in range(first_seed, first_seed + rounds):
@@ -168,7 +168,7 @@ def compare(rounds, first_seed=0, cache=None):
             assert found == expected, f"seed {seed}"
             assert list(map(_facts, kept)) == list(map(_facts, kept_by_stock)), f"seed {seed}"
             assert [str(w.message) for w in our_warnings] == [str(w.message) for w in stock_warnings], f"seed {seed}"
-            total.add(fetch.work)
+            total.add(fetch.stats)
     finally:
         pillow_methods.FEWEST_PIXELS = usual
     return total

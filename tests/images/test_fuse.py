@@ -139,23 +139,6 @@ def test_pillow_decodes_nothing(monkeypatch):
     assert fused(FILES[0]).shape == (3, 24, 24)
 
 
-def test_explain_names_what_stopped_it():
-    class Mine(v1.RandomHorizontalFlip):
-        pass
-
-    text = fuse(v1.Compose([v1.Resize(9), Mine(), v1.ToTensor(), v1.Normalize(*STATS)])).explain()
-    assert text.splitlines() == [
-        "Fused with the decode: Resize.",
-        "Fused into one pass: ToTensor, Normalize.",
-        "Run as they are: Mine.",
-        "Mine stopped the fused decode: its class is not one that we know.",
-    ]
-    assert "its interpolation is nearest" in fuse(PIPELINES["nearest-v2"]).explain()
-    assert "Resize stopped the fused decode: it resizes a second time" in fuse(PIPELINES["nested-v1"]).explain()
-    assert "RandomCrop stopped the fused decode: it pads" in fuse(PIPELINES["pads-v1"]).explain()
-    assert "decode: RandomResizedCropAndInterpolation, RandomHorizontalFlip." in fuse(PIPELINES["timm-train"]).explain()
-
-
 @pytest.mark.parametrize("change", ["pixels", "draws"])
 def test_a_torchvision_whose_steps_behave_otherwise_is_followed(monkeypatch, change):
     real = v1.Resize.forward
@@ -220,3 +203,11 @@ def test_albumentations_alone_or_after_a_built_in_crop(folder):
         next(iter(Loader(ImageFolder(folder, t), 4, seed=0)))[0] for t in (crop, v1.Compose([crop, invert]))
     )
     assert torch.equal(inverted, 255 - plain.permute(0, 2, 3, 1))
+
+
+def test_explain_counts_what_was_fused_and_leaves_the_generators_alone():
+    state = torch.get_rng_state()
+    text = fuse(v1.Compose([v1.RandomResizedCrop(64), v1.ToTensor()])).explain()
+    assert text == "Fused, with the number of calls: decode (1), crop (1), resize (1), conversion to floats (1)."
+    assert torch.equal(torch.get_rng_state(), state)
+    assert "Not fused: " in fuse(v1.Resize(64, v1.InterpolationMode.NEAREST)).explain()

@@ -110,7 +110,7 @@ def read(loader, decode, epochs=1, **options):
             found = (type(error), str(error).splitlines()[-1])
     counts = Counter()
     for fusing in batches._source.fusings:
-        counts.update(fusing.work.cpu_images, gpu=fusing.work.gpu_images)
+        counts.update(fusing.stats.cpu_images, gpu=fusing.stats.gpu_images)
     return found, counts
 
 
@@ -444,7 +444,7 @@ def test_it_does_not_depend_on_fuse_and_survives_a_copy(folder, without_kernels)
     for copied in (copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))):
         batches = copied(Prefetcher(Loader(data, 4), "cpu", decode="gpu"))
         list(batches)
-        assert batches._source.fusings[0].work.gpu_images == 12
+        assert batches._source.fusings[0].stats.gpu_images == 12
 
 
 def test_each_view_has_memory_of_its_own(folder, without_kernels):

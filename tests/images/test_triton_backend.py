@@ -93,7 +93,7 @@ def test_a_batch_past_the_budget_is_decoded_in_parts_and_a_file_past_it_on_the_c
     loader = Loader(data, 6, num_workers=2)
     with using(Poisoned()) as poisoned:
         assert facts(list(Prefetcher(loader, "cpu", decode="gpu"))) == facts(list(Loader(data, 6)))
-    assert loader._source.fusings[0].work.cpu_images == {"too large": 1}
+    assert loader._source.fusings[0].stats.cpu_images == {"too large": 1}
     assert poisoned.launches == 3 * 13
 
 

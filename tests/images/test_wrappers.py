@@ -44,7 +44,7 @@ def both_ways(function):
     expected = outcome(lambda _: function(), None)
     with fetching() as fetch:
         assert outcome(lambda _: function(), None) == expected
-    return fetch.work
+    return fetch.stats
 
 
 @pytest.fixture
@@ -210,7 +210,7 @@ def test_another_thread_gets_pillows_own_work():
         thread.start()
         thread.join()
     assert found == [None]
-    assert not fetch.work.done
+    assert not fetch.stats.done
 
 
 @pytest.fixture

@@ -177,7 +177,7 @@ def test_the_option_is_suggested_where_it_would_help(folder, kind, receiver, sha
             Image.open(path).convert("RGB").save(path, "PNG")
     loader = Loader(ImageFolder(folder, CenterCrop(8)), 4, collate_fn=list if kind == "collate_fn" else None)
     list(loader)
-    seconds = loader._source.fusings[0].work.record_jpeg_seconds / share or 1
+    seconds = loader._source.fusings[0].stats.record_jpeg_seconds / share or 1
     stats = StageStats(seconds=seconds, wait_seconds=seconds / 2)
     assert (decode_advice(stats, loader, loader._source, Reception(receiver)) is not None) == is_suggested
 
@@ -230,7 +230,7 @@ def steps_on_streams(monkeypatch, favour, transform):
     assert backend.streams == set(cuda.side_streams)
     seen = [list(map(memory_of, images)) if isinstance(images, list) else memory_of(images) for images in seen]
     are_right = [facts(ours) == facts(theirs) for ours, theirs in zip(seen, expected, strict=True)]
-    return are_right, loader._source.fusings[0].work
+    return are_right, loader._source.fusings[0].stats
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from lit_prefetch._lightning.report import advice, cache_advice, lines
 from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop
-from lit_prefetch.images._context import Work
+from lit_prefetch.images._context import FusionStats
 from lit_prefetch.images._fusing.loader_fusing import Fusing
 from tests.helpers import Numbers, Recorder, trainer
 
@@ -87,5 +87,5 @@ def test_the_advice(folder, loader, first_batch, expected):
 )
 def test_cheap_samples_need_no_workers(workers, seconds, expected):
     stats, fusing = StageStats(steps=20, samples=1000, epochs=2, seconds=2, wait_seconds=1), Fusing()
-    fusing.count(Work(fetches=20, seconds=seconds))
+    fusing.count(FusionStats(fetches=20, seconds=seconds))
     assert expected in advice(stats, DataLoader([0], num_workers=workers), cpus=2, overlaps=False, fusings=[fusing])

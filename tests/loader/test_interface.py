@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from lit_prefetch import Loader, PrefetchCallback, Prefetcher
-from lit_prefetch._loader.cursor_resume import Identity
+from lit_prefetch._loader.cursor_resume import SourceIdentity
 from lit_prefetch._loader.cursor_source import CursorSource
 from lit_prefetch._loader.epochs import EpochLoader
-from lit_prefetch._loader.position import Coordinates
+from lit_prefetch._loader.position import SeedAndRanks
 from lit_prefetch._loader.workers import readers
 from lit_prefetch._prefetch.source import Capabilities, Item
 from lit_prefetch._utils.batch_reader import ReadCost
@@ -33,7 +33,7 @@ class Counting(CursorSource):
         return 5
 
     def identity(self):
-        return Identity("numbers", "in order", 1)
+        return SourceIdentity("numbers", "in order", 1)
 
     def open(self, request):
         cursor = request.cursor
@@ -45,7 +45,7 @@ class Counting(CursorSource):
 
 
 def counting():
-    return EpochLoader(Counting(Coordinates(0)))
+    return EpochLoader(Counting(SeedAndRanks(0)))
 
 
 def test_a_new_source_is_prefetched_and_resumed():

@@ -6,7 +6,6 @@ import random
 import threading
 import time
 import traceback
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,7 +14,6 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, d
 from torchvision.transforms import v2
 
 from lit_prefetch import DataError, Loader
-from lit_prefetch._loader.workers import thread_workers
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop
 from tests.helpers import Numbers, Stream, flat, ids, nothing_left, plain
@@ -147,32 +145,6 @@ def test_threads_use_one_torch_thread_and_leave_the_default():
     thread.start()
     thread.join()
     assert later == [2] and torch.get_num_threads() == 2
-
-
-def test_auto_adds_threads_while_loading_waits_on_io():
-    with Loader(
-        Computed(lambda n: time.sleep(0.02) or n, 10**6), 8, num_workers="auto", worker_type="thread"
-    ) as loader:
-        at_first = loader.num_workers
-        for number, batch in zip(range(200), loader, strict=False):
-            assert batch.tolist() == list(range(8 * number, 8 * number + 8))
-            if loader.num_workers > at_first:
-                break
-        assert loader.num_workers > at_first
-
-
-@pytest.mark.parametrize("connections, settled", [(1000, 64), (8, 16)])
-def test_threads_double_for_as_long_as_the_store_keeps_up(monkeypatch, connections, settled):
-    now, threads = [0.0], 2
-    monkeypatch.setattr(thread_workers, "time", SimpleNamespace(perf_counter=lambda: now[0], process_time=lambda: 0.0))
-    policy = thread_workers._Growth(cpus=2)
-    for number in range(200):
-        each = 0.02 * max(1, threads / connections)
-        waited = 2 * 64 * each / threads * (number % 2)  # Batches arrive two at a time.
-        now[0] += waited
-        if policy.wants_more(SimpleNamespace(rows=64, threads=threads, seconds=64 * each), threads, waited):
-            threads = min(64, 2 * threads)
-    assert threads == settled
 
 
 @each_kind

@@ -123,17 +123,17 @@ class SimulatedCuda:
 
         class Stream:
             def __init__(self, device, side=True):
-                self.device, self.work = device, deque()
+                self.device, self.stats = device, deque()
                 cuda.touched.add(device.index)
                 if side:
                     cuda.side_streams.append(self)
 
             def wait_event(self, event):
                 cuda.weak_references.append(weakref.getweakrefcount(event))
-                self.work.append(event.mark)
+                self.stats.append(event.mark)
 
             def query(self):
-                return not self.work
+                return not self.stats
 
             def wait_stream(self, other):
                 event = Event()

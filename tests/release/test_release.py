@@ -41,14 +41,19 @@ def test_the_state_of_a_dali_loader(release):
     assert observe.dali_state() == RELEASES[release]["dali_state"]
 
 
-@pytest.mark.parametrize(("release", "scan"), [("237de29", "text-scan-v1"), ("3291cf8", "text-scan-v2")])
-def test_the_indexes_and_caches_open_whole_and_none_is_made_again(release, scan):
+@pytest.mark.parametrize("release", ["237de29", "3291cf8"])
+def test_datasets_open_whole_beside_a_releases_indexes_and_caches(release):
     shutil.unpack_archive(HERE / f"{release}.zip")
+    assert stored.samples() == json.loads(Path("samples.json").read_text())
+
+
+def test_no_cached_file_that_has_a_check_is_made_again():
+    shutil.unpack_archive(HERE / "3291cf8.zip")
     before = stored.cached_files()
-    formats = [*"copy-v1 parquet-images-v1 parquet-rows-v1 reads-v1 tar-index-v1".split(), scan]
+    formats = "copy-v1 parquet-images-v1 parquet-rows-v1 reads-v1 tar-index-v1 text-scan-v2".split()
     assert sorted({name.partition("/")[0] for name in before}) == formats
     assert sum(name.startswith("tar-index-v1") for name in before) == 1  # The other shard has its .lpidx.
-    assert stored.samples() == json.loads(Path("samples.json").read_text())
+    stored.samples()
     assert stored.cached_files() == before
 
 

@@ -1,11 +1,9 @@
 """A changed file is never served stale, and two files never share a cache entry."""
 
-import hashlib
 import json
 import os
 import shutil
 import time
-import zlib
 from pathlib import Path
 
 import fsspec
@@ -155,23 +153,3 @@ def test_the_entries_of_a_replaced_shard_give_way(server):
     for path in Path("cache").rglob("*"):
         os.utime(path, (time.time() - 7200,) * 2)
     assert requests_of_three_epochs("ABCDEFGHIJKLMNOPQRST") == 0
-
-
-def test_an_image_that_237de29_kept_is_not_downloaded_again(server):
-    """That release stored the bytes and their CRC, under a hash of the span and of the table's version."""
-
-    def short_hash(value, size=8):
-        return hashlib.blake2b(value.encode(), digest_size=size).hexdigest()
-
-    write_image("0.bmp", 1)
-    Path("t.csv").write_text("file\n0.bmp\n")
-    table = f"{server.url}/t.csv"
-    listing = int(short_hash(repr((table, tuple(store.Store().version(table))))), 16)
-    key = short_hash(repr(((f"{server.url}/0.bmp", 0, None), listing)), 16)
-    entry = Path("cache/reads-v1", short_hash(table), key[:2], key[2:])
-    entry.parent.mkdir(parents=True)
-    entry.write_bytes(grey(1, "BMP") + zlib.crc32(grey(1, "BMP")).to_bytes(4, "little"))
-    assert greys_of(ImageTable(table, path="file", label=None, **CACHED)) == [1]
-    assert ("GET", "/0.bmp") not in server.requests
-    write_image("0.bmp", 2)
-    assert greys_of(ImageTable(table, path="file", label=None, **CACHED)) == [2]

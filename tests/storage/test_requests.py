@@ -240,7 +240,7 @@ def test_datasets_share_their_connections(server):
 
 
 def test_many_hosts_keep_few_connections(tmp_path, monkeypatch):
-    monkeypatch.setattr(fsspec_internals, "MOST_CONNECTIONS", 8)
+    monkeypatch.setattr(fsspec_internals, "MAX_CONNECTIONS", 8)
     Path("0.png").write_bytes(grey(5))
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(FileServer(tmp_path)) for _ in range(30)]

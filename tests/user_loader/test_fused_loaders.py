@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import transforms as v1
-from torchvision.transforms import v2
+from torchvision.transforms import ToTensor, v2
 
 from lit_prefetch import Loader, Prefetcher
 from lit_prefetch._loader.epochs import source_of
@@ -35,7 +35,7 @@ def is_wrapped():
 
 def decodes(loader):
     (fusing,) = loader._source.fusings
-    return fusing.work.done[Operation.DECODE]
+    return fusing.stats.done[Operation.DECODE]
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -208,11 +208,11 @@ def test_a_dataset_whose_first_batches_have_no_image_is_fused_later(folder):
             return 80
 
         def __getitem__(self, index):
-            return 0 if index < 10 else np.asarray(Image.open(folder / "cat/0.jpg").resize((60, 60))).sum()
+            return 0 if index < 10 else np.asarray(Image.open(folder / "cat/0.jpg").resize((60, 60))).sum().item()
 
     prefetcher = Prefetcher(DataLoader(LateImages()), "cpu")
     assert [int(total) for total in prefetcher] == [int(total) for total in DataLoader(LateImages())]
-    assert prefetcher._source.fusings[0].work.done[Operation.RESIZE] > 40
+    assert prefetcher._source.fusings[0].stats.done[Operation.RESIZE] > 40
 
 
 def test_torchvisions_conversions_run_outside_our_function_mode(monkeypatch):
@@ -221,7 +221,7 @@ def test_torchvisions_conversions_run_outside_our_function_mode(monkeypatch):
             return 2
 
         def __getitem__(self, index):
-            return transforms.functional.to_tensor(Image.new("L", (4, 4))) + torch.rand(1)
+            return ToTensor()(Image.new("L", (4, 4))) + torch.rand(1)
 
     seen = []
     stock = PrivateRandom.__torch_function__

@@ -80,7 +80,7 @@ class Checkpointing:
             self._exchange = RankExchange()
         if not self._resumes_inside_epoch:
             self._restore()
-            self._snapshots.note_epoch_start()
+            self._snapshots.record_epoch_start()
 
     def before_first_step(self) -> None:
         if self._resumes_inside_epoch:
@@ -92,9 +92,9 @@ class Checkpointing:
 
     def after_step(self) -> None:
         self._was_validation_scheduled = False
-        self._snapshots.note_step()
+        self._snapshots.record_step()
 
-    def note_validation_end(self) -> None:
+    def record_validation_end(self) -> None:
         if self._trainer.state.fn != "fit":
             return
         self._was_validation_scheduled = self._is_validation_due()
@@ -113,16 +113,16 @@ class Checkpointing:
             self._snapshots.end_with_latest_step()
 
     def after_epoch(self) -> None:
-        self._snapshots.note_epoch_start()
+        self._snapshots.record_epoch_start()
 
-    def note_close(self, failed: bool) -> None:
+    def record_close(self, failed: bool) -> None:
         """Call while the run is still open."""
         trainer = self._trainer
         self._was_validation_due = self._is_validation_due()
         self._closed_after = lightning_internals.batches_processed(trainer)
         self._needs_correcting = failed or (trainer.should_stop and trainer.accumulate_grad_batches > 1)
         if self._snapshots.has_begun:
-            self._snapshots.note_close()
+            self._snapshots.record_close()
 
     # Saving
 

@@ -10,7 +10,7 @@ from lit_prefetch._lightning.checkpoints.progress import FitProgress
 from lit_prefetch._lightning.feeding.feeds import Feeds
 from lit_prefetch._lightning.run import Run
 from lit_prefetch._rng.generators import Generators, States
-from lit_prefetch._user_loader.replay.replay import Place, Replay
+from lit_prefetch._user_loader.replay.replay import Replay, ReplayMark
 from lit_prefetch._user_loader.replay.run_state import RankState
 
 
@@ -18,7 +18,7 @@ from lit_prefetch._user_loader.replay.run_state import RankState
 class Snapshot:
     generators: States
     # One for each train loader. It is `None` for a loader that is not replayed.
-    places: list[tuple[Replay, Place] | None]
+    places: list[tuple[Replay, ReplayMark] | None]
     # These two are the same on all ranks.
     reload_epochs: tuple[float, float]
     # For each validation loader that has been made, whether its persistent workers are running.
@@ -64,7 +64,7 @@ class Snapshots:
         self._replays = [wrapped.replay for wrapped in self._feeds.of("train")]
         self._validation_loaders = [wrapped.loader for wrapped in self._feeds.of("val")]
 
-    def note_epoch_start(self) -> None:
+    def record_epoch_start(self) -> None:
         """Only the first call for an epoch counts."""
         epoch = lightning_internals.epoch(self._trainer)
         if (epoch, 0) not in self._of_epoch:
@@ -73,7 +73,7 @@ class Snapshots:
             snapshot.rank_state(FitProgress(epoch, 0).is_between_passes)
             self._of_epoch = {(epoch, 0): snapshot}
 
-    def note_step(self) -> None:
+    def record_step(self) -> None:
         trainer = self._trainer
         _, step = point = lightning_internals.epoch_and_step(trainer)
         # No checkpoint resumes from the middle of an accumulation.
@@ -89,7 +89,7 @@ class Snapshots:
         if lightning_internals.is_last_batch(self._trainer):
             self._of_epoch = {(epoch + 1, 0): snapshot for (epoch, _), snapshot in self._of_step.items()}
 
-    def note_close(self) -> None:
+    def record_close(self) -> None:
         self.find_loaders()
         self._at_close = self._take()
 
@@ -103,7 +103,7 @@ class Snapshots:
         return self._take()
 
     def _take(self) -> Snapshot:
-        places: list[tuple[Replay, Place] | None] = []
+        places: list[tuple[Replay, ReplayMark] | None] = []
         for replay in self._replays:
             places.append(None if replay is None else (replay, replay.place(self._run.untrained_batches())))
         workers = list(map(torch_internals.has_running_workers, self._validation_loaders))

@@ -61,7 +61,7 @@ class TrainedState:
         self._history = deque([state], run.trainer.accumulate_grad_batches + _EXTRA_STATES)
         return cursor
 
-    def note(self, state: object) -> None:
+    def record(self, state: object) -> None:
         self._history.append(state)
 
     def state_dict(self, batches_back: int = 0) -> Any:

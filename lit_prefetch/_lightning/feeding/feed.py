@@ -81,7 +81,7 @@ class Feed:
         self._epoch_length = EpochLength(trainer, run.notices, source.name)
 
         has_cursor = self.reader.capabilities.has_cursor
-        if isinstance(source, CursorSource) and source.coordinates.world_size > 1:
+        if isinstance(source, CursorSource) and source.seed_and_ranks.world_size > 1:
             run.notices.check_sharding(source.name)
         self.trained = TrainedState(source.resumable(), has_cursor, run, state_slot) if self._training else None
         # What a prediction writer takes its indices from.
@@ -259,7 +259,7 @@ class Feed:
         if item.is_last and self._training and self.slot.alone:
             self._epoch_length.end_at_this_batch()
         if self.trained is not None:
-            self.trained.note(item.state)
+            self.trained.record(item.state)
         if self.index_record is not None and item.indices is not None:
             self.index_record.seen_batch_indices.append(item.indices)
         self.is_uneven = item.is_uneven

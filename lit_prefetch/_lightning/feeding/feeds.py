@@ -61,7 +61,7 @@ class Feeds:
         sharing.begin_using(caches)
         self._caches.update(caches)
         share_caches(loader, self.options.cache)
-        self.cache_use.note_start(caches)
+        self.cache_use.record_start(caches)
         source.bind(binding_of(self._trainer))
         source.set_image_options(self.options.fuse, self.options.cache)
         wrapped = Wrapped(loader, source, source.capabilities(), self._iterate)

@@ -12,8 +12,8 @@ from lit_prefetch._utils.nesting import count_samples
 from lit_prefetch._utils.ranks import Collectives
 
 # How many of the dropped batches are read to count them. The stream may be endless.
-_MOST_COUNTED = 32
-_MOST_RANKS_NAMED = 8
+_MAX_COUNTED = 32
+_MAX_RANKS_NAMED = 8
 
 
 class Lockstep:
@@ -56,7 +56,7 @@ class Lockstep:
 
 def _check_same_data(fingerprints: tuple[str | None, ...]) -> None:
     if len(set(fingerprints)) > 1:
-        seen = "; ".join(f"rank {rank} has {data}" for rank, data in enumerate(fingerprints[:_MOST_RANKS_NAMED]))
+        seen = "; ".join(f"rank {rank} has {data}" for rank, data in enumerate(fingerprints[:_MAX_RANKS_NAMED]))
         raise DataError(f"the ranks see different data, so they would repeat and miss samples: {seen}")
 
 
@@ -88,7 +88,7 @@ class _EndWithFirstRank(Iterator[Item]):
 
     def _describe_rest(self, item: Item | None) -> str | None:
         samples = 0
-        for _ in range(_MOST_COUNTED):
+        for _ in range(_MAX_COUNTED):
             if item is None:
                 break
             item.raise_error()

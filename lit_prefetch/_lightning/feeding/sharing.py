@@ -37,7 +37,7 @@ _LOADER_ATTRIBUTES = {
 _CODE = (FunctionType, MethodType, BuiltinMethodType, functools.partial, ModuleType, type)
 _HARMLESS = (*_CODE, tuple, frozenset, logging.Logger)
 # A dataset's own `dataset` attribute may lead in a circle.
-_MOST_LEVELS = 8
+_MAX_LEVELS = 8
 _MADE_FOR_SHARING = ("threading", "_thread", "queue", "_queue", "multiprocessing")
 
 
@@ -90,7 +90,7 @@ class Step:
 
 def _datasets(loader: object) -> Iterator[object]:
     owner = loader
-    for level in range(_MOST_LEVELS):
+    for level in range(_MAX_LEVELS):
         owner = own_attributes(owner).get("dataset") if level else getattr(owner, "dataset", None)
         if owner is None:
             return

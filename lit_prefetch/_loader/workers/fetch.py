@@ -25,7 +25,7 @@ from lit_prefetch._utils.batch_reader import BatchBuffer, PartialBatch
 from lit_prefetch._utils.errors import explain
 from lit_prefetch._utils.keys import derive
 
-_MOST_REPLACEMENTS = 100
+_MAX_REPLACEMENTS = 100
 # A batch of so many samples sets off collections, and garbage may wait for so long.
 _MANY_SAMPLES = 256
 _QUICK_BATCH_SECONDS = 0.2
@@ -234,7 +234,7 @@ def _replace_row(job: Job, row: int, error: Exception, seed_sample: SeedSample) 
     index = batch.indices[row]
     for attempt in itertools.count():
         name = _name_of_sample(job, index, error)
-        may_replace = job.task.replaces_bad_samples and attempt < _MOST_REPLACEMENTS
+        may_replace = job.task.replaces_bad_samples and attempt < _MAX_REPLACEMENTS
         if not may_replace or isinstance(error, MemoryError | StorageError):
             explained = explain(error, name if isinstance(error, StorageError) else f"{name}; {job.task.advice}")
             raise explained from explained.__cause__

@@ -33,5 +33,5 @@ class FetchHooks(Protocol):
     def for_worker(self) -> "FetchHooks":
         """Return the hooks to use in a new worker process."""
 
-    def with_report(self, value: object) -> object:
+    def with_stats(self, value: object) -> object:
         """In a worker process: return what to send in place of ``value``. It unpickles as ``value``."""

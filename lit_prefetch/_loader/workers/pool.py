@@ -18,7 +18,7 @@ from lit_prefetch._loader.workers.thread_workers import ThreadWorkers
 from lit_prefetch._prefetch.producer import explain_if_read_ahead
 from lit_prefetch._utils import dataset_parts
 from lit_prefetch._utils.batch_reader import ReadCost
-from lit_prefetch._utils.limits import auto_workers, usable_cpus
+from lit_prefetch._utils.limits import auto_workers
 from lit_prefetch._utils.object_graph import reachable
 
 WorkerInit = Callable[[int], None]
@@ -52,7 +52,7 @@ class WorkerProcess:
         if task.epoch != self._epoch:
             self._begin_epoch(task)
         loaded = self._stream_reader.read(task, self._id) if isinstance(task, StreamTask) else fetcher.run(task)
-        return fetcher.hooks.with_report(loaded)
+        return fetcher.hooks.with_stats(loaded)
 
     def _begin_epoch(self, task: BatchTask | StreamTask) -> None:
         is_new_worker = self._epoch is None
@@ -66,7 +66,7 @@ class WorkerProcess:
 
 
 # A cautious limit for samples that are loaded one at a time, where threads soon queue for the GIL.
-_MOST_THREADS_IN_PYTHON = 8
+_MAX_THREADS_IN_PYTHON = 8
 
 
 @dataclass
@@ -127,7 +127,7 @@ def choose_count(fetcher: Fetcher, options: WorkerOptions, worker_type: str, loc
             return 0
     count = auto_workers(local_ranks)
     if worker_type == "thread" and not fetcher.user_code and costs != {ReadCost.NATIVE}:
-        return min(count, _MOST_THREADS_IN_PYTHON)
+        return min(count, _MAX_THREADS_IN_PYTHON)
     return count
 
 
@@ -140,9 +140,7 @@ class WorkerPool:
         self.persistent = persistent
         self._options = options
         self._inits = _init_functions(fetcher, options)
-        self._first_count = choose_count(fetcher, options, self.worker_type, local_ranks)
-        # With "auto", threads are added while these CPUs are idle.
-        self._cpus = usable_cpus(local_ranks) if options.num_workers == "auto" else None
+        self.count = choose_count(fetcher, options, self.worker_type, local_ranks)
         self._workers: ThreadWorkers | ProcessWorkers | None = None
 
     @property
@@ -150,16 +148,12 @@ class WorkerPool:
         return bool(self._inits)
 
     @property
-    def count(self) -> int:
-        return self._first_count if self._workers is None else self._workers.count
-
-    @property
     def may_start_processes(self) -> bool:
-        return self.worker_type == "process" and self._first_count > 0
+        return self.worker_type == "process" and self.count > 0
 
     def run(self, tasks: Iterator[Any], seed: int, stream: bool = False) -> Iterator[Any]:
         """Return the result or ``Failure`` of each task, in order. ``seed`` is that of new processes."""
-        if not self._first_count:
+        if not self.count:
             handle = StreamReader(self.fetcher).read if stream else self.fetcher.run
             return map(partial(_result_of, handle), tasks)
         if self._workers is None:
@@ -181,7 +175,7 @@ class WorkerPool:
 
     def _start_threads(self) -> ThreadWorkers:
         init = partial(run_all, self._inits)
-        return ThreadWorkers(self.fetcher, self._first_count, init, self._options.prefetch_factor, self._cpus)
+        return ThreadWorkers(self.fetcher, self.count, init, self._options.prefetch_factor)
 
     def _start_processes(self) -> ProcessWorkers:
         worker = WorkerProcess(self.fetcher, self._inits)
@@ -189,7 +183,7 @@ class WorkerPool:
         return ProcessWorkers(
             worker.handle,
             datasets.get(None, datasets),
-            self._first_count,
+            self.count,
             worker.start,
             persistent=self.persistent,
             is_default=self._options.num_workers == "auto",

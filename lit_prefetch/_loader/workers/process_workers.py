@@ -24,7 +24,7 @@ from lit_prefetch._utils.errors import explain, log
 from lit_prefetch._utils.iterators import started
 
 _END = object()
-_MOST_BYTES_BY_VALUE = 16 << 10
+_MAX_BYTES_BY_VALUE = 16 << 10
 _OPEN_FILES = "/proc/self/fd"
 
 
@@ -63,7 +63,7 @@ def _storage_from(data: bytearray) -> torch.UntypedStorage:
 
 def _is_large_and_private(value: torch.Tensor) -> bool:
     is_plain = is_dense(value) and value.is_cpu and not value.requires_grad
-    return is_plain and not value.is_shared() and value.untyped_storage().nbytes() > _MOST_BYTES_BY_VALUE
+    return is_plain and not value.is_shared() and value.untyped_storage().nbytes() > _MAX_BYTES_BY_VALUE
 
 
 class _BatchPickler(ForkingPickler):
@@ -78,7 +78,7 @@ class _BatchPickler(ForkingPickler):
             return reduce_tensor(shared_copy(value))
         if type(value) is not torch.UntypedStorage or value.device.type != "cpu":
             return NotImplemented
-        if not 0 < value.nbytes() <= _MOST_BYTES_BY_VALUE:
+        if not 0 < value.nbytes() <= _MAX_BYTES_BY_VALUE:
             return NotImplemented
         return _storage_from, (bytearray(torch.empty(0, dtype=torch.uint8, device="cpu").set_(value).numpy()),)
 

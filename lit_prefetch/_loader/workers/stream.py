@@ -65,9 +65,9 @@ class StreamReader:
     def watch_worker_info(self) -> None:
         """From now on, note whether this process asks which worker it is."""
         self._num_workers = getattr(get_worker_info(), "num_workers", 0)
-        on_worker_info_read(("id", "num_workers"), self._note_worker_id_read)
+        on_worker_info_read(("id", "num_workers"), self._record_worker_id_read)
 
-    def _note_worker_id_read(self) -> None:
+    def _record_worker_id_read(self) -> None:
         self._worker_id_was_read = True
 
     def read(self, task: StreamTask, worker_id: int = 0) -> Piece | None:

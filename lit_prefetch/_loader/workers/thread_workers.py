@@ -20,7 +20,6 @@ from lit_prefetch._prefetch.producer import GRACE, ThreadSettings
 from lit_prefetch._utils.batch_reader import LONGEST_RUN, ReadCost
 from lit_prefetch._utils.errors import explain_thread_error
 
-_MOST_THREADS = 64
 _starting = threading.Lock()
 
 
@@ -33,10 +32,9 @@ class _Batch:
         self._fetcher = fetcher
         self._job = fetcher.begin(task)
         self._settings = settings
-        self.rows = len(task.batch.indices)
-        self.threads = threads
-        each = max(fewest_rows, math.ceil(self.rows / (2 * threads)))
-        self.pieces = [range(start, min(self.rows, start + each)) for start in range(0, self.rows, each)]
+        rows = len(task.batch.indices)
+        each = max(fewest_rows, math.ceil(rows / (2 * threads)))
+        self.pieces = [range(start, min(rows, start + each)) for start in range(0, rows, each)]
         self._pieces_left = len(self.pieces)
         self._lock = threading.Lock()
         # By the first row of the piece.
@@ -44,11 +42,8 @@ class _Batch:
         self._result: LoadedBatch | None = None
         self.done = threading.Event()
         self.cancelled = False
-        # The time that threads spent on its rows, summed.
-        self.seconds = 0.0
 
     def load(self, rows: range) -> None:
-        began = time.perf_counter()
         try:
             with self._settings.applied(), self._fetcher.fetching(self._job.entry, self._job.batch.packer):
                 if not self.cancelled:
@@ -57,7 +52,6 @@ class _Batch:
             self._errors[rows.start] = error
         with self._lock:
             self._pieces_left -= 1
-            self.seconds += time.perf_counter() - began
             is_last = not self._pieces_left
         if is_last:
             self._collate()
@@ -82,54 +76,13 @@ class _Batch:
         return Failure(explain_thread_error(error, "worker_type='process' or num_workers=0"))
 
 
-class _Growth:
-    """Decides when more threads would help: they mostly sleep, and the last doubling paid off.
-
-    The rate is worked out from the time that a row takes. Batches arrive in bursts, so counting them misleads.
-    """
-
-    def __init__(self, cpus: int) -> None:
-        self._cpus = cpus
-        self._before = 0.0
-        self.restart()
-
-    def restart(self) -> None:
-        self._since = time.perf_counter()
-        self._cpu_since = time.process_time()
-        self._rows = 0
-        self._seconds = 0.0
-        self._waited = 0.0
-
-    def wants_more(self, batch: _Batch, threads: int, waited: float) -> bool:
-        if batch.threads != threads:  # Begun before the last doubling.
-            self.restart()
-            return False
-        self._rows += batch.rows
-        self._seconds += batch.seconds
-        self._waited += waited
-        elapsed = time.perf_counter() - self._since
-        if elapsed < 0.1:
-            return False
-        starved = self._waited > 0.5 * elapsed
-        idle = time.process_time() - self._cpu_since < 0.6 * self._cpus * elapsed
-        rate = threads * self._rows / max(self._seconds, 1e-9)
-        self.restart()
-        if starved and idle and rate > 1.25 * self._before:
-            self._before = rate
-            return True
-        return False
-
-
 class ThreadWorkers:
-    """A pool of threads that any number of passes may share. With ``cpus``, it grows while loading waits on I/O."""
+    """A pool of threads that any number of passes may share."""
 
-    def __init__(
-        self, fetcher: Fetcher, count: int, init: Callable[[int], None] | None, ahead: int, cpus: int | None
-    ) -> None:
+    def __init__(self, fetcher: Fetcher, count: int, init: Callable[[int], None] | None, ahead: int) -> None:
         self._fetcher = fetcher
         self._init = init
         self._ahead = ahead
-        self._growth = None if cpus is None else _Growth(cpus)
         self._queue: queue.SimpleQueue[tuple[_Batch, range] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._closed = False
@@ -137,7 +90,7 @@ class ThreadWorkers:
         self._passes = 0
         self._retired = False
         _pools.add(self)
-        self._add(count)
+        self._start(count)
 
     @property
     def count(self) -> int:
@@ -147,8 +100,6 @@ class ThreadWorkers:
         pending: deque[_Batch] = deque()
         settings = ThreadSettings(self._fetcher.device)
         costs = {name: entry.reader.cost() for name, entry in self._fetcher.entries.items()}
-        if self._growth:
-            self._growth.restart()
         self._passes += 1
         try:
             while True:
@@ -162,9 +113,7 @@ class ThreadWorkers:
                         self._queue.put((pending[-1], rows))
                 if not pending:
                     return
-                waited = self._wait(pending[0], timeout)
-                if self._growth and self._growth.wants_more(pending[0], self.count, waited):
-                    self._add(min(self.count, _MOST_THREADS - self.count))
+                self._wait(pending[0], timeout)
                 yield pending.popleft().result()
         finally:
             for batch in pending:
@@ -199,7 +148,7 @@ class ThreadWorkers:
     def _has_room(self, pending: "deque[_Batch]") -> bool:
         return len(pending) <= self._ahead or sum(len(b.pieces) for b in pending) < self._ahead * self.count
 
-    def _wait(self, batch: _Batch, timeout: float | None) -> float:
+    def _wait(self, batch: _Batch, timeout: float | None) -> None:
         began = time.perf_counter()
         if not batch.done.is_set():
             with fork_barrier.waiting():
@@ -208,14 +157,13 @@ class ThreadWorkers:
                         raise RuntimeError("the loader was closed")
                     if timeout and time.perf_counter() - began > timeout:
                         raise TimeoutError(f"Loader gave no batch for {timeout:g} s; check the dataset")
-        return time.perf_counter() - began
 
-    def _add(self, count: int) -> None:
+    def _start(self, count: int) -> None:
         with _starting:
             # set_num_threads in a worker also sets the default of later threads, so it is put back here.
             usual = torch.get_num_threads()
             started: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-            for number in range(self.count, self.count + count):
+            for number in range(count):
                 name = f"lit_prefetch worker {number}"
                 self._threads.append(threading.Thread(None, self._work, name, (number, started), daemon=True))
                 self._threads[-1].start()

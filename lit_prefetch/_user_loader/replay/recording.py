@@ -18,7 +18,7 @@ from lit_prefetch._utils.nesting import leaves
 T = TypeVar("T")
 
 # It bounds the size of a checkpoint: an entry for torch's generator takes 5 kB.
-MOST_ENTRIES = 128
+MAX_ENTRIES = 128
 
 
 class Draws(NamedTuple):
@@ -50,9 +50,9 @@ class DrawLog:
         try:
             return next_value()
         finally:
-            self._note(number, before, self._generators.capture())
+            self._record(number, before, self._generators.capture())
 
-    def _note(self, number: int, before: States, after: States) -> None:
+    def _record(self, number: int, before: States, after: States) -> None:
         entry = {}
         for name in changed(before, after):
             if before[name] != self._left_in.get(name):
@@ -61,15 +61,15 @@ class DrawLog:
         if not entry:
             return
         entries = (*self.draws.entries, (number, entry))
-        if len(entries) > MOST_ENTRIES:
+        if len(entries) > MAX_ENTRIES:
             self.draws = Draws((entries[0], *entries[2:]), is_complete=False)
         else:
             self.draws = Draws(entries, self.draws.is_complete)
 
 
 _END = object()
-_MOST_LEAVES = 8
-_MOST_VALUES = 16
+_MAX_LEAVES = 8
+_MAX_VALUES = 16
 
 
 class PassStart(NamedTuple):
@@ -103,11 +103,11 @@ def _is_plain_tensor(value: object) -> bool:
 def _some_values(batch: object) -> list[object]:
     """Return a few values of each array. Reading those of a tensor on a device would wait for it."""
     found = []
-    for leaf in leaves(batch)[:_MOST_LEAVES]:
+    for leaf in leaves(batch)[:_MAX_LEAVES]:
         if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
-            found.append(leaf.flat[:: 1 + leaf.size // _MOST_VALUES].tolist())
+            found.append(leaf.flat[:: 1 + leaf.size // _MAX_VALUES].tolist())
         elif _is_plain_tensor(leaf):
-            found.append(leaf.detach().reshape(-1)[:: 1 + leaf.numel() // _MOST_VALUES].tolist())
+            found.append(leaf.detach().reshape(-1)[:: 1 + leaf.numel() // _MAX_VALUES].tolist())
     return found
 
 

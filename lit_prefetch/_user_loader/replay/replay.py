@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 from lit_prefetch._adapters import torch_internals
 from lit_prefetch._rng.generators import Generators, States
 from lit_prefetch._user_loader.fusing import UserLoaderFusing, data_loaders
-from lit_prefetch._user_loader.replay.recording import MOST_ENTRIES, Draws, PassStart, Point, Recording
+from lit_prefetch._user_loader.replay.recording import MAX_ENTRIES, Draws, PassStart, Point, Recording
 from lit_prefetch._user_loader.replay.sampler_memory import SamplerMemory
 from lit_prefetch._user_loader.replay.worker_states import StatesByWorker, WorkerStates
 from lit_prefetch._utils.iterators import length_of
@@ -20,7 +20,7 @@ from lit_prefetch._utils.keys import derive, digest
 StateDict = dict[str, Any]
 
 
-class Subject(NamedTuple):
+class RecordedLoader(NamedTuple):
     """The loader that is recorded, and how it is read."""
 
     loader: Any
@@ -30,7 +30,7 @@ class Subject(NamedTuple):
     reads_ahead: bool
 
 
-class Place(NamedTuple):
+class ReplayMark(NamedTuple):
     """A point, and what the consumer had done by then. It is cheap to take at every step."""
 
     point: Point | None
@@ -60,7 +60,7 @@ class Replay:
         # It is told what a resume could not restore.
         self._report = report
         self._memory = SamplerMemory()
-        self._subject: Subject | None = None
+        self._subject: RecordedLoader | None = None
         self._latest: Recording | None = None
         self._followed: Recording | None = None
         # The point of the last batch that was delivered, and the one before.
@@ -74,14 +74,14 @@ class Replay:
         # Why the latest pass cannot be restored.
         self._lost: list[str] = []
 
-    def attach(self, subject: Subject) -> None:
+    def attach(self, subject: RecordedLoader) -> None:
         if self._subject is not None and self._subject.loader is not subject.loader:
             self._workers = None
             self._latest = None
         self._subject = subject
 
     @property
-    def _attached(self) -> Subject:
+    def _attached(self) -> RecordedLoader:
         assert self._subject is not None
         return self._subject
 
@@ -169,20 +169,20 @@ class Replay:
 
     # Saving
 
-    def place(self, untrained: int = 0) -> Place:
+    def place(self, untrained: int = 0) -> ReplayMark:
         """``untrained`` is 1 if the consumer holds the last batch that was delivered in reserve."""
         recording = self._followed
         if recording is None:
-            return Place(None, self._own_generators().capture(), None)
+            return ReplayMark(None, self._own_generators().capture(), None)
         last = self._delivered[-1]
         own = recording.own_generators.capture()
         if recording.begun > last.batches and not self.has_ended:  # They are ahead of the consumer.
             own = last.own_generators
         if untrained and last.batches:
-            return Place(self._delivered[0], own, last.before_last)
-        return Place(last, own, None)
+            return ReplayMark(self._delivered[0], own, last.before_last)
+        return ReplayMark(last, own, None)
 
-    def state_dict(self, place: Place, is_over: bool) -> StateDict:
+    def state_dict(self, place: ReplayMark, is_over: bool) -> StateDict:
         """With ``is_over``, the pass must still be the latest. The state then leads to the next."""
         if self._pending is not None:
             return self._pending
@@ -229,7 +229,7 @@ class Replay:
         if any(inner.num_workers > 1 and not inner.in_order for inner in data_loaders(self._attached.loader)):
             lost.append("its order, which in_order=False leaves to the workers' timing")
         if not point.has_sampler and not point.draws.is_complete:
-            lost.append(f"its draws, as it took turns with the step at one generator for over {MOST_ENTRIES} batches")
+            lost.append(f"its draws, as it took turns with the step at one generator for over {MAX_ENTRIES} batches")
         return lost
 
     # Resuming

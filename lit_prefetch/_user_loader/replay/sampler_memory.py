@@ -17,7 +17,7 @@ Memory = dict[str, dict[str, object]]
 
 _SCALARS = {type(None), bool, int, float, str, bytes}
 # A larger array holds the data itself.
-_MOST_ARRAY_BYTES = 64 << 20
+_MAX_ARRAY_BYTES = 64 << 20
 
 
 class _NotPlain(Exception):
@@ -37,7 +37,7 @@ def _encode(value: Any) -> object:
         return value.item()
     if type(value) is torch.Tensor:
         return {"tensor": _encode(value.numpy())}
-    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.nbytes <= _MOST_ARRAY_BYTES:
+    if type(value) is np.ndarray and value.dtype.kind in "biuf" and value.nbytes <= _MAX_ARRAY_BYTES:
         return {"array": value.tobytes(), "dtype": value.dtype.str, "shape": value.shape}
     raise _NotPlain
 

@@ -14,7 +14,7 @@ from lit_prefetch._adapters import pyarrow
 from lit_prefetch._adapters.pyarrow import RecordBatch
 from lit_prefetch._utils.batch_reader import CannotGather
 from lit_prefetch._utils.keys import Indices
-from lit_prefetch._utils.shares import Share, batch_order, edges_of, shares_of
+from lit_prefetch._utils.shares import Parts, Share, batch_order
 
 
 class _Chunk:
@@ -74,8 +74,8 @@ class ArrowRows:
     def __init__(self, table: pyarrow.Table) -> None:
         self.table = table
         self._chunks = [_Chunk(rows) for rows in table.to_batches()]
-        self._edges = edges_of([len(chunk.rows) for chunk in self._chunks])
+        self._parts = Parts([len(chunk.rows) for chunk in self._chunks])
 
     def select(self, indices: Indices) -> Selection:
-        shares = shares_of(self._edges, indices)
+        shares = self._parts.shares(indices)
         return Selection([self._chunks[share.part] for share in shares], shares)

@@ -16,7 +16,7 @@ from lit_prefetch._storage.retrying import StorageError
 from lit_prefetch._utils.batch_reader import CannotGather, PartialBatch, ReadCost
 from lit_prefetch._utils.dataset_parts import items_at, reads_as
 from lit_prefetch._utils.keys import Indices
-from lit_prefetch._utils.shares import batch_order, shares_of
+from lit_prefetch._utils.shares import Parts, batch_order
 from lit_prefetch.datasets._gather import hugging_face
 from lit_prefetch.datasets._gather.tracing import Tracer, trace
 from lit_prefetch.datasets.parquet import ParquetRecords
@@ -95,7 +95,7 @@ class GatherReader:
         if reads_as(dataset, Subset):
             return self._gather(dataset.dataset, _looked_up(dataset.indices, indices), by_row)
         if reads_as(dataset, ConcatDataset):
-            shares = shares_of(np.array([0, *dataset.cumulative_sizes]), indices)
+            shares = Parts(np.diff([0, *dataset.cumulative_sizes])).shares(indices)
             batches = [self._gather(dataset.datasets[share.part], share.indices, by_row=True) for share in shares]
             return _joined(batches, batch_order(shares))
         if reads_as(dataset, StackDataset):

@@ -45,7 +45,7 @@ class RecordFile(CachedFile):
             self._owner.open([self])
         return super().read()
 
-    def note_kept(self) -> None:
+    def record_kept(self) -> None:
         self._owner.write_notes(self)
 
 
@@ -170,13 +170,13 @@ class CachedFiles:
             file.size = encoded.size
             file.source = encoded
 
-    def _note_keys(self, places: Sequence[Place]) -> list[bytes]:
+    def _record_keys(self, places: Sequence[Place]) -> list[bytes]:
         name_of = self._files.records.store.full_name
         return [content_key(f"{name_of(path)}\0{position}".encode(*FILE_NAME_CODEC)) for path, position in places]
 
     def _follow_notes(self, files: Sequence[RecordFile], places: Sequence[Place]) -> list[RecordFile]:
         """Give each file that has a valid note its key and size, and return the others."""
-        keys = self._note_keys(places)
+        keys = self._record_keys(places)
         memory, starts = self._cache.table.locate(keys)
         stamps = cpu_backend().files.stamps([path for path, _ in places])
         unknown = []
@@ -207,8 +207,8 @@ class CachedFiles:
         """Return those of the records' remote reads that no note spares."""
         get = self._cache.table.get
         if self._places_of is not None:
-            keys = self._note_keys(self._places_of(indices))
+            keys = self._record_keys(self._places_of(indices))
             missing = [index for index, key in zip(indices, keys, strict=True) if get(key) is None]
             spans = spans if len(missing) == len(indices) else self._files.records.spans(missing)
-        keys = self._note_keys([(path, "") for path, _, _ in spans])
+        keys = self._record_keys([(path, "") for path, _, _ in spans])
         return [span for span, key in zip(spans, keys, strict=True) if get(key) is None]

@@ -10,6 +10,7 @@ from lit_prefetch._storage.read_ahead import Span
 from lit_prefetch._storage.store import Store
 from lit_prefetch._utils import files
 from lit_prefetch._utils.keys import digest
+from lit_prefetch._utils.shares import edges_of
 from lit_prefetch.datasets.records import Record, Records
 
 
@@ -22,8 +23,9 @@ class Names(NamedTuple):
 
     @classmethod
     def of(cls, names: Sequence[str]) -> "Names":
-        encoded = [name.encode(*files.FILE_NAME_CODEC) for name in names]
-        return cls(b"".join(encoded), np.cumsum([0, *map(len, encoded)], dtype=np.int64))
+        text = "".join(names)
+        sized = names if text.isascii() else [name.encode(*files.FILE_NAME_CODEC) for name in names]
+        return cls(text.encode(*files.FILE_NAME_CODEC), edges_of(np.fromiter(map(len, sized), np.int64, len(names))))
 
 
 class PathRecords(Records):

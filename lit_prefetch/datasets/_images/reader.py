@@ -14,8 +14,9 @@ from lit_prefetch._storage.retrying import StorageError
 from lit_prefetch._utils.batch_reader import BatchBuffer, Size
 from lit_prefetch._utils.daemon_threads import map_ahead
 from lit_prefetch._utils.errors import DataError
+from lit_prefetch._utils.shares import checked_index
 from lit_prefetch._utils.traits import BUILT_IN, has_trait
-from lit_prefetch.datasets._base import Transform, checked_index
+from lit_prefetch.datasets._base import Transform
 from lit_prefetch.datasets._images.cached_files import CachedFiles
 from lit_prefetch.datasets._images.files import ImageFiles
 from lit_prefetch.datasets._images.run import RunReader

@@ -6,8 +6,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._adapters.pyarrow import Array, arrow, distinct
-
 
 class Several:
     """Stands for every cell that holds a list or an object."""
@@ -20,12 +18,6 @@ def column_names(given: str | Sequence[str] | None) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-def _is_flat(column: Array) -> bool:
-    types = arrow().types
-    kind = column.type
-    return bool(types.is_integer(kind) or types.is_string(kind) or types.is_large_string(kind))
-
-
 class Cells:
     def __init__(self) -> None:
         # In the order of their first rows.
@@ -36,17 +28,8 @@ class Cells:
     def distinct(self) -> list[Any]:
         return list(self._codes_by_cell)
 
-    def add(self, column: Array) -> None:
-        """``column`` is a pyarrow array or a list."""
-        if not len(column):
-            return
-        if isinstance(column, list):
-            self._parts.append(self._codes(column))
-        elif _is_flat(column):
-            cells, codes = distinct(column)
-            self._parts.append(self._codes(cells)[codes])
-        else:
-            self._parts.append(self._codes(column.to_pylist()))
+    def add(self, column: list[Any]) -> None:
+        self._parts.append(self._codes(column))
 
     def _codes(self, cells: list[Any]) -> NDArray[np.int32]:
         known = self._codes_by_cell

@@ -1,7 +1,7 @@
 """Signs that labels, folders or shards are not what the user takes them for."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 _MISSING_OR_TOTAL = re.compile(
     r"#?n/?a|<na>|nan|nat|null|none|nil|missing|unknown|unlabell?ed|\\n|[?.\-\u2013\u2014]+|#\w+[!?]|#div/0!"
@@ -10,7 +10,6 @@ _MISSING_OR_TOTAL = re.compile(
 )
 # As pandas, numpy and JSON write a list, a tuple or a set into a cell.
 _PRINTED_LIST = re.compile(r"""[\[({]\s*(['"].*['"],?|[-\d.]+([\s,]+[-\d.]+)+,?|np\.\w+\(.*\),?)\s*[\])}]|\[\d*\]""")
-_SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|val(?:id|idation)?|dev|test(?:ing)?)(?![a-z])")
 
 
 def is_printed_list(text: str) -> bool:
@@ -29,11 +28,3 @@ def stray_text(texts: Mapping[int, tuple[str, int]], number_rows: int) -> int | 
     are_all_known = all(_MISSING_OR_TOTAL.fullmatch(text) for text, _ in texts.values())
     are_rare = (text_rows == 1 and number_rows > 1) or 20 * text_rows < number_rows
     return next(iter(texts)) if are_all_known or are_rare else None
-
-
-def splits_among(names: Iterable[str]) -> list[str]:
-    """Return the splits, such as ``train`` and ``test``, that these names are of, if they are of several."""
-    found = {frozenset(_SPLIT.findall(name.lower())) for name in names} - {frozenset()}
-    if len(found) < 2:
-        return []
-    return sorted(frozenset.union(*found) - frozenset.intersection(*found))

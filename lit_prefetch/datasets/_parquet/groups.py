@@ -22,7 +22,7 @@ MAX_ROW_GROUP = "2GiB"
 _PARQUET = Format("Parquet", (".parquet", ".pq"))
 # The groups that a process unpacks at once have so many bytes, unless one is larger. Each takes several times its size.
 _BYTES_AT_ONCE = 48 << 20
-_MOST_THREADS = 16
+_MAX_THREADS = 16
 # A first batch gets a warning if it downloads many groups or most of the data, for a small part of their rows.
 _FEW_GROUPS = 4
 _FEW_BYTES = 16 << 20
@@ -44,8 +44,6 @@ class Unpacking(NamedTuple):
     kind: str
     # Writes a group from its record batches.
     write: Callable[[Group, Iterator[Any], IO[bytes]], None]
-    # Checks a file from an earlier release.
-    is_whole: Callable[[str], bool]
 
 
 class _MemoryBudget:
@@ -107,12 +105,12 @@ class ParquetShards(ShardSet[ParquetShard]):
                 arrow().default_memory_pool().release_unused()
 
         kind = self._kind(unpacking)
-        return self.store.derived(shard.path, kind, build, unpacking.is_whole, part=f"#{number}", version=shard.version)
+        return self.store.derived(shard.path, kind, build, part=f"#{number}", version=shard.version)
 
     def threads_for(self, groups: Sequence[Group]) -> int:
         """Return how many threads can be unpacking these groups at once. Each thread keeps some memory of its own."""
         largest = max((group.shard.stated_size(group.number) for group in groups), default=0)
-        return min(_MOST_THREADS, _BYTES_AT_ONCE // max(1, largest))
+        return min(_MAX_THREADS, _BYTES_AT_ONCE // max(1, largest))
 
     def warn_of_scattered_rows(self, indices: Sequence[int], unpacking: Unpacking) -> None:
         """Call with each batch. Only the first can make the user wait for most of the data."""

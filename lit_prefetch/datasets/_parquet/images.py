@@ -46,7 +46,7 @@ def _edges(path: str) -> NDArray[np.int64]:
     return np.frombuffer(files.read(path, 8, min(os.path.getsize(path), 8 * (count + 2))), "<i8")
 
 
-IMAGES = Unpacking("parquet-images-v1", _write, lambda path: bool(_edges(path)[-1] == os.path.getsize(path)))
+IMAGES = Unpacking("parquet-images-v1", _write)
 
 
 def labels_of(shards: ParquetShards, label: str | Sequence[str] | None, classes: Sequence[Any] | None) -> Labels:
@@ -55,7 +55,7 @@ def labels_of(shards: ParquetShards, label: str | Sequence[str] | None, classes:
     for table in in_parallel(lambda shard: shard.read_columns(list(columns)), shards.all if names else [], "Labels"):
         for name, cells in columns.items():
             for chunk in table.column(name).chunks:
-                cells.add(chunk)
+                cells.add(chunk.to_pylist())
     if isinstance(label, str):
         stated = {shard.class_names(label) for shard in shards.all}
         if len(stated) > 1:

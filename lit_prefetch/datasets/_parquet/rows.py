@@ -1,7 +1,6 @@
 """Rows of Parquet files, one by one or a batch at a time, from row groups that are kept as Arrow files."""
 
 import itertools
-import os
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import IO, Any
@@ -14,7 +13,7 @@ from lit_prefetch._storage.versions import FileVersion, local_version
 from lit_prefetch._utils.batch_reader import CannotGather
 from lit_prefetch._utils.daemon_threads import in_parallel
 from lit_prefetch._utils.keys import Indices
-from lit_prefetch._utils.shares import edges_of, shares_of
+from lit_prefetch._utils.shares import Parts
 from lit_prefetch._utils.typed_values import typed
 from lit_prefetch.datasets._gather.arrow_rows import ArrowRows, Selection
 from lit_prefetch.datasets._parquet.groups import Group, ParquetShards, Unpacking
@@ -47,13 +46,7 @@ def _write(group: Group, batches: Iterator[Any], target: IO[bytes]) -> None:
             writer.write_table(table)
 
 
-def _is_whole(path: str) -> bool:
-    with open(path, "rb") as file:
-        file.seek(-len(_MAGIC), os.SEEK_END)
-        return file.read() == _MAGIC
-
-
-ROWS = Unpacking("parquet-rows-v1", _write, _is_whole)
+ROWS = Unpacking("parquet-rows-v1", _write)
 
 
 def _number_types(fields: Iterable[Any]) -> dict[str, Any]:
@@ -93,13 +86,13 @@ class ParquetRows:
         self._shards = shards
         self._files: dict[Group, tuple[str, FileVersion | None]] = {}
         self._groups = [Group(shard, number) for shard in shards.all for number in range(len(shard.records_per_group))]
-        self._edges = edges_of(shards.records_per_group)
+        self._parts = Parts(shards.records_per_group)
         self.can_gather = all(shard.has_plain_columns for shard in shards.all)
 
     def row(self, index: int) -> dict[str, Any]:
         ((group, row),) = self._shards.locate_in_groups([index])
         mapped = self._mapped(group)
-        self._shards.store.note_use()
+        self._shards.store.record_use()
         record: dict[str, Any] = mapped.table.slice(row, 1).to_pylist()[0]
         _add_types(record, mapped.number_types)
         return record
@@ -107,10 +100,10 @@ class ParquetRows:
     def gather(self, indices: Indices) -> dict[str, Any]:
         """Return what default collation makes of these rows."""
         self._shards.warn_of_scattered_rows(indices.tolist(), ROWS)
-        by_group = shares_of(self._edges, indices)
+        by_group = self._parts.shares(indices)
         packed = [self._groups[share.part] for share in by_group if self._groups[share.part] not in self._files]
         in_parallel(self._unpack, packed, "Unpacking", self._shards.threads_for(packed))
-        self._shards.store.note_use()
+        self._shards.store.record_use()
         groups = [self._mapped(self._groups[share.part]) for share in by_group]
         if len({tuple(group.table.column_names) for group in groups}) > 1:
             raise CannotGather

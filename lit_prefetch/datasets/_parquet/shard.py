@@ -7,14 +7,14 @@ from lit_prefetch._adapters import libraries
 from lit_prefetch._adapters.pyarrow import is_plain
 from lit_prefetch._storage.store import Store
 from lit_prefetch._utils.errors import DataError
-from lit_prefetch.datasets._base import Parts
+from lit_prefetch._utils.shares import Parts
 from lit_prefetch.datasets._parquet.reading import Wanted, open_parquet, require_columns
 from lit_prefetch.datasets._shards import too_large
 
 BATCH_BYTES = 4 << 20
-_MOST_ROWS = 1 << 16
+_MAX_ROWS = 1 << 16
 # A dictionary may repeat a long value in every row, which the footer's sizes do not show.
-_MOST_ROWS_FROM_A_DICTIONARY = 256
+_MAX_ROWS_FROM_A_DICTIONARY = 256
 # A group that has grown to so many times its stated size is refused as soon as it is on its way past the limit.
 _UNUSUAL_GROWTH = 64
 
@@ -90,7 +90,7 @@ class ParquetShard:
         stated = self.stated_size(group)
         chunks = self._chunks(group)
         may_repeat = any(chunk.has_dictionary_page and "BYTE_ARRAY" in chunk.physical_type for chunk in chunks)
-        most_rows = _MOST_ROWS_FROM_A_DICTIONARY if may_repeat else _MOST_ROWS
+        most_rows = _MAX_ROWS_FROM_A_DICTIONARY if may_repeat else _MAX_ROWS
         batch_rows = max(1, min(most_rows, BATCH_BYTES * rows // max(1, stated)))
         size = 0
         done = 0

@@ -5,7 +5,6 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lit_prefetch._adapters.pyarrow import Array
 from lit_prefetch._storage.store import Store
 from lit_prefetch._utils import files
 from lit_prefetch._utils.errors import DataError
@@ -13,7 +12,7 @@ from lit_prefetch.datasets._parquet.reading import Wanted, open_parquet, require
 from lit_prefetch.datasets._table.delimited import DelimitedFile
 from lit_prefetch.datasets._table.json_records import JSON_LINES, parse_json
 from lit_prefetch.datasets._table.layout import NoHeader
-from lit_prefetch.datasets._table.options import Options
+from lit_prefetch.datasets._table.options import TableOptions
 from lit_prefetch.datasets._table.record_file import compact
 from lit_prefetch.datasets._table.text import TextFile, open_text
 
@@ -23,8 +22,7 @@ _ROWS_AT_ONCE = 1 << 16
 class Part(NamedTuple):
     """Some rows of a table."""
 
-    # By name. Each is a pyarrow array or a list.
-    columns: Mapping[str, Array]
+    columns: Mapping[str, list[Any]]
     # A row's place is this text and the row's entry in `numbers`.
     place: str
     numbers: Sequence[int]
@@ -37,7 +35,7 @@ def _names(wanted: Wanted) -> tuple[str, ...]:
 def _of_delimited(text: TextFile, wanted: Wanted) -> Iterator[Part]:
     names = _names(wanted)
     try:
-        file = DelimitedFile(text, Options(names, names[0], None, None, True, text.max_line, is_table=True))
+        file = DelimitedFile(text, TableOptions(names, names[0], None, None, True, text.max_line, is_table=True))
     except NoHeader as error:
         if not error.names:
             raise DataError(f"{text.path} is empty") from None
@@ -72,7 +70,9 @@ def _of_parquet(store: Store, path: str, wanted: Wanted) -> Iterator[Part]:
         require_columns(path, file.schema_arrow.names, wanted)
         first = 0
         for batch in file.iter_batches(_ROWS_AT_ONCE, columns=names, use_threads=False):
-            yield Part({name: batch[name] for name in names}, f"{path}, row ", range(first, first + len(batch)))
+            yield Part(
+                {name: batch[name].to_pylist() for name in names}, f"{path}, row ", range(first, first + len(batch))
+            )
             first += len(batch)
 
 

@@ -1,69 +1,67 @@
 """The reader of CSV, TSV and plain text files, for ``ImageTable`` and ``IndexFile`` alike."""
 
+import csv
+import itertools
+import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import IO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._adapters.pyarrow import Array, arrow, pool, take, texts_from
 from lit_prefetch._storage.retrying import file_changed
-from lit_prefetch._utils.daemon_threads import map_ahead
 from lit_prefetch._utils.errors import DataError
-from lit_prefetch._utils.limits import usable_cpus
 from lit_prefetch.datasets._table.layout import find_layout, names_all, plain_name, too_few_fields
-from lit_prefetch.datasets._table.options import Options
-from lit_prefetch.datasets._table.plain_lines import Block, parse_block
+from lit_prefetch.datasets._table.options import TableOptions
 from lit_prefetch.datasets._table.records import Record, RecordReader, two_lines
 from lit_prefetch.datasets._table.text import TextFile
 
-_BLOCK_BYTES = 1 << 19
-_MOST_THREADS = 4
+# A block's rows are freed before the garbage collector has looked at them often.
+_BLOCK_BYTES = 1 << 15
+# Nearly every path has one of these. Those that the header lacks tell a record from a blank line or a second header.
+_OF_A_PATH = "./0123456789"
 
 
 class Rows(NamedTuple):
-    """Some records that follow each other. Each array has an entry for each."""
+    """Some records that follow each other. Each field has an entry for each."""
 
     line_numbers: NDArray[np.int64]
     # Where its bytes are, without the last line feed.
     starts: NDArray[np.int64]
     lengths: NDArray[np.int64]
-    texts: Array
+    texts: list[str]
     # Their cells may have outer spaces.
-    columns: list[Array]
+    columns: list[list[str]]
 
 
 class DelimitedFile:
-    def __init__(self, text: TextFile, options: Options) -> None:
+    """A *plain* line is one whole record with every column and a path. Any other line gets a closer look."""
+
+    def __init__(self, text: TextFile, options: TableOptions) -> None:
         self._text = text
         self._options = options
         with open(text.readable, "rb") as file:
             self.layout = find_layout(text, file, options)
-        self._header_names = set(map(plain_name, self.layout.header or ()))
+        header = self.layout.header or []
+        self._header_names = set(map(plain_name, header))
+        of_a_path = set(_OF_A_PATH) - set("".join(header))
+        self._is_path = re.compile(f"[{''.join(of_a_path)}]" if of_a_path else "(?!)").search
 
     def rows(self, fields: Sequence[int]) -> Iterator[Rows]:
         """Check every record, and yield those with these numbers among the options' fields."""
-        dialect = self.layout.dialect
-        columns = [dialect.columns[field] for field in fields]
-        path_column = dialect.columns[self._options.path_at]
-
-        def parse(data: bytes) -> tuple[bytes, Block]:
-            return data, parse_block(data, self.layout, path_column, columns)
-
-        threads = min(_MOST_THREADS, usable_cpus())
         with open(self._text.readable, "rb") as blocks, open(self._text.readable, "rb") as file:
-            place = _Place(self._text.start)
-            reader = RecordReader(self._text, file, dialect, self._options.path_at)
-            for data, block in map_ahead(parse, self._blocks(blocks), threads, 2 * threads):
+            progress = _Progress(self._text.start)
+            reader = RecordReader(self._text, file, self.layout.dialect, self._options.path_at)
+            for data in self._blocks(blocks):
                 if len(data) > self._text.max_line:
-                    self._check_lengths(data, place.number)
-                if not data.isascii():
-                    self._text.decoded(data, place.number)
-                rows = self._merged(block, place, reader, fields)
-                place.offset += len(data)
-                place.number += len(block.is_plain)
-                if len(rows.starts):
+                    self._check_lengths(data, progress.number)
+                rows = self._rows_of(data, progress, reader, fields)
+                progress.offset += len(data)
+                progress.number += data.count(b"\n")
+                if rows.texts:
                     yield rows
 
     def _blocks(self, file: IO[bytes]) -> Iterator[bytes]:
@@ -80,46 +78,66 @@ class DelimitedFile:
             if len(line) >= self._text.max_line:
                 raise self._text.too_long(number)
 
-    def _merged(self, block: Block, place: "_Place", reader: RecordReader, fields: Sequence[int]) -> Rows:
-        """Return the block's plain lines with its other records, which are read one by one."""
-        starts = block.edges[:-1] + place.offset
-        numbers = np.arange(place.number, place.number + len(starts))
-        lengths = np.diff(block.edges) - 1
-        is_skipped = starts < place.record_end
-        if place.number <= max(self.layout.skipped, default=0):
-            is_skipped |= np.isin(numbers, list(self.layout.skipped))
-        if block.is_plain.all() and not is_skipped.any():
-            return Rows(numbers, starts, lengths, block.texts, block.columns)
-        is_kept = block.is_plain & ~is_skipped
-        # Each line's place among the plain lines, which the other records follow.
-        order = np.cumsum(block.is_plain) - 1
-        texts = list[str]()
-        values = []
-        for line in np.flatnonzero(~block.is_plain & ~is_skipped).tolist():
-            if starts.item(line) < place.record_end:
+    def _cells_of(self, lines: list[str], text: str) -> list[list[str]]:
+        """Return the cells of each line. A line has none if they would not tell that it needs a closer look."""
+        dialect = self.layout.dialect
+        if "\ufeff" not in text and "\r" not in text:
+            if not dialect.quoted or '"' not in text:
+                max_splits = dialect.width - 1 if self.layout.is_open_ended and not dialect.blank else -1
+                return [line.split(dialect.delimiter, max_splits) for line in lines]
+            with suppress(csv.Error):
+                rows = list(csv.reader(lines, delimiter=dialect.delimiter, strict=True, skipinitialspace=True))
+                # Fewer rows mean a line break in a cell. csv takes several spaces for one delimiter.
+                if len(rows) == len(lines) and dialect.delimiter != " ":
+                    return rows
+        return [[]] if len(lines) == 1 else [self._cells_of([line], line)[0] for line in lines]
+
+    def _rows_of(self, data: bytes, progress: "_Progress", reader: RecordReader, fields: Sequence[int]) -> Rows:
+        dialect = self.layout.dialect
+        text = self._text.decoded(data, progress.number).replace("\r\n", "\n")
+        texts = text.removesuffix("\n").split("\n")
+        rows = self._cells_of(texts, text)
+        ends = np.flatnonzero(np.frombuffer(data.removesuffix(b"\n") + b"\n", np.uint8) == ord("\n"))
+        starts = np.append(0, ends[:-1] + 1)
+        lengths = ends - starts
+        starts += progress.offset
+        numbers = np.arange(progress.number, progress.number + len(texts))
+        is_kept = starts >= progress.record_end
+        if progress.number <= max(self.layout.skipped, default=0):
+            is_kept &= ~np.isin(numbers, list(self.layout.skipped))
+
+        for line in self._unusual_lines(rows):
+            if not is_kept[line]:
                 continue
-            record = reader.read(starts.item(line), place.number + line)
+            record = reader.read(starts.item(line), numbers.item(line))
             if record is None:
                 raise file_changed(self._text.path)
-            place.record_end = record.end
-            is_kept[line + 1 : record.next_number - place.number] = False
-            its_values = None if reader.is_blank(record) else self._checked_values(record)
-            if its_values is not None:
-                is_kept[line] = True
-                order[line] = len(block.texts) + len(texts)
-                starts[line] = record.offset
-                lengths[line] = record.length
-                texts.append(record.text)
-                values.append(its_values)
+            progress.record_end = record.end
+            is_kept[line + 1 : record.next_number - progress.number] = False
+            values = None if reader.is_blank(record) else self._checked_values(record)
+            is_kept[line] = values is not None
+            starts[line] = record.offset
+            lengths[line] = record.length
+            texts[line] = record.text
+            rows[line] = [""] * dialect.width
+            for column, value in zip(dialect.columns, values or (), strict=False):
+                rows[line][column] = value
 
-        def with_others(plain: Array, others: list[str]) -> Array:
-            return take(arrow().concat_arrays([plain, texts_from(others)], pool()), order[is_kept])
+        if not is_kept.all():
+            texts = list(itertools.compress(texts, is_kept.tolist()))
+            rows = list(itertools.compress(rows, is_kept.tolist()))
+        columns = [list(map(itemgetter(dialect.columns[field]), rows)) for field in fields]
+        return Rows(numbers[is_kept], starts[is_kept], lengths[is_kept], texts, columns)
 
-        columns = [
-            with_others(plain, [its_values[field] for its_values in values])
-            for plain, field in zip(block.columns, fields, strict=True)
-        ]
-        return Rows(numbers[is_kept], starts[is_kept], lengths[is_kept], with_others(block.texts, texts), columns)
+    def _unusual_lines(self, rows: list[list[str]]) -> list[int]:
+        dialect = self.layout.dialect
+        width = dialect.width
+        path_column = dialect.columns[self._options.path_at]
+        is_path = self._is_path
+        found = [line for line, cells in enumerate(rows) if len(cells) != width or not is_path(cells[path_column])]
+        if dialect.blank:
+            found += [line for line, cells in enumerate(rows) if any(cells[dialect.used :])]
+        return sorted(set(found))
 
     def _checked_values(self, record: Record) -> list[str] | None:
         """Return ``None`` for a header that joined files repeat."""
@@ -152,7 +170,7 @@ class DelimitedFile:
 
 
 @dataclass
-class _Place:
+class _Progress:
     """How far a pass has come: the next block's offset and first line, and the end of the last record read."""
 
     offset: int

@@ -3,13 +3,12 @@
 import re
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from lit_prefetch._adapters.pyarrow import Array, are_texts, compute, joined
 from lit_prefetch._utils.errors import DataError
-from lit_prefetch._utils.files import FILE_NAME_CODEC
-from lit_prefetch.datasets._base import Parts
+from lit_prefetch._utils.shares import Parts
 from lit_prefetch.datasets._images.path_records import Names
 from lit_prefetch.datasets._labels.cells import Cells
 from lit_prefetch.datasets._table.columns import Part
@@ -43,11 +42,8 @@ class ImageRows:
         if not part.numbers:
             return
         cells = part.columns[self._path]
-        self._last_name = cells[-1] if isinstance(cells, list) else cells[-1].as_py()
-        names = self._plain_names(cells)
-        if names is None:
-            cells = cells if isinstance(cells, list) else cells.to_pylist()
-            names = Names.of([self._name(cell, row) for row, cell in enumerate(cells, first)])
+        self._last_name = cells[-1]
+        names = Names.of(self._plain_names(cells) or [self._name(cell, row) for row, cell in enumerate(cells, first)])
         self._edges.frombytes((names.edges[1:] + len(self._data)).tobytes())
         self._data += names.data
         for name, column in self.labels.items():
@@ -76,19 +72,12 @@ class ImageRows:
             )
         return name if name.lower().endswith(self._suffix.lower()) else name + self._suffix
 
-    def _plain_names(self, cells: Array) -> Names | None:
+    def _plain_names(self, cells: list[Any]) -> list[str] | None:
         """Return what ``_name`` would for all the cells at once, or ``None`` if any needs a closer look."""
-        if not are_texts(cells) or FILE_NAME_CODEC[0] != "utf-8":
+        if set(map(type, cells)) != {str}:
             return None
-        cells = compute("utf8_trim_whitespace", cells)
-        view, ends = joined(cells)
-        data = view.tobytes()
-        if not np.diff(ends, prepend=0).all() or (b"+" in data and b"E+" in data):  # One byte is found much faster.
+        names = list(map(str.strip, cells))
+        if not all(names) or "E+" in "".join(names):
             return None
-        if self._suffix:
-            has_suffix = compute("ends_with", compute("utf8_lower", cells), self._suffix.lower())
-            past_every_end = len(data)
-            longer = compute("binary_replace_slice", cells, past_every_end, past_every_end, self._suffix)
-            view, ends = joined(compute("if_else", has_suffix, cells, longer))
-            data = view.tobytes()
-        return Names(data, np.append(0, ends))
+        ending = self._suffix.lower()
+        return [name if name.lower().endswith(ending) else name + self._suffix for name in names] if ending else names

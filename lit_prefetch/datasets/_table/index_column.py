@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from lit_prefetch.datasets._labels.cells import Cells
 from lit_prefetch.datasets._table.delimited import DelimitedFile
-from lit_prefetch.datasets._table.options import Options
+from lit_prefetch.datasets._table.options import TableOptions
 from lit_prefetch.datasets._table.record_file import RecordFile
 
 
-def _column(file: RecordFile, options: Options, field: int) -> NDArray[Any]:
+def _column(file: RecordFile, options: TableOptions, field: int) -> NDArray[Any]:
     file.check_unchanged()
     if file.offsets.dialect is None:
         return np.array([json.loads(line)[field] for _, line in file.text.lines()])
@@ -24,5 +24,5 @@ def _column(file: RecordFile, options: Options, field: int) -> NDArray[Any]:
     return cells.for_rows(np.array([cell.strip() for cell in cells.distinct]))[: len(file)]
 
 
-def index_column(files: Sequence[RecordFile], options: Options, field: int) -> NDArray[Any]:
+def index_column(files: Sequence[RecordFile], options: TableOptions, field: int) -> NDArray[Any]:
     return np.concatenate([_column(file, options, field) for file in files if len(file)])

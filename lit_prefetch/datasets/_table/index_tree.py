@@ -10,10 +10,10 @@ from lit_prefetch._utils import files
 from lit_prefetch._utils.daemon_threads import in_parallel
 from lit_prefetch._utils.errors import DataError
 from lit_prefetch.datasets._table.json_records import JSON_LINES, Records, json_lines, parse_json, store_records
-from lit_prefetch.datasets._table.options import Options
+from lit_prefetch.datasets._table.options import TableOptions
 from lit_prefetch.datasets._table.record_file import RecordFile
 from lit_prefetch.datasets._table.text import TextFile, open_text
-from lit_prefetch.datasets._table.text_scan import scan_text, stored_offsets
+from lit_prefetch.datasets._table.text_scan import has_cached_offsets, scan_text
 
 MAX_LEVELS = 8
 # A `.json` file is read whole, and is often one line. It may be so many times `max_line`.
@@ -43,18 +43,17 @@ def _with_places(path: str, entries: list[Any]) -> Records:
     return ((f"{path}, entry {number}", entry) for number, entry in enumerate(entries, 1))
 
 
-def _leaves(store: Store, path: str, level: int, above: tuple[str, ...], options: Options) -> Iterator[Opener]:
+def _leaves(store: Store, path: str, level: int, above: tuple[str, ...], options: TableOptions) -> Iterator[Opener]:
     """Yield a function for each file of records, which opens it."""
     real = path if files.is_url(path) else os.path.realpath(path)
     if real in above:
         raise DataError(f"the index has a cycle: {' -> '.join((*above, real))}")
-    store.note_listing(path)
     if len(above) >= MAX_LEVELS:
         raise DataError(f"{path} is nested past the limit of {MAX_LEVELS} levels")
     text = partial(open_text, store, path, options.encoding, options.max_line)
     ending = files.ending(path)
     children: Records
-    if ending == ".json" and stored_offsets(store, path, options) is not None:  # Only level 1 has them.
+    if ending == ".json" and has_cached_offsets(store, path, options):  # Only level 1 has them.
         yield lambda: store_records(store, path, lambda: _with_places(path, _read_json(text())[1]), options)
         return
     if ending == ".json":
@@ -79,7 +78,7 @@ def _leaves(store: Store, path: str, level: int, above: tuple[str, ...], options
         yield from _leaves(store, child, level - 1, (*above, real), options)
 
 
-def record_files(store: Store, path: str, options: Options) -> list[RecordFile]:
+def record_files(store: Store, path: str, options: TableOptions) -> list[RecordFile]:
     if not store.find(path):
         raise FileNotFoundError(f"there is no index file {path}")
     # The whole tree is checked before the first text file, which may be long, is scanned.

@@ -1,7 +1,6 @@
 """Records of a JSON or JSON Lines index, written to the cache a line each so that none stays in memory."""
 
 import json
-import os
 import shutil
 import sys
 import tempfile
@@ -16,7 +15,7 @@ from lit_prefetch._storage.store import Store
 from lit_prefetch._utils.errors import DataError
 from lit_prefetch.datasets._table.dialect import Dialect
 from lit_prefetch.datasets._table.layout import too_few_fields
-from lit_prefetch.datasets._table.options import Options
+from lit_prefetch.datasets._table.options import TableOptions
 from lit_prefetch.datasets._table.record_file import Offsets, RecordFile, offsets_in
 from lit_prefetch.datasets._table.text import TextFile
 from lit_prefetch.datasets._table.text_scan import cached_offsets
@@ -40,7 +39,7 @@ def json_lines(text: TextFile) -> Iterator[tuple[str, object]]:
         yield f"{text.path}, line {number}", parse_json(line, text.path, number)
 
 
-def _lines(records: Records, options: Options) -> Iterator[bytes]:
+def _lines(records: Records, options: TableOptions) -> Iterator[bytes]:
     """Check each record, and yield its fields as a JSON list."""
     fields = options.fields
     dialect = Dialect(options.delimiter or ",", False, tuple(range(len(fields))), len(fields))
@@ -63,11 +62,11 @@ def _lines(records: Records, options: Options) -> Iterator[bytes]:
         yield json.dumps(values).encode() + b"\n"
 
 
-def store_records(store: Store, path: str, read: Callable[[], Records], options: Options) -> RecordFile:
+def store_records(store: Store, path: str, read: Callable[[], Records], options: TableOptions) -> RecordFile:
     """``read`` gives the file's records. It is not called if the cache has them."""
 
-    def stored(checksum: int, size: int, write: Callable[[IO[bytes]], object]) -> str:
-        return store.derived(path, f"records-v1/{checksum:08x}", write, lambda file: os.path.getsize(file) == size)
+    def stored(checksum: int, write: Callable[[IO[bytes]], object]) -> str:
+        return store.derived(path, f"records-v1/{checksum:08x}", write)
 
     def scan() -> Offsets:
         edges = array("q", [0])
@@ -78,10 +77,9 @@ def store_records(store: Store, path: str, read: Callable[[], Records], options:
                 edges.append(edges[-1] + lines.write(line))
                 checksum = zlib.crc32(line, checksum)
             lines.seek(0)
-            readable = stored(checksum, edges[-1], lambda file: shutil.copyfileobj(lines, file))
+            readable = stored(checksum, lambda file: shutil.copyfileobj(lines, file))
         return offsets_in(readable, np.array(edges[:-1], np.int64), np.diff(edges) - 1, checksum, None)
 
     offsets = cached_offsets(store, path, options, scan)
-    size = int(offsets.starts[-1]) + int(offsets.lengths[-1]) + 1 if len(offsets.starts) else 0
-    readable = stored(offsets.checksum, size, lambda file: file.writelines(_lines(read(), options)))
+    readable = stored(offsets.checksum, lambda file: file.writelines(_lines(read(), options)))
     return RecordFile(TextFile(path, readable, 0, sys.maxsize - 1), offsets)

@@ -10,12 +10,12 @@ from typing import IO
 from lit_prefetch._utils import files
 from lit_prefetch._utils.errors import DataError
 from lit_prefetch.datasets._table.dialect import Dialect
-from lit_prefetch.datasets._table.options import Options
+from lit_prefetch.datasets._table.options import TableOptions
 from lit_prefetch.datasets._table.records import IMAGE_NAME, Record, RecordReader, UnclosedQuote, two_lines
 from lit_prefetch.datasets._table.text import TextFile
 
-_MOST_TITLE_LINES_OF_AN_INDEX = 10
-_MOST_TITLE_LINES_OF_A_TABLE = 30
+_MAX_TITLE_LINES_OF_AN_INDEX = 10
+_MAX_TITLE_LINES_OF_A_TABLE = 30
 _SEPARATORS = ("#;#", "\t", ";", "|", ",")
 _FILE_NAME = re.compile(r"\.[A-Za-z]\w{1,4}(\?\S*)?$|^\w+://\S+$")
 _SPACING = re.compile(r"[\s_-]+")
@@ -49,7 +49,7 @@ def names_all(cells: Sequence[str], fields: Sequence[str]) -> bool:
     return set(map(plain_name, fields)) <= set(map(plain_name, cells))
 
 
-def too_few_fields(where: str, text: str, dialect: Dialect, options: Options) -> DataError:
+def too_few_fields(where: str, text: str, dialect: Dialect, options: TableOptions) -> DataError:
     shown = f"{where}: too few fields in {text.strip()[:80]!r}"
     if options.is_table:
         return DataError(f"{shown}, which does not fit the header; fix the line")
@@ -60,7 +60,7 @@ def too_few_fields(where: str, text: str, dialect: Dialect, options: Options) ->
     )
 
 
-def find_layout(text: TextFile, file: IO[bytes], options: Options) -> Layout:
+def find_layout(text: TextFile, file: IO[bytes], options: TableOptions) -> Layout:
     ending = files.ending(text.path)
     usual = options.delimiter or ("\t" if ending == ".tsv" else ",")
     count = len(options.fields)
@@ -79,8 +79,8 @@ def find_layout(text: TextFile, file: IO[bytes], options: Options) -> Layout:
     return _without_header(text.path, *tried[0], options)
 
 
-def _first_records(text: TextFile, file: IO[bytes], dialect: Dialect, options: Options) -> list[Record]:
-    most_titles = _MOST_TITLE_LINES_OF_A_TABLE if options.is_table else _MOST_TITLE_LINES_OF_AN_INDEX
+def _first_records(text: TextFile, file: IO[bytes], dialect: Dialect, options: TableOptions) -> list[Record]:
+    most_titles = _MAX_TITLE_LINES_OF_A_TABLE if options.is_table else _MAX_TITLE_LINES_OF_AN_INDEX
     reader = RecordReader(text, file, dialect, options.path_at)
     head = list[Record]()
     offset = text.start
@@ -117,13 +117,13 @@ def _blank_at_end(cells: Sequence[str]) -> int:
     return len(list(itertools.takewhile(operator.not_, map(plain_name, reversed(cells)))))
 
 
-def _names_a_file(record: Record, dialect: Dialect, options: Options) -> bool:
+def _names_a_file(record: Record, dialect: Dialect, options: TableOptions) -> bool:
     values = dialect.values_in(record.cells, record.body)
     pattern = IMAGE_NAME if options.is_table else _FILE_NAME
     return values is not None and pattern.search(values[0]) is not None
 
 
-def _from_header(path: str, header: Record, above: list[Record], dialect: Dialect, options: Options) -> Layout:
+def _from_header(path: str, header: Record, above: list[Record], dialect: Dialect, options: TableOptions) -> Layout:
     if header.has_lone_cr(dialect.quoted):
         raise two_lines(f"{path}, line {header.number}")
     # Sorting a file moves its header down. The lines above it are titles only if they name no file.
@@ -135,7 +135,7 @@ def _from_header(path: str, header: Record, above: list[Record], dialect: Dialec
     return Layout(dialect, header.cells, _lines_of([*titles, header]), _is_open_ended(dialect, options))
 
 
-def _without_header(path: str, dialect: Dialect, head: list[Record], options: Options) -> Layout:
+def _without_header(path: str, dialect: Dialect, head: list[Record], options: TableOptions) -> Layout:
     _check_separator(path, head, dialect, options)
     skipped = head[:1] if options.header else []
     if options.header is None:
@@ -151,7 +151,7 @@ def _without_header(path: str, dialect: Dialect, head: list[Record], options: Op
     return Layout(dialect, None, _lines_of(skipped), _is_open_ended(dialect, options))
 
 
-def _check_separator(path: str, head: list[Record], dialect: Dialect, options: Options) -> None:
+def _check_separator(path: str, head: list[Record], dialect: Dialect, options: TableOptions) -> None:
     """``a.jpg;a cat, asleep`` splits at its comma too, into a wrong path and half a prompt."""
     if len(options.fields) == 1:
         return
@@ -163,7 +163,7 @@ def _check_separator(path: str, head: list[Record], dialect: Dialect, options: O
                 raise too_few_fields(f"{path}, line {record.number}", record.text, dialect, options)
 
 
-def _check_first_line(path: str, head: list[Record], dialect: Dialect, options: Options) -> None:
+def _check_first_line(path: str, head: list[Record], dialect: Dialect, options: TableOptions) -> None:
     names_file = [_names_a_file(record, dialect, options) for record in head]
     if any(names_file) and not names_file[0] and len(head[0].cells) >= dialect.width:
         raise DataError(
@@ -173,7 +173,7 @@ def _check_first_line(path: str, head: list[Record], dialect: Dialect, options: 
         )
 
 
-def _check_column_order(where: str, rows: list[list[str]], options: Options) -> None:
+def _check_column_order(where: str, rows: list[list[str]], options: TableOptions) -> None:
     def cells_of(column: int) -> list[str]:
         return ["".join(row[column : column + 1]) for row in rows]
 
@@ -187,7 +187,7 @@ def _check_column_order(where: str, rows: list[list[str]], options: Options) -> 
             )
 
 
-def _is_open_ended(dialect: Dialect, options: Options) -> bool:
+def _is_open_ended(dialect: Dialect, options: TableOptions) -> bool:
     """Surplus delimiters belong to the last column, unless they may be of some text before it."""
     fields = options.fields
     last = dict(zip(dialect.columns, fields, strict=True)).get(dialect.used - 1)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Options:
+class TableOptions:
     fields: tuple[str, ...]
     # The field that names the image.
     path_field: str

@@ -42,13 +42,10 @@ class Offsets:
 
 
 def load_offsets(path: str) -> Offsets:
-    """Read ``text-scan-v2``, or ``text-scan-v1``, in which each record has its own CRC."""
     with np.load(path) as stored:
-        checksum, layout, *group = json.loads(str(stored["about"]))
+        checksum, layout, group = json.loads(str(stored["about"]))
         dialect = None if layout is None else Dialect(layout[0], layout[1], tuple(layout[2]), *layout[3:])
-        return Offsets(
-            stored["starts"], stored["lengths"], stored["marks"], group[0] if group else 1, checksum, dialect
-        )
+        return Offsets(stored["starts"], stored["lengths"], stored["marks"], group, checksum, dialect)
 
 
 def compact(numbers: NDArray[Any]) -> NDArray[Any]:

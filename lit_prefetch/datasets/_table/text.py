@@ -1,12 +1,9 @@
 """Text files, offered as UTF-8 with line feeds so that byte offsets work."""
 
 import codecs
-import json
-import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import IO
 
 from lit_prefetch._storage.store import Store
@@ -16,8 +13,13 @@ from lit_prefetch.datasets._inflating import GZIP
 
 MAX_LINE = "64MiB"
 _BLOCK = 1 << 20
-# What a BOM says counts for more than `encoding=`, which may be meant for other files of a nested index.
-_STATED_BY_BOM = ("utf-8-sig", "utf-16", "utf-32")
+_ENCODINGS_BY_BOM = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,7 @@ def _local_copy(store: Store, path: str) -> str:
         with store.open(path) as source:
             shutil.copyfileobj(source, target, _BLOCK)
 
-    return store.derived(path, "copy-v1", download, lambda copy: os.path.getsize(copy) == store.version(path).size)
+    return store.derived(path, "copy-v1", download)
 
 
 def _transcoded(path: str, local: str, encoding: str, max_line: int) -> Iterator[bytes]:
@@ -104,18 +106,14 @@ def open_text(store: Store, path: str, encoding: str | None, max_line: int) -> T
     """Most files serve as they are. Any other is converted once, into the cache folder."""
     local = _local_copy(store, path)
     head = files.read(local, 0, 1 << 16)
-    name: str = json.detect_encoding(head)  # One of Unicode's, by the BOM.
-    if encoding is not None and name not in _STATED_BY_BOM:
-        name = codecs.lookup(encoding).name
-    name = name.removesuffix("-sig")
+    # A BOM counts for more than `encoding=`, which may be meant for other files of a nested index.
+    stated = (name for bom, name in _ENCODINGS_BY_BOM.items() if head.startswith(bom))
+    name = codecs.lookup(next(stated, encoding or "utf-8")).name.removesuffix("-sig")
+    if name == "utf-8" and b"\0" in head[:2]:  # As UTF-16 without a BOM begins.
+        raise _wrong_encoding(path, local, 1)
     has_line_feeds = b"\n" in head or b"\r" not in head
     if name == "utf-8" and has_line_feeds:
         return TextFile(path, local, len(codecs.BOM_UTF8) if head.startswith(codecs.BOM_UTF8) else 0, max_line)
-    blocks = partial(_transcoded, path, local, name, max_line)
-    readable = store.derived(
-        path,
-        f"text-v1-{name}",
-        lambda target: target.writelines(blocks()),
-        lambda copy: os.path.getsize(copy) == sum(map(len, blocks())),
-    )
+    blocks = _transcoded(path, local, name, max_line)
+    readable = store.derived(path, f"text-v1-{name}", lambda target: target.writelines(blocks))
     return TextFile(path, readable, 0, max_line)

@@ -25,7 +25,7 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
 Choice = Callable[[int, Sequence[str]], Sequence[str]]
 
 
-class _Plan(NamedTuple):
+class _MemberReads(NamedTuple):
     shard: TarShard
     number: int
     members: dict[str, Member]
@@ -41,7 +41,7 @@ class TarShards(ShardSet[TarShard]):
         super().__init__(store, files, _TAR, max_shards, lambda path: TarShard(store, path, inflated_limit))
         self._is_remote = any(is_url(shard.plain) for shard in self.all)
 
-    def _plans(self, indices: Sequence[int], choose: Choice) -> list[_Plan]:
+    def _plans(self, indices: Sequence[int], choose: Choice) -> list[_MemberReads]:
         plans = []
         for index, (shard, number) in zip(indices, self.locate(indices), strict=True):
             members = shard.members(number)
@@ -49,7 +49,7 @@ class TarShards(ShardSet[TarShard]):
             for ending, (_, size, _, _) in chosen.items():
                 if size > self._max_sample:
                     raise too_large(f"{shard.where(number)}: the member {ending!r}", size, self._max_sample)
-            plans.append(_Plan(shard, number, chosen, shard.spans(list(chosen.values()))))
+            plans.append(_MemberReads(shard, number, chosen, shard.spans(list(chosen.values()))))
         return plans
 
     def spans(self, indices: Sequence[int], choose: Choice) -> list[Span]:

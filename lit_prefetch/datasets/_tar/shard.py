@@ -19,11 +19,11 @@ from lit_prefetch.datasets._shards import index_path
 from lit_prefetch.datasets._tar.index import BLOCK, Index, about_index, dump, has_sample_in, load, padded, scan
 
 # A sample's members are read in one request, unless so many bytes of others lie between them.
-_MOST_BETWEEN = 1 << 20
+_MAX_BETWEEN = 1 << 20
 # So many headers are compared with an index that was written for a copy of the shard.
 _LOCAL_PROBES = 64
 _REMOTE_PROBES = 8
-_MOST_AFTER = 1 << 16
+_MAX_AFTER = 1 << 16
 # A member's offset and size, the CRC of its header block, and its number in `endings`.
 Member = tuple[int, int, int, int]
 
@@ -55,7 +55,7 @@ class TarShard(IndexedShard):
         probes = members[np.unique(np.linspace(0, len(members) - 1, min(count, len(members))).astype(int))].tolist()
         end = padded(int((members[:, 0] + members[:, 1]).max(initial=0)))
         spans: list[Span] = [(self.plain, offset - BLOCK, offset) for offset, _, _, _ in probes]
-        *headers, tail = read_many(self._store, [*spans, (self.plain, end, min(self._size, end + _MOST_AFTER))])
+        *headers, tail = read_many(self._store, [*spans, (self.plain, end, min(self._size, end + _MAX_AFTER))])
         return list(map(zlib.crc32, headers)) == [crc for _, _, crc, _ in probes] and not has_sample_in(tail)
 
     def _from_cache(self) -> Index:
@@ -90,7 +90,7 @@ class TarShard(IndexedShard):
         """
         start = min(offset for offset, _, _, _ in members)
         stop = max(offset + size for offset, size, _, _ in members)
-        if stop - start <= sum(size for _, size, _, _ in members) + _MOST_BETWEEN:
+        if stop - start <= sum(size for _, size, _, _ in members) + _MAX_BETWEEN:
             return [(self.plain, start - BLOCK, stop)]
         return [(self.plain, offset - BLOCK, offset + size) for offset, size, _, _ in members]
 

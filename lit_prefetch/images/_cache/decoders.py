@@ -131,7 +131,7 @@ class _EncoderWrapper(_Wrapper):
     def __call__(self, *args: object, **kwargs: object) -> Any:
         result = self.__wrapped__(*args, **kwargs)
         if current.cache is not None:
-            encoders.note(len(result[1] if isinstance(result, tuple) else result))
+            encoders.record(len(result[1] if isinstance(result, tuple) else result))
         return result
 
 

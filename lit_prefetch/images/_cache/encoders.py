@@ -14,13 +14,13 @@ from typing import Any
 from lit_prefetch.images._context import current
 
 # An augmentation decodes its file at once.
-_MOST_REMEMBERED = 8
+_MAX_REMEMBERED = 8
 
 
 class _Encoded(threading.local):
     def __init__(self) -> None:
         # The sizes in bytes of the files that this thread has encoded last.
-        self.sizes: deque[int] = deque(maxlen=_MOST_REMEMBERED)
+        self.sizes: deque[int] = deque(maxlen=_MAX_REMEMBERED)
 
 
 _encoded = _Encoded()
@@ -30,7 +30,7 @@ def forget() -> None:
     _encoded.sizes.clear()
 
 
-def note(size: int) -> None:
+def record(size: int) -> None:
     _encoded.sizes.append(size)
 
 
@@ -48,6 +48,6 @@ def save_wrapper(original: Callable[..., None]) -> Callable[..., None]:
         original(image, fp, *args, **kwargs)
         if current.cache is not None:
             with suppress(AttributeError, OSError, TypeError, ValueError):  # A stream that cannot tell.
-                note(fp.tell() if hasattr(fp, "tell") else os.path.getsize(fp))
+                record(fp.tell() if hasattr(fp, "tell") else os.path.getsize(fp))
 
     return save

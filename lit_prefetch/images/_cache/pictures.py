@@ -169,7 +169,7 @@ class CachedFile:
         assert self.source is not None
         return self.source
 
-    def note_kept(self) -> None:
+    def record_kept(self) -> None:
         """The cache has pixels of this file."""
 
 
@@ -195,7 +195,7 @@ class CachedPicture(Picture):
         else:
             self._cache.table.count(hits=1)
         if is_kept:
-            file.note_kept()
+            file.record_kept()
         return found
 
     def cut(self, views: Sequence[View]) -> list[Pixels]:

@@ -17,7 +17,7 @@ from lit_prefetch._adapters.torch_internals import stack_for_collate
 from lit_prefetch._utils.batch_reader import Row, Size, as_image
 from lit_prefetch.images._backends.triton.inputs import Jpeg, JpegFiles, inspect_files, join_files
 from lit_prefetch.images._backends.triton.jpeg_header import TOO_LARGE
-from lit_prefetch.images._context import Work
+from lit_prefetch.images._context import FusionStats
 from lit_prefetch.images._deferred.files import BatchOfFiles, DeferredCrops, Field, cut_on_cpu
 from lit_prefetch.images._plan import ViewRows, columns_of, stored_view
 from lit_prefetch.images.picture import Picture, as_tensor
@@ -119,7 +119,9 @@ class FilePacker:
         count_on_arrival: Does so where the batch is received. It must pickle.
     """
 
-    def __init__(self, pin: bool, count: Callable[[Work], None], count_on_arrival: Callable[[Work], None]) -> None:
+    def __init__(
+        self, pin: bool, count: Callable[[FusionStats], None], count_on_arrival: Callable[[FusionStats], None]
+    ) -> None:
         self.pin = pin
         self.has_files = False
         self._count = count
@@ -153,7 +155,7 @@ class FilePacker:
 
     def count_on_cpu(self, reasons: Sequence[str]) -> None:
         if reasons:
-            self._count(Work(cpu_images=Counter(reasons)))
+            self._count(FusionStats(cpu_images=Counter(reasons)))
 
     def pack(self, values: Sequence[object]) -> DeferredCrops | torch.Tensor | None:
         """Return what stands for the stack of ``values``, or ``None`` to have them stacked as usual."""

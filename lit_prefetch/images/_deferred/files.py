@@ -17,7 +17,7 @@ from lit_prefetch._utils.limits import auto_workers
 from lit_prefetch.images._backends.gpu import gpu_backend
 from lit_prefetch.images._backends.triton.inputs import JpegFiles, Outputs
 from lit_prefetch.images._backends.triton.jpeg_header import JpegHeader
-from lit_prefetch.images._context import Work
+from lit_prefetch.images._context import FusionStats
 from lit_prefetch.images._plan import Pixels, Plan, StoredView, ViewRows, empty_outputs
 from lit_prefetch.images.decode import Encoded
 from lit_prefetch.images.picture import run_on_cpu
@@ -68,7 +68,7 @@ def _set_rows(images: torch.Tensor, rows: list[int], pixels: torch.Tensor) -> No
 class BatchOfFiles:
     """The files of one batch, and the fields that are cut from them. A file is decoded once for all its views."""
 
-    def __init__(self, count: Callable[[Work], None]) -> None:
+    def __init__(self, count: Callable[[FusionStats], None]) -> None:
         # The files are numbered on from group to group.
         self.groups: list[JpegFiles] = []
         self.fields: list[Field] = []
@@ -115,7 +115,7 @@ class BatchOfFiles:
         outputs = [field.outputs(first) for field, first in zip(self.fields, first_pixels, strict=False)]
         result = backend.decode(self.groups, Outputs._make(map(np.concatenate, zip(*outputs, strict=True))), memory)
         self.scratch_bytes = result.scratch_bytes
-        self._count(Work(gpu_images=file_count - len(result.left), cpu_images=Counter(result.left.values())))
+        self._count(FusionStats(gpu_images=file_count - len(result.left), cpu_images=Counter(result.left.values())))
         return list(result.left)
 
     def _redo(self, files: list[int], tensors: list[torch.Tensor]) -> None:

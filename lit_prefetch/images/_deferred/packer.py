@@ -54,7 +54,7 @@ class Packer:
     def _pack_floats(self, values: Sequence[object]) -> DeferredFloats | None:
         floats = defer_floats(self.origins, values)
         if floats is not None and current.fetch is not None:
-            current.fetch.work.packed_images += len(values) - len(floats.changed_rows)
+            current.fetch.stats.packed_images += len(values) - len(floats.changed_rows)
         return floats
 
     def _stack(self, values: Sequence[Any], **_: object) -> object:

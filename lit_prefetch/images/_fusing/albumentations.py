@@ -33,7 +33,7 @@ def _wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
         ):
             # The packer checks each image against this table before it relies on it.
             values = original(_EVERY_BYTE, *args[1:], **kwargs)
-            origins.note_array(result, np.ascontiguousarray(args[0]), Table(values[0].T))
+            origins.record_array(result, np.ascontiguousarray(args[0]), Table(values[0].T))
         return result
 
     return normalize

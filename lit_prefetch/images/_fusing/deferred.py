@@ -48,7 +48,7 @@ class Source:
         began = time.perf_counter()
         size = 0 if self._was_used else bytes_to_keep([view], self.picture.size)
         (pixels,) = self.use().cut([view])
-        fetch.work.count_decode(time.perf_counter() - began, size)
+        fetch.stats.count_decode(time.perf_counter() - began, size)
         return pixels
 
 

@@ -18,7 +18,7 @@ from lit_prefetch._utils.envelope import Envelope
 from lit_prefetch.images._backends.cpu import wanted_path
 from lit_prefetch.images._cache import decoders, encoders, pillow_loads
 from lit_prefetch.images._cache.cache import ImageCache
-from lit_prefetch.images._context import UsingCache, Work, current, entered
+from lit_prefetch.images._context import FusionStats, UsingCache, current, entered
 from lit_prefetch.images._deferred.file_packer import FilePacker
 from lit_prefetch.images._deferred.packer import Packer
 from lit_prefetch.images._fusing import wrappers
@@ -30,17 +30,17 @@ _RETRY_EVERY = 32
 
 # By key: who counts the work that worker processes report.
 _listeners: "weakref.WeakValueDictionary[int, Fusing]" = weakref.WeakValueDictionary()
-_NO_WORK = Work()
+_NO_STATS = FusionStats()
 
 
-def _count_for(key: int, work: Work) -> None:
+def _count_for(key: int, stats: FusionStats) -> None:
     listener = _listeners.get(key)
     if listener is not None:
-        listener.count(work)
+        listener.count(stats)
 
 
-def _arrive(key: int, work: Work, value: object) -> object:
-    _count_for(key, work)
+def _arrive(key: int, stats: FusionStats, value: object) -> object:
+    _count_for(key, stats)
     return value
 
 
@@ -55,7 +55,7 @@ class Fusing:
         self.cache = cache
         # How many batches in a row gave the wrappers nothing to do.
         self._idle_fetches = 0
-        self.work = Work()
+        self.stats = FusionStats()
         self._key = id(self) if key is None else key
         self._lock = threading.Lock()
         self._releases: dict[SharedPatches, weakref.finalize[[], Fusing]] = {}
@@ -82,7 +82,7 @@ class Fusing:
 
     def caching(self) -> AbstractContextManager[None]:
         """Return the context in which built-in datasets find the loader's cache and its counters."""
-        return UsingCache(self.cache or current.cache, self.work)
+        return UsingCache(self.cache or current.cache, self.stats)
 
     def fetch(self, packer: Packer | None = None) -> AbstractContextManager[None]:
         """Return the context in which a user's code loads and collates a batch."""
@@ -106,9 +106,9 @@ class Fusing:
                 try:
                     yield
                 finally:
-                    fetch.work.seconds = time.perf_counter() - began
-                    self.count(fetch.work)
-        is_idle = self.cache is None and not fetch.work.done
+                    fetch.stats.seconds = time.perf_counter() - began
+                    self.count(fetch.stats)
+        is_idle = self.cache is None and not fetch.stats.done
         self._idle_fetches = self._idle_fetches + 1 if is_idle else 0
 
     def _keep_wrappers(self) -> None:
@@ -132,17 +132,17 @@ class Fusing:
         for release in releases.values():
             release()
 
-    def count(self, work: Work) -> None:
+    def count(self, stats: FusionStats) -> None:
         with self._lock:
-            self.work.add(work)
+            self.stats.add(stats)
 
-    def with_report(self, value: object) -> object:
+    def with_stats(self, value: object) -> object:
         """In a worker: what to send in place of ``value``, to report the work since the last call too."""
-        work = self.work
-        if work == _NO_WORK:
+        stats = self.stats
+        if stats == _NO_STATS:
             return value
-        self.work = Work()
-        return Envelope(_arrive, self._key, work, value)
+        self.stats = FusionStats()
+        return Envelope(_arrive, self._key, stats, value)
 
 
 class FusingSource(BatchSource):

@@ -25,7 +25,7 @@ def _as_pillow(picture: Picture) -> Image.Image:
     if fetch is None or not fetch.pillow_is_intact or kernel_for(fetch, Operation.RESIZE) is None:
         return picture.pillow()
     if not picture.is_decoded and picture.cannot_fail():
-        fetch.work.done[Operation.DECODE] += 1
+        fetch.stats.done[Operation.DECODE] += 1
     else:
         picture.decode_once()
     return derived(fetch, _WITHOUT_INFO, LazyPixels.of_picture(picture))

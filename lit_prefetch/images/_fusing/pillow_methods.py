@@ -71,7 +71,7 @@ def _picture_of_jpeg(fetch: Fetch, image: Image.Image) -> Picture | None:
     else:
         picture = CachedPicture(cache, CachedFile(load_key(image, data), size, encoded))
     mark_as_loaded(image)
-    fetch.work.done[Operation.DECODE] += 1
+    fetch.stats.done[Operation.DECODE] += 1
     return picture
 
 
@@ -113,7 +113,7 @@ def _extended(
     if longer is None:
         lazy.pixels()
         return _extended(fetch, image, lazy, operation, step)
-    fetch.work.done[operation] += 1
+    fetch.stats.done[operation] += 1
     return derived(fetch, image, LazyPixels(source, longer))
 
 
@@ -123,7 +123,7 @@ def _computed(
     """Return a result of the kernel as a deferred image, as the next step may be the kernel's too."""
     if pixels is None:
         return None
-    fetch.work.done[operation] += 1
+    fetch.stats.done[operation] += 1
     return derived(fetch, image, LazyPixels.of_pixels(pixels), mode)
 
 

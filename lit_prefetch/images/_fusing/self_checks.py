@@ -159,7 +159,7 @@ def _passes(operation: Operation, pillow_is_intact: bool) -> bool:
             end_fetch(fetch)
     except Exception:
         return False
-    return found == expected and fetch.work.done[operation] > 0
+    return found == expected and fetch.stats.done[operation] > 0
 
 
 def kernel_for(fetch: Fetch, operation: Operation) -> Operations | None:
@@ -168,10 +168,10 @@ def kernel_for(fetch: Fetch, operation: Operation) -> Operations | None:
         return None
     backend = cpu_backend()
     if backend.operations is None:
-        fetch.work.declined[f"images go through {backend.name}"] += 1
+        fetch.stats.declined[f"images go through {backend.name}"] += 1
         return None
     if operation is Operation.DECODE and not backend.decodes_regions:
-        fetch.work.declined["the kernel has no JPEG decoder"] += 1
+        fetch.stats.declined["the kernel has no JPEG decoder"] += 1
         return None
     if fetch.on_trial:
         return backend.operations
@@ -180,7 +180,7 @@ def kernel_for(fetch: Fetch, operation: Operation) -> Operations | None:
         if not _verdicts[operation]:
             log.info("lit_prefetch: %s, so it is left to that library.", failure_of(operation))
     if not _verdicts[operation]:
-        fetch.work.declined[failure_of(operation)] += 1
+        fetch.stats.declined[failure_of(operation)] += 1
         return None
     return backend.operations
 

@@ -39,9 +39,9 @@ def _to_floats(fetch: Fetch, pixels: Pixels, table: Table, planar: bool) -> torc
         return None
     result = _new_floats(pixels.shape[0], pixels.shape[1], planar)
     kernel.look_up(pixels, table, result.data_ptr(), planar)
-    fetch.work.done[Operation.TO_FLOATS] += 1
+    fetch.stats.done[Operation.TO_FLOATS] += 1
     if fetch.origins is not None:
-        fetch.origins.note_conversion(result, pixels, table)
+        fetch.origins.record_conversion(result, pixels, table)
     return result
 
 
@@ -102,7 +102,7 @@ def normalize_v2(fetch: Fetch, image: object, mean: object, std: object, inplace
     constants = means + deviations
     if inplace:  # torchvision does this itself, and keeps the tensor's version. The batch can still be packed.
         if fetch.origins is not None:
-            fetch.origins.note_normalization(plain, plain, constants)
+            fetch.origins.record_normalization(plain, plain, constants)
         return None
     kernel = kernel_for(fetch, Operation.NORMALIZE)
     if kernel is None:
@@ -110,9 +110,9 @@ def normalize_v2(fetch: Fetch, image: object, mean: object, std: object, inplace
     _, height, width = plain.shape
     result = _new_floats(height, width, planar)
     kernel.normalize(plain.data_ptr(), height * width, constants, result.data_ptr(), planar)
-    fetch.work.done[Operation.NORMALIZE] += 1
+    fetch.stats.done[Operation.NORMALIZE] += 1
     if fetch.origins is not None:
-        fetch.origins.note_normalization(result, plain, constants)
+        fetch.origins.record_normalization(result, plain, constants)
     return _like(result, image)
 
 

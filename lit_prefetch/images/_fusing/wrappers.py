@@ -32,7 +32,7 @@ def _attempt(attempt: _Function, fetch: Fetch, args: tuple[Any, ...], kwargs: di
     except Exception:  # It cannot use these arguments or this file. The library raises its own error, if any.
         result = None
     if result is None and attempt in _COSTLY:
-        fetch.work.declined[UNSUITED] += 1
+        fetch.stats.declined[UNSUITED] += 1
     return result
 
 
@@ -112,7 +112,7 @@ def fetching(origins: FloatOrigins | None = None) -> Iterator[Fetch]:
     with patches.applied():
         fetch = Fetch(_pillow_is_intact(), origins)
         if not fetch.pillow_is_intact:
-            fetch.work.declined[REPLACED] += 1
+            fetch.stats.declined[REPLACED] += 1
         try:
             with entered(fetch):
                 yield fetch
