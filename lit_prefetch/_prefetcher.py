@@ -32,8 +32,7 @@ from lit_prefetch._utils import ranks
 from lit_prefetch._utils.errors import check_bool, log, warn
 from lit_prefetch._utils.iterators import followed_by
 from lit_prefetch.images._cache.cache import ImageCache, cache_from
-from lit_prefetch.images._datasets import share_caches
-from lit_prefetch.images._reception import check_decode, choose_reception
+from lit_prefetch.images._datasets import check_decode, choose_reception, share_caches
 
 _FORMAT = "lit_prefetch.Prefetcher"
 

@@ -1,4 +1,45 @@
-"""Replace attributes of other libraries for as long as anyone needs that, and then put them back."""
+"""Replace attributes of other libraries for as long as anyone needs that, and then put them back.
+
+These are all our patches. Most go through ``Patch``.
+
+========================================  ==============================  ========================================
+What                                      When                            Where
+========================================  ==============================  ========================================
+**On a trainer's own objects**
+``process_dataloader``                    Every run                       ``_lightning/session.py``
+The fit loop's ``advance``, the           Every fit
+validation loop's ``reset``, and
+``restore_callbacks``
+``on_advance_start``, two                 ``resume=True``, or the
+``on_advance_end``, the epoch's           DataModule
+``reset``
+``batch_to_device``                       A ``device_transform``
+``all_gather``, ``epoch_end_reached``,    Several ranks
+the epoch's ``advance``
+SLURM's signal handler                    Requeueing is on
+``_auto_select_batch_size``               DeepSpeed
+``forward_context``                       It changes the default dtype
+``dump_checkpoint``, also after the fit   A checkpoint has state of ours  ``_lightning/checkpoints/checkpointing.py``
+``save_checkpoint``, the SIGTERM          The command                     ``app/settings.py``, ``app/stopping.py``
+handler, ``_run_stage``
+**In the whole process**
+Eight methods of Pillow's ``Image``,      A pass with ``fuse``            ``images/_fusing/wrappers.py``
+its pixels, five functions of
+torchvision and one of albumentations
+Pillow's ``load`` and decoder factory     A pass with a cache             ``images/_cache/pillow_loads.py``
+The decoders and encoders of OpenCV and   A batch loads with a cache      ``images/_cache/decoders.py``
+torchvision, and Pillow's ``save``
+The generator behind                      A batch loads under our mode    ``_rng/torch_modes.py``
+``torch.manual_seed``, and the devices'
+``manual_seed``
+``BaseProcess.start``                     A user's loader starts workers  ``_user_loader/workers.py``
+**In a user's worker process**
+The ``fetch`` of torch's fetchers         ``fuse``, or a cache            ``_user_loader/workers.py``
+The stream fetcher's ``__init__``         A state was loaded              ``_user_loader/resume.py``
+**On the iterator of a DataLoader**
+Its queue, sampler and ``_next_data``     It has workers                  ``_adapters/torch_internals.py``
+========================================  ==============================  ========================================
+"""
 
 import os
 import threading

@@ -11,7 +11,7 @@ from lit_prefetch._lightning.session import Session
 from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._utils.errors import check_bool, with_hints
 from lit_prefetch.images._cache.cache import cache_from
-from lit_prefetch.images._reception import check_decode
+from lit_prefetch.images._datasets import check_decode
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer

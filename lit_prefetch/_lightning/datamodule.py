@@ -13,7 +13,7 @@ from lit_prefetch._lightning.callback import DeviceTransform
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.run import binding_of
 from lit_prefetch._lightning.session import Session
-from lit_prefetch._loader.cursor_resume import STATE_VERSION, check_version
+from lit_prefetch._loader.cursor_source import STATE_VERSION, check_version
 from lit_prefetch._loader.epochs import EpochLoader, source_of
 from lit_prefetch._loader.loader import Loader, check_workers
 from lit_prefetch._loader.position import global_seed
@@ -25,7 +25,7 @@ from lit_prefetch._utils.dataset_parts import check_classes, is_stream
 from lit_prefetch._utils.errors import FROM_DATALOADER, DataError, check_bool, check_int, warn, with_hints
 from lit_prefetch._utils.keys import derive
 from lit_prefetch.images._cache.cache import cache_from
-from lit_prefetch.images._reception import check_decode
+from lit_prefetch.images._datasets import check_decode
 from lit_prefetch.samplers import Mixture, Sequential, Shuffle
 from lit_prefetch.samplers.user_sampler import AnySampler, as_sampler
 

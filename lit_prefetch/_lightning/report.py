@@ -2,19 +2,48 @@
 
 from collections.abc import Sequence
 
-from lit_prefetch._lightning import cache_report, decode_report
+from lit_prefetch._lightning import cache_report
 from lit_prefetch._loader.cursor_source import CursorSource
 from lit_prefetch._loader.epochs import EpochLoader, source_of
+from lit_prefetch._prefetch.deferred import Receiver
+from lit_prefetch._prefetch.source import BatchSource
 from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._user_loader.fusing import data_loaders
 from lit_prefetch._utils import dataset_parts
+from lit_prefetch._utils.errors import log
 from lit_prefetch._utils.traits import BUILT_IN
 from lit_prefetch.images._backends.cpu import cpu_backend, wanted_path
 from lit_prefetch.images._context import TENSOR_OPERATIONS, FusionStats, Operation
-from lit_prefetch.images._datasets import datasets_of, image_datasets_of
+from lit_prefetch.images._datasets import Reception, datasets_of, image_datasets_of
 from lit_prefetch.images._fusing.loader_fusing import Fusing, FusingSource
 from lit_prefetch.images._fusing.wrappers import UNSUITED
-from lit_prefetch.images._reception import Reception
+
+# Below this share of the workers' time, decoding is not what a run waits on.
+_DECODE_BOUND = 0.3
+
+
+def _decode_lines(reception: Reception, work: FusionStats) -> list[str]:
+    if reception.obstacle is not None:
+        return [f"  The CPU decoded all images, because {reception.obstacle}."]
+    if reception.receiver is not Receiver.DECODER:
+        return []
+    if not work.gpu_images and not work.cpu_images:
+        return ["  The GPU decoded no image. Persistent workers that were already running do not send it their files."]
+    reasons = "; ".join(f"{reason}: {count:,}" for reason, count in work.cpu_images.most_common())
+    counts = f"  Images decoded on the GPU: {work.gpu_images:,}. On the CPU: {work.cpu_images.total():,}"
+    return [f"{counts} ({reasons})." if reasons else f"{counts}."]
+
+
+def _decode_suggestion(
+    stats: StageStats, workers: int, source: BatchSource, reception: Reception, work: FusionStats
+) -> str | None:
+    """For a data-bound run: suggest the option, if it would serve this loader and its workers mostly decode JPEG."""
+    is_decode_bound = work.record_jpeg_seconds > _DECODE_BOUND * max(1, workers) * stats.seconds
+    could_use_gpu = reception.receiver is Receiver.DEVICE and reception.obstacle is None
+    if could_use_gpu and is_decode_bound and source.capabilities().can_send_files:
+        return "pass decode='gpu', so that the GPU decodes the JPEG files, with the same bytes"
+    return None
+
 
 # Below this share of waiting, nothing that a user could change is worth the trouble.
 DATA_BOUND = 0.1
@@ -40,7 +69,7 @@ def decode_advice(stats: StageStats, loader: object, source: FusingSource, recep
     if stats.wait_fraction < DATA_BOUND:
         return None
     workers = getattr(innermost(loader), "num_workers", 0)
-    return decode_report.suggestion(stats, workers, source, reception, _total(source.fusings))
+    return _decode_suggestion(stats, workers, source, reception, _total(source.fusings))
 
 
 def advice(
@@ -146,7 +175,8 @@ def _fusing_lines(loader: object, fusings: Sequence[Fusing]) -> list[str]:
 def work_done(stats: StageStats, loader: object, fusings: Sequence[Fusing], reception: Reception) -> list[str]:
     """Return the lines on where images were decoded, on what was fused, and on the time that reading ahead saved."""
     work = _total(fusings)
-    text = decode_report.lines(reception, work)
+    log.debug("lit_prefetch: %d float images were sent as bytes", work.packed_images)
+    text = _decode_lines(reception, work)
     if work.done or work.cpu_images or not work.gpu_images:
         text += _fusing_lines(innermost(loader), fusings)
     if stats.hidden_seconds >= 0.1 and not getattr(innermost(loader), "num_workers", 0):

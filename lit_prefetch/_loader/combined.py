@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, DistributedSampler
 
-from lit_prefetch._loader.cursor_resume import CursorResume, SourceIdentity
-from lit_prefetch._loader.cursor_source import CursorSource
+from lit_prefetch._loader.cursor_source import CursorResume, CursorSource, SourceIdentity
 from lit_prefetch._loader.epochs import EpochLoader, source_of
 from lit_prefetch._loader.position import SeedAndRanks
 from lit_prefetch._prefetch.pipeline import Depths, Pipeline, PipelineOptions

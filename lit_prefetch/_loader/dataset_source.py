@@ -1,17 +1,17 @@
 """The source behind a ``Loader``."""
 
+import ast
 import copy
+import re
 from collections.abc import Iterator, Sized
 from functools import partial
 from typing import Any, Protocol
 
 import torch
 
-from lit_prefetch._loader.cursor_resume import CursorResume, SourceIdentity
-from lit_prefetch._loader.cursor_source import CursorSource
+from lit_prefetch._loader.cursor_source import CursorResume, CursorSource, SourceIdentity
 from lit_prefetch._loader.iterable_style import IterableStylePasses
 from lit_prefetch._loader.map_style import MapStylePasses
-from lit_prefetch._loader.mixture_resume import MixtureResume
 from lit_prefetch._loader.pool_keeper import PoolKeeper
 from lit_prefetch._loader.position import EpochProgress, SeedAndRanks
 from lit_prefetch._loader.settings import Settings
@@ -22,13 +22,59 @@ from lit_prefetch._prefetch.copying import pin_batch
 from lit_prefetch._prefetch.source import Capabilities, Cursor, Item, PassRequest
 from lit_prefetch._utils.batch_reader import ReadCost
 from lit_prefetch._utils.dataset_parts import is_stream
-from lit_prefetch._utils.errors import DataError, log
+from lit_prefetch._utils.errors import DataError, log, warn
 from lit_prefetch._utils.iterators import close, started
 from lit_prefetch._utils.traits import BUILT_IN, has_trait
 from lit_prefetch.datasets._batch_reader import has_built_in_part
 from lit_prefetch.datasets._identity import fingerprint
-from lit_prefetch.samplers import Mixture
+from lit_prefetch.samplers.mixture import Blend, Mixture, Phase, Phases, blend_of
 from lit_prefetch.samplers.user_sampler import UserSampler
+
+# A state dict holds the mixture's arguments only as part of its name.
+_NAME = re.compile(
+    r"\w+\(weights=(?P<weights>\{.*?\}), samplers=(?P<samplers>.*), "
+    r"keep_order=(?P<keep_order>True|False), steps_per_epoch=(?P<steps_per_epoch>\d+|None)\)"
+)
+
+
+class MixtureResume(CursorResume):
+    def __init__(self, source: CursorSource, mixture: Mixture) -> None:
+        super().__init__(source)
+        self._mixture = mixture
+
+    def state_dict_at(self, state: object, epoch: int) -> dict[str, Any]:
+        stored = super().state_dict_at(state, epoch)
+        phases = self._source.progress.phase_log.phases.going_on(
+            blend_of(self._mixture), stored["epoch"], stored["step"]
+        )
+        if phases.ended:
+            stored["phases"] = tuple({**phase.blend._asdict(), "end": phase.end} for phase in phases.ended)
+        return stored
+
+    def _take_sampler(self, stored: dict[str, Any], now: SourceIdentity) -> bool:
+        before = _NAME.fullmatch(stored["sampler"])
+        present = _NAME.fullmatch(now.sampler)
+        if before is None or present is None:
+            self._source.progress.phase_log.phases = Phases()
+            return super()._take_sampler(stored, now)
+        blend = Blend(*(ast.literal_eval(before[field]) for field in Blend._fields))
+        ended = []
+        for phase in stored.get("phases", ()):
+            ended.append(Phase(Blend(*(phase[field] for field in Blend._fields)), phase["end"]))
+        self._source.progress.phase_log.phases = Phases(tuple(ended), blend)
+        if before["samplers"] != present["samplers"]:
+            return False
+        if stored["sampler"] != now.sampler:
+            warn(
+                f"Since the checkpoint, the mixture has changed from {_describe(blend)} to "
+                f"{_describe(blend_of(self._mixture))}. Each source goes on from where it was."
+            )
+        return True
+
+
+def _describe(blend: Blend) -> str:
+    arguments = ", ".join(f"{name}={value}" for name, value in blend._asdict().items())
+    return f"({arguments})"
 
 
 class _Passes(Protocol):

@@ -18,9 +18,8 @@ from lit_prefetch._utils.traits import BUILT_IN, has_trait
 from lit_prefetch.datasets._identity import image_files
 from lit_prefetch.samplers import Identity, Mixture, Weighted
 from lit_prefetch.samplers.columns import has_unlabelled_samples
-from lit_prefetch.samplers.mixture import MixedOrder
+from lit_prefetch.samplers.mixture import MixedOrder, Phases
 from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, PaddedForRanks, RankBatch
-from lit_prefetch.samplers.phases import Phases
 from lit_prefetch.samplers.user_sampler import UserSampler
 
 # How many indices go into an order's hash. It is part of the stored format.

@@ -10,7 +10,7 @@ from lit_prefetch._prefetch.source import Binding, Cursor
 from lit_prefetch._rng.sample import draw_seed
 from lit_prefetch._utils.errors import check_int
 from lit_prefetch._utils.keys import derive
-from lit_prefetch.samplers.phases import PhaseLog
+from lit_prefetch.samplers.mixture import PhaseLog
 from lit_prefetch.samplers.user_sampler import EpochWatch
 
 

@@ -1,14 +1,63 @@
-"""Remove the derived files that no job uses any more."""
+"""Remove the derived files that no job uses any more. Each job holds a lock in the cache folder while it runs."""
 
 import math
 import re
 import time
+import uuid
 from collections.abc import Container, Iterator
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 
-from lit_prefetch._storage import jobs
+from filelock import BaseFileLock, FileLock
+
 from lit_prefetch._storage.cache_checks import SUFFIX, has_lost_its_source
+
+_FOLDER = "jobs"
+
+
+@lru_cache(maxsize=4)
+def _own_lock(root: Path) -> BaseFileLock:
+    """A forked worker counts as a part of its parent."""
+    (root / _FOLDER).mkdir(exist_ok=True)
+    _starts_of_others(root, own=None)  # This removes what finished jobs have left.
+    lock = FileLock(root / _FOLDER / f"{uuid.uuid4().hex}.lock", thread_local=False)
+    lock.acquire()
+    Path(lock.lock_file).with_suffix(".start").touch()
+    return lock
+
+
+def announce_job(root: Path) -> None:
+    """Call before a file of the cache folder is used."""
+    with suppress(OSError):  # The cache may be read-only, or not there yet.
+        _own_lock(root)
+
+
+def earliest_start_of_others(root: Path) -> float:
+    """Return when the oldest of the other running jobs began to use the folder. Without one it is infinite."""
+    try:
+        return min(_starts_of_others(root, _own_lock(root).lock_file), default=math.inf)
+    except OSError:  # Without locks, any job may be running.
+        return 0.0
+
+
+def _starts_of_others(root: Path, own: str | None) -> list[float]:
+    starts = []
+    for start in (root / _FOLDER).glob("*.start"):
+        path = str(start.with_suffix(".lock"))
+        if path == own:
+            continue
+        with suppress(FileNotFoundError):  # Another job may be removing it too.
+            began = start.stat().st_mtime
+            try:
+                with FileLock(path, timeout=0):
+                    start.unlink()
+            except OSError:  # It is held, or belongs to another user.
+                starts.append(began)
+            else:
+                Path(path).unlink(missing_ok=True)
+    return starts
+
 
 _DAY = 24 * 3600
 # How long a file stays after its last use: one of an earlier version of its source, and any other.
@@ -52,7 +101,7 @@ def remove_orphans(root: Path, in_use: Container[str]) -> None:
 
     Such a job may be on another node, where the source still exists. ``in_use`` has this process's own files.
     """
-    others_began = jobs.earliest_start_of_others(root)
+    others_began = earliest_start_of_others(root)
     for path in _derived_files(root):
         with suppress(OSError):
             if str(path) not in in_use and has_lost_its_source(str(path)) and _last_use(path) < others_began:

@@ -6,17 +6,49 @@ as an image that a table names, has it inside its entry. Each later dataset asks
 
 import asyncio
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 
 from lit_prefetch._storage.connections import on_thread
-from lit_prefetch._storage.known_files import KnownFiles
 from lit_prefetch._storage.read_ahead import Span
 from lit_prefetch._storage.read_cache import Key, ReadCache
-from lit_prefetch._storage.remote import Remote
+from lit_prefetch._storage.remote import Entry, Remote
 from lit_prefetch._storage.retrying import StorageError
 from lit_prefetch._storage.versions import FileVersion
+from lit_prefetch._utils import files
 from lit_prefetch._utils.keys import digest
+
+
+class KnownFiles:
+    def __init__(self) -> None:
+        self.opened_ns = time.time_ns()
+        # A file keeps the version that it had when the dataset first looked.
+        self.versions: dict[str, FileVersion] = {}
+        self._listings: set[int] = set()
+        self._folders_with_tags: set[str] = set()
+        self._key: tuple[int, int] = (0, 0)
+
+    def add_folder(self, folder: str, entries: Sequence[Entry]) -> None:
+        self._listings.add(int(digest(os.fsencode(repr((folder, entries)))), 16))
+        if all(entry.is_folder or entry.has_tag for entry in entries):
+            self._folders_with_tags.add(folder)
+
+    def is_listed(self, path: str) -> bool:
+        """Whether ``listings_key`` changes whenever this file does."""
+        return bool(self._folders_with_tags) and files.parent(path) in self._folders_with_tags
+
+    def listings_key(self) -> int:
+        """Return a hash of all the folders that were read, in any order."""
+        count, key = self._key
+        if count != len(self._listings):
+            listings = tuple(self._listings)
+            key = 0
+            for listing in listings:
+                key ^= listing
+            self._key = (len(listings), key)
+        return key
+
 
 # The group of the entries that hold their version, and its length there.
 _FILES = "files"

@@ -11,7 +11,7 @@ from typing import IO
 
 from filelock import FileLock
 
-from lit_prefetch._storage import cache_checks, cache_cleanup, jobs
+from lit_prefetch._storage import cache_checks, cache_cleanup
 from lit_prefetch._storage.retrying import StorageError
 from lit_prefetch._utils.keys import derive
 
@@ -45,7 +45,7 @@ def _name(source: str, version: tuple[int, str], kind: str) -> Path:
 def find_derived(source: str, version: tuple[int, str], kind: str) -> str | None:
     """Return the file that ``derived`` would, if it is there and undamaged."""
     for root in _candidates():
-        jobs.announce(root)
+        cache_cleanup.announce_job(root)
         path = str(root / _name(source, version, kind))
         if cache_checks.is_intact(path):
             return path
@@ -69,7 +69,7 @@ def derived(
     if found is not None:
         return found
     root = cache_folder()
-    jobs.announce(root)
+    cache_cleanup.announce_job(root)
     target = root / _name(source, version, kind)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

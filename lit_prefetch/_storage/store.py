@@ -8,9 +8,8 @@ from typing import IO, Any
 from weakref import WeakSet
 
 from lit_prefetch._storage import cache_checks, cache_cleanup, disk_cache
-from lit_prefetch._storage.cached_reads import CachedReads, read_together
+from lit_prefetch._storage.cached_reads import CachedReads, KnownFiles, read_together
 from lit_prefetch._storage.connections import finish
-from lit_prefetch._storage.known_files import KnownFiles
 from lit_prefetch._storage.read_ahead import LONGEST_REQUEST, Fetch, ReadsAhead
 from lit_prefetch._storage.read_ahead import Span as Span
 from lit_prefetch._storage.remote import Entry, Remote

@@ -13,7 +13,7 @@ from torch.utils import data
 
 from lit_prefetch._adapters import dali_internals, libraries, torch_internals
 from lit_prefetch._adapters.torch_internals import WorkerIterator
-from lit_prefetch._prefetch.loading_code import loading_code, makes_new_batches, own_samplers
+from lit_prefetch._prefetch.code_use import loading_code, makes_new_batches, own_samplers
 from lit_prefetch._prefetch.producer import explain_if_read_ahead
 from lit_prefetch._prefetch.source import (
     Binding,

@@ -11,10 +11,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from lit_prefetch._utils import dataset_parts
 from lit_prefetch._utils.errors import DataError, log
-from lit_prefetch.app.given import Given, defaults_of, flattened
 from lit_prefetch.app.last import job_of
 from lit_prefetch.app.redaction import Redaction
-from lit_prefetch.app.settings import Settings
+from lit_prefetch.app.settings import Given, Settings, defaults_of, flattened
 from lit_prefetch.app.splits import Purpose, fingerprint_if_divided
 from lit_prefetch.datasets import IndexFile, TarImages
 

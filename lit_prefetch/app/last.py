@@ -15,9 +15,8 @@ from lit_prefetch._utils.errors import log
 from lit_prefetch._utils.keys import derive
 from lit_prefetch._utils.urls import shown
 from lit_prefetch.app import checkpoints
-from lit_prefetch.app.given import Given
 from lit_prefetch.app.overrides import packaged
-from lit_prefetch.app.settings import Settings
+from lit_prefetch.app.settings import Given, Settings
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer

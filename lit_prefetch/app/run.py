@@ -18,11 +18,10 @@ from lit_prefetch.app import checkpoints
 from lit_prefetch.app.build import Builder
 from lit_prefetch.app.class_report import ClassReport
 from lit_prefetch.app.classifier import Classifier
-from lit_prefetch.app.given import Given
 from lit_prefetch.app.last import find_last
 from lit_prefetch.app.overrides import MODES, refuse_unread
 from lit_prefetch.app.predictions import PredictionSaver
-from lit_prefetch.app.settings import SettingsSaver
+from lit_prefetch.app.settings import Given, SettingsSaver
 from lit_prefetch.app.stopping import StopOnSignal
 
 _TRAINER_MODES = ("fit", "validate", "test", "predict")

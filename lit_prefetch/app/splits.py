@@ -17,7 +17,7 @@ from lit_prefetch._utils.errors import DataError, log
 from lit_prefetch._utils.keys import Indices, shuffled
 from lit_prefetch.app.preprocessing import Preprocessing
 from lit_prefetch.datasets import ImageFolder, ImageRecords, ImageTable
-from lit_prefetch.datasets._images.path_records import Names, PathRecords
+from lit_prefetch.datasets._images.files import Names, PathRecords
 from lit_prefetch.datasets.image_folder import files_under, images_among, subfolders
 from lit_prefetch.images.crops import Crop
 

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from lit_prefetch._adapters import dali_internals
-from lit_prefetch._loader.cursor_resume import SourceIdentity
-from lit_prefetch._loader.cursor_source import CursorSource
+from lit_prefetch._loader.cursor_source import CursorSource, SourceIdentity
 from lit_prefetch._loader.epochs import EpochLoader
 from lit_prefetch._loader.position import SeedAndRanks
 from lit_prefetch._prefetch.source import Capabilities, Cursor, Item, PassRequest

@@ -30,8 +30,7 @@ from lit_prefetch.datasets.tfrecords import TFRecordImages
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
 from lit_prefetch.images.crops import Crop
 from lit_prefetch.images.decode import Encoded
-from lit_prefetch.images.orientation import upright
-from lit_prefetch.images.view import View
+from lit_prefetch.images.view import View, upright
 from lit_prefetch.samplers import MultiLevel, Sequential, Shuffle
 
 

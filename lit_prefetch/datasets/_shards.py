@@ -1,20 +1,56 @@
-"""``ShardSet``: the tar, TFRecord or Parquet files of a dataset, with their records numbered from file to file."""
+"""``ShardSet``: the tar, TFRecord or Parquet files of a dataset, and the index by which each is read."""
 
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
+from lit_prefetch._storage import disk_cache
 from lit_prefetch._storage.store import Store
 from lit_prefetch._storage.versions import FileVersion
+from lit_prefetch._utils import files
 from lit_prefetch._utils.daemon_threads import in_parallel
 from lit_prefetch._utils.errors import DataError, check_int, warn
 from lit_prefetch._utils.files import companion, is_url
 from lit_prefetch._utils.shares import Parts
+from lit_prefetch.datasets._inflating import inflated
 from lit_prefetch.datasets._patterns import Files, Format, shard_paths
 from lit_prefetch.datasets.records import Place
+
+T = TypeVar("T")
+
+
+class IndexedShard:
+    """``plain`` is the file that is read: the shard itself, or its inflated copy.
+
+    Args:
+        is_compressed: Decides from the file's first ``head_size`` bytes.
+    """
+
+    def __init__(
+        self, store: Store, path: str, max_inflated: int, head_size: int, is_compressed: Callable[[bytes], bool]
+    ) -> None:
+        self._store = store
+        self.path = path
+        self.plain = path
+        self.version = store.version(path)
+        if is_compressed(store.read(path, 0, min(head_size, self.version.size))):
+            self.plain = inflated(store, path, max_inflated)
+        self._size = store.version(self.plain).size
+
+    def _cached_index(
+        self, kind: str, scan: Callable[[], T], dump: Callable[[T], bytes], load: Callable[[bytes], T | None]
+    ) -> T:
+        """``load`` gives ``None`` for bytes that are no index of this shard."""
+        index = None
+        with suppress(disk_cache.Unavailable):  # With no cache to write to, the file is scanned each time.
+            cached = self._store.derived(self.path, kind, lambda file: file.write(dump(scan())))
+            index = load(files.read(cached))
+        return scan() if index is None else index
+
 
 MAX_SHARDS = 1_000_000
 MAX_SAMPLE = "512MiB"

@@ -14,7 +14,7 @@ from lit_prefetch._utils.daemon_threads import in_parallel
 from lit_prefetch._utils.dataset_parts import UNLABELLED
 from lit_prefetch._utils.errors import DataError, warn
 from lit_prefetch.datasets._base import Transform
-from lit_prefetch.datasets._images.path_records import Names, PathRecords
+from lit_prefetch.datasets._images.files import Names, PathRecords
 from lit_prefetch.datasets.image_records import ImageRecords, RecordsSetting
 from lit_prefetch.images.view import MAX_PIXELS
 

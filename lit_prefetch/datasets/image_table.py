@@ -10,11 +10,10 @@ from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store
 from lit_prefetch._utils import files
 from lit_prefetch._utils.errors import parse_bytes
 from lit_prefetch.datasets._base import Transform
-from lit_prefetch.datasets._images.path_records import PathRecords
-from lit_prefetch.datasets._labels.cells import column_names
-from lit_prefetch.datasets._labels.numbering import numbered
+from lit_prefetch.datasets._images.files import PathRecords
+from lit_prefetch.datasets._labels import column_names, numbered
 from lit_prefetch.datasets._table import columns
-from lit_prefetch.datasets._table.image_rows import ImageRows
+from lit_prefetch.datasets._table.columns import ImageRows
 from lit_prefetch.datasets._table.text import MAX_LINE
 from lit_prefetch.datasets.image_records import ImageRecords, RecordsSetting
 from lit_prefetch.images.view import MAX_PIXELS

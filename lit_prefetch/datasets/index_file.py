@@ -16,13 +16,12 @@ from lit_prefetch._utils.keys import digest
 from lit_prefetch._utils.shares import Parts
 from lit_prefetch._utils.traits import TraitOf
 from lit_prefetch.datasets._base import Transform
-from lit_prefetch.datasets._reading import read_many
-from lit_prefetch.datasets._table.index_column import index_column
+from lit_prefetch.datasets._table.dialect import TableOptions
 from lit_prefetch.datasets._table.index_tree import record_files
-from lit_prefetch.datasets._table.options import TableOptions
 from lit_prefetch.datasets._table.text import MAX_LINE
+from lit_prefetch.datasets._table.text_scan import index_column
 from lit_prefetch.datasets.image_records import ImageRecords, RecordsSetting
-from lit_prefetch.datasets.records import Record, Records
+from lit_prefetch.datasets.records import Record, Records, read_many
 from lit_prefetch.images.crops import CenterCrop
 from lit_prefetch.images.view import MAX_PIXELS
 

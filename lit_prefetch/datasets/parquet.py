@@ -9,7 +9,7 @@ from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store
 from lit_prefetch._utils.errors import parse_bytes
 from lit_prefetch._utils.traits import TraitOf
 from lit_prefetch.datasets._base import BuiltIn, Transform
-from lit_prefetch.datasets._labels.cells import column_names
+from lit_prefetch.datasets._labels import column_names
 from lit_prefetch.datasets._parquet.groups import MAX_ROW_GROUP, ParquetShards
 from lit_prefetch.datasets._parquet.images import ParquetImageRecords, labels_of
 from lit_prefetch.datasets._parquet.rows import ROWS, ParquetRows

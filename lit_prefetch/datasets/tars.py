@@ -12,8 +12,7 @@ from lit_prefetch._utils.traits import TraitOf
 from lit_prefetch.datasets._base import BuiltIn, Transform
 from lit_prefetch.datasets._patterns import Files
 from lit_prefetch.datasets._shards import MAX_INFLATED, MAX_SAMPLE, MAX_SHARDS
-from lit_prefetch.datasets._tar.images import TarImageRecords
-from lit_prefetch.datasets._tar.samples import TarShards
+from lit_prefetch.datasets._tar.samples import TarImageRecords, TarShards
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.images.view import MAX_PIXELS
 

@@ -14,8 +14,7 @@ from lit_prefetch.datasets._base import BuiltIn, Transform
 from lit_prefetch.datasets._patterns import Files
 from lit_prefetch.datasets._shards import MAX_INFLATED, MAX_SAMPLE, MAX_SHARDS
 from lit_prefetch.datasets._tfrecord.example_proto import parse, value_of
-from lit_prefetch.datasets._tfrecord.images import ExampleImages
-from lit_prefetch.datasets._tfrecord.payloads import TFRecordShards
+from lit_prefetch.datasets._tfrecord.payloads import ExampleImages, TFRecordShards
 from lit_prefetch.datasets.image_records import ImageRecords, RecordsSetting
 from lit_prefetch.images.view import MAX_PIXELS
 

@@ -13,7 +13,7 @@ from PIL import Image
 
 from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images._cache.cache import ImageCache
-from lit_prefetch.images._origins import FloatOrigins
+from lit_prefetch.images._table import FloatOrigins
 
 
 class Operation(Enum):

@@ -7,8 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._utils.batch_reader import Size
-from lit_prefetch.images.orientation import flips, turned
-from lit_prefetch.images.view import Boxes, View, on_grid, stored_box
+from lit_prefetch.images.view import Boxes, View, flips, on_grid, stored_box, turned
 
 # H x W x 3.
 Pixels = NDArray[np.uint8]

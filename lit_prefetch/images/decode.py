@@ -25,8 +25,7 @@ from lit_prefetch.images._cache.cache import content_key, derived_key
 from lit_prefetch.images._cache.decoders import remembered
 from lit_prefetch.images._context import UsingCache, current
 from lit_prefetch.images._plan import Pixels, plan_of_views
-from lit_prefetch.images.orientation import exif_orientation, turned, upright
-from lit_prefetch.images.view import MAX_PIXELS, View
+from lit_prefetch.images.view import MAX_PIXELS, View, exif_orientation, turned, upright
 
 Background = tuple[int, int, int] | None
 WHITE = (255, 255, 255)

@@ -8,7 +8,7 @@ from PIL import Image
 from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch._utils.traits import BUILT_IN, TraitOf, has_trait
 from lit_prefetch.images._fusing import steps
-from lit_prefetch.images._fusing.pictures import transformed, unless_turned_off
+from lit_prefetch.images._fusing.steps import transformed, unless_turned_off
 from lit_prefetch.images.crops import Crop
 from lit_prefetch.images.picture import Picture, PictureTransform, reduction_for, takes_pictures
 from lit_prefetch.images.transform import ImageTransform

@@ -15,8 +15,7 @@ from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._backends.pillow import PillowBackend
 from lit_prefetch.images._plan import Pixels, Plan, plan_of_views
 from lit_prefetch.images.decode import Decoded, Encoded
-from lit_prefetch.images.orientation import turned
-from lit_prefetch.images.view import View, check_view, whole_view
+from lit_prefetch.images.view import View, check_view, turned, whole_view
 
 # An image, by how much it is or is to be reduced, its views, and an array of H x W x 3 for each view.
 Cut = tuple[Encoded | Decoded, int, Sequence[View], Sequence[Pixels]]

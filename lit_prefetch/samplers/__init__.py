@@ -5,9 +5,8 @@ from lit_prefetch.samplers.basic import MultiFold, Replicated, Sequential, Shuff
 from lit_prefetch.samplers.identity import Identity
 from lit_prefetch.samplers.length_buckets import LengthBuckets
 from lit_prefetch.samplers.mixture import Mixture
-from lit_prefetch.samplers.multi_level import MultiLevel
+from lit_prefetch.samplers.multi_level import MultiLevel, RowGroups
 from lit_prefetch.samplers.order import Sampler
-from lit_prefetch.samplers.row_groups import RowGroups
 from lit_prefetch.samplers.weighted import Weighted
 
 __all__ = [

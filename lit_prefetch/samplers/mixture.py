@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,9 +12,44 @@ from lit_prefetch._utils.errors import check_int
 from lit_prefetch._utils.keys import Indices, derive, uniform
 from lit_prefetch.samplers.basic import Shuffle
 from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, Sampler, chain, count_batches
-from lit_prefetch.samplers.phases import Blend, Phase
 from lit_prefetch.samplers.user_sampler import AnySampler, as_sampler
 from lit_prefetch.samplers.weighted import checked_weights, pick
+
+
+class Blend(NamedTuple):
+    """The arguments of a ``Mixture`` that decide which source a step takes."""
+
+    weights: dict[str, float]
+    keep_order: bool
+    steps_per_epoch: int | None
+
+
+class Phase(NamedTuple):
+    blend: Blend
+    # The epoch and the step before which it ended. It began where the phase before it ended.
+    end: tuple[int, int]
+
+
+class Phases(NamedTuple):
+    ended: tuple[Phase, ...] = ()
+    # That of the latest batch.
+    current: Blend | None = None
+
+    def going_on(self, blend: Blend, epoch: int, step: int) -> "Phases":
+        """Return the phases of a run that goes on from a point with ``blend``."""
+        point = (epoch, step)
+        ended = [Phase(phase.blend, min(phase.end, point)) for phase in self.ended]
+        if self.current is not None and self.current != blend:
+            ended.append(Phase(self.current, point))
+        return Phases(tuple(ended), blend)
+
+
+class PhaseLog:
+    """It outlives a loader that the trainer reloads."""
+
+    def __init__(self) -> None:
+        self.phases = Phases()
+
 
 _CHUNK = 1 << 16
 # An epoch and a step.

@@ -1,8 +1,9 @@
-"""``MultiLevel``: a shuffle that keeps to a few list files at a time."""
+"""``MultiLevel`` and ``RowGroups``: shuffles that keep to a few files, or row groups, at a time."""
 
 from functools import lru_cache
 
 import numpy as np
+from torch.utils.data import ConcatDataset
 
 from lit_prefetch._rng.sample import Indexed
 from lit_prefetch._utils.errors import check_int
@@ -74,3 +75,33 @@ def shuffled_by_parts(counts: Indices, at_once: int, key: int) -> Take:
         return np.asarray(places + shift[np.searchsorted(ends, places, "right")])
 
     return take
+
+
+def _records_per_group(dataset: object) -> Indices:
+    if isinstance(dataset, ConcatDataset):
+        return np.concatenate(list(map(_records_per_group, dataset.datasets)))
+    counts = getattr(dataset, "records_per_group", None)
+    if counts is None:
+        raise ValueError(
+            f"RowGroups needs ParquetImages or ParquetRecords, or a ConcatDataset of them, not {type(dataset).__name__}"
+        )
+    return np.asarray(counts, np.int64)
+
+
+class RowGroups(Sampler):
+    """Shuffles the row groups of Parquet files, then each few groups' rows. A batch waits for those groups alone.
+
+    An epoch holds every row once. Rows are mixed less than by ``Shuffle``, so it does not suit files sorted by label.
+
+    Args:
+        groups_at_once: How many row groups are mixed at a time.
+    """
+
+    known_code = True
+
+    def __init__(self, *, groups_at_once: int = 4) -> None:
+        self.groups_at_once = check_int("groups_at_once", groups_at_once)
+
+    def _plan_order(self, spec: EpochSpec) -> Order:
+        take = shuffled_by_parts(_records_per_group(spec.dataset), self.groups_at_once, spec.key(spec.epoch))
+        return Flat(spec, len(spec.dataset), take)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from lit_prefetch import DataError
 from lit_prefetch.datasets import ImageTable, IndexFile
-from lit_prefetch.datasets._table import delimited, json_records
+from lit_prefetch.datasets._table import delimited, index_tree
 
 pytestmark = pytest.mark.filterwarnings("ignore:the column")
 
@@ -110,7 +110,7 @@ def test_a_long_json_index_is_parsed_once(monkeypatch, name):
     Path(name).write_text(lines if name == "i.jsonl" else json.dumps({"index_level": 1, "list": records}))
     first = IndexFile(name)
     with monkeypatch.context() as patch:
-        patch.setattr(json_records, "_lines", None)
+        patch.setattr(index_tree, "_lines", None)
         second = IndexFile(name)
     assert (list(second), second._hash_of_samples()) == (records, first._hash_of_samples())
 

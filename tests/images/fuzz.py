@@ -97,10 +97,10 @@ def fuzz_header(kernel, data):
     """Return whether the GPU would take the file. If so, the kernels may follow its offsets, and it cannot fail."""
     import numpy as np
 
-    from lit_prefetch.images._backends.files import FileOperations
+    from lit_prefetch.images._backends.pillow import FileOperations
     from lit_prefetch.images._backends.triton.jpeg_header import read_header
     from lit_prefetch.images.decode import Encoded
-    from lit_prefetch.images.orientation import turned
+    from lit_prefetch.images.view import turned
 
     header = read_header(data)
     if isinstance(header, str):
@@ -144,7 +144,7 @@ def fuzz(folder, rounds, seed):
     from lit_prefetch.images._backends.pillow import PillowBackend
     from lit_prefetch.images._backends.self_check import pass_order
     from lit_prefetch.images._plan import empty_outputs, plan_of_views
-    from lit_prefetch.images.orientation import turned
+    from lit_prefetch.images.view import turned
     from tests.images.views import noise, random_view
 
     warnings.simplefilter("ignore")

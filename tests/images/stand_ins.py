@@ -6,7 +6,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from lit_prefetch.images import _reception
+from lit_prefetch.images import _datasets
 from lit_prefetch.images._deferred import files
 
 
@@ -14,7 +14,7 @@ from lit_prefetch.images._deferred import files
 def using(backend):
     """Inside, `decode="gpu"` runs on this backend, on any device and with no self-check."""
     with (
-        patch.multiple(_reception, may_have_backend=lambda _: True, gpu_backend=lambda _: backend),
+        patch.multiple(_datasets, may_have_backend=lambda _: True, gpu_backend=lambda _: backend),
         patch.object(files, "gpu_backend", lambda _: backend),
     ):
         yield backend

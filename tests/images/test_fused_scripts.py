@@ -398,7 +398,6 @@ def test_the_report_counts_what_ran(folder, capsys):
     assert re.search(
         r"calls: decode \(24\), crop \(24\), resize \(24\), flip \(\d+\), conversion to floats \(24\)", text
     )
-    assert "24 float images travelled as bytes" in text
 
 
 def test_the_report_on_a_pipeline_that_gets_tensors(folder, capsys):

@@ -9,8 +9,8 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from lit_prefetch import Prefetcher
-from lit_prefetch.images import recycling
-from lit_prefetch.images.recycling import empty_floats, hold_spares
+from lit_prefetch.images import lookup
+from lit_prefetch.images.lookup import empty_floats, hold_spares
 from tests.lightning.test_fusing import folder_of
 
 LARGE = (4, 3, 300, 300)
@@ -18,7 +18,7 @@ LARGE = (4, 3, 300, 300)
 
 @pytest.fixture(autouse=True)
 def without_other_runs(monkeypatch):
-    monkeypatch.setattr(recycling, "_held", weakref.WeakValueDictionary())
+    monkeypatch.setattr(lookup, "_held", weakref.WeakValueDictionary())
 
 
 def test_a_dropped_batch_is_reused():
@@ -73,8 +73,8 @@ def test_a_run_changes_no_batch_that_was_kept_and_leaves_no_spares(folder):
     with Prefetcher(DataLoader(data, 1, num_workers=1), "cpu", depth=1) as loader:
         kept = {}
         for step, (images, _) in enumerate(loader):
-            assert recycling._held
+            assert lookup._held
             if step % 3 == 0:
                 kept[step] = images[0, 1]
     assert all(torch.equal(channel, stock[step][0, 1]) for step, channel in kept.items())
-    assert not recycling._held
+    assert not lookup._held

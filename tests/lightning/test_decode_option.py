@@ -21,7 +21,7 @@ from lit_prefetch._prefetch.transfer import Transfer
 from lit_prefetch.datasets import ImageFolder, ImageRecords
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop, Views
 from lit_prefetch.images._backends import self_check
-from lit_prefetch.images._reception import Reception
+from lit_prefetch.images._datasets import Reception
 from tests.helpers import Recorder, trainer
 from tests.images import jpegs
 from tests.images.stand_ins import WithoutKernels, using

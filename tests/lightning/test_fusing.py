@@ -164,14 +164,27 @@ def fit(data, ours, *, model=Model, callbacks=(), checkpoint=None, **options):
 
 
 @pytest.fixture
-def fused(capsys):
-    """What the latest reports say: that images were fused and travelled as bytes, as floats, or were not fused."""
+def sent_as_bytes(caplog):
+    """Returns how many float images the latest fits have sent as bytes."""
+    caplog.set_level("DEBUG", "lit_prefetch")
+
+    def read():
+        counts = re.findall(r"(\d+) float images were sent as bytes", caplog.text)
+        caplog.clear()
+        return sum(map(int, counts))
+
+    return read
+
+
+@pytest.fixture
+def fused(capsys, sent_as_bytes):
+    """Whether the latest fits fused images and sent them as bytes or as floats, or fused none."""
 
     def read():
         text = capsys.readouterr().out
         if "Fused, with the number of calls: decode (" not in text:
             return "nothing"
-        return "bytes" if "travelled as bytes" in text else "floats"
+        return "bytes" if sent_as_bytes() else "floats"
 
     return read
 
@@ -192,12 +205,12 @@ def test_batches_and_weights_are_stocks(folder, name, fused):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("edited", "packed"), [((), ["24"]), ((0, 5), ["20"]), (range(12), [])])
+@pytest.mark.parametrize(("edited", "packed"), [((), 24), ((0, 5), 20), (range(12), 0)])
 @pytest.mark.usefixtures("forked", "no_earlier_loaders")
-def test_the_floats_of_albumentations_travel_as_bytes(folder, capsys, edited, packed):
+def test_the_floats_of_albumentations_travel_as_bytes(folder, sent_as_bytes, edited, packed):
     loader = DataLoader(Albumented(folder, edited), 4, **WORKERS)
     assert fit(loader, [PrefetchCallback()]) == fit(loader, [])
-    assert re.findall(r"(\d+) float images travelled as bytes", capsys.readouterr().out) == packed
+    assert sent_as_bytes() == packed
 
 
 def timms_loader(root, **options):

@@ -83,7 +83,7 @@ def test_the_advice(folder, loader, first_batch, expected):
 
 
 @pytest.mark.parametrize(
-    ("workers", "seconds", "expected"), [(2, 0.01, "set num_workers=0"), (0, 0.01, "none"), (1, 1, "from 1 to 2")]
+    ("workers", "seconds", "expected"), [(2, 0.01, "set num_workers=0"), (0, 0.01, "No change"), (1, 1, "from 1 to 2")]
 )
 def test_cheap_samples_need_no_workers(workers, seconds, expected):
     stats, fusing = StageStats(steps=20, samples=1000, epochs=2, seconds=2, wait_seconds=1), Fusing()

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from lit_prefetch import Loader, PrefetchCallback, Prefetcher
-from lit_prefetch._loader.cursor_resume import SourceIdentity
-from lit_prefetch._loader.cursor_source import CursorSource
+from lit_prefetch._loader.cursor_source import CursorSource, SourceIdentity
 from lit_prefetch._loader.epochs import EpochLoader
 from lit_prefetch._loader.position import SeedAndRanks
 from lit_prefetch._loader.workers import readers

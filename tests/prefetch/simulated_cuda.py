@@ -123,17 +123,17 @@ class SimulatedCuda:
 
         class Stream:
             def __init__(self, device, side=True):
-                self.device, self.stats = device, deque()
+                self.device, self.work = device, deque()
                 cuda.touched.add(device.index)
                 if side:
                     cuda.side_streams.append(self)
 
             def wait_event(self, event):
                 cuda.weak_references.append(weakref.getweakrefcount(event))
-                self.stats.append(event.mark)
+                self.work.append(event.mark)
 
             def query(self):
-                return not self.stats
+                return not self.work
 
             def wait_stream(self, other):
                 event = Event()

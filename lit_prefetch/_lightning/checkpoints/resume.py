@@ -4,7 +4,7 @@ from typing import Any
 
 from lit_prefetch._lightning.checkpoints import progress
 from lit_prefetch._lightning.options import Options
-from lit_prefetch._loader.cursor_resume import STATE_VERSION, check_version
+from lit_prefetch._loader.cursor_source import STATE_VERSION, check_version
 from lit_prefetch._prefetch.source import Cursor, ResumePoint
 from lit_prefetch._user_loader.replay import run_state
 from lit_prefetch._utils.errors import warn

@@ -19,10 +19,10 @@ from lit_prefetch._user_loader.replay.replay import Replay
 from lit_prefetch._user_loader.replay.run_state import warn_of_losses
 from lit_prefetch._user_loader.source import UserSource
 from lit_prefetch._utils import dataset_parts
-from lit_prefetch.images._cache import sharing
+from lit_prefetch.images._cache import cache
 from lit_prefetch.images._cache.cache import ImageCache
 from lit_prefetch.images._datasets import ImageDataset, caches_of, share_caches
-from lit_prefetch.samplers.phases import PhaseLog
+from lit_prefetch.samplers.mixture import PhaseLog
 
 # For each trainer, by the number of the train loader. A later `fit` goes on from the epoch of the one before.
 _phase_logs: WeakKeyDictionary[object, dict[int, PhaseLog]] = WeakKeyDictionary()
@@ -58,7 +58,7 @@ class Feeds:
     def wrap(self, loader: Iterable[Any]) -> Iterable[Any]:
         source = source_of(loader)
         caches = caches_of(loader, self.options.cache)
-        sharing.begin_using(caches)
+        cache.begin_using(caches)
         self._caches.update(caches)
         share_caches(loader, self.options.cache)
         self.cache_use.record_start(caches)
@@ -105,7 +105,7 @@ class Feeds:
                 wrapped.source.start_persistent_workers()
 
     def close(self) -> None:
-        sharing.finish_using(list(self._caches))
+        cache.finish_using(list(self._caches))
         with ExitStack() as releases:  # Release all of them, even if a signal handler raises during one.
             for wrapped in reversed(self.wrapped):
                 releases.callback(_release, wrapped)

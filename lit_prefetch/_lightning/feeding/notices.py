@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._adapters.lightning_internals import LoopSlot
 from lit_prefetch._utils.errors import log, warn
-from lit_prefetch.images._reception import Reception
+from lit_prefetch.images._datasets import Reception
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer

@@ -18,7 +18,7 @@ from lit_prefetch._prefetch.source import BatchSource, Item
 from lit_prefetch._prefetch.transfer import Transfer, apply_transform
 from lit_prefetch._utils.nesting import leaves
 from lit_prefetch._utils.traits import BUILT_IN, has_trait
-from lit_prefetch.images._reception import choose_reception
+from lit_prefetch.images._datasets import choose_reception
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer

@@ -11,8 +11,7 @@ from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, Simpl
 from typing import TYPE_CHECKING, Any
 
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._prefetch.code_use import Use, use_of
-from lit_prefetch._prefetch.loading_code import names_global_generators, use_of_loader
+from lit_prefetch._prefetch.code_use import Use, names_global_generators, use_of, use_of_loader
 from lit_prefetch._utils import dataset_parts
 from lit_prefetch._utils.object_graph import is_a, own_attributes, reachable
 

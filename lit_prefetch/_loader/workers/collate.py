@@ -16,7 +16,7 @@ from lit_prefetch._adapters.torch_internals import (
     has_stock_array_collation,
     stack_for_collate,
 )
-from lit_prefetch._loader.workers.hooks import Packer
+from lit_prefetch._loader.workers.tasks import Packer
 from lit_prefetch._utils.batch_reader import Row, as_image, whole_block
 from lit_prefetch._utils.errors import DataError
 from lit_prefetch._utils.nesting import map_leaves

@@ -12,10 +12,9 @@ import torch
 from torch.utils.data import Dataset, default_convert
 
 from lit_prefetch._loader.workers.collate import collate
-from lit_prefetch._loader.workers.hooks import FetchHooks, Packer
 from lit_prefetch._loader.workers.readers import DatasetEntry
 from lit_prefetch._loader.workers.seeding import Seeder, SeedSample
-from lit_prefetch._loader.workers.tasks import BatchTask, LoadedBatch, ReplacedSample
+from lit_prefetch._loader.workers.tasks import BatchTask, FetchHooks, LoadedBatch, Packer, ReplacedSample
 from lit_prefetch._prefetch.deferred import Receiver
 from lit_prefetch._rng.sample import current, end_phase
 from lit_prefetch._storage.read_ahead import holding_reads

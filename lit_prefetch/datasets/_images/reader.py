@@ -27,7 +27,7 @@ from lit_prefetch.images._cache.cache import ImageCache
 from lit_prefetch.images._cache.pictures import CachedPicture
 from lit_prefetch.images._context import count_jpeg_seconds, count_record_images
 from lit_prefetch.images._deferred.file_packer import NEEDS_PIXELS, FilePacker, PlannedPicture
-from lit_prefetch.images._fusing.pictures import transformed
+from lit_prefetch.images._fusing.steps import transformed
 from lit_prefetch.images.crop_run import CropRun
 from lit_prefetch.images.decode import Encoded, is_jpeg
 from lit_prefetch.images.fused import unfused

@@ -13,8 +13,7 @@ from lit_prefetch._storage.store import Store
 from lit_prefetch._utils.errors import warn
 from lit_prefetch._utils.files import is_url
 from lit_prefetch._utils.keys import derive, digest
-from lit_prefetch.datasets._parquet.reading import Wanted
-from lit_prefetch.datasets._parquet.shard import Limits, ParquetShard
+from lit_prefetch.datasets._parquet.shard import Limits, ParquetShard, Wanted
 from lit_prefetch.datasets._patterns import Files, Format
 from lit_prefetch.datasets._shards import ShardSet
 

@@ -12,11 +12,9 @@ from lit_prefetch._utils import files
 from lit_prefetch._utils.daemon_threads import in_parallel
 from lit_prefetch._utils.errors import DataError
 from lit_prefetch._utils.keys import digest
-from lit_prefetch.datasets._labels.cells import Cells, column_names
-from lit_prefetch.datasets._labels.numbering import Labels, numbered, numbered_by_file
+from lit_prefetch.datasets._labels import Cells, Labels, column_names, numbered, numbered_by_file
 from lit_prefetch.datasets._parquet.groups import Group, ParquetShards, Unpacking
-from lit_prefetch.datasets._reading import read_many
-from lit_prefetch.datasets.records import Place, Record, ShardRecords
+from lit_prefetch.datasets.records import Place, Record, ShardRecords, read_many
 
 
 def _tagged(cell: object) -> tuple[bytes, bytes]:

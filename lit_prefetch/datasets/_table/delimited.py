@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from lit_prefetch._storage.retrying import file_changed
 from lit_prefetch._utils.errors import DataError
+from lit_prefetch.datasets._table.dialect import TableOptions
 from lit_prefetch.datasets._table.layout import find_layout, names_all, plain_name, too_few_fields
-from lit_prefetch.datasets._table.options import TableOptions
 from lit_prefetch.datasets._table.records import Record, RecordReader, two_lines
 from lit_prefetch.datasets._table.text import TextFile
 

@@ -9,8 +9,7 @@ from typing import IO
 
 from lit_prefetch._utils import files
 from lit_prefetch._utils.errors import DataError
-from lit_prefetch.datasets._table.dialect import Dialect
-from lit_prefetch.datasets._table.options import TableOptions
+from lit_prefetch.datasets._table.dialect import Dialect, TableOptions
 from lit_prefetch.datasets._table.records import IMAGE_NAME, Record, RecordReader, UnclosedQuote, two_lines
 from lit_prefetch.datasets._table.text import TextFile
 

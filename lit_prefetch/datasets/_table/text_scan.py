@@ -1,17 +1,21 @@
-"""One pass over a text index, which checks every record and notes where each is."""
+"""Passes over a text index: one that checks every record and notes where it is, and one for a whole column."""
 
+import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lit_prefetch._storage import disk_cache
 from lit_prefetch._storage.store import Store
 from lit_prefetch._utils.files import is_url
 from lit_prefetch._utils.keys import derive
+from lit_prefetch.datasets._labels import Cells
 from lit_prefetch.datasets._table.delimited import DelimitedFile
-from lit_prefetch.datasets._table.options import TableOptions
+from lit_prefetch.datasets._table.dialect import TableOptions
 from lit_prefetch.datasets._table.record_file import (
     WORTH_CACHING,
     Offsets,
@@ -21,6 +25,21 @@ from lit_prefetch.datasets._table.record_file import (
     offsets_in,
 )
 from lit_prefetch.datasets._table.text import open_text
+
+
+def _column(file: RecordFile, options: TableOptions, field: int) -> NDArray[Any]:
+    file.check_unchanged()
+    if file.offsets.dialect is None:
+        return np.array([json.loads(line)[field] for _, line in file.text.lines()])
+    cells = Cells()
+    for rows in DelimitedFile(file.text, options).rows([field]):
+        cells.add(rows.columns[0])
+    # Records that were added at the end since are not the dataset's.
+    return cells.for_rows(np.array([cell.strip() for cell in cells.distinct]))[: len(file)]
+
+
+def index_column(files: Sequence[RecordFile], options: TableOptions, field: int) -> NDArray[Any]:
+    return np.concatenate([_column(file, options, field) for file in files if len(file)])
 
 
 def _kind(options: TableOptions) -> str:

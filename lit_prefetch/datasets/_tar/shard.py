@@ -12,11 +12,10 @@ from lit_prefetch._storage.retrying import FileChanged
 from lit_prefetch._storage.store import Store
 from lit_prefetch._utils import files
 from lit_prefetch._utils.keys import derive
-from lit_prefetch.datasets._indexed_shard import IndexedShard
 from lit_prefetch.datasets._inflating import GZIP
-from lit_prefetch.datasets._reading import read_many
-from lit_prefetch.datasets._shards import index_path
+from lit_prefetch.datasets._shards import IndexedShard, index_path
 from lit_prefetch.datasets._tar.index import BLOCK, Index, about_index, dump, has_sample_in, load, padded, scan
+from lit_prefetch.datasets.records import read_many
 
 # A sample's members are read in one request, unless so many bytes of others lie between them.
 _MAX_BETWEEN = 1 << 20

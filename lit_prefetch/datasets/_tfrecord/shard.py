@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 from lit_prefetch._storage.store import Store
 from lit_prefetch._utils import files
 from lit_prefetch._utils.errors import DataError
-from lit_prefetch.datasets._indexed_shard import IndexedShard
-from lit_prefetch.datasets._reading import read_many
-from lit_prefetch.datasets._shards import index_path
+from lit_prefetch.datasets._shards import IndexedShard, index_path
+from lit_prefetch.datasets.records import read_many
 
 _HEADER = 12
 _FOOTER = 4

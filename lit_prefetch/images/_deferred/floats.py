@@ -10,9 +10,8 @@ from lit_prefetch._adapters.torchvision_internals import plain_tensor
 from lit_prefetch._prefetch.copying import to_device
 from lit_prefetch._prefetch.deferred import Deferred
 from lit_prefetch.images._backends.cpu import cpu_backend
-from lit_prefetch.images._origins import FloatOrigins
 from lit_prefetch.images._plan import Pixels
-from lit_prefetch.images._table import Table
+from lit_prefetch.images._table import FloatOrigins, Table
 from lit_prefetch.images.lookup import look_up
 
 

@@ -12,7 +12,7 @@ from lit_prefetch._utils.batch_reader import Row
 from lit_prefetch.images._context import current
 from lit_prefetch.images._deferred.file_packer import FilePacker
 from lit_prefetch.images._deferred.floats import DeferredFloats, defer_floats
-from lit_prefetch.images._origins import FloatOrigins
+from lit_prefetch.images._table import FloatOrigins
 
 
 def _has_plain_containers(sample: object) -> bool:

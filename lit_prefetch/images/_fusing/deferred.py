@@ -11,13 +11,46 @@ import numpy as np
 from PIL import Image
 
 from lit_prefetch._adapters.pillow_internals import CORE, derived_without_pixels
+from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images._cache.pictures import bytes_to_keep
 from lit_prefetch.images._context import Fetch, current
-from lit_prefetch.images._fusing import geometry
 from lit_prefetch.images._plan import Pixels
 from lit_prefetch.images.decode import Decoded
 from lit_prefetch.images.picture import Picture
 from lit_prefetch.images.view import View, whole_view
+
+
+def resizes(view: View) -> bool:
+    return view.scaled != (view.height, view.width)
+
+
+def cropped(view: View, top: int, left: int, size: Size) -> View:
+    """Return the view with a crop after it. The box must lie within the view's result."""
+    height, width = size
+    if view.upside_down and not view.flips_first:
+        top = view.size[0] - top - height
+    if view.flip and not view.flips_first:
+        left = view.size[1] - left - width
+    if resizes(view):
+        row, column = view.window
+        return view._replace(size=size, corner=(row + top, column + left))
+    return view._replace(top=view.top + top, left=view.left + left, height=height, width=width, scaled=size, size=size)
+
+
+def resized(view: View, size: Size, interpolation: str) -> View | None:
+    """``size`` must differ from the view's."""
+    if resizes(view):
+        return None
+    # Rounding is not symmetric, so a flip and a resize must keep their order.
+    flips_first = view.flip or view.upside_down
+    return view._replace(scaled=size, size=size, interpolation=interpolation, flips_first=flips_first)
+
+
+def flipped(view: View, mirror: bool, upside_down: bool) -> View | None:
+    if view.flips_first:
+        return None
+    return view._replace(flip=view.flip != mirror, upside_down=view.upside_down != upside_down)
+
 
 _LAZY = "_lit_prefetch_lazy_pixels"
 
@@ -78,7 +111,7 @@ class LazyPixels:
 
     def start_of_next_step(self) -> tuple[Source, View]:
         """A resize that several images start from, as those of ``FiveCrop`` do, is run now and not for each."""
-        if self._extended and geometry.resizes(self._state[1]):
+        if self._extended and resizes(self._state[1]):
             self.pixels()
         self._extended = True
         return self._state[:2]

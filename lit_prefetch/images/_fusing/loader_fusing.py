@@ -22,7 +22,7 @@ from lit_prefetch.images._context import FusionStats, UsingCache, current, enter
 from lit_prefetch.images._deferred.file_packer import FilePacker
 from lit_prefetch.images._deferred.packer import Packer
 from lit_prefetch.images._fusing import wrappers
-from lit_prefetch.images.recycling import Spares, hold_spares
+from lit_prefetch.images.lookup import Spares, hold_spares
 
 # After so many batches with nothing to fuse, the wrappers act on only one batch in `_RETRY_EVERY`.
 _IDLE_FETCHES = 4

@@ -17,7 +17,7 @@ from lit_prefetch.images._cache.encoders import was_just_encoded
 from lit_prefetch.images._cache.pictures import CachedFile, CachedPicture
 from lit_prefetch.images._cache.pillow_loads import load_key, load_without_pixels
 from lit_prefetch.images._context import Fetch, Operation, current
-from lit_prefetch.images._fusing import geometry
+from lit_prefetch.images._fusing import deferred
 from lit_prefetch.images._fusing.deferred import LazyPixels, attach, derived, lazy_of, pixels_of
 from lit_prefetch.images._fusing.self_checks import kernel_for
 from lit_prefetch.images._plan import Pixels
@@ -173,7 +173,7 @@ def crop(fetch: Fetch, image: Image.Image, box: Any) -> Image.Image | None:
     lazy = _lazy_of_rgb(fetch, image)
     if lazy is None or kernel_for(fetch, Operation.CROP) is None:
         return None
-    return _extended(fetch, image, lazy, Operation.CROP, lambda view: geometry.cropped(view, top, left, size))
+    return _extended(fetch, image, lazy, Operation.CROP, lambda view: deferred.cropped(view, top, left, size))
 
 
 def transpose(fetch: Fetch, image: Image.Image, method: Image.Transpose) -> Image.Image | None:
@@ -183,7 +183,7 @@ def transpose(fetch: Fetch, image: Image.Image, method: Image.Transpose) -> Imag
     lazy = _lazy_of_rgb(fetch, image)
     if lazy is None or kernel_for(fetch, Operation.FLIP) is None:
         return None
-    return _extended(fetch, image, lazy, Operation.FLIP, lambda view: geometry.flipped(view, *flips))
+    return _extended(fetch, image, lazy, Operation.FLIP, lambda view: deferred.flipped(view, *flips))
 
 
 def resize(
@@ -207,7 +207,7 @@ def resize(
         return None
     lazy = lazy or LazyPixels.of_pixels(pixels_of(image))
     interpolation = _INTERPOLATIONS[resample]
-    return _extended(fetch, image, lazy, Operation.RESIZE, lambda view: geometry.resized(view, new, interpolation))
+    return _extended(fetch, image, lazy, Operation.RESIZE, lambda view: deferred.resized(view, new, interpolation))
 
 
 def filter(fetch: Fetch, image: Image.Image, filter: Any) -> Image.Image | None:

@@ -1,5 +1,6 @@
-"""What the wrappers of torchvision's conversion and normalization try first. With ``None``, its own function runs."""
+"""What the wrappers of conversions and normalizations try first. With ``None``, the library's own function runs."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -7,14 +8,52 @@ import numpy as np
 import torch
 from PIL import Image
 
+from lit_prefetch._adapters import libraries
+from lit_prefetch._adapters.patching import Patch
 from lit_prefetch._adapters.torchvision_internals import plain_tensor
-from lit_prefetch.images._context import Fetch, Operation
+from lit_prefetch.images._context import Fetch, Operation, current
 from lit_prefetch.images._deferred.floats import is_planar
 from lit_prefetch.images._fusing.deferred import pixels_of
 from lit_prefetch.images._fusing.pillow_methods import has_pixels_for_kernel
 from lit_prefetch.images._fusing.self_checks import kernel_for
 from lit_prefetch.images._plan import Pixels
 from lit_prefetch.images._table import Table
+
+# An image of one row, with each byte in each channel.
+_EVERY_BYTE = np.arange(256, dtype=np.uint8).repeat(3).reshape(1, 256, 3)
+
+
+def _is_colour_image(array: object, dtype: type) -> bool:
+    return type(array) is np.ndarray and array.dtype == dtype and array.ndim == 3 and array.shape[2] == 3
+
+
+@functools.cache
+def _wrapper(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def normalize(*args: Any, **kwargs: Any) -> Any:
+        result = original(*args, **kwargs)
+        origins = None if current.fetch is None else current.fetch.origins
+        if (
+            origins is not None
+            and args
+            and _is_colour_image(args[0], np.uint8)
+            and _is_colour_image(result, np.float32)
+        ):
+            # The packer checks each image against this table before it relies on it.
+            values = original(_EVERY_BYTE, *args[1:], **kwargs)
+            origins.record_array(result, np.ascontiguousarray(args[0]), Table(values[0].T))
+        return result
+
+    return normalize
+
+
+def albumentations_patches() -> list[Patch]:
+    place = libraries.albumentations_normalize()
+    if place is None:
+        return []
+    module, function = place
+    return [Patch(module, libraries.ALBUMENTATIONS_NORMALIZE, _wrapper(function))]
+
 
 # v1 divides and v2 multiplies, which rounds differently.
 _V1_TABLE = Table.of_scaling(factor=1, divisor=255)

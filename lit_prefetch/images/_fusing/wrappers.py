@@ -14,9 +14,9 @@ from lit_prefetch._adapters.patching import Patch, SharedPatches
 from lit_prefetch._rng.torch_modes import call_outside_mode, this_thread
 from lit_prefetch.images._cache import pillow_loads
 from lit_prefetch.images._context import Fetch, current, entered
-from lit_prefetch.images._fusing import albumentations, pillow_methods, tensor_functions
+from lit_prefetch.images._fusing import pillow_methods, tensor_functions
 from lit_prefetch.images._fusing.deferred import PixelsOnDemand, end_fetch
-from lit_prefetch.images._origins import FloatOrigins
+from lit_prefetch.images._table import FloatOrigins
 
 _Function = Callable[..., Any]
 REPLACED = "other code has replaced functions of Pillow, and fusing could skip what it does"
@@ -103,7 +103,9 @@ def _pillow_is_intact() -> bool:
     return bool(_expected)
 
 
-patches = SharedPatches(lambda: [*_pillow_patches(), *_torchvision_patches(), *albumentations.patches()])
+patches = SharedPatches(
+    lambda: [*_pillow_patches(), *_torchvision_patches(), *tensor_functions.albumentations_patches()]
+)
 
 
 @contextmanager

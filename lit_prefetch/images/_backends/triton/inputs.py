@@ -14,7 +14,7 @@ from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._backends.triton.jpeg_header import UNUSUAL, JpegHeader, read_header
 from lit_prefetch.images._plan import ViewRows
-from lit_prefetch.images.orientation import turned
+from lit_prefetch.images.view import turned
 
 
 class Jpeg(NamedTuple):

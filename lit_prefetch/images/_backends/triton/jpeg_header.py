@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch.images.orientation import exif_orientation
+from lit_prefetch.images.view import exif_orientation
 
 # Why a file is not for the GPU, as the report puts it.
 NOT_JPEG = "not JPEG"

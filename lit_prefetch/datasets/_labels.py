@@ -1,8 +1,8 @@
-"""From a table's label columns to ``targets`` and ``classes``."""
+"""A column of labels: its cells, and the class of each."""
 
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,87 @@ from numpy.typing import NDArray
 
 from lit_prefetch._utils.dataset_parts import UNLABELLED
 from lit_prefetch._utils.errors import DataError
-from lit_prefetch.datasets._labels import heuristics
-from lit_prefetch.datasets._labels.cells import Cells, Several
+
+
+class Several:
+    """Stands for every cell that holds a list or an object."""
+
+
+def column_names(given: str | Sequence[str] | None) -> list[str]:
+    """Return an argument that names no column, one or several as a list."""
+    if given is None:
+        return []
+    return [given] if isinstance(given, str) else list(given)
+
+
+class Cells:
+    def __init__(self) -> None:
+        # In the order of their first rows.
+        self._codes_by_cell: dict[Any, int] = {}
+        self._parts = [np.zeros(0, np.int32)]
+
+    @property
+    def distinct(self) -> list[Any]:
+        return list(self._codes_by_cell)
+
+    def add(self, column: list[Any]) -> None:
+        self._parts.append(self._codes(column))
+
+    def _codes(self, cells: list[Any]) -> NDArray[np.int32]:
+        known = self._codes_by_cell
+        try:
+            new = dict.fromkeys(cells)
+        except TypeError:
+            cells = [cell if isinstance(cell, Hashable) and not isinstance(cell, tuple) else Several for cell in cells]
+            new = dict.fromkeys(cells)
+        if not new.keys() <= known.keys():
+            for cell in new:
+                known.setdefault(cell, len(known))
+        return np.fromiter(map(known.__getitem__, cells), np.int32, len(cells))
+
+    def first_row(self, code: int) -> int:
+        """Return the first row whose cell is ``distinct[code]``."""
+        return int(np.argmax(np.concatenate(self._parts) == code))
+
+    def counts(self) -> NDArray[np.int64]:
+        return np.bincount(np.concatenate(self._parts), minlength=len(self._codes_by_cell))
+
+    def for_rows(self, values: NDArray[Any]) -> NDArray[Any]:
+        """From a value for each distinct cell to one for each row."""
+        rows = np.empty(sum(map(len, self._parts)), values.dtype)
+        first = 0
+        for codes in self._parts:
+            rows[first : first + len(codes)] = values[codes]
+            first += len(codes)
+        return rows
+
+
+_MISSING_OR_TOTAL = re.compile(
+    r"#?n/?a|<na>|nan|nat|null|none|nil|missing|unknown|unlabell?ed|\\n|[?.\-\u2013\u2014]+|#\w+[!?]|#div/0!"
+    r"|((grand|sub) ?)?(totals?|sum):?",
+    re.IGNORECASE,
+)
+# As pandas, numpy and JSON write a list, a tuple or a set into a cell.
+_PRINTED_LIST = re.compile(r"""[\[({]\s*(['"].*['"],?|[-\d.]+([\s,]+[-\d.]+)+,?|np\.\w+\(.*\),?)\s*[\])}]|\[\d*\]""")
+
+
+def is_printed_list(text: str) -> bool:
+    return _PRINTED_LIST.fullmatch(text) is not None
+
+
+def is_code(text: str) -> bool:
+    return any(map(str.isdigit, text)) and not _MISSING_OR_TOTAL.fullmatch(text)
+
+
+def stray_text(texts: Mapping[int, tuple[str, int]], number_rows: int) -> int | None:
+    """Return the key of a text that seems to have strayed among numbers. Each text comes with its count of rows."""
+    if not texts or not number_rows:
+        return None
+    text_rows = sum(rows for _, rows in texts.values())
+    are_all_known = all(_MISSING_OR_TOTAL.fullmatch(text) for text, _ in texts.values())
+    are_rare = (text_rows == 1 and number_rows > 1) or 20 * text_rows < number_rows
+    return next(iter(texts)) if are_all_known or are_rare else None
+
 
 _NUMBER = re.compile(r"[+-]?(\d{1,40}\.?\d*|\.\d+)([eE][+-]?\d{1,3})?", re.ASCII)
 # The ways in which programs write a number: 7, 7.0, and numpy's 7.000000e+00. Any other spelling, as 007, is a name.
@@ -163,7 +242,7 @@ def _check_names(column: _Column) -> None:
     texts = {code: str(column.values[code]) for code, number in numbers.items() if number is None}
     fractions = [code for code, number in numbers.items() if isinstance(number, float)]
     for code, text in texts.items():
-        if heuristics.is_printed_list(text):
+        if is_printed_list(text):
             raise column.several(code)
     if len(texts) == len(numbers):
         return
@@ -180,8 +259,8 @@ def _check_names(column: _Column) -> None:
     # Beside 1.10, or beside both 7 and 007, a text with a digit is one more code: 1.2.1, or A7.
     spellings = [number for number in numbers.values() if number is not None]
     are_codes = bool(fractions) or len(set(spellings)) < len(spellings)
-    stray = heuristics.stray_text({code: (text, int(counts[code])) for code, text in texts.items()}, number_rows)
-    if are_codes and all(map(heuristics.is_code, texts.values())):
+    stray = stray_text({code: (text, int(counts[code])) for code, text in texts.items()}, number_rows)
+    if are_codes and all(map(is_code, texts.values())):
         return
     if stray is not None:
         raise DataError(

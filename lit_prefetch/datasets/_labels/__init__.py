@@ -1,1 +1,0 @@
-"""The one label model: from cells, members and folders to classes and their numbers."""
