@@ -18,7 +18,7 @@ from lit_prefetch.images import Normalize, RandomResizedCrop
 BATCH = 4
 
 
-class FusionStats:
+class Work:
     def __init__(self, batches, per_sample):
         self.size, self.per_sample = batches * BATCH, per_sample
 
@@ -71,7 +71,7 @@ def timed_fit(model, *data, epochs=1, callbacks=(), **options):
         "enable_model_summary": False,
     }
     # The first fit in a process spends a second on imports, whichever the loader.
-    Trainer(accelerator="cpu", max_epochs=1, **quiet).fit(Steps(int), DataLoader(FusionStats(2, int)))
+    Trainer(accelerator="cpu", max_epochs=1, **quiet).fit(Steps(int), DataLoader(Work(2, int)))
     ends = []
     callbacks = [*callbacks, LambdaCallback(on_train_epoch_end=lambda *_: ends.append(time.perf_counter()))]
     trainer = Trainer(
@@ -88,7 +88,7 @@ def timed_fit(model, *data, epochs=1, callbacks=(), **options):
 
 
 def _with_callback(ours, batches, load, step):
-    loader = DataLoader(FusionStats(batches, load), BATCH, shuffle=True)
+    loader = DataLoader(Work(batches, load), BATCH, shuffle=True)
     return timed_fit(Steps(step), loader, callbacks=[PrefetchCallback(report=False)] * ours)
 
 
@@ -101,7 +101,7 @@ def free_data(_, ours):
 
 
 def resumable(_, ours):
-    loader = DataLoader(FusionStats(600, int), BATCH, shuffle=True, num_workers=1)
+    loader = DataLoader(Work(600, int), BATCH, shuffle=True, num_workers=1)
     return timed_fit(Steps(sleep(0.005)), loader, callbacks=[PrefetchCallback(report=False, resume=ours)])
 
 
@@ -110,7 +110,7 @@ def python_bound(_, ours):
 
 
 def short_epochs(_, ours):
-    train, val = (FusionStats(batches, sleep(0.03 / BATCH)) for batches in (10, 4))
+    train, val = (Work(batches, sleep(0.03 / BATCH)) for batches in (10, 4))
     if ours:
         data = [PrefetchDataModule(train, val, batch_size=BATCH, num_workers=2, persistent_workers=True, report=False)]
     else:

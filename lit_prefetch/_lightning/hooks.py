@@ -92,6 +92,10 @@ class Hooks:
         self._rollback: Rollback | None = None
         self._report: list[str] = []
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the trainer's callbacks gets one that does nothing.
+        return lightning_internals.package(self._trainer).Callback, ()
+
     def choose_step_hooks(self) -> None:
         """Even an empty hook costs each step some microseconds. Lightning skips one that is ``None``."""
         hooks: dict[str, Callable[..., None] | None] = dict.fromkeys(STEP_HOOKS)
@@ -173,6 +177,8 @@ class Hooks:
     # Evaluation
 
     def on_validation_start(self, *_: object) -> None:
+        if not self._trainer.sanity_checking:
+            self._checkpointing.record_validation_start()
         self._release_signal()
 
     def _before_evaluation_step(

@@ -1,5 +1,6 @@
 """The trainer's own features work as they do without us."""
 
+import copy
 import json
 import sys
 from pathlib import Path
@@ -51,6 +52,29 @@ def test_the_list_of_callbacks_may_be_replaced(name):
     assert (ours[0] if ours else data).stats["train"].epochs == 2
     assert runner.callbacks == []
     assert "process_dataloader" not in vars(runner.strategy)
+
+
+def test_the_callbacks_can_be_copied_during_a_run():
+    copies = []
+
+    class Copier(Callback):
+        def on_train_start(self, runner, _):
+            copies.extend(copy.deepcopy(runner.callbacks))
+
+    trainer(callbacks=[Copier()]).fit(Recorder(), PrefetchDataModule(Numbers(8), num_workers=0))
+    assert [type(callback) for callback in copies] == [Callback, Copier]
+
+
+def test_a_subclass_of_the_callback_keeps_its_step_hooks():
+    steps = []
+
+    class Counting(PrefetchCallback):
+        def on_train_batch_end(self, *arguments):
+            super().on_train_batch_end(*arguments)
+            steps.append(arguments[-1])
+
+    trainer(callbacks=[Counting()], max_epochs=1).fit(Recorder(), DataLoader(Numbers(8), 4))
+    assert steps == [0, 1]
 
 
 def replaced_methods(runner):

@@ -161,10 +161,10 @@ class Checkpointing:
         self._was_validation_scheduled = False
         self._snapshots.record_step()
 
+    def record_validation_start(self) -> None:
+        self._was_validation_scheduled = self._trainer.state.fn == "fit" and self._is_validation_due()
+
     def record_validation_end(self) -> None:
-        if self._trainer.state.fn != "fit":
-            return
-        self._was_validation_scheduled = self._is_validation_due()
         self._validated_after = lightning_internals.batches_processed(self._trainer)
         if self._was_validation_scheduled:
             self._snapshots.forget_step()

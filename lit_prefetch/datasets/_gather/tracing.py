@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 import torch
+from torch.utils.data import IterableDataset
 
 from lit_prefetch._utils.object_graph import class_member, own_attributes
 
@@ -122,7 +123,7 @@ def trace(dataset: object) -> Traced | None:
     if type(method) is not FunctionType or not _can_be_traced(method.__code__):
         return None
     has_hooks = kind.__getattribute__ is not object.__getattribute__ or hasattr(kind, "__getattr__")
-    if has_hooks or hasattr(dataset, "__getitems__"):
+    if has_hooks or hasattr(dataset, "__getitems__") or isinstance(dataset, IterableDataset):
         return None
     try:
         sample = FunctionType(method.__code__, _stand_ins_for_globals(method))(_Self(dataset), _INDEX)
