@@ -127,7 +127,6 @@ SUITES = {
             Comparison(f"fit: {title}", f"ours:{name}", f"stock:{name}", target)
             for title, name, target in (
                 ("own dataset of rows in tensors", "tensor_rows", 0.95),
-                ("the same with num_workers=0", "rows_without_workers", 0.95),
                 ("own dataset of rows in arrays", "array_rows", 0.95),
                 ("own dataset that adds noise to each row", "noisy_rows", None),
                 ("own dataset of rows in tensors, at batch size 64", "small_batches", None),

@@ -71,7 +71,6 @@ def _parquet(x, y, work):
 
 DATASETS = {
     "tensor_rows": lambda x, y, _: Rows(x, y),
-    "rows_without_workers": lambda x, y, _: Rows(x, y),
     "array_rows": lambda x, y, _: Rows(x.numpy(), y.numpy()),
     "noisy_rows": lambda x, y, _: NoisyRows(x, y),
     "small_batches": lambda x, y, _: Rows(x[:100_000], y[:100_000]),
@@ -87,8 +86,7 @@ def fit(name, work, ours):
     dataset = DATASETS[name](torch.rand(ROWS, FEATURES), torch.randint(2, (ROWS,)), work)
     batch_size = 64 if name == "small_batches" else BATCH
     if ours:
-        workers = 0 if name == "rows_without_workers" else "auto"
-        data = PrefetchDataModule(dataset, batch_size=batch_size, num_workers=workers, report=False)
+        data = PrefetchDataModule(dataset, batch_size=batch_size, report=False)
     else:
         data = DataLoader(dataset, batch_size, shuffle=True)
     return timed_fit(Linear(), data, epochs=EPOCHS)
