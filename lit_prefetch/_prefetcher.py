@@ -340,7 +340,7 @@ class Prefetcher:
         return _PrefetcherPass(self._reader, self.device, self._prefetch_state)
 
     def close(self) -> None:
-        """End every pass and its threads. The loader can be iterated again."""
+        """End every pass and its thread. The loader can be iterated again."""
         self._reader.close()
 
 

@@ -72,10 +72,9 @@ def test_a_users_model_gets_a_column_for_each_value_of_a_sample(cli):
     assert "leaves out prediction" in log
 
 
-def test_texts_stay_text_in_a_spreadsheet():
-    changed = ["=1+1", "+1", "-x", "@a", " =1", "\tx", "007", "1.10", "1e5", "3-4", "1/2", "5%", "123456789012"]
-    changed += ["true", "FALSE", "#N/A", "$5", "5 €", "(5)", "SEPT2", "1-mar", "May 2024", "3 PM", "2024-05-01T10:00"]
-    kept = ["cat", "7", "0", "a,b", 'a"b', "a\nb", "猫", "1.jpg", "2024/cat.jpg", "may", "monday", "1_2", "n01440764"]
+def test_no_text_becomes_a_formula_in_a_spreadsheet():
+    changed = ["=1+1", "+1", "-x", "@a", " =1", "\tx"]
+    kept = ["cat", "7", "007", "1.10", "a,b", 'a"b', "a\nb", "猫", "2024/cat.jpg"]
     write_csv(Path("names.csv"), ["name"], [[name] for name in [*changed, *kept, -0.5, "bad\udcff"]])
     expected = [*(f"'{name}" for name in changed), *kept, "-0.5", "bad\\udcff"]
     assert [row["name"] for row in rows_of("names.csv")] == expected

@@ -219,6 +219,7 @@ def agreement():
             runner._signal_connector._slurm_sigusr_handler_fn(signal.SIGUSR1, None)
 
     runner = trainer(strategy="ddp", devices=2, callbacks=[LambdaCallback(on_train_batch_start=send)])
+    runner._accelerator_connector.cluster_environment.auto_requeue = True  # As under SLURM.
     runner._signal_connector._slurm_sigusr_handler_fn = lambda *_: found["requeued"].append(runner.global_step)
     runner.fit(Recorder(), module(Numbers(32)))
     Path(f"agreement.{rank}.json").write_text(json.dumps(found))

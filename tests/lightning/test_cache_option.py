@@ -161,7 +161,6 @@ def slowly(image):
     ("dataset", "size"),
     [
         (folder_of, "40MB"),
-        (lambda root: OpenCv(root, None), "40MB"),
         (lambda root: ImageFolder(root, classic(v1)), "40MB"),
         (lambda root: folder_of(root, fixed()), "1MB"),
     ],

@@ -97,7 +97,8 @@ def test_model_parallelism_and_agreement(folder):
         assert first["train"] == second["train"] and sorted(flat(first["train"])) == sorted(list(range(8)) * 2)
     for rank in results("agreement"):
         assert rank["votes"] == [[True, True], [True, False], [False, False]]
-        assert "the ranks see different data" in rank["error"] and rank["requeued"] == [5]
+        assert "the ranks see different data" in rank["error"]
+        assert rank["requeued"] == [5]
 
 
 def test_each_rank_decodes_its_own_files(folder):

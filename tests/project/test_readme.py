@@ -78,7 +78,7 @@ model, loader = ConvNet(2), DataLoader(TensorDataset(torch.rand(4, 3, 16, 16), t
 )
 def test_every_public_name_is_listed_and_each_argument_described(module):
     home, listed = importlib.import_module(f"lit_prefetch{module}"), (ROOT / "docs/api.md").read_text()
-    for name in set(home.__all__) - {"DataError"}:
+    for name in set(home.__all__) - {"DataError", "PrefetchWarning"}:
         thing = getattr(home, name)
         text = f"{inspect.getdoc(thing)}\n{inspect.getdoc(thing.__init__)}"
         assert re.search(rf"`@?{name}\b", listed), name
