@@ -6,7 +6,6 @@ from lit_prefetch._lightning import cache_report
 from lit_prefetch._loader.cursor_source import CursorSource
 from lit_prefetch._loader.epochs import EpochLoader, source_of
 from lit_prefetch._prefetch.deferred import Receiver
-from lit_prefetch._prefetch.source import BatchSource
 from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._user_loader.fusing import data_loaders
 from lit_prefetch._utils import dataset_parts
@@ -34,17 +33,6 @@ def _decode_lines(reception: Reception, work: FusionStats) -> list[str]:
     return [f"{counts} ({reasons})." if reasons else f"{counts}."]
 
 
-def _decode_suggestion(
-    stats: StageStats, workers: int, source: BatchSource, reception: Reception, work: FusionStats
-) -> str | None:
-    """For a data-bound run: suggest the option, if it would serve this loader and its workers mostly decode JPEG."""
-    is_decode_bound = work.record_jpeg_seconds > _DECODE_BOUND * max(1, workers) * stats.seconds
-    could_use_gpu = reception.receiver is Receiver.DEVICE and reception.obstacle is None
-    if could_use_gpu and is_decode_bound and source.capabilities().can_send_files:
-        return "pass decode='gpu', so that the GPU decodes the JPEG files, with the same bytes"
-    return None
-
-
 # Below this share of waiting, nothing that a user could change is worth the trouble.
 DATA_BOUND = 0.1
 # Sending a sample from a worker takes about as long.
@@ -66,10 +54,15 @@ def cache_advice(stats: StageStats, loader: object, fusings: Sequence[Fusing], r
 
 
 def decode_advice(stats: StageStats, loader: object, source: FusingSource, reception: Reception) -> str | None:
+    """For a data-bound run: suggest the option, if it would serve this loader and its workers mostly decode JPEG."""
     if stats.wait_fraction < DATA_BOUND:
         return None
     workers = getattr(innermost(loader), "num_workers", 0)
-    return _decode_suggestion(stats, workers, source, reception, _total(source.fusings))
+    is_decode_bound = _total(source.fusings).record_jpeg_seconds > _DECODE_BOUND * max(1, workers) * stats.seconds
+    could_use_gpu = reception.receiver is Receiver.DEVICE and reception.obstacle is None
+    if could_use_gpu and is_decode_bound and source.capabilities().can_send_files:
+        return "pass decode='gpu', so that the GPU decodes the JPEG files, with the same bytes"
+    return None
 
 
 def advice(
@@ -119,7 +112,10 @@ def advice(
 
 
 def _are_samples_cheap(stats: StageStats, work: FusionStats) -> bool:
-    return work.seconds < _CHEAP_SAMPLE_SECONDS * stats.samples / max(1, stats.steps) * work.fetches
+    """Only the batches in which the wrappers acted were timed."""
+    samples_per_batch = stats.samples / max(1, stats.steps)
+    timed_samples = samples_per_batch * work.fetches
+    return work.seconds < _CHEAP_SAMPLE_SECONDS * timed_samples
 
 
 def _is_gathered(loader: object) -> bool:

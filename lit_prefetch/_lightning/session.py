@@ -154,7 +154,8 @@ class Session:
 
     def _update_options(self) -> None:
         trainer = self._trainer
-        options = self._feeds.options = self._owners.options()
+        options = self._owners.options()
+        self._feeds.options = options
         self._hooks.choose_step_hooks()
         if options.trace is not None and self._run.meter.trace is None:
             self._run.meter.trace = Trace()
@@ -186,9 +187,9 @@ class Session:
 
     def _hold_requeue_signal(self) -> Requeue | None:
         trainer = self._trainer
-        if not lightning_internals.requeues(trainer) or not lightning_internals.has(
-            trainer, lightning_internals.REQUEUE
-        ):
+        if not lightning_internals.requeues(trainer):
+            return None
+        if not lightning_internals.has(trainer, lightning_internals.REQUEUE):
             return None
         requeue = Requeue(self._run)
         self._wrap(*lightning_internals.requeue_handler(trainer), requeue.on_signal)
@@ -197,7 +198,8 @@ class Session:
     def _wrap(self, owner: object, name: str, wrapper: Callable[..., object]) -> None:
         """Until ``close``, this object's method is ``wrapper``, with the stock method as its first argument."""
         if (id(owner), name) not in self._patches:
-            patch = self._patches[id(owner), name] = Patch(owner, name, partial(wrapper, getattr(owner, name)))
+            patch = Patch(owner, name, partial(wrapper, getattr(owner, name)))
+            self._patches[id(owner), name] = patch
             patch.apply()
 
     def _surround(

@@ -6,7 +6,7 @@ Its state dict is a stored format: see ``docs/formats.md``.
 import copy
 from abc import abstractmethod
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from lit_prefetch._loader.position import EpochProgress, SeedAndRanks
 from lit_prefetch._prefetch.source import Binding, Cursor, Item, OwnIterator, ResumePoint
@@ -26,21 +26,6 @@ class SourceIdentity(NamedTuple):
     global_batch_size: int
 
 
-class _Source(Protocol):
-    """The part of a ``CursorSource`` that resuming needs."""
-
-    seed_and_ranks: SeedAndRanks
-    progress: EpochProgress
-
-    def length(self, epoch: int) -> int | None: ...
-
-    def identity(self) -> SourceIdentity: ...
-
-    def step_at(self, cursor: Cursor) -> int | None: ...
-
-    def order_hash(self, cursor: Cursor) -> int | None: ...
-
-
 def check_version(state_dict: dict[str, Any]) -> None:
     if state_dict.get("version") != STATE_VERSION:
         raise ValueError(
@@ -52,7 +37,7 @@ def check_version(state_dict: dict[str, Any]) -> None:
 class CursorResume:
     """The ``Resumable`` of a ``CursorSource``. It keeps nothing of its own."""
 
-    def __init__(self, source: _Source) -> None:
+    def __init__(self, source: "CursorSource") -> None:
         self._source = source
 
     def set_epoch(self, epoch: int) -> None:

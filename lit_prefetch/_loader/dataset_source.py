@@ -190,7 +190,8 @@ class DatasetSource(CursorSource):
         self.release()
 
     def watch_data(self, transform: object) -> ChangeWatch | None:
-        return None if self._data_key(transform) is None else ChangeWatch(partial(self._data_key, transform))
+        key = self._data_key(transform)
+        return None if key is None else ChangeWatch(key, partial(self._data_key, transform))
 
     def _data_key(self, transform: object) -> object:
         """Return what changes whenever the batches would, or ``None`` if there is no such thing."""

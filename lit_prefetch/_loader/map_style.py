@@ -62,7 +62,7 @@ class MapStylePasses:
         sampler = self._settings.sampler
         spec = self._spec(Cursor(epoch))
         sharding_spec = sampler._sharding_spec(spec)
-        if isinstance(self._settings.sampler, UserSampler) and sampler._draws_lazily():
+        if isinstance(sampler, UserSampler) and sampler._draws_lazily():
             return None
         if self._running_plan(_key_of(spec)) is None and not self._settings.pad_ranks:
             steps = sampler._count_steps(sharding_spec)
@@ -103,7 +103,7 @@ class MapStylePasses:
 
     def order_hash(self, cursor: Cursor) -> int | None:
         sampler = self._settings.sampler
-        if sampler._is_pure_function() or isinstance(self._settings.sampler, Mixture) or not cursor.step:
+        if sampler._is_pure_function() or isinstance(sampler, Mixture) or not cursor.step:
             return None
         spec = self._spec(cursor)
         if sampler._sharding_spec(spec).world_size < self._seed_and_ranks.world_size:
@@ -223,7 +223,7 @@ class MapStylePasses:
         sampler._prepare_order(spec)
         inputs = inputs_key(sampler, spec.dataset) if sampler._is_pure_function() else None
         # A user's sampler may depend on more than we can see, so a pass that opens plans it anew.
-        may_reuse = not sampler._draws_lazily() and (not is_opening or has_trait(self._settings.sampler, BUILT_IN))
+        may_reuse = not sampler._draws_lazily() and (not is_opening or has_trait(sampler, BUILT_IN))
         if may_reuse:
             for plan in reversed(self._recent_plans):
                 if plan.key == key and plan.inputs_key == inputs:

@@ -43,7 +43,7 @@ def _settings_in(container: list[object] | tuple[object, ...] | dict[object, obj
     """Return the items if they are settings or transforms. A log or a cache, which loading itself fills, gives none."""
     if len(container) > _MAX_SETTINGS:
         return []
-    # FusionStats on copies, as a loading thread may be adding to the container.
+    # Work on copies, as a loading thread may be adding to the container.
     if isinstance(container, dict):
         has_names = all(isinstance(key, str) and key.isidentifier() for key in list(container))
         return list(container.values()) if has_names else []
@@ -89,12 +89,12 @@ def _key_of(value: object) -> object:
 class ChangeWatch:
     """The ``DataWatch`` of a ``Loader``. It follows a key of the datasets, and the files that are read."""
 
-    def __init__(self, key: Callable[[], object]) -> None:
+    def __init__(self, first_key: object, current_key: Callable[[], object]) -> None:
         self.is_open = True
         # Checking a remote file would take a request, which is what loading it again takes.
         self.can_tell = True
-        self._key = key
-        self._first_key = key()
+        self._first_key = first_key
+        self._current_key = current_key
         self._versions: dict[str, FileVersion | None] = {}
 
     def add(self, paths: list[str]) -> None:
@@ -107,7 +107,7 @@ class ChangeWatch:
 
     def finish(self) -> bool:
         self.is_open = False
-        if not self.can_tell or self._key() != self._first_key:
+        if not self.can_tell or self._current_key() != self._first_key:
             return False
         versions = self._versions.copy()  # A loading thread may be adding to it.
         return all(local_version(path) == then for path, then in versions.items())

@@ -10,7 +10,7 @@ Start with these, in this order:
 
 The other modules keep reading ahead from doing harm:
 
-- ``draw_watch.py`` and ``loading_code.py``: random draws keep their order.
+- ``draw_watch.py`` and ``code_use.py``: random draws keep their order.
 - ``copying.py``: a source cannot overwrite a batch that waits.
 - ``fork_barrier.py`` and ``cuda.py``: a forked worker neither hangs nor aborts.
 - ``backoff.py``: a thread that makes the loop slower is not used.

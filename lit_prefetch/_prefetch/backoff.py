@@ -77,14 +77,17 @@ class Backoff:
         """Call with each batch that was timed."""
         self._load = (item.load_seconds, item.cpu_seconds + item.copy_seconds)
         self._uses_side_stream = item.event is not None
-        if was_read_ahead == self.is_inline:  # It was not read in the way that is being measured.
+        was_read_inline = not was_read_ahead
+        if was_read_inline != self.is_inline:  # It was not read in the way that is being measured.
             self._began = None
         if item.copy_seconds > max(_CHEAP_SECONDS, _MAX_COPY_SHARE * item.load_seconds) and not self.is_inline:
             self._decide(inline=True)
 
     def _measure(self) -> None:
         began = self._began
-        self._began = wall, cpu = time.perf_counter(), time.thread_time()
+        wall = time.perf_counter()
+        cpu = time.thread_time()
+        self._began = (wall, cpu)
         # While the GPU has work, a step's time is the GPU's, and says nothing about the CPU.
         if began is None or (self._gpu is not None and not torch.cuda.current_stream(self._gpu).query()):
             return

@@ -232,8 +232,8 @@ class Pipeline(Iterator[Item]):
         if item is None and is_inline:
             self._is_idle = True
             return self._read_inline()
-        is_sent = item is not None and self._thread_sends
         was_read_ahead = item is not None
+        is_sent = was_read_ahead and self._thread_sends
         if item is None:
             item = self._loading.read(is_ahead=True)
         if not is_sent:

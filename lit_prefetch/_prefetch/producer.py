@@ -179,8 +179,8 @@ class Producer(Generic[T]):
         return bool(len(self)) or self._is_sending or self._is_closed or not is_coming
 
     def _may_read(self) -> bool:
-        has_leave = self._reads_left > 0 and not self._has_stopped and len(self._unsent) < self._depth
-        return not self.has_ended and (has_leave or self._is_wanted)
+        is_allowed = self._reads_left > 0 and not self._has_stopped and len(self._unsent) < self._depth
+        return not self.has_ended and (is_allowed or self._is_wanted)
 
     # The rest runs on the thread.
 

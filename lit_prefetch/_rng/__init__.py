@@ -1,1 +1,1 @@
-"""Keys, and the random generators of samples, threads and the process."""
+"""The random generators of samples, threads and the process."""

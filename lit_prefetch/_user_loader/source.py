@@ -49,7 +49,7 @@ def _reads_ahead(loader: object) -> bool:
 
 def _inline_reason(loader: object) -> str | None:
     if libraries.is_xla_loader(loader):
-        return "XLA's loader must be"
+        return "each of its batches ends the XLA device's step"
     return "it reads ahead by itself" if _reads_ahead(loader) else None
 
 

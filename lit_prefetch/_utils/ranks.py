@@ -50,7 +50,7 @@ def gather(value: object, group: "dist.ProcessGroup | None" = None) -> list[Any]
 
 
 def _gather_over_gloo(value: object, group: "dist.ProcessGroup | None") -> list[Any]:
-    """As ``all_gather_object``, which gives no ``FusionStats`` to keep."""
+    """As ``all_gather_object``, which gives no ``Work`` to keep."""
 
     def all_gather(own: torch.Tensor) -> list[torch.Tensor]:
         tensors = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]

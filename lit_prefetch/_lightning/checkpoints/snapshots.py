@@ -75,10 +75,10 @@ class Snapshots:
 
     def record_step(self) -> None:
         trainer = self._trainer
-        _, step = point = lightning_internals.epoch_and_step(trainer)
+        epoch, step = lightning_internals.epoch_and_step(trainer)
         # No checkpoint resumes from the middle of an accumulation.
         if step % trainer.accumulate_grad_batches == 0 or lightning_internals.is_last_batch(trainer):
-            self._of_step = {point: self._take()}
+            self._of_step = {(epoch, step): self._take()}
 
     def forget_step(self) -> None:
         """Call after a validation. A checkpoint at this step now resumes after that."""

@@ -112,11 +112,15 @@ class Fetcher:
     def run(self, task: BatchTask) -> LoadedBatch:
         began = time.perf_counter()
         job = self.begin(task)
-        if job.entry.gathers and not job.entry.reader.read(job.batch, range(len(task.batch.indices))):
+        rows = range(len(task.batch.indices))
+        if job.entry.gathers and not job.entry.reader.read(job.batch, rows):
             return LoadedBatch(job.batch.collated, job.batch.indices)
         pauses = self._was_quick and len(task.batch.indices) >= _MANY_SAMPLES
         with _collector_paused() if pauses else nullcontext(), self.fetching(job.entry, job.batch.packer):
-            self.load(job, range(len(task.batch.indices)))
+            if job.entry.gathers:  # That has just failed.
+                self._load_samples(job, rows)
+            else:
+                self.load(job, rows)
             loaded = self.finish(job)
             job.batch.samples = []
         self._was_quick = time.perf_counter() - began < _QUICK_BATCH_SECONDS
@@ -146,14 +150,16 @@ class Fetcher:
 
     def load(self, job: Job, rows: range) -> None:
         left = job.entry.reader.read(job.batch, rows)
-        if not left:
-            return
+        if left:
+            self._load_samples(job, left)
+
+    def _load_samples(self, job: Job, rows: Sequence[int]) -> None:
         with self.seeder.seeding(for_user_code=not job.entry.is_built_in) as seed_sample:
             current.size = job.batch.size
             if job.entry.uses_getitems:
                 _load_with_getitems(job, seed_sample)
             else:
-                _load_rows(job, left, seed_sample)
+                _load_rows(job, rows, seed_sample)
 
     def finish(self, job: Job) -> LoadedBatch:
         batch = job.batch

@@ -91,7 +91,7 @@ def entries_of(
     batched: bool,
     device: torch.device | None,
 ) -> dict[str | None, DatasetEntry]:
-    """FusionStats out, for each dataset, what its workers need to know."""
+    """Work out, for each dataset, what its workers need to know."""
     entries = {}
     for name, dataset in datasets.items():
         collate = collate_fn or next(iter(hooks(dataset, "collate_fn")), None)

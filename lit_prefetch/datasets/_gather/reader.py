@@ -111,8 +111,9 @@ class GatherReader:
         traced = self._trace(dataset)
         if traced is None or traced.arrays is None:
             raise CannotGather
-        is_one_array = not isinstance(traced.arrays, tuple | dict)
-        return (self._gather if is_one_array else self._gather_each)(traced.arrays, indices, by_row)
+        if isinstance(traced.arrays, tuple | dict):
+            return self._gather_each(traced.arrays, indices, by_row)
+        return self._gather(traced.arrays, indices, by_row)
 
     def _gather_each(self, parts: Any, indices: Indices, by_row: bool) -> object:
         if isinstance(parts, dict):
@@ -140,7 +141,8 @@ def _as_indices(values: Sequence[object] | NDArray[Any]) -> Indices:
     indices = np.asarray(values)
     if indices.ndim != 1 or indices.dtype.kind not in "iu":
         raise CannotGather
-    if (min(values) if len(indices) <= _FEW_INDICES else indices.min()) < 0:  # type: ignore[operator, type-var]
+    lowest: Any = min(values) if len(indices) <= _FEW_INDICES else indices.min()  # type: ignore[type-var]
+    if lowest < 0:
         raise CannotGather
     return indices.astype(np.int64, copy=False)
 

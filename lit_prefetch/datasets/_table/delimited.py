@@ -79,7 +79,7 @@ class DelimitedFile:
                 raise self._text.too_long(number)
 
     def _cells_of(self, lines: list[str], text: str) -> list[list[str]]:
-        """Return the cells of each line. A line has none if they would not tell that it needs a closer look."""
+        """Return the cells of each line, or none for a line that cannot be split by itself. ``text`` has all lines."""
         dialect = self.layout.dialect
         if "\ufeff" not in text and "\r" not in text:
             if not dialect.quoted or '"' not in text:
@@ -90,7 +90,10 @@ class DelimitedFile:
                 # Fewer rows mean a line break in a cell. csv takes several spaces for one delimiter.
                 if len(rows) == len(lines) and dialect.delimiter != " ":
                     return rows
-        return [[]] if len(lines) == 1 else [self._cells_of([line], line)[0] for line in lines]
+        if len(lines) == 1:
+            return [[]]
+        # One line has spoiled the block, so try each alone.
+        return [self._cells_of([line], line)[0] for line in lines]
 
     def _rows_of(self, data: bytes, progress: "_Progress", reader: RecordReader, fields: Sequence[int]) -> Rows:
         dialect = self.layout.dialect

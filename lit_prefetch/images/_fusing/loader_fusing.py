@@ -86,7 +86,9 @@ class Fusing:
 
     def fetch(self, packer: Packer | None = None) -> AbstractContextManager[None]:
         """Return the context in which a user's code loads and collates a batch."""
-        if self._idle_fetches >= _IDLE_FETCHES and self._idle_fetches % _RETRY_EVERY and self._releases:
+        is_retry = self._idle_fetches % _RETRY_EVERY == 0
+        has_wrappers = bool(self._releases)
+        if self._idle_fetches >= _IDLE_FETCHES and has_wrappers and not is_retry:
             self._idle_fetches += 1
             return self.caching()
         return self._fetch(packer)

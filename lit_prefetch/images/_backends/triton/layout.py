@@ -1,4 +1,4 @@
-"""FusionStats out the kernels' tables for a whole batch at once, and cut the batch into parts that fit a memory budget.
+"""Work out the kernels' tables for a whole batch at once, and cut the batch into parts that fit a memory budget.
 
 An array of two rows holds x and then y.
 """
