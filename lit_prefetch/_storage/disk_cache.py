@@ -75,7 +75,8 @@ def derived(
         target.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{target.parent}.lock"):
             if not cache_checks.is_intact(str(target)):
-                cache_cleanup.remove_unused(root, target.parent)
+                cache_cleanup.remove_outdated(target.parent)
+                cache_cleanup.remove_unused(root)
                 _write(target, build, None if local_file is None else (local_file, version))
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG):
