@@ -20,8 +20,7 @@ SLURM's signal handler                    Requeueing is on
 ``_auto_select_batch_size``               DeepSpeed
 ``forward_context``                       It changes the default dtype
 ``dump_checkpoint``, also after the fit   A checkpoint has state of ours  ``_lightning/checkpoints/checkpointing.py``
-``save_checkpoint``, the SIGTERM          The command                     ``app/settings.py``, ``app/stopping.py``
-handler, ``_run_stage``
+The SIGTERM handler, ``_run_stage``       The command                     ``app/stopping.py``
 **In the whole process**
 Eight methods of Pillow's ``Image``,      A pass with ``fuse``            ``images/_fusing/wrappers.py``
 its pixels, five functions of

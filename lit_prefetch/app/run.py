@@ -21,7 +21,7 @@ from lit_prefetch.app.classifier import Classifier
 from lit_prefetch.app.last import find_last
 from lit_prefetch.app.overrides import MODES, refuse_unread
 from lit_prefetch.app.predictions import PredictionSaver
-from lit_prefetch.app.settings import Given, SettingsSaver
+from lit_prefetch.app.settings import Given, SettingsIO
 from lit_prefetch.app.stopping import StopOnSignal
 
 _TRAINER_MODES = ("fit", "validate", "test", "predict")
@@ -75,7 +75,8 @@ def _run_trainer(config: DictConfig, builder: Builder, trainer: Any, checkpoint:
     stop = StopOnSignal()
     trainer.callbacks.append(stop)
     if mode == "fit":
-        trainer.callbacks.append(SettingsSaver(builder.settings(datamodule, classes)))
+        settings = builder.settings(datamodule, classes)
+        trainer.strategy.checkpoint_io = SettingsIO(trainer.strategy.checkpoint_io, settings)
     elif mode == "predict":
         trainer.callbacks.append(PredictionSaver(config.predictions_path))
     elif isinstance(model, Classifier):

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.plugins import CheckpointIO
 from omegaconf import DictConfig, OmegaConf
 
 from lit_prefetch.app.overrides import key_of, options_of, packaged
@@ -90,16 +90,23 @@ def _of_earlier_release(arguments: object) -> Settings:
     return Settings(model_settings=own, classes=list(map(str, arguments.get("classes") or ())))
 
 
-class SettingsSaver(Callback):
-    def __init__(self, settings: Settings) -> None:
+class SettingsIO(CheckpointIO):
+    """Adds the settings to each checkpoint. A callback would miss those that hold only weights."""
+
+    def __init__(self, inner: CheckpointIO, settings: Settings) -> None:
+        self._inner = inner
         self._settings = settings
 
-    def setup(self, trainer: Trainer, pl_module: object, stage: str) -> None:
-        """Lightning skips a callback's ``on_save_checkpoint`` where it saves only weights."""
-        save = trainer.strategy.save_checkpoint
-
-        def save_with_settings(checkpoint: dict[str, Any], *arguments: Any, **options: Any) -> None:
+    def save_checkpoint(self, checkpoint: dict[str, Any], *arguments: Any, **options: Any) -> None:
+        if "pytorch-lightning_version" in checkpoint:  # `ddp_spawn` also hands bare weights back this way.
             checkpoint[KEY] = {"version": VERSION, **asdict(self._settings)}
-            save(checkpoint, *arguments, **options)
+        self._inner.save_checkpoint(checkpoint, *arguments, **options)
 
-        trainer.strategy.save_checkpoint = save_with_settings  # type: ignore[method-assign]
+    def load_checkpoint(self, *arguments: Any, **options: Any) -> dict[str, Any]:
+        return self._inner.load_checkpoint(*arguments, **options)
+
+    def remove_checkpoint(self, *arguments: Any, **options: Any) -> None:
+        self._inner.remove_checkpoint(*arguments, **options)
+
+    def teardown(self) -> None:
+        self._inner.teardown()
