@@ -269,7 +269,7 @@ def test_conversion_to_floats():
         for dtype in (torch.float32, torch.float16, torch.uint8):
             steps = (v1.ConvertImageDtype(dtype), v2.ToDtype(dtype, scale=True), v2.ToDtype(dtype))
             work += [both_ways(lambda step=step, image=image: step(image)) for step in steps]
-    assert sum(each.done[Operation.TO_FLOATS] for each in work) == 5
+    assert sum(each.done[Operation.TO_FLOATS] for each in work) == 6
 
 
 def test_another_default_dtype():

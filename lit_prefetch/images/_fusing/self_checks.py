@@ -103,6 +103,7 @@ def _conversions() -> Iterator[object]:
     v1 = torchvision_internals.functional("v1")
     v2 = torchvision_internals.functional("v2")
     yield v1.to_tensor(_noise())
+    yield v1.to_tensor(_noise().convert("L"))
     yield v1.to_tensor(np.array(_noise()))
     yield v1.convert_image_dtype(_byte_tensor())
     if v2 is not None:

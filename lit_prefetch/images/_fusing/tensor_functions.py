@@ -1,5 +1,6 @@
 """What the wrappers of conversions and normalizations try first. With ``None``, the library's own function runs."""
 
+import ctypes
 import functools
 from collections.abc import Callable
 from typing import Any, cast
@@ -10,6 +11,7 @@ from PIL import Image
 
 from lit_prefetch._adapters import libraries
 from lit_prefetch._adapters.patching import Patch
+from lit_prefetch._adapters.pillow_internals import is_decoded
 from lit_prefetch._adapters.torchvision_internals import plain_tensor
 from lit_prefetch.images._context import Fetch, Operation, current
 from lit_prefetch.images._deferred.floats import is_planar
@@ -84,11 +86,27 @@ def _to_floats(fetch: Fetch, pixels: Pixels, table: Table, planar: bool) -> torc
     return result
 
 
+def _grey_to_floats(fetch: Fetch, image: Image.Image) -> torch.Tensor | None:
+    if not is_decoded(image) or kernel_for(fetch, Operation.TO_FLOATS) is None:
+        return None
+    width, height = image.size
+    result = torch.empty_strided((1, height, width), (1, width, 1), dtype=torch.float32, device="cpu")
+    pixels = np.frombuffer(image.tobytes(), np.uint8)
+    floats = (ctypes.c_float * len(pixels)).from_address(result.data_ptr())
+    np.divide(pixels, np.float32(255), out=np.frombuffer(floats, np.float32))
+    fetch.stats.done[Operation.TO_FLOATS] += 1
+    return result
+
+
 def to_tensor(fetch: Fetch, pic: Any) -> torch.Tensor | None:
     if torch.get_default_dtype() != torch.float32:
         return None
     if isinstance(pic, Image.Image):
-        if not fetch.pillow_is_intact or min(pic.size) < 2 or not has_pixels_for_kernel(fetch, pic):
+        if not fetch.pillow_is_intact or min(pic.size) < 2:
+            return None
+        if pic.mode == "L":
+            return _grey_to_floats(fetch, pic)
+        if not has_pixels_for_kernel(fetch, pic):
             return None
         return _to_floats(fetch, pixels_of(pic), _V1_TABLE, planar=True)
     if type(pic) is not np.ndarray or pic.dtype != np.uint8 or pic.ndim != 3 or pic.shape[2] != 3:
