@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Sized
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,7 @@ from lit_prefetch._storage.versions import FileVersion, local_version
 from lit_prefetch._utils.dataset_parts import index_bytes, parts
 from lit_prefetch._utils.files import is_url
 from lit_prefetch._utils.iterators import length_of
-from lit_prefetch._utils.object_graph import own_attributes
+from lit_prefetch._utils.object_graph import CONTAINERS, is_a, own_attributes
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.samplers.order import Sampler
 
@@ -23,15 +24,15 @@ _MAX_SETTINGS = 32
 _LONGEST_COMPARED = 64
 
 
-def attributes_key(value: object, depth: int = 4) -> object:
+def attributes_key(value: Any, depth: int = 4) -> object:
     """Return a key that changes when code sets a public attribute of the object, or of its transforms."""
-    if value is None or isinstance(value, str | int | float):
+    if is_a(value, (str, int, float, type(None))):
         return repr(value)
-    if isinstance(value, torch.Tensor):
+    if is_a(value, torch.Tensor):
         return id(value), edit_count(value)
-    if not depth or isinstance(value, type):
+    if not depth or is_a(value, type):
         return id(value)
-    if isinstance(value, list | tuple | dict):
+    if is_a(value, CONTAINERS):
         settings = _settings_in(value)
         return [attributes_key(item, depth - 1) for item in settings] if settings else id(value)
     attributes = own_attributes(value)
@@ -45,10 +46,10 @@ def _settings_in(container: list[object] | tuple[object, ...] | dict[object, obj
         return []
     # Work on copies, as a loading thread may be adding to the container.
     if isinstance(container, dict):
-        has_names = all(isinstance(key, str) and key.isidentifier() for key in list(container))
+        has_names = all(type(key) is str and key.isidentifier() for key in list(container))
         return list(container.values()) if has_names else []
     items = list(container)
-    if isinstance(container, tuple) or all(callable(item) or isinstance(item, Dataset) for item in items):
+    if isinstance(container, tuple) or all(callable(item) or is_a(item, Dataset) for item in items):
         return items
     return []
 

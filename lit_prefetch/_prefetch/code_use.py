@@ -4,6 +4,7 @@ It errs towards finding too much. A finding only ever makes us load on the train
 """
 
 import dis
+import math
 import site
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
@@ -37,6 +38,7 @@ from lit_prefetch._utils.object_graph import (
     is_a,
     is_proxy,
     own_attributes,
+    walk,
 )
 
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages(), "<frozen")
@@ -91,7 +93,7 @@ def _attributes(value: object) -> dict[str, Any]:
     return attributes
 
 
-class _Walk:
+class _Search:
     def __init__(self, home: str, closed: Callable[[object], bool], enters_libraries: bool) -> None:
         self.use = Use()
         self._home = home
@@ -101,24 +103,27 @@ class _Walk:
         self._owners: list[tuple[object, set[str]]] = []
         # The attributes that the code assigns, on whichever object.
         self._stored: set[str] = set()
+        # What containers hold comes last, so that data does not use up the search before the code is read.
+        self._items: list[object] = []
 
     def run(self, roots: Iterable[object]) -> None:
         waiting = list(roots)
-        # What containers hold comes last, so that data does not use up the search before the code is read.
-        items: list[object] = []
-        while waiting:
-            for value in waiting:  # The list grows meanwhile.
-                if id(value) not in self.use.objects and not is_a(value, CONSTANTS):
-                    if len(self.use.objects) >= MAX_OBJECTS:
-                        return
-                    self.use.objects[id(value)] = value
-                    if is_a(value, CONTAINERS):
-                        items += self._enter(value)
-                    else:
-                        waiting += self._enter(value)
+        while waiting and len(self.use.objects) < MAX_OBJECTS:
+            for _ in walk(waiting, self._neighbours, CONSTANTS, math.inf):
+                pass
+            # The code that was just read may name more attributes of the objects that were found before.
             waiting = [found for owner, tried in self._owners for found in self._look_up(owner, tried)]
             if not waiting:
-                waiting, items = items, []
+                waiting, self._items = self._items, []
+
+    def _neighbours(self, value: object) -> list[object]:
+        if id(value) in self.use.objects or len(self.use.objects) >= MAX_OBJECTS:
+            return []
+        self.use.objects[id(value)] = value
+        if is_a(value, CONTAINERS):
+            self._items += self._enter(value)
+            return []
+        return self._enter(value)
 
     def assigned_attributes(self) -> set[str]:
         namespaces = (own_attributes(owner) for owner, _ in self._owners if is_a(owner, (type, ModuleType)))
@@ -215,11 +220,11 @@ def use_of(
         enters_libraries: Whether an object whose library's code runs is taken to use all its attributes.
         home: A package that is the user's own, even if it is installed beside the libraries.
     """
-    walk = _Walk(home, closed, enters_libraries)
-    walk.use.names.update(methods)
-    walk.run(roots)
-    walk.use.assigned_attributes = walk.assigned_attributes()
-    return walk.use
+    search = _Search(home, closed, enters_libraries)
+    search.use.names.update(methods)
+    search.run(roots)
+    search.use.assigned_attributes = search.assigned_attributes()
+    return search.use
 
 
 _METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")

@@ -1,14 +1,12 @@
 """Give a batch memory of its own, so that it can wait in a queue while its source makes the next."""
 
 import dataclasses
-import gc
 from collections import UserDict, deque
 from collections.abc import Mapping
 from enum import Enum
 from functools import partial
 from numbers import Number
 from pathlib import PurePath
-from types import FunctionType, ModuleType
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -17,7 +15,7 @@ import torch
 from lit_prefetch._adapters import libraries
 from lit_prefetch._prefetch.deferred import is_deferred
 from lit_prefetch._utils.nesting import has_method, map_leaves
-from lit_prefetch._utils.object_graph import own_attributes
+from lit_prefetch._utils.object_graph import own_attributes, tensors_inside
 
 # These never change, and hold no tensor.
 CONSTANTS = (
@@ -71,27 +69,6 @@ def pin(tensor: torch.Tensor) -> torch.Tensor:
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Under CUDA the copy is queued on the current stream, and the host does not wait for it."""
     return pin(tensor).to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
-
-
-def tensors_inside(batch: object) -> list[torch.Tensor]:
-    """Every tensor that the batch refers to, through objects of any class. It is slow for a large object."""
-    tensors: list[torch.Tensor] = []
-    seen: set[int] = set()
-    waiting = [batch]
-    while waiting:
-        value = waiting.pop()
-        if id(value) in seen or isinstance(value, type | ModuleType):
-            continue
-        seen.add(id(value))
-        if isinstance(value, torch.Tensor):
-            tensors.append(value)
-        elif isinstance(value, FunctionType):  # Its globals lead to the whole program.
-            waiting += [value.__closure__, value.__defaults__]
-        elif isinstance(value, np.ndarray) and value.dtype == object:
-            waiting += value.flat
-        else:
-            waiting += gc.get_referents(value)
-    return tensors
 
 
 def _copy_tensor(tensor: torch.Tensor, pinned: bool) -> torch.Tensor:

@@ -1,10 +1,19 @@
-"""``FileVersion``: how every index and cache notices that a file has changed."""
+"""How every index and cache notices that a file has changed.
+
+A ``FileVersion`` is stored, and a change in it may be an error. So it has no inode, which some mounts make up anew.
+A stamp is its short form for the image cache, which takes one for each sample. A false change there only costs a read.
+"""
 
 import os
 import stat
+import struct
 import time
 from typing import NamedTuple
 
+# A local file's inode, its size, and the time of its last change in nanoseconds. The C kernel packs the same.
+STAMP = struct.Struct("Qqq")
+# The stamp of a URL, or of a file that is not there.
+MISSING = bytes(STAMP.size)
 _UNKNOWN = "unknown-"
 # Linux takes file times from a clock that ticks at least this often.
 _TICK_SECONDS = 0.01
@@ -51,3 +60,11 @@ def local_version(path: str, *, settled: bool = False) -> FileVersion | None:
     if stat.S_ISDIR(status.st_mode):
         return None
     return FileVersion(status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")
+
+
+def stamp_of(path: str) -> bytes:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return MISSING
+    return STAMP.pack(status.st_ino, status.st_size, status.st_ctime_ns)

@@ -1,6 +1,8 @@
-"""The objects that some code can get at, as far as a short walk shows. The walk runs none of their code."""
+"""The one walk over a user's objects. It only looks, and runs none of their code."""
 
 import functools
+import gc
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -85,6 +87,23 @@ def is_proxy(value: object) -> bool:
     return any(is_a(hook, (property, FunctionType)) for hook in hooks)
 
 
+def walk(
+    roots: Iterable[object],
+    neighbours: Callable[[Any], Iterable[object]],
+    skipped: tuple[type, ...],
+    limit: float = MAX_OBJECTS,
+) -> Iterator[object]:
+    """Yield each object that ``roots`` lead to once, nearest first. Objects of the ``skipped`` classes are left out."""
+    waiting = deque(roots)
+    seen = dict[int, object]()  # It holds each object, so that no other gets its id.
+    while waiting and len(seen) < limit:
+        value = waiting.popleft()
+        if id(value) not in seen and not is_a(value, skipped):
+            seen[id(value)] = value
+            yield value
+            waiting.extend(neighbours(value))
+
+
 def reachable(
     roots: Iterable[object], closed: Callable[[object], bool] = lambda _: False, *, with_data: bool = False
 ) -> Iterator[object]:
@@ -94,16 +113,25 @@ def reachable(
     An object for which ``closed`` holds is given, but not looked into. A proxy is looked into, but not given.
     ``with_data`` adds tensors, arrays and the first item of each long container.
     """
-    ends = _ENDS if with_data else (*_ENDS, *_ARRAYS)
-    waiting = deque(roots)
-    seen = dict[int, object]()
-    while waiting and len(seen) < MAX_OBJECTS:
-        value = waiting.popleft()
-        if id(value) in seen or is_a(value, ends):
-            continue
-        seen[id(value)] = value
-        if not is_proxy(value):
-            yield value
-            if closed(value):
-                continue
-        waiting.extend(_neighbours(value, with_data))
+
+    def neighbours(value: object) -> list[object]:
+        return [] if not is_proxy(value) and closed(value) else _neighbours(value, with_data)
+
+    found = walk(roots, neighbours, _ENDS if with_data else (*_ENDS, *_ARRAYS))
+    return (value for value in found if not is_proxy(value))
+
+
+def _referents(value: Any) -> Iterable[object]:
+    if is_a(value, torch.Tensor):
+        return ()
+    if is_a(value, FunctionType):  # Its globals lead to the whole program.
+        return value.__closure__, value.__defaults__
+    if is_a(value, np.ndarray) and value.dtype == object:
+        return list(value.flat)
+    return gc.get_referents(value)
+
+
+def tensors_inside(batch: object) -> list[torch.Tensor]:
+    """Return every tensor that the batch refers to, through objects of any class. It is slow for a large object."""
+    found: Iterator[Any] = walk([batch], _referents, (type, ModuleType), math.inf)
+    return [value for value in found if is_a(value, torch.Tensor)]

@@ -9,13 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lit_prefetch._storage.read_ahead import Span
-from lit_prefetch._storage.versions import wait_until_settled
+from lit_prefetch._storage.versions import MISSING, STAMP, wait_until_settled
 from lit_prefetch._utils.errors import DataError
 from lit_prefetch._utils.files import FILE_NAME_CODEC
 from lit_prefetch.datasets._images.files import ImageFiles
 from lit_prefetch.datasets.records import Place
 from lit_prefetch.images._backends.cpu import cpu_backend
-from lit_prefetch.images._backends.pillow import MISSING, STAMP
 from lit_prefetch.images._cache.cache import ImageCache, content_key
 from lit_prefetch.images._cache.pictures import CachedFile, Found, find, keep
 from lit_prefetch.images.decode import Decoded, Encoded, too_many_pixels

@@ -1,9 +1,7 @@
 """What a plan means: Pillow's decode, crop and resize. It is the path without the kernel, and the others' reference."""
 
 import io
-import os
 import re
-import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,16 +10,13 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 
+from lit_prefetch._storage.versions import stamp_of
 from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images._backends.c.operations import Operations
 from lit_prefetch.images._context import stock_libraries
 from lit_prefetch.images._plan import RADII, TURNS, Pixels, Plan, StoredView
 from lit_prefetch.images.view import FILTERS
 
-# The version of a local file: its inode, its size, and the time of its last change in nanoseconds.
-STAMP = struct.Struct("Qqq")
-# The stamp of a URL, or of a file that is not there.
-MISSING = bytes(STAMP.size)
 # In a JPEG's scan: any marker but a restart marker.
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")
 
@@ -31,17 +26,9 @@ def _scan_end(data: bytes, start: int) -> int:
     return marker.end() if marker is not None and marker[0] == b"\xff\xd9" else 0
 
 
-def _stamp_of(path: str) -> bytes:
-    try:
-        status = os.stat(path)
-    except (OSError, ValueError):
-        return MISSING
-    return STAMP.pack(status.st_ino, status.st_size, status.st_ctime_ns)
-
-
 class FileOperations:
     def stamps(self, paths: Sequence[str]) -> list[bytes]:
-        return list(map(_stamp_of, paths))
+        return list(map(stamp_of, paths))
 
     def read(self, paths: Sequence[str], spans: Sequence[tuple[int, int]] | None = None) -> list[bytes | None]:
         """Return whole local files, or the bytes from a start to a stop in each. ``None`` leaves one to the caller."""
