@@ -93,7 +93,7 @@ def _grey_to_floats(fetch: Fetch, image: Image.Image) -> torch.Tensor | None:
     result = torch.empty_strided((1, height, width), (1, width, 1), dtype=torch.float32, device="cpu")
     pixels = np.frombuffer(image.tobytes(), np.uint8)
     floats = (ctypes.c_float * len(pixels)).from_address(result.data_ptr())
-    np.divide(pixels, np.float32(255), out=np.frombuffer(floats, np.float32))
+    np.divide(pixels, np.float32(255), out=np.frombuffer(memoryview(floats), np.float32))
     fetch.stats.done[Operation.TO_FLOATS] += 1
     return result
 
