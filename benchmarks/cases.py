@@ -42,7 +42,7 @@ TOKENS = {
     "litdata_tokens_workers": ("litdata_tokens", {"workers": 2}),
 }
 # These suites also give figures that are ratios already.
-FIGURES = ("gil", "gpu_host", "storage", "cheap", "step")
+FIGURES = ("gil", "gpu_host", "recorded", "storage", "cheap", "step")
 
 
 class Comparison(NamedTuple):
@@ -146,6 +146,7 @@ SUITES = {
     "step": [],
     "gil": [],
     "gpu_host": [],
+    "recorded": [],
     "fit": [
         Comparison(title, f"ours:{name}", f"stock:{name}", target)
         for title, name, target in (

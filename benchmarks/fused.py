@@ -105,6 +105,14 @@ def _hugging_face(root):
     return _loader(table)
 
 
+def _web_dataset(root):
+    import webdataset
+
+    shards = [str(root.with_suffix(".tar"))] * WORKERS["num_workers"]
+    samples = webdataset.WebDataset(shards, shardshuffle=False).decode("pil").to_tuple("jpg").map_tuple(CLASSIC)
+    return webdataset.WebLoader(samples.batched(BATCH, partial=False), batch_size=None, **WORKERS)
+
+
 # Each makes its loader from the folder of photos.
 SCRIPTS = {
     "own_dataset": lambda root: _loader(Photos(root, CLASSIC)),
@@ -118,6 +126,7 @@ SCRIPTS = {
     "albumentations": _albumentations,
     "tensor_steps": _tensor_steps,
     "hugging_face_images": _hugging_face,
+    "web_dataset": _web_dataset,
 }
 # Our dataset is fused under any loader, so it is compared with torchvision's.
 STOCK_SCRIPTS = SCRIPTS | {"our_dataset": SCRIPTS["classic"]}

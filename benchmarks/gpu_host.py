@@ -27,6 +27,9 @@ class HostOnly(TritonBackend):
     def _queue(self, part, *_):
         return torch.zeros(len(part.file_table), dtype=torch.int32)
 
+    def _queue_rows(self, *_):
+        pass
+
 
 class CountingLaunches(TritonBackend):
     def __init__(self):

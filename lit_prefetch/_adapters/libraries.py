@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from PIL import Image
 
+_NOTHING = object()
+
 
 def has_base_named(value: object, name: str) -> bool:
     return any(kind.__name__ == name for kind in type(value).__mro__)
@@ -174,6 +176,22 @@ def metric_defaults(metric: Any) -> dict[str, Any]:
 def is_web_loader(value: object) -> bool:
     """Whether this is a ``WebLoader``. It gives whole batches, though its base class is ``IterableDataset``."""
     return is_instance(value, "webdataset", "WebLoader")
+
+
+def is_timms_fast_collate(function: object) -> bool:
+    return function is getattr(sys.modules.get("timm.data.loader"), "fast_collate", _NOTHING)
+
+
+def device_of_timms_loader(loader: Any) -> torch.device | None:
+    """For timm's ``PrefetchLoader``. The first thing that it does with a batch of its ``loader`` is to call ``to``."""
+    is_timms = type(loader) is getattr(sys.modules.get("timm.data.loader"), "PrefetchLoader", None)
+    return torch.device(loader.device) if is_timms and hasattr(loader, "device") else None
+
+
+def loader_passed_on(loader: Any) -> object:
+    """Return the loader whose batches this ``WebLoader`` passes on unseen, if it is one that has no other stage."""
+    is_exact = type(loader) is getattr(sys.modules.get("webdataset"), "WebLoader", None)
+    return loader.pipeline[0] if is_exact and len(loader.pipeline) == 1 else None
 
 
 def is_xla_loader(loader: object) -> bool:

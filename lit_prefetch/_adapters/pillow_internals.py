@@ -1,11 +1,15 @@
 """Every use of a private part of Pillow. The self-checks notice a version in which one has changed."""
 
+import dis
+import functools
 import io
 import os
+from types import CodeType
 from typing import Any, NamedTuple
 
 from PIL import Image, ImageFile, ImageFilter
 from PIL.JpegImagePlugin import JpegImageFile
+from PIL.MpoImagePlugin import MpoImageFile
 from PIL.PngImagePlugin import PngImageFile
 
 # The attribute in which an image keeps its pixels. Since Pillow 11, `im` is a property that reads it.
@@ -16,12 +20,13 @@ _FOLDER = os.path.dirname(Image.__file__)
 _MAX_BYTES_A_PIXEL = 8
 _MAX_METADATA_BYTES = 1 << 20
 
+# An MPO file, as phones write, is a JPEG with more images after it.
+JPEG_CLASSES = (JpegImageFile, MpoImageFile)
+
 # What Pillow calls on its way, and a wrapper does not.
 SKIPPED_FUNCTIONS: tuple[tuple[object, str], ...] = (
-    (Image.Image, "load"),
     (Image.Image, "_crop"),
     (ImageFile.ImageFile, "load"),
-    (JpegImageFile, "load"),
     (JpegImageFile, "load_read"),
     (JpegImageFile, "load_prepare"),
     (JpegImageFile, "load_end"),
@@ -49,7 +54,7 @@ def derived_without_pixels(source: Any, mode: str, size: tuple[int, int]) -> Ima
 
 def is_decoded(image: Image.Image) -> bool:
     """Whether it has its pixels, and ``load`` would do nothing more."""
-    if type(image) in (JpegImageFile, PngImageFile):
+    if type(image) in (*JPEG_CLASSES, PngImageFile):
         if vars(image)["tile"]:
             return False
     elif type(image) is not Image.Image:
@@ -60,7 +65,7 @@ def is_decoded(image: Image.Image) -> bool:
 
 def unread_jpeg(image: Any) -> bytes | None:
     """The whole file of a grey or colour JPEG that is just as ``Image.open`` left it, with no ``draft`` made."""
-    if type(image) is not JpegImageFile or image.mode not in ("RGB", "L"):
+    if type(image) not in JPEG_CLASSES or image.mode not in ("RGB", "L"):
         return None
     if image.tile != [("jpeg", (0, 0, *image.size), 0, (image.mode, ""))] or vars(image).get(CORE) is not None:
         return None
@@ -78,7 +83,7 @@ def mark_as_loaded(image: Any) -> None:
     image.tile = []
     image.map = None
     image.readonly = 0
-    if image._exclusive_fp:
+    if image._exclusive_fp and image._close_exclusive_fp_after_loading:
         image.fp.close()
     image.fp = None
     vars(image).pop(CORE, None)
@@ -87,3 +92,20 @@ def mark_as_loaded(image: Any) -> None:
 def is_own_filter_class(kind: type) -> bool:
     """Whether Pillow defines this filter, and not a user's subclass."""
     return kind.__module__ == ImageFilter.__name__
+
+
+@functools.lru_cache(maxsize=256)
+def load_statements(code: CodeType) -> frozenset[int]:
+    """Return the offsets at which this code runs the statement ``something.load()``, and so drops its result.
+
+    Pillow's own functions have none, as they read the pixels next. ``exif_transpose`` is the exception.
+    """
+    if code.co_filename.startswith(_FOLDER) and code.co_name != "exif_transpose":
+        return frozenset()
+    offsets: set[int] = set()
+    instructions = [one for one in dis.get_instructions(code) if one.opname not in ("PRECALL", "EXTENDED_ARG")]
+    for method, call, after in zip(instructions, instructions[1:], instructions[2:], strict=False):
+        is_load = method.opname in ("LOAD_METHOD", "LOAD_ATTR") and method.argval == "load"
+        if is_load and call.opname in ("CALL", "CALL_METHOD") and call.arg == 0 and after.opname == "POP_TOP":
+            offsets.update(range(method.offset + 1, after.offset))
+    return frozenset(offsets)

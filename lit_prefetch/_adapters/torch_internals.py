@@ -20,6 +20,7 @@ from torch.multiprocessing.spawn import ProcessRaisedException
 from torch.utils.data import DataLoader, get_worker_info
 
 from lit_prefetch._adapters import features, libraries
+from lit_prefetch._adapters.patching import Patch
 
 _COLLATE = "utils.data._utils.collate"
 _FETCH = "utils.data._utils.fetch"
@@ -150,6 +151,13 @@ def collates_as_stock() -> bool:
     return kinds == [torch.Tensor] and functions[torch.Tensor] is _collation().collate_tensor_fn
 
 
+def tensor_collation_patches(wrap: Callable[[Any], object]) -> list[Patch]:
+    """Return the patches with which default collation, and ``stack_for_collate``, stack through a wrapper."""
+    wrapper = wrap(_collation().collate_tensor_fn)
+    functions = _collation().default_collate_fn_map
+    return [Patch(_collation(), "collate_tensor_fn", wrapper), Patch(functions, torch.Tensor, wrapper)]
+
+
 def _shared_storage(size: int) -> Any:
     if has(SHARED_MEMORY):
         return torch.UntypedStorage._new_shared(size)
@@ -168,14 +176,19 @@ def bytes_for_collate(parts: Iterable[tuple[int, memoryview]], size: int) -> tor
     in_worker = get_worker_info() is not None
     storage: Any = _shared_storage(size) if in_worker else torch.UntypedStorage(size, device="cpu")
     joined = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-    has_file = (
-        in_worker and has(SHARED_MEMORY) and sys.platform == "linux" and get_sharing_strategy() == "file_descriptor"
-    )
+    file = shared_file(joined)
     for offset, part in parts:
         # Writing to the file behind the memory saves a page fault, and the clearing of each page.
-        if not has_file or os.pwrite(storage._get_shared_fd(), part, offset) < part.nbytes:
+        if file is None or os.pwrite(file, part, offset) < part.nbytes:
             joined.numpy()[offset : offset + part.nbytes] = np.asarray(part).reshape(-1)
     return joined
+
+
+def shared_file(tensor: torch.Tensor) -> int | None:
+    """Return the descriptor of the file behind a tensor in shared memory, if it has one."""
+    has_files = sys.platform == "linux" and has(SHARED_MEMORY) and get_sharing_strategy() == "file_descriptor"
+    storage: Any = tensor.untyped_storage()
+    return int(storage._get_shared_fd()) if has_files and storage.is_shared() else None
 
 
 def fetcher_of(iterator: Any) -> object:
@@ -296,6 +309,18 @@ def iterates_as_data_loader(loader: object) -> bool:
     kind = type(loader)
     names = ("__iter__", "_get_iterator")
     return all(getattr(kind, name, None) is getattr(DataLoader, name, None) for name in names)
+
+
+@contextmanager
+def mapping_new_iterators(loader: DataLoader[Any], function: Callable[[Any], Any]) -> Iterator[None]:
+    """Inside, each iterator that this DataLoader makes passes through ``function``."""
+    new_iterator = loader._get_iterator
+    patch = Patch(loader, "_get_iterator", lambda: function(new_iterator()))
+    patch.apply()
+    try:
+        yield
+    finally:
+        patch.undo()
 
 
 def can_skip_batches(loader: Any) -> bool:

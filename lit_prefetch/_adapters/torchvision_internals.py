@@ -53,20 +53,35 @@ def _is_torchvisions_own(function: object) -> bool:
     return code is not None and code.co_filename.startswith(os.path.dirname(str(package.__file__)))
 
 
+def _v2_kernels(function: object) -> dict[type, Any]:
+    registry = getattr(getattr(functional("v2"), "_utils", None), "_KERNEL_REGISTRY", {})
+    kernels: dict[type, Any] = registry.get(function, {})
+    return kernels
+
+
+def pillow_places(name: str) -> list[FunctionSlot]:
+    """Return where v1 and v2 keep their function of this name for Pillow images."""
+    module = sys.modules.get("torchvision.transforms._functional_pil")
+    function: Any = getattr(module, name, None)
+    if not _is_torchvisions_own(function):
+        return []
+    kernels = _v2_kernels(getattr(functional("v2"), name, None))
+    in_v2 = [FunctionSlot(kernels, kind, function) for kind, kernel in kernels.items() if kernel is function]
+    return [FunctionSlot(module, name, function), *in_v2]
+
+
 def places(version: str, name: str) -> list[FunctionSlot]:
-    """v1's transforms look a function up in its module. v2's functions look a kernel up by the type of the input."""
+    """Transforms look a function up in its module. Most of v2's functions then look a kernel up by the input's type."""
     module = functional(version)
     function = getattr(module, name, None)
     if function is None:
         return []
-    if version == "v1":
-        found = [FunctionSlot(module, name, function)]
+    kernels = _v2_kernels(function) if version == "v2" else {}
+    if kernels:
+        kinds = (torch.Tensor, image_class())
+        found = [FunctionSlot(kernels, kind, kernels[kind]) for kind in kinds if kind in kernels]
     else:
-        registry = getattr(getattr(module, "_utils", None), "_KERNEL_REGISTRY", {})
-        kernels = registry.get(function, {})
-        found = [
-            FunctionSlot(kernels, kind, kernels[kind]) for kind in (torch.Tensor, image_class()) if kind in kernels
-        ]
+        found = [FunctionSlot(module, name, function)]
     return [place for place in found if _is_torchvisions_own(place.function)]
 
 

@@ -95,6 +95,7 @@ class CombinedSource(CursorSource):
             changes_by_epoch=any(part.changes_by_epoch and part.has_cursor for part in parts),
             inline_reason=next((part.inline_reason for part in parts if part.inline_reason), None),
             can_send_files=any(part.can_send_files for part in parts),
+            can_record=any(part.can_record for part in parts),
         )
 
     def bind(self, binding: Binding) -> None:

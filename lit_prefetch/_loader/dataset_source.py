@@ -150,6 +150,7 @@ class DatasetSource(CursorSource):
             has_workers=worker_type is not None,
             has_processes=worker_type == "process",
             can_send_files=any(entry.sending_files is not None for entry in fetcher.entries.values()),
+            can_record=has_user_code and worker_type == "process",
         )
 
     def length(self, epoch: int) -> int | None:

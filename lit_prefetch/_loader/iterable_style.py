@@ -43,7 +43,7 @@ class IterableStylePasses:
         key = derive(self._seed_and_ranks.seed_of(cursor), "stream", cursor.epoch, request.training)
         stateful = request.training and self._has_usable_state()
         is_first_pass = not cursor.epoch and not cursor.lap
-        task = StreamTask(key, cursor.epoch, self._settings.batch_size or 1, stateful, is_first_pass)
+        task = StreamTask(key, cursor.epoch, self._settings.batch_size or 1, stateful, is_first_pass, request.receiver)
         round_robin = RoundRobin(task, max(1, pool.count), pool.has_init, cursor.stream if cursor.step else None)
         pieces = pool.run(round_robin.tasks(), key, stream=True)
         try:

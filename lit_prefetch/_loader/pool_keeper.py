@@ -31,6 +31,7 @@ class _PoolKey(NamedTuple):
     persistent: bool
     fuse: bool
     cache: ImageCache | None
+    gpu_steps: frozenset[str] | None
     object_ids: list[int]
     traits: list[bool]
     gathers: list[bool]
@@ -108,6 +109,7 @@ class PoolKeeper:
             persistent=settings.persistent_workers is not False and settings.changes_are_visible(),
             fuse=settings.fuse and fuse,
             cache=cache,
+            gpu_steps=self.fusing.gpu_steps,
             object_ids=[id(thing) for thing in (*datasets, settings.collate_fn)],
             traits=[all_parts_have(dataset, trait) for dataset in datasets for trait in TRAITS],
             gathers=list(map(can_gather, datasets)),

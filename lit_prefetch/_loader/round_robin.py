@@ -9,7 +9,7 @@ from typing import Any
 from lit_prefetch._loader.stream_sharding import are_alike, content
 from lit_prefetch._loader.workers.stream import Piece, StreamTask, WorkerState
 from lit_prefetch._loader.workers.tasks import Failure
-from lit_prefetch._prefetch.deferred import resolve
+from lit_prefetch._prefetch.deferred import Receiver, resolve
 from lit_prefetch._prefetch.source import Item
 from lit_prefetch._utils.errors import warn
 from lit_prefetch.samplers.order import count_batches
@@ -133,8 +133,7 @@ class RoundRobin:
         """Return the worker's next piece, and leave it in its queue."""
         while not self._queues[worker]:
             piece = next(pieces)
-            if isinstance(piece, Piece) and piece.has_deferred:
-                # Batches are compared and sharded before any receiver gets them.
+            if isinstance(piece, Piece) and piece.has_deferred and self._task.receiver is Receiver.HOST:
                 piece = piece._replace(batch=resolve(piece.batch), has_deferred=False)
             if piece is not None:
                 self._queues[self._answers % self._workers].append(piece)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from lit_prefetch._prefetch.deferred import resolve
 from lit_prefetch._prefetch.source import Item
 from lit_prefetch._utils.errors import warn
 from lit_prefetch._utils.keys import digest
@@ -42,7 +43,7 @@ def content(batch: object) -> Content | None:
     """Return ``None`` if any part of the batch cannot be compared."""
     arrays = []
     scalars = []
-    for value in _values(batch):
+    for value in _values(resolve(batch)):
         if isinstance(value, np.ndarray) and value.dtype != object:
             arrays.append(np.atleast_1d(value))
         elif value is None or isinstance(value, str | bytes | int | float | np.generic):

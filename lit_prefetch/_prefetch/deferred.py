@@ -11,8 +11,6 @@ import torch
 from lit_prefetch._utils.nesting import map_leaves
 
 _CPU = torch.device("cpu")
-# Only these, and tuples, hold deferred tensors. Collation would show one to the constructor of any other class.
-PLAIN_CONTAINERS = (list, dict, OrderedDict, defaultdict)
 
 
 class Receiver(Enum):
@@ -47,8 +45,15 @@ class Deferred(ABC):
         return self
 
 
+def is_plain_container(value: object) -> bool:
+    """Only these hold deferred tensors. Building one of any other class would show them to its constructor."""
+    kind = type(value)
+    is_named_tuple = kind.__bases__ == (tuple,) and "_fields" in vars(kind)
+    return kind in (list, tuple, dict, OrderedDict, defaultdict) or is_named_tuple
+
+
 def _is_leaf(value: object) -> bool:
-    return type(value) not in PLAIN_CONTAINERS and not isinstance(value, tuple)
+    return not is_plain_container(value)
 
 
 def resolve(batch: object) -> Any:

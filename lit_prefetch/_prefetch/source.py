@@ -111,6 +111,8 @@ class Capabilities:
     has_processes: bool = False
     # Its batches can hold image files, for a receiver that decodes them.
     can_send_files: bool = False
+    # Its worker processes can record what a user's code does to images, for such a receiver.
+    can_record: bool = False
 
 
 class Binding(NamedTuple):

@@ -119,6 +119,7 @@ class UserSource(FusingSource):
             has_workers=any(one.num_workers for one in inner),
             has_processes=any(one.num_workers for one in inner),
             can_send_files=self._fusing.can_send_files(),
+            can_record=self._fusing.can_record(),
         )
 
     def record_with(self, replay: Replay) -> None:

@@ -44,21 +44,22 @@ def _arrive(pid: int, batch: object) -> object:
 
 @contextmanager
 def packing(fetcher: Any, fusing: Fusing, receiver: Receiver) -> Iterator[Packer | None]:
-    """Inside, one of torch's fetchers defers the images of its batch, if it has the default collation."""
+    """Inside, one of torch's fetchers defers the images of its batch, where it can."""
     dataset = fetcher.dataset
-    has_default_collation = fetcher.collate_fn is default_collate and fetcher.auto_collation
+    collate_fn = fetcher.collate_fn
+    has_default_collation = collate_fn is default_collate and fetcher.auto_collation
     sends_files = has_default_collation and receiver is Receiver.DECODER and can_send_files(dataset)
-    if not has_default_collation or not (fusing.enabled or sends_files):
+    packer = fusing.new_packer(receiver, False, has_default_collation) if fusing.enabled or sends_files else None
+    if packer is None:
         yield None
         return
-    packer = fusing.new_packer(receiver, pin=False)
-    fetcher.collate_fn = packer.collate
+    fetcher.collate_fn = packer.collate if has_default_collation else packer.in_place_of(collate_fn)
     if sends_files:
         fetcher.dataset = SendingFiles(dataset, packer)
     try:
         yield packer
     finally:
-        fetcher.collate_fn = default_collate
+        fetcher.collate_fn = collate_fn
         fetcher.dataset = dataset
 
 
@@ -70,6 +71,8 @@ def _fusing_fetch(original: Callable[..., Any], fusing: Fusing, receiver: Receiv
             return original(fetcher, *args, **kwargs)
         with packing(fetcher, fusing, receiver) as packer, fusing.fetch(packer):
             batch = original(fetcher, *args, **kwargs)
+            if packer is not None:
+                batch = packer.finish(batch)
         return fusing.with_stats(
             Envelope(_arrive, os.getpid(), batch) if packer is not None and packer.has_packed else batch
         )

@@ -36,6 +36,8 @@ class Operation(Enum):
     __hash__ = object.__hash__
 
 
+# These only add to a deferred image's view.
+VIEW_OPERATIONS = (Operation.DECODE, Operation.CROP, Operation.RESIZE, Operation.FLIP)
 TENSOR_OPERATIONS = (Operation.TO_FLOATS, Operation.NORMALIZE)
 
 
@@ -60,6 +62,11 @@ class FusionStats:
     # Under `decode="gpu"`: the images that the GPU decoded, and by their reason those that the CPU did.
     gpu_images: int = 0
     cpu_images: Counter[str] = field(default_factory=Counter)
+    # The calls that a worker recorded for the GPU, and by their name the callers that needed pixels after all.
+    recorded_calls: int = 0
+    forcing_calls: Counter[str] = field(default_factory=Counter)
+    # Why a worker could not record.
+    recording_obstacle: str | None = None
 
     def count_decode(self, seconds: float, size: int) -> None:
         self.decode_seconds += seconds
@@ -81,6 +88,9 @@ class FusionStats:
         self.record_jpeg_seconds += other.record_jpeg_seconds
         self.gpu_images += other.gpu_images
         self.cpu_images.update(other.cpu_images)
+        self.recorded_calls += other.recorded_calls
+        self.forcing_calls.update(other.forcing_calls)
+        self.recording_obstacle = other.recording_obstacle or self.recording_obstacle
 
 
 @dataclass
@@ -90,6 +100,8 @@ class Fetch:
     # False if other code has replaced a function of Pillow's, whose effect a wrapper could skip.
     pillow_is_intact: bool
     origins: FloatOrigins | None = None
+    # If calls are recorded for a GPU: the kinds of step that it can run.
+    gpu_steps: frozenset[str] | None = None
     # In a self-check, the only operations that are on.
     on_trial: tuple[Operation, ...] = ()
     stats: FusionStats = field(default_factory=lambda: FusionStats(fetches=1))

@@ -10,10 +10,11 @@ import torch
 from lit_prefetch._prefetch.deferred import Receiver
 from lit_prefetch._prefetch.source import BatchSource
 from lit_prefetch._utils import dataset_parts
-from lit_prefetch.images._backends.gpu import NO_GPU, gpu_backend, may_have_backend
+from lit_prefetch.images._backends.gpu import NO_GPU, gpu_backend, gpu_steps, may_have_backend
 from lit_prefetch.images._cache.cache import ImageCache, share_with_node
 from lit_prefetch.images._deferred.file_packer import FilePacker
 from lit_prefetch.images._deferred.packer import Packer
+from lit_prefetch.images._fusing.loader_fusing import FusingSource, not_in_use
 
 
 class Reception(NamedTuple):
@@ -22,7 +23,7 @@ class Reception(NamedTuple):
     obstacle: str | None = None
 
     def message(self) -> str:
-        return f"lit_prefetch: decode='gpu' is not in use, because {self.obstacle}. The CPU gives the same pixels."
+        return not_in_use(self.obstacle)
 
 
 def check_decode(decode: object) -> str:
@@ -37,13 +38,21 @@ def _obstacle(source: BatchSource, device: torch.device, moves_early: bool) -> s
         return NO_GPU
     if not moves_early:
         return "Lightning or a hook takes each batch on the host (transfer=False, a transfer hook or dataloader_iter)"
-    if not source.capabilities().can_send_files:
-        return (
-            f"{source.name} needs pixels as it loads. The option serves lit_prefetch's image datasets, with its crops "
-            "or an ImageTransform, and the default collation"
-        )
+    capabilities = source.capabilities()
+    if not capabilities.can_send_files and not capabilities.can_record:
+        if capabilities.has_processes:
+            return f"the code of {source.name} gets each batch on the host"
+        return f"{source.name} has no worker processes, in which calls to Pillow are recorded; give it num_workers"
     backend = gpu_backend(device)
-    return backend if isinstance(backend, str) else None
+    if isinstance(backend, str):
+        return backend
+    if capabilities.can_record and isinstance(source, FusingSource):
+        kinds = gpu_steps(backend)
+        if isinstance(kinds, str):
+            return None if capabilities.can_send_files else kinds
+        for fusing in source.fusings:
+            fusing.gpu_steps = kinds
+    return None
 
 
 def choose_reception(source: BatchSource, device: torch.device, decode: str, moves_early: bool = True) -> Reception:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lit_prefetch._utils.batch_reader import Size
+from lit_prefetch.images._augmentations import Step
 from lit_prefetch.images.view import Boxes, View, flips, on_grid, stored_box, turned
 
 # H x W x 3.
@@ -53,6 +54,35 @@ class Plan(NamedTuple):
     size: Size
     shrink: int
     views: Sequence[StoredView]
+
+
+class Rectangle(NamedTuple):
+    """A part of an image that is overwritten, as random erasing does."""
+
+    top: int
+    bottom: int
+    left: int
+    right: int
+    # Where its values begin, and their strides. A stride of 0 repeats a value.
+    first_value: int
+    channel_stride: int
+    row_stride: int
+    column_stride: int
+
+
+class RowPlan(NamedTuple):
+    """The rest of a plan: how a view that has been cut becomes one row of a batch.
+
+    It refers to two flat arrays of the batch: its pixels, and its values, which have the batch's dtype.
+    """
+
+    first_pixel: int
+    # It is (0, 0) for a row that one rectangle covers.
+    size: Size
+    steps: tuple[Step, ...]
+    # Where its table begins among the values: 256 for each channel, which replace the bytes.
+    first_value: int
+    rectangles: tuple[Rectangle, ...]
 
 
 def stored_view(view: View, size: Size, orientation: int = 1, shrink: int = 1) -> StoredView:

@@ -1,5 +1,6 @@
 """Turn the bytes of an image file into the pixels that a viewer shows."""
 
+import copy
 import io
 import math
 import os
@@ -7,6 +8,7 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from lit_prefetch._utils.errors import DataError
 from lit_prefetch._utils.urls import shown
 from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._backends.pillow import Header
+from lit_prefetch.images._backends.triton.inputs import Jpeg, inspect_files
 from lit_prefetch.images._cache import encoders
 from lit_prefetch.images._cache.cache import content_key, derived_key
 from lit_prefetch.images._cache.decoders import remembered
@@ -134,6 +137,18 @@ class Encoded:
                 image.load()
         exif = b"" if image.format == "TIFF" else image.info.get("exif")
         return (image.height, image.width), exif_orientation(exif) if isinstance(exif, bytes) else 1
+
+    @cached_property
+    def for_gpu(self) -> Jpeg | str:
+        """The file as the GPU takes it, or why it does not."""
+        return inspect_files([self.data])[0]
+
+    def turned(self, orientation: int) -> "Encoded":
+        """Return the same file, to be turned upright from this EXIF orientation."""
+        other = copy.copy(self)
+        other.orientation = orientation
+        other.size = turned(turned(self.size, self.orientation), orientation)
+        return other
 
     def is_plain_jpeg(self) -> bool:
         """Whether it is grey or colour, and reaches its end marker, so that any decoder gives the same picture."""

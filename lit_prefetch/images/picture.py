@@ -74,6 +74,15 @@ class Picture:
     def is_decoded(self) -> bool:
         return isinstance(self._image, Decoded)
 
+    def file(self) -> Encoded | None:
+        """Return its file, if that has been read, and is still to be decoded at its full size."""
+        return self._image if isinstance(self._image, Encoded) and self._shrink == 1 else None
+
+    def turned(self, orientation: int) -> "Picture | None":
+        """Return its ``file`` as this EXIF orientation turns it, unless it has been turned before."""
+        file = self.file()
+        return None if file is None or file.orientation != 1 else Picture(file.turned(orientation))
+
     def cannot_fail(self) -> bool:
         """Whether cutting a view is sure to raise no error about the file."""
         if isinstance(self._image, Decoded):

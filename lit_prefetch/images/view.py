@@ -12,6 +12,16 @@ from PIL import Image
 from lit_prefetch._utils.batch_reader import Size
 
 _ORIENTATION_TAG = 0x0112
+# What turns an image of each EXIF orientation upright.
+UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 def exif_orientation(exif: bytes) -> int:

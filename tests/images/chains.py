@@ -32,6 +32,10 @@ def files():
             jpegs = [{"subsampling": n} for n in range(3)] + [{"progressive": True}, {"dpi": (9, 9), "comment": "a"}]
             saves = [(image, "JPEG", options) for options in jpegs] + [(image.convert("L"), "JPEG", {})]
             saves += [(image, "PNG", {})] * 3 + [(image, "PNG", {"transparency": (0, 0, 0)}), (image, "BMP", {})]
+            exif = Image.Exif()
+            exif[0x0112] = 2 + len(found) // 13 % 7
+            more = {"save_all": True, "append_images": [image.resize((9, 7)), image.convert("L")], "exif": exif}
+            saves += [(image, "JPEG", {"exif": exif}), (image, "MPO", more)]
             for saved, kind, options in saves:
                 saved.save(file := io.BytesIO(), kind, **options)
                 found.append(file.getvalue())
@@ -92,6 +96,10 @@ def _in_place(change):
     return step
 
 
+def _load(rng, image):
+    image.load()
+
+
 def _wrong_call(rng, image):
     name = rng.choice(["convert", "crop", "resize", "transpose", "filter", "transform", "copy"])
     return getattr(image, name)(*rng.choices(WRONG, k=rng.randint(0, 2)))
@@ -127,6 +135,8 @@ OTHERS = [
     _in_place(lambda rng, image: image.paste(0, (0, 0, 5, 5))),
     _in_place(lambda rng, image: image.info.update(note=rng.random())),
     _in_place(lambda rng, image: image.close() if rng.random() < 0.3 else image.load()),
+    _in_place(_load),
+    _in_place(lambda rng, image: image.seek(rng.randrange(3))),
     _wrong_call,
 ]
 
@@ -142,7 +152,11 @@ def _chain(seed):
     """Any earlier image may be the input of the next step, and a few of them outlive the chain."""
     rng, errors = random.Random(seed), []
     images = [Image.open(io.BytesIO(rng.choice(files())))]
-    if rng.random() < 0.7:
+    if rng.random() < 0.2:
+        images[0].load()
+    if rng.random() < 0.2:
+        images.append(ImageOps.exif_transpose(images[0]))
+    elif rng.random() < 0.7:
         images.append(images[0].convert("RGB"))
     for _ in range(rng.randint(1, 8)):
         step = rng.choice(rng.choice([GEOMETRY, GEOMETRY, GEOMETRY, NATIVE, NATIVE, OTHERS]))

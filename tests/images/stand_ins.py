@@ -7,14 +7,19 @@ import numpy as np
 import torch
 
 from lit_prefetch.images import _datasets
+from lit_prefetch.images._augmentations import KINDS
+from lit_prefetch.images._backends import gpu
+from lit_prefetch.images._backends.pillow import finish_rows
 from lit_prefetch.images._deferred import files
 
 
 @contextmanager
 def using(backend):
     """Inside, `decode="gpu"` runs on this backend, on any device and with no self-check."""
+    answers = {"may_have_backend": lambda _: True, "gpu_backend": lambda _: backend, "gpu_steps": lambda _: KINDS}
     with (
-        patch.multiple(_datasets, may_have_backend=lambda _: True, gpu_backend=lambda _: backend),
+        patch.multiple(_datasets, **answers),
+        patch.multiple(gpu, **answers),
         patch.object(files, "gpu_backend", lambda _: backend),
     ):
         yield backend
@@ -40,3 +45,7 @@ class WithoutKernels:
                 pixels = np.ravel(pixels.transpose(2, 0, 1) if is_planar else pixels)
                 out.numpy()[3 * first :][: pixels.size] = pixels
         return Result(left, scratch_bytes=0)
+
+    def finish(self, program, views, values, out):
+        finish_rows(program.rows(), views.numpy(), values.numpy(), out.numpy())
+        return 0

@@ -418,7 +418,8 @@ def test_no_code_of_a_users_gets_anything_but_tensors(folder, without_kernels, c
     for kind in (Loader, DataLoader):
         caplog.clear()
         assert assert_equal_on_both(functools.partial(make, kind)).total() == 0
-        assert caplog.text.count("decode='gpu' is not in use, because") == 1
+        is_recorded = workers and where != "loader"  # Then it depends on the code what the GPU gets.
+        assert caplog.text.count("decode='gpu' is not in use, because") == (0 if is_recorded else 1)
 
 
 def test_the_loader_still_gives_tensors_to_anyone_else(folder, without_kernels):

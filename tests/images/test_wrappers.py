@@ -106,6 +106,39 @@ def test_metadata_after_each_step(tmp_path):
     assert both_ways(described).done[Operation.FLIP] == 1
 
 
+def phone_photo(orientation, kind):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    more = {"save_all": True, "append_images": [picture(30, 40)]} if kind == "MPO" else {}
+    picture(90, 120).save(file := io.BytesIO(), kind, exif=exif, **more)
+    return Image.open(file)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "MPO"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_phone_photo_is_loaded_turned_and_cut_in_one_decode(orientation, kind):
+    def cut():
+        image = phone_photo(orientation, kind)
+        image.load()
+        upright = ImageOps.exif_transpose(image).convert("RGB")
+        result = ImageOps.mirror(upright.crop((5, 7, 80, 70)).resize((30, 20)))
+        assert current.fetch is None or lazy_of(result).planned().source.picture.file() is not None
+        return result, result.info
+
+    assert both_ways(cut).done[Operation.DECODE] == 1
+
+
+def test_load_gives_its_pixel_access_to_a_caller_that_takes_it():
+    def pixels():
+        images = [phone_photo(1, "JPEG") for _ in range(3)]
+        access = images[0].load()
+        found = []
+        found.extend(map(type(images[1]).load, images[1:]))
+        return [each[3, 4] for each in (access, *found)]
+
+    assert not both_ways(pixels).done[Operation.DECODE]
+
+
 def _after_the_file_is_closed():
     with open("photo.jpg", "rb") as file:
         return Image.open(file).convert("RGB")

@@ -98,9 +98,9 @@ class Fetcher:
                 hook(epoch)
 
     def new_packer(self, entry: DatasetEntry, receiver: Receiver) -> Packer | None:
-        """Packing pays if our own collation makes the batch, and it then goes to another process or device."""
-        if self.has_default_collation(entry) and (receiver is not Receiver.HOST or self.seeder.in_worker_process):
-            return self.hooks.new_packer(receiver, self._pin)
+        """Packing pays if the batch goes to another process or device."""
+        if receiver is not Receiver.HOST or self.seeder.in_worker_process:
+            return self.hooks.new_packer(receiver, self._pin, self.has_default_collation(entry))
         return None
 
     def fetching(self, entry: DatasetEntry, packer: Packer | None) -> AbstractContextManager[None]:
@@ -188,10 +188,13 @@ class Fetcher:
         if entry.collate_fn is not None:
             with self.seeder.seeding(for_user_code=True) as seed_sample:
                 seed_sample(key, position)
-                return entry.collate_fn(samples if self._batched else samples[0])
-        if not self._batched:
-            return default_convert(samples[0])
-        return collate(samples, indices, self.device, self._pin, packer)
+                collate_fn = entry.collate_fn if packer is None else packer.in_place_of(entry.collate_fn)
+                batch = collate_fn(samples if self._batched else samples[0])
+        elif self._batched:
+            batch = collate(samples, indices, self.device, self._pin, packer)
+        else:
+            batch = default_convert(samples[0])
+        return batch if packer is None else packer.finish(batch)
 
     def has_default_collation(self, entry: DatasetEntry) -> bool:
         return self._batched and entry.collate_fn is None

@@ -29,6 +29,7 @@ class StreamTask:
     stateful: bool = False
     # Whether no pass of the run comes before this one.
     is_first_pass: bool = True
+    receiver: Receiver = Receiver.HOST
     # Whether this is the worker's first task of the pass, and the state that it then starts from.
     is_first: bool = True
     start: WorkerState | None = None
@@ -73,7 +74,7 @@ class StreamReader:
     def read(self, task: StreamTask, worker_id: int = 0) -> Piece | None:
         fetcher = self._fetcher
         entry = fetcher.entries[None]
-        packer = fetcher.new_packer(entry, Receiver.HOST)
+        packer = fetcher.new_packer(entry, task.receiver)
         with fetcher.fetching(entry, packer):
             if task.is_first:
                 self._start_pass(task, worker_id)

@@ -1,6 +1,6 @@
 """What a worker is asked to load from a map-style dataset, what runs around that, and what it answers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -21,10 +21,16 @@ class Packer(Protocol):
     def pack(self, values: Sequence[object]) -> object | None:
         """Return what stands for the stack of ``values``, or ``None`` to have them stacked as usual."""
 
+    def in_place_of(self, collate_fn: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Return what to collate with, for a ``collate_fn`` of the user's."""
+
+    def finish(self, batch: object) -> Any:
+        """Return the collated batch as it is to be sent."""
+
 
 class FetchHooks(Protocol):
-    def new_packer(self, receiver: Receiver, pin: bool) -> Packer:
-        """Return the packer for one batch."""
+    def new_packer(self, receiver: Receiver, pin: bool, has_default_collation: bool) -> Packer | None:
+        """Return the packer for one batch, if there is anything to pack."""
 
     def caching(self) -> AbstractContextManager[None]:
         """Return the context in which built-in code loads. ``fetch`` includes it."""

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from lit_prefetch._prefetch.cuda import on_device
-from lit_prefetch.images._backends import self_check
+from lit_prefetch.images._backends import self_check, step_check
 from lit_prefetch.images._plan import Plan, plan_of_views
 from lit_prefetch.images.view import View
 
 if TYPE_CHECKING:
     from lit_prefetch.images._backends.triton.backend import TritonBackend
+
+T = TypeVar("T")
 
 NO_GPU = "this run has no NVIDIA GPU"
 
@@ -40,21 +43,35 @@ def self_check_plans() -> list[Plan]:
     return plans
 
 
-@cache
-def _started(device: torch.device, is_interpreted: bool) -> TritonBackend | str:
+def _checked(device: torch.device, check: Callable[[], T]) -> T | str:
+    """Return the result of a self-check, or why it failed."""
     try:
-        from lit_prefetch.images._backends.triton.backend import FOR_INTERPRETER, TritonBackend, Tuning
-
-        backend = TritonBackend(device, self_check.pass_order(), FOR_INTERPRETER if is_interpreted else Tuning())
         with on_device(device):
-            self_check.check(backend.run, self_check_plans())
+            return check()
     except self_check.Differs as error:
         return f"its self-check failed: {error}"
     except Exception as error:
         # The cause is the last line of a compiler's message.
         cause = str(error).strip().rpartition("\n")[2]
         return f"Triton does not work here ({type(error).__name__}: {cause})"
-    return backend
+
+
+@cache
+def _started(device: torch.device, is_interpreted: bool) -> TritonBackend | str:
+    def start() -> TritonBackend:
+        from lit_prefetch.images._backends.triton.backend import FOR_INTERPRETER, TritonBackend, Tuning
+
+        backend = TritonBackend(device, self_check.pass_order(), FOR_INTERPRETER if is_interpreted else Tuning())
+        self_check.check(backend.run, self_check_plans())
+        return backend
+
+    return _checked(device, start)
+
+
+@cache
+def gpu_steps(backend: TritonBackend) -> frozenset[str] | str:
+    """Return the kinds of step that the backend may run, or why it can finish no row. This compiles more kernels."""
+    return _checked(backend.device, lambda: step_check.exact_kinds(backend.finish, backend.device))
 
 
 def may_have_backend(device: torch.device) -> bool:

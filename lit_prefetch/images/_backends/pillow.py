@@ -1,9 +1,9 @@
-"""What a plan means: Pillow's decode, crop and resize. It is the path without the kernel, and the others' reference."""
+"""What a plan means, in Pillow's calls. It is the path without the kernel, and the others' reference."""
 
 import io
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +12,11 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from lit_prefetch._storage.versions import stamp_of
 from lit_prefetch._utils.batch_reader import Size
+from lit_prefetch.images._augmentations import apply_all
 from lit_prefetch.images._backends.c.operations import Operations
 from lit_prefetch.images._context import stock_libraries
-from lit_prefetch.images._plan import RADII, TURNS, Pixels, Plan, StoredView
-from lit_prefetch.images.view import FILTERS
+from lit_prefetch.images._plan import RADII, TURNS, Pixels, Plan, RowPlan, StoredView
+from lit_prefetch.images.view import FILTERS, UPRIGHT
 
 # In a JPEG's scan: any marker but a restart marker.
 _MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7]")
@@ -44,10 +45,9 @@ class FileOperations:
         np.concatenate(parts, out=out)
 
 
-_T = Image.Transpose
-_UPRIGHT = {2: _T.FLIP_LEFT_RIGHT, 3: _T.ROTATE_180, 4: _T.FLIP_TOP_BOTTOM, 5: _T.TRANSPOSE}
-_UPRIGHT |= {6: _T.ROTATE_270, 7: _T.TRANSVERSE, 8: _T.ROTATE_90}
-_TRANSPOSES: dict[tuple[int, int, int], _T] = {TURNS[orientation]: method for orientation, method in _UPRIGHT.items()}
+_TRANSPOSES: dict[tuple[int, int, int], Image.Transpose] = {
+    TURNS[orientation]: method for orientation, method in UPRIGHT.items()
+}
 _FILTERS = {radius: FILTERS[name] for name, radius in RADII.items()}
 
 
@@ -83,6 +83,22 @@ def _decoded(plan: Plan) -> Image.Image | None:
     except Exception:
         return None
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def finish_rows(rows: Sequence[RowPlan], pixels: NDArray[np.uint8], values: NDArray[Any], out: NDArray[Any]) -> None:
+    """Write each row of ``out``, which is N x 3 x H x W."""
+    for row, result in zip(rows, out, strict=True):
+        height, width = row.size
+        if height:
+            cut = pixels[3 * row.first_pixel :][: 3 * height * width].reshape(height, width, 3)
+            with stock_libraries():
+                image = np.asarray(apply_all(Image.fromarray(cut), row.steps)) if row.steps else cut
+            for channel, table in enumerate(values[row.first_value :][: 3 * 256].reshape(3, 256)):
+                result[channel] = table.take(image[..., channel])
+        for box in row.rectangles:
+            part = result[:, box.top : box.bottom, box.left : box.right]
+            strides = [values.itemsize * step for step in (box.channel_stride, box.row_stride, box.column_stride)]
+            part[...] = np.lib.stride_tricks.as_strided(values[box.first_value :], part.shape, strides)
 
 
 class PillowBackend:

@@ -210,6 +210,18 @@ class CachedPicture(Picture):
     def is_decoded(self) -> bool:
         return self._decoded is not None
 
+    def file(self) -> Encoded | None:
+        source = self._file.source
+        return source if isinstance(source, Encoded) and self._shrink == 1 and self._decoded is None else None
+
+    def turned(self, orientation: int) -> Picture | None:
+        file = self.file()
+        if file is None or file.orientation != 1:
+            return None
+        file = file.turned(orientation)
+        key = derived_key(self._file.key, "turned", orientation)
+        return CachedPicture(self._cache, CachedFile(key, file.size, file))
+
     def cannot_fail(self) -> bool:
         """A file that may be damaged is decoded here, and raises here. What is stored still depends on its views."""
         source = self._file.source

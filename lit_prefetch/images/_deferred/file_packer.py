@@ -18,15 +18,14 @@ from lit_prefetch._utils.batch_reader import Row, Size, as_image
 from lit_prefetch.images._backends.triton.inputs import Jpeg, JpegFiles, inspect_files, join_files
 from lit_prefetch.images._backends.triton.jpeg_header import TOO_LARGE
 from lit_prefetch.images._context import FusionStats
-from lit_prefetch.images._deferred.files import BatchOfFiles, DeferredCrops, Field, cut_on_cpu
+from lit_prefetch.images._deferred.files import BatchOfFiles, CropField, DeferredField, cut_on_cpu
+from lit_prefetch.images._deferred.reused_memory import BATCHES_OF_A_WORKER
 from lit_prefetch.images._plan import ViewRows, columns_of, stored_view
 from lit_prefetch.images.picture import Picture, as_tensor
 from lit_prefetch.images.view import View, check_view
 
 # The most bytes of files that one batch holds on the host. The CPU decodes the rest, as their crops are smaller.
 FILE_BYTES = 1 << 30
-# A worker process has about so many batches in shared memory at a time.
-_BATCHES_OF_A_WORKER = 4
 _SHARED_MEMORY = "/dev/shm"
 
 # More reasons for the report, beside those of a file's header.
@@ -36,11 +35,11 @@ NO_ROOM = "past a batch's memory for files"
 NEEDS_PIXELS = "the transform needs the pixels"
 
 
-def _room_for_files() -> int:
+def room_for_files() -> int:
     worker = get_worker_info()
     if worker is None or not os.path.isdir(_SHARED_MEMORY):
         return FILE_BYTES
-    return min(FILE_BYTES, shutil.disk_usage(_SHARED_MEMORY).total // (_BATCHES_OF_A_WORKER * worker.num_workers))
+    return min(FILE_BYTES, shutil.disk_usage(_SHARED_MEMORY).total // (BATCHES_OF_A_WORKER * worker.num_workers))
 
 
 class FileGroup:
@@ -126,7 +125,7 @@ class FilePacker:
         self.has_files = False
         self._count = count
         self._batch = BatchOfFiles(count_on_arrival)
-        self._room = _room_for_files()
+        self._room = room_for_files()
         self._lock = threading.Lock()
         # For each group that the batch has: the number of its first file.
         self._first_files: dict[FileGroup, int] = {}
@@ -157,7 +156,7 @@ class FilePacker:
         if reasons:
             self._count(FusionStats(cpu_images=Counter(reasons)))
 
-    def pack(self, values: Sequence[object]) -> DeferredCrops | torch.Tensor | None:
+    def pack(self, values: Sequence[object]) -> DeferredField | torch.Tensor | None:
         """Return what stands for the stack of ``values``, or ``None`` to have them stacked as usual."""
         planned: defaultdict[_PlannedViews, _Planned] = defaultdict(lambda: _Planned([], []))
         ready_rows = []
@@ -185,7 +184,7 @@ class FilePacker:
         small = (min(2, size[0]), min(2, size[1]))
         is_planar = not has_runs and _stacks_planar(min(2, len(values)), small, get_worker_info() is not None)
         self._add_groups([block.group for block in planned])
-        field = Field(
+        field = CropField(
             length=len(values),
             size=size,
             is_planar=is_planar,
@@ -196,7 +195,7 @@ class FilePacker:
             ready_pixels=stack_for_collate([image.permute(1, 2, 0) for image in ready]) if ready else None,
         )
         self._batch.fields.append(field)
-        return DeferredCrops(self._batch, len(self._batch.fields) - 1)
+        return DeferredField(self._batch, len(self._batch.fields) - 1)
 
     def _add_groups(self, groups: list[FileGroup]) -> None:
         new = [group for group in dict.fromkeys(groups) if group not in self._first_files]

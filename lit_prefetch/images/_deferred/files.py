@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import pairwise
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -31,8 +31,34 @@ def cut_on_cpu(content: bytes, header: Iterable[int], views: ViewRows) -> list[P
     return outs
 
 
-class Field(NamedTuple):
-    """One uint8 tensor of N x 3 x H x W in a batch."""
+class Field(Protocol):
+    """One tensor of N x 3 x H x W in a batch. The decoder cuts its views into memory of three bytes a pixel."""
+
+    @property
+    def files(self) -> NDArray[np.int64]:
+        """The file of each view."""
+
+    @property
+    def views(self) -> ViewRows: ...
+
+    @property
+    def pixel_count(self) -> int: ...
+
+    def outputs(self, first_pixel: int) -> Outputs: ...
+
+    def tensor(self, memory: torch.Tensor, redone: dict[int, Pixels], batch: "BatchOfFiles") -> torch.Tensor:
+        """``redone`` has the views that the decoder left, by their numbers."""
+
+    def with_memory(self, copy: Callable[[torch.Tensor], torch.Tensor]) -> "Field": ...
+
+
+def _set_rows(images: torch.Tensor, rows: list[int], pixels: torch.Tensor) -> None:
+    numbers = to_device(torch.tensor(rows, device="cpu"), images.device)
+    images.permute(0, 2, 3, 1).index_copy_(0, numbers, to_device(pixels, images.device))
+
+
+class CropField(NamedTuple):
+    """A uint8 tensor whose rows are views, as the built-in crops give."""
 
     length: int
     size: Size
@@ -47,22 +73,28 @@ class Field(NamedTuple):
     ready_pixels: torch.Tensor | None
 
     @property
-    def area(self) -> int:
-        return self.size[0] * self.size[1]
+    def pixel_count(self) -> int:
+        return self.length * self.size[0] * self.size[1]
 
     def outputs(self, first_pixel: int) -> Outputs:
-        first_pixels = first_pixel + self.rows * self.area
+        first_pixels = first_pixel + self.rows * self.size[0] * self.size[1]
         return Outputs(self.views, self.files, first_pixels, np.full(len(self.rows), self.is_planar))
 
-    def shaped(self, memory: torch.Tensor) -> torch.Tensor:
+    def tensor(self, memory: torch.Tensor, redone: dict[int, Pixels], batch: "BatchOfFiles") -> torch.Tensor:
+        if len(batch.fields) > 1:  # Each tensor owns its memory, as those of the CPU's path do.
+            memory = memory.clone()
         if self.is_planar:
-            return memory.view(self.length, 3, *self.size)
-        return memory.view(self.length, *self.size, 3).permute(0, 3, 1, 2)
+            images = memory.view(self.length, 3, *self.size)
+        else:
+            images = memory.view(self.length, *self.size, 3).permute(0, 3, 1, 2)
+        if self.ready_pixels is not None:
+            _set_rows(images, self.ready_rows, self.ready_pixels)
+        if redone:
+            _set_rows(images, self.rows[list(redone)].tolist(), torch.from_numpy(np.stack(list(redone.values()))))
+        return images
 
-
-def _set_rows(images: torch.Tensor, rows: list[int], pixels: torch.Tensor) -> None:
-    numbers = to_device(torch.tensor(rows, device="cpu"), images.device)
-    images.permute(0, 2, 3, 1).index_copy_(0, numbers, to_device(pixels, images.device))
+    def with_memory(self, copy: Callable[[torch.Tensor], torch.Tensor]) -> "CropField":
+        return self if self.ready_pixels is None else self._replace(ready_pixels=copy(self.ready_pixels))
 
 
 class BatchOfFiles:
@@ -73,6 +105,8 @@ class BatchOfFiles:
         self.groups: list[JpegFiles] = []
         self.fields: list[Field] = []
         self.scratch_bytes = 0
+        # For the shared memory that a worker has lent.
+        self.receipt: object = None
         self._count = count
         # By field: the tensors that were made and not yet taken.
         self._made: dict[int, torch.Tensor] = {}
@@ -84,33 +118,21 @@ class BatchOfFiles:
 
     def replace_memory(self, copy: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self.groups = [group._replace(data=copy(group.data)) for group in self.groups]
-        for number, field in enumerate(self.fields):
-            if field.ready_pixels is not None:
-                self.fields[number] = field._replace(ready_pixels=copy(field.ready_pixels))
+        self.fields = [field.with_memory(copy) for field in self.fields]
 
     def _make(self, device: torch.device) -> list[torch.Tensor]:
-        fields = self.fields
-        edges = np.cumsum([0, *(field.length * field.area for field in fields)]).tolist()
+        edges = np.cumsum([0, *(field.pixel_count for field in self.fields)]).tolist()
         memory = torch.empty(3 * edges[-1], dtype=torch.uint8, device=device)
-        left = self._decode(memory, edges)
+        redone = self._redo(self._decode(memory, edges))
         parts = [memory[3 * start : 3 * stop] for start, stop in pairwise(edges)]
-        # Each tensor owns its memory, as those of the CPU's path do.
-        tensors = [
-            field.shaped(part.clone() if len(parts) > 1 else part) for field, part in zip(fields, parts, strict=True)
-        ]
-        for field, images in zip(fields, tensors, strict=True):
-            if field.ready_pixels is not None:
-                _set_rows(images, field.ready_rows, field.ready_pixels)
-        if left:
-            self._redo(left, tensors)
-        return tensors
+        return [field.tensor(part, its, self) for field, part, its in zip(self.fields, parts, redone, strict=True)]
 
     def _decode(self, memory: torch.Tensor, first_pixels: list[int]) -> list[int]:
         """Return the files that are left for the CPU."""
         file_count = sum(len(group.headers) for group in self.groups)
         backend = gpu_backend(memory.device)
         # The kernels count the result's pixels in an int32.
-        if isinstance(backend, str) or first_pixels[-1] >= 1 << 31:
+        if not file_count or isinstance(backend, str) or first_pixels[-1] >= 1 << 31:
             return list(range(file_count))
         outputs = [field.outputs(first) for field, first in zip(self.fields, first_pixels, strict=False)]
         result = backend.decode(self.groups, Outputs._make(map(np.concatenate, zip(*outputs, strict=True))), memory)
@@ -118,31 +140,30 @@ class BatchOfFiles:
         self._count(FusionStats(gpu_images=file_count - len(result.left), cpu_images=Counter(result.left.values())))
         return list(result.left)
 
-    def _redo(self, files: list[int], tensors: list[torch.Tensor]) -> None:
-        """A dataset may have many such files, so they are decoded on all of this rank's CPUs."""
-        places = [(group, number) for group in self.groups for number in range(len(group.headers))]
-        # For each field: the pixels by their row.
+    def _redo(self, files: list[int]) -> list[dict[int, Pixels]]:
+        """Return each field's views of these files. There may be many, so all of this rank's CPUs decode them."""
         redone: list[dict[int, Pixels]] = [{} for _ in self.fields]
+        if not files:
+            return redone
+        places = [(group, number) for group in self.groups for number in range(len(group.headers))]
 
         def redo(file: int) -> None:
             group, number = places[file]
-            rows = []
+            targets = []
             views = []
-            for field, pixels_by_row in zip(self.fields, redone, strict=True):
-                for at in np.flatnonzero(field.files == file):
-                    rows.append((pixels_by_row, int(field.rows[at])))
-                    views.append(field.views[at])
+            for field, pixels_by_view in zip(self.fields, redone, strict=True):
+                for view in np.flatnonzero(field.files == file).tolist():
+                    targets.append((pixels_by_view, view))
+                    views.append(field.views[view])
             outs = cut_on_cpu(group.content(number), group.headers[number], np.array(views))
-            for (pixels_by_row, row), pixels in zip(rows, outs, strict=True):
-                pixels_by_row[row] = pixels
+            for (pixels_by_view, view), pixels in zip(targets, outs, strict=True):
+                pixels_by_view[view] = pixels
 
         list(map_ahead(redo, files, auto_workers(), ahead=len(files)))
-        for images, pixels_by_row in zip(tensors, redone, strict=True):
-            if pixels_by_row:
-                _set_rows(images, list(pixels_by_row), torch.from_numpy(np.stack(list(pixels_by_row.values()))))
+        return redone
 
 
-class DeferredCrops(Deferred):
+class DeferredField(Deferred):
     """Stands for one field of a ``BatchOfFiles``."""
 
     def __init__(self, batch: BatchOfFiles, field: int) -> None:

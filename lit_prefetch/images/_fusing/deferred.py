@@ -4,16 +4,21 @@ Such an image lacks the attribute in which Pillow keeps pixels. Whatever reads t
 ``PixelsOnDemand`` on the class, which makes them. From then on the image is like any other.
 """
 
+import sys
 import time
 import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from lit_prefetch._adapters.pillow_internals import CORE, derived_without_pixels
 from lit_prefetch._utils.batch_reader import Size
+from lit_prefetch.images._augmentations import Affine, Step, apply_all
 from lit_prefetch.images._cache.pictures import bytes_to_keep
-from lit_prefetch.images._context import Fetch, current
+from lit_prefetch.images._context import Fetch, current, entered
 from lit_prefetch.images._plan import Pixels
 from lit_prefetch.images.decode import Decoded
 from lit_prefetch.images.picture import Picture
@@ -55,11 +60,25 @@ def flipped(view: View, mirror: bool, upside_down: bool) -> View | None:
 _LAZY = "_lit_prefetch_lazy_pixels"
 
 
+# Code that only passes a call on. The report names its caller.
+_GO_BETWEENS = ("lit_prefetch.", "PIL.Image.", "torch.", "numpy.")
+NEEDED_BY_A_CALL = "a call needed the pixels"
+
+
+def _caller() -> str:
+    frame = sys._getframe(1)
+    while frame.f_back is not None and f"{frame.f_globals.get('__name__')}.".startswith(_GO_BETWEENS):
+        frame = frame.f_back
+    return f"{frame.f_code.co_name} ({frame.f_code.co_filename}:{frame.f_lineno})"
+
+
 class Source:
     """A picture that views are cut from. A file is decoded in part for one view, and whole for several."""
 
-    def __init__(self, picture: Picture) -> None:
+    def __init__(self, picture: Picture, is_counted: bool = False) -> None:
         self.picture = picture
+        # Whether the counters of `decode="gpu"` already have it among the CPU's images.
+        self.is_counted = is_counted
         self._is_file = not picture.is_decoded
         self._was_used = False
 
@@ -84,47 +103,77 @@ class Source:
         fetch.stats.count_decode(time.perf_counter() - began, size)
         return pixels
 
+    def count_forced(self, fetch: Fetch) -> None:
+        if self._is_file and not self.is_counted:
+            self.is_counted = True
+            fetch.stats.cpu_images[NEEDED_BY_A_CALL] += 1
+            fetch.stats.forcing_calls[_caller()] += 1
+
+
+def run_steps(pixels: Pixels, steps: Sequence[Step]) -> Pixels:
+    """Run recorded steps on the CPU. Inside a fetch, the wrappers give some of them to the kernel."""
+    fetch = current.fetch
+    with entered(None if fetch is None else replace(fetch, gpu_steps=None)):
+        return pixels_of(apply_all(Image.fromarray(pixels), steps))
+
+
+class Planned(NamedTuple):
+    source: Source
+    view: View
+    # They follow the view. There are some only where calls are recorded for a GPU.
+    steps: tuple[Step, ...] = ()
+
 
 class LazyPixels:
     """How to make one image's pixels. Copies of the image share it, so nobody may change the pixels."""
 
-    def __init__(self, source: Source, view: View, pixels: Pixels | None = None) -> None:
-        # One attribute, so that another thread never sees a source together with the wrong view.
-        self._state = (source, view, pixels)
+    def __init__(self, planned: Planned, size: Size, pixels: Pixels | None = None) -> None:
+        # The height and the width, after any steps.
+        self.size = size
+        # One attribute, so that another thread never sees pixels together with the wrong plan.
+        self._state = (planned, pixels)
         self._extended = False
 
     @classmethod
     def of_picture(cls, picture: Picture) -> "LazyPixels":
-        return cls(Source(picture), whole_view(picture.size))
+        return cls(Planned(Source(picture), whole_view(picture.size)), picture.size)
 
     @classmethod
-    def of_pixels(cls, pixels: Pixels) -> "LazyPixels":
+    def of_pixels(cls, pixels: Pixels, is_counted: bool = False) -> "LazyPixels":
         size = (pixels.shape[0], pixels.shape[1])
-        return cls(Source(Picture(Decoded(pixels, 1, size))), whole_view(size), pixels)
+        source = Source(Picture(Decoded(pixels, 1, size)), is_counted)
+        return cls(Planned(source, whole_view(size)), size, pixels)
+
+    def planned(self) -> Planned:
+        return self._state[0]
 
     def pixels(self) -> Pixels:
-        source, view, pixels = self._state
+        (source, view, steps), pixels = self._state
         if pixels is None:
+            fetch = current.fetch
+            if fetch is not None and fetch.gpu_steps is not None:
+                source.count_forced(fetch)
             pixels = source.cut(view)
-            self._state = LazyPixels.of_pixels(pixels)._state
+            if steps:
+                pixels = run_steps(pixels, steps)
+            self._state = LazyPixels.of_pixels(pixels, source.is_counted)._state
         return pixels
 
-    def start_of_next_step(self) -> tuple[Source, View]:
+    def start_of_next_view(self) -> Planned:
         """A resize that several images start from, as those of ``FiveCrop`` do, is run now and not for each."""
-        if self._extended and resizes(self._state[1]):
+        if self._extended and resizes(self.planned().view):
             self.pixels()
         self._extended = True
-        return self._state[:2]
+        return self.planned()
 
-    def whole_picture(self) -> Picture | None:
-        source, view, _ = self._state
-        return source.use() if view == whole_view(source.picture.size) else None
+    def then(self, step: Step) -> "LazyPixels":
+        source, view, steps = self.planned()
+        return LazyPixels(Planned(source, view, (*steps, step)), step.size if type(step) is Affine else self.size)
 
-    @property
-    def size(self) -> tuple[int, int]:
-        """The width and the height, as Pillow orders them."""
-        height, width = self._state[1].size
-        return width, height
+    def whole_source(self) -> Source | None:
+        """Return the source, if these are all its pixels as they are."""
+        source, view, steps = self.planned()
+        return source if not steps and view == whole_view(source.picture.size) else None
 
 
 def lazy_of(image: Image.Image) -> LazyPixels | None:
@@ -133,12 +182,19 @@ def lazy_of(image: Image.Image) -> LazyPixels | None:
     return None if CORE in attributes else attributes.get(_LAZY)
 
 
+def may_be_deferred(image: Image.Image) -> bool:
+    """A quick test that all deferred images pass, and all opened files."""
+    attributes = vars(image)
+    return _LAZY in attributes or bool(attributes.get("tile"))
+
+
 def undecoded_picture(image: Image.Image) -> Picture | None:
     """The picture behind a deferred RGB image that is all of it, so that a built-in crop can decode only its part."""
     lazy = lazy_of(image)
     if lazy is None or image.mode != "RGB" or "transparency" in image.info:
         return None
-    return lazy.whole_picture()
+    source = lazy.whole_source()
+    return None if source is None else source.use()
 
 
 def attach(fetch: Fetch, image: Image.Image, lazy: LazyPixels) -> Image.Image:
@@ -147,9 +203,13 @@ def attach(fetch: Fetch, image: Image.Image, lazy: LazyPixels) -> Image.Image:
     return image
 
 
-def derived(fetch: Fetch, source: Image.Image, lazy: LazyPixels, mode: str = "RGB") -> Image.Image:
-    """The result of an operation on ``source``."""
-    return attach(fetch, derived_without_pixels(source, mode, lazy.size), lazy)
+_WITHOUT_INFO = Image.new("RGB", (1, 1))
+
+
+def derived(fetch: Fetch, source: Image.Image | None, lazy: LazyPixels, mode: str = "RGB") -> Image.Image:
+    """The result of an operation. It has the ``info`` of ``source``, if there is one."""
+    source = _WITHOUT_INFO if source is None else source
+    return attach(fetch, derived_without_pixels(source, mode, lazy.size[::-1]), lazy)
 
 
 def pixels_of(image: Image.Image) -> Pixels:
@@ -165,14 +225,14 @@ def give_pixels(image: Image.Image) -> None:
     lazy = lazy_of(image)
     if lazy is not None:
         pixels = lazy.pixels()
-        if image.mode == "L":  # A grey file, which the kernel decodes into three equal channels.
+        if image.mode == "L":  # Until now it has had three equal channels.
             pixels = np.ascontiguousarray(pixels[..., 0])
-        vars(image).setdefault(CORE, Image.frombytes(image.mode, lazy.size, pixels.data).im)
+        vars(image).setdefault(CORE, Image.frombytes(image.mode, lazy.size[::-1], pixels.data).im)
     vars(image).pop(_LAZY, None)
 
 
 def end_fetch(fetch: Fetch) -> None:
-    """Give pixels to every image that is still deferred, as none may outlive its fetch."""
+    """Give pixels to every image that is still deferred, as the wrappers may go."""
     for reference in fetch.deferred:
         image = reference()
         if image is not None:

@@ -12,16 +12,20 @@ from typing import Any
 from lit_prefetch._adapters import pillow_decoding
 from lit_prefetch._adapters.patching import SharedPatches
 from lit_prefetch._adapters.torch_internals import collates_as_stock
+from lit_prefetch._adapters.torchvision_internals import functional
 from lit_prefetch._prefetch.deferred import Receiver
 from lit_prefetch._prefetch.source import BatchSource
 from lit_prefetch._utils.envelope import Envelope
+from lit_prefetch._utils.errors import log
 from lit_prefetch.images._backends.cpu import wanted_path
 from lit_prefetch.images._cache import decoders, encoders, pillow_loads
 from lit_prefetch.images._cache.cache import ImageCache
 from lit_prefetch.images._context import FusionStats, UsingCache, current, entered
 from lit_prefetch.images._deferred.file_packer import FilePacker
 from lit_prefetch.images._deferred.packer import Packer
+from lit_prefetch.images._deferred.recorded_packer import RecordedPacker
 from lit_prefetch.images._fusing import wrappers
+from lit_prefetch.images._fusing.recording import start as recording
 from lit_prefetch.images.lookup import Spares, hold_spares
 
 # After so many batches with nothing to fuse, the wrappers act on only one batch in `_RETRY_EVERY`.
@@ -33,9 +37,15 @@ _listeners: "weakref.WeakValueDictionary[int, Fusing]" = weakref.WeakValueDictio
 _NO_STATS = FusionStats()
 
 
+def not_in_use(obstacle: str | None) -> str:
+    return f"lit_prefetch: decode='gpu' is not in use, because {obstacle}. The CPU gives the same pixels."
+
+
 def _count_for(key: int, stats: FusionStats) -> None:
     listener = _listeners.get(key)
     if listener is not None:
+        if stats.recording_obstacle is not None and listener.stats.recording_obstacle is None:
+            log.warning(not_in_use(stats.recording_obstacle))
         listener.count(stats)
 
 
@@ -50,11 +60,20 @@ class Fusing:
     From its first fetch until ``release``, the wrappers stay in place. They act only inside a fetch.
     """
 
-    def __init__(self, enabled: bool = True, key: int | None = None, cache: ImageCache | None = None) -> None:
+    def __init__(
+        self,
+        enabled: bool = True,
+        key: int | None = None,
+        cache: ImageCache | None = None,
+        gpu_steps: frozenset[str] | None = None,
+    ) -> None:
         self.enabled = enabled
         self.cache = cache
+        # If worker processes may record calls for a GPU: the kinds of step that it can run.
+        self.gpu_steps = gpu_steps
         # How many batches in a row gave the wrappers nothing to do.
         self._idle_fetches = 0
+        self._is_in_worker = False
         self.stats = FusionStats()
         self._key = id(self) if key is None else key
         self._lock = threading.Lock()
@@ -62,15 +81,30 @@ class Fusing:
         self._spares: Spares | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fusing, (self.enabled, self._key, self.cache)
+        return Fusing, (self.enabled, self._key, self.cache, self.gpu_steps)
 
     def for_worker(self) -> "Fusing":
-        return Fusing(self.enabled, self._key, self.cache)
+        fusing = Fusing(self.enabled, self._key, self.cache, self.gpu_steps)
+        fusing._is_in_worker = True
+        return fusing
 
-    def new_packer(self, receiver: Receiver, pin: bool) -> Packer:
-        if receiver is not Receiver.DECODER or not collates_as_stock():
-            return Packer()
-        return Packer(FilePacker(pin, self.count, partial(_count_for, self._key)))
+    def new_packer(self, receiver: Receiver, pin: bool, has_default_collation: bool) -> Packer | None:
+        if receiver is not Receiver.DECODER:
+            return Packer() if has_default_collation else None
+        counters = (self.count, partial(_count_for, self._key))
+        recorded = RecordedPacker(*counters) if self._may_record() else None
+        if not has_default_collation:
+            return None if recorded is None else Packer(None, recorded)
+        return Packer(FilePacker(pin, *counters) if collates_as_stock() else None, recorded)
+
+    def _may_record(self) -> bool:
+        """Recording patches ``torch.Tensor``, so only a worker process does it. Its tensors come from torchvision."""
+        if self.gpu_steps is None or not self.enabled or not self._is_in_worker or functional("v1") is None:
+            return False
+        obstacle = recording.obstacle()
+        if obstacle is not None:
+            self.count(FusionStats(recording_obstacle=obstacle))
+        return obstacle is None
 
     def begin(self) -> None:
         """Call where a pass starts, in the process that reads the batches."""
@@ -104,13 +138,15 @@ class Fusing:
                     yield
                 return
             began = time.perf_counter()
-            with wrappers.fetching(None if packer is None else packer.origins) as fetch:
+            origins = None if packer is None else packer.origins
+            records = packer is not None and packer.recorded is not None
+            with wrappers.fetching(origins, self.gpu_steps if records else None) as fetch:
                 try:
                     yield
                 finally:
                     fetch.stats.seconds = time.perf_counter() - began
                     self.count(fetch.stats)
-        is_idle = self.cache is None and not fetch.stats.done
+        is_idle = self.cache is None and not fetch.stats.done and not fetch.stats.recorded_calls
         self._idle_fetches = self._idle_fetches + 1 if is_idle else 0
 
     def _keep_wrappers(self) -> None:

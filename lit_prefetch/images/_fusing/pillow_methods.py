@@ -10,25 +10,24 @@ from typing import Any
 
 from PIL import Image, ImageFilter
 
-from lit_prefetch._adapters.pillow_internals import is_decoded, is_own_filter_class, mark_as_loaded, unread_jpeg
-from lit_prefetch.images._backends.cpu import cpu_backend
-from lit_prefetch.images._backends.pillow import Header
-from lit_prefetch.images._cache.encoders import was_just_encoded
-from lit_prefetch.images._cache.pictures import CachedFile, CachedPicture
-from lit_prefetch.images._cache.pillow_loads import load_key, load_without_pixels
-from lit_prefetch.images._context import Fetch, Operation, current
+from lit_prefetch._adapters.pillow_internals import is_own_filter_class
+from lit_prefetch.images._augmentations import AFFINE_KINDS, Affine, Blend, Blur, Kernel, shift, transposition
+from lit_prefetch.images._context import Fetch, Operation
 from lit_prefetch.images._fusing import deferred
-from lit_prefetch.images._fusing.deferred import LazyPixels, attach, derived, lazy_of, pixels_of
-from lit_prefetch.images._fusing.self_checks import kernel_for
+from lit_prefetch.images._fusing.deferred import LazyPixels, Planned, derived, lazy_of, pixels_of
+from lit_prefetch.images._fusing.opened_files import has_pixels_for_kernel, lazy_of_file, lazy_of_rgb
+from lit_prefetch.images._fusing.recording.steps import MAX_FACTOR, recorded, rgb_of
+from lit_prefetch.images._fusing.self_checks import kernel_for, may_defer
 from lit_prefetch.images._plan import Pixels
-from lit_prefetch.images.decode import Encoded
 from lit_prefetch.images.picture import Picture
-from lit_prefetch.images.view import FILTERS, MAX_PIXELS, View
+from lit_prefetch.images.view import FILTERS, MAX_PIXELS, UPRIGHT, View, exif_orientation
 
 # On fewer pixels than this, Pillow is done before a call into the kernel would be.
 FEWEST_PIXELS = 48 * 48
 # No number of a filter or a matrix may be larger, so that no sum overflows.
 _LARGEST_NUMBER = 1e9
+# The GPU's time for a blur grows with its radius.
+_MAX_RECORDED_BLUR = 50
 _INTERPOLATIONS = {number: name for name, number in FILTERS.items()}
 _AFFINE_OPERATIONS = {Image.Resampling.BILINEAR: Operation.BILINEAR, Image.Resampling.BICUBIC: Operation.BICUBIC}
 # Whether each mirrors left and right, and top and bottom.
@@ -43,7 +42,7 @@ def _is_sequence(value: Any, length: int) -> bool:
     return type(value) in (tuple, list) and len(value) == length
 
 
-def _are_numbers(values: Any, length: int) -> bool:
+def are_numbers(values: Any, length: int) -> bool:
     return _is_sequence(values, length) and all(
         isinstance(value, int | float) and abs(value) <= _LARGEST_NUMBER for value in values
     )
@@ -56,65 +55,24 @@ def _height_and_width(size: Any) -> tuple[int, int] | None:
     return (height, width) if height > 0 and 0 < height * width <= MAX_PIXELS else None
 
 
-def _picture_of_jpeg(fetch: Fetch, image: Image.Image) -> Picture | None:
-    """Leave an opened JPEG to the kernel. Pillow would load it now, so it must be sure to decode without an error."""
-    data = unread_jpeg(image)
-    size = (image.height, image.width)
-    if data is None or kernel_for(fetch, Operation.DECODE) is None:
-        return None
-    if not cpu_backend().cannot_fail(data, size):
-        return None
-    encoded = Encoded(data, "the image", Header(*size, exif=b""))
-    cache = current.cache
-    if cache is None or was_just_encoded(len(data)):
-        picture = Picture(encoded)
-    else:
-        picture = CachedPicture(cache, CachedFile(load_key(image, data), size, encoded))
-    mark_as_loaded(image)
-    fetch.stats.done[Operation.DECODE] += 1
-    return picture
-
-
-def _lazy_of_file(fetch: Fetch, image: Image.Image) -> LazyPixels | None:
-    """Defer an opened JPEG. With a cache, defer other files too, as what is cut from them decides what is stored."""
-    if type(image) is Image.Image or image.height * image.width > MAX_PIXELS:
-        return None
-    picture = _picture_of_jpeg(fetch, image)
-    if picture is None and current.cache is not None and kernel_for(fetch, Operation.RESIZE) is not None:
-        picture = load_without_pixels(current.cache, image)
-    if picture is None:
-        return None
-    lazy = LazyPixels.of_picture(picture)
-    attach(fetch, image, lazy)
-    return lazy
-
-
-def _lazy_of_rgb(fetch: Fetch, image: Image.Image) -> LazyPixels | None:
-    """The lazy pixels of an RGB image that is deferred, or is a file that can be."""
-    if image.mode != "RGB":
-        return None
-    return lazy_of(image) or _lazy_of_file(fetch, image)
-
-
-def has_pixels_for_kernel(fetch: Fetch, image: Image.Image, mode: str = "RGB") -> bool:
-    """Whether ``pixels_of`` gives what Pillow would work on, with no error."""
-    width, height = image.size
-    if image.mode != mode or not 0 < height * width <= MAX_PIXELS:
-        return False
-    return lazy_of(image) is not None or is_decoded(image) or _lazy_of_file(fetch, image) is not None
-
-
 def _extended(
-    fetch: Fetch, image: Image.Image, lazy: LazyPixels, operation: Operation, step: Callable[[View], View | None]
+    fetch: Fetch, image: Image.Image, lazy: LazyPixels, operation: Operation, extend: Callable[[View], View | None]
 ) -> Image.Image | None:
-    """A deferred image with one more step than ``lazy``. If its view cannot take the step, that view is cut first."""
-    source, view = lazy.start_of_next_step()
-    longer = step(view)
+    """Return a deferred image with a longer view than ``lazy``, if that has no steps and its view can be extended."""
+    source, view, steps = lazy.planned() if fetch.gpu_steps is not None else lazy.start_of_next_view()
+    longer = None if steps else extend(view)
     if longer is None:
-        lazy.pixels()
-        return _extended(fetch, image, lazy, operation, step)
+        return None
     fetch.stats.done[operation] += 1
-    return derived(fetch, image, LazyPixels(source, longer))
+    return derived(fetch, image, LazyPixels(Planned(source, longer), longer.size))
+
+
+def _cut_and_extended(
+    fetch: Fetch, image: Image.Image, lazy: LazyPixels, operation: Operation, extend: Callable[[View], View | None]
+) -> Image.Image | None:
+    """Make the pixels that ``lazy`` has so far, and begin a new view on them."""
+    lazy.pixels()
+    return _extended(fetch, image, lazy, operation, extend)
 
 
 def _computed(
@@ -135,8 +93,10 @@ def convert(fetch: Fetch, image: Image.Image, mode: str | None = None) -> Image.
     if "transparency" in image.info:
         return None
     if mode == "RGB" and image.mode in ("RGB", "L"):
-        lazy = lazy_of(image) or _lazy_of_file(fetch, image)
+        lazy = lazy_of(image) or lazy_of_file(fetch, image)
         return None if lazy is None else derived(fetch, image, lazy)
+    if mode == "L":
+        return recorded(fetch, image, Blend("colour"), mode="L")
     if mode == "HSV" and _is_worth_it(fetch, image):
         kernel = kernel_for(fetch, Operation.TO_HSV)
         if kernel is not None:
@@ -149,7 +109,7 @@ def convert(fetch: Fetch, image: Image.Image, mode: str | None = None) -> Image.
 
 
 def copy(fetch: Fetch, image: Image.Image) -> Image.Image | None:
-    lazy = _lazy_of_rgb(fetch, image)
+    lazy = lazy_of_rgb(fetch, image)
     return None if lazy is None else derived(fetch, image, lazy)
 
 
@@ -164,26 +124,48 @@ def crop(fetch: Fetch, image: Image.Image, box: Any) -> Image.Image | None:
     if is_in_memory or not _is_sequence(box, 4):
         return None
     left, top, right, bottom = map(int, map(round, box))  # numpy may round to a float.
-    width, height = image.size
-    if not (0 <= left < right <= width and 0 <= top < bottom <= height):
-        return None
     size = (bottom - top, right - left)
-    if Image.MAX_IMAGE_PIXELS is not None and size[0] * size[1] > Image.MAX_IMAGE_PIXELS:
+    if min(size) < 1 or (Image.MAX_IMAGE_PIXELS is not None and size[0] * size[1] > Image.MAX_IMAGE_PIXELS):
         return None
-    lazy = _lazy_of_rgb(fetch, image)
-    if lazy is None or kernel_for(fetch, Operation.CROP) is None:
+    width, height = image.size
+    if left < 0 or top < 0 or right > width or bottom > height:
+        return recorded(fetch, image, shift(size, top, left))
+    lazy = lazy_of_rgb(fetch, image)
+    if lazy is None or not may_defer(fetch, Operation.CROP):
         return None
-    return _extended(fetch, image, lazy, Operation.CROP, lambda view: deferred.cropped(view, top, left, size))
+    call = (fetch, image, lazy, Operation.CROP, lambda view: deferred.cropped(view, top, left, size))
+    return _extended(*call) or recorded(fetch, image, shift(size, top, left)) or _cut_and_extended(*call)
+
+
+def load(fetch: Fetch, image: Image.Image) -> bool:
+    """For a call whose result is dropped. Return whether the image is loaded, but for its pixels."""
+    return lazy_of_rgb(fetch, image) is not None
+
+
+def _upright(image: Image.Image, lazy: LazyPixels, method: int) -> Picture | None:
+    """If ``method`` turns a whole file upright, return that file as a picture which does so as it is cut.
+
+    Any other turn may be random, and the cache would keep a picture for each.
+    """
+    exif = image.info.get("exif")
+    orientation = exif_orientation(exif) if isinstance(exif, bytes) else 1
+    source = lazy.whole_source() if UPRIGHT.get(orientation) == method else None
+    return None if source is None else source.picture.turned(orientation)
 
 
 def transpose(fetch: Fetch, image: Image.Image, method: Image.Transpose) -> Image.Image | None:
-    flips = _FLIPS.get(method) if isinstance(method, int) else None
+    lazy = lazy_of_rgb(fetch, image) if isinstance(method, int) and method in UPRIGHT.values() else None
+    if lazy is None or not may_defer(fetch, Operation.FLIP):
+        return None
+    upright = _upright(image, lazy, method)
+    if upright is not None:
+        fetch.stats.done[Operation.FLIP] += 1
+        return derived(fetch, image, LazyPixels.of_picture(upright))
+    flips = _FLIPS.get(method)
     if flips is None:
-        return None
-    lazy = _lazy_of_rgb(fetch, image)
-    if lazy is None or kernel_for(fetch, Operation.FLIP) is None:
-        return None
-    return _extended(fetch, image, lazy, Operation.FLIP, lambda view: deferred.flipped(view, *flips))
+        return recorded(fetch, image, transposition(lazy.size, method))
+    call = (fetch, image, lazy, Operation.FLIP, lambda view: deferred.flipped(view, *flips))
+    return _extended(*call) or recorded(fetch, image, transposition(lazy.size, method)) or _cut_and_extended(*call)
 
 
 def resize(
@@ -200,21 +182,22 @@ def resize(
         return None
     if not isinstance(resample, int) or resample not in _INTERPOLATIONS or new == (image.height, image.width):
         return None
-    lazy = _lazy_of_rgb(fetch, image)
+    lazy = lazy_of_rgb(fetch, image)
     if lazy is None and max(new[0] * new[1], image.height * image.width) < FEWEST_PIXELS:
         return None
-    if not has_pixels_for_kernel(fetch, image) or kernel_for(fetch, Operation.RESIZE) is None:
+    if not has_pixels_for_kernel(fetch, image) or not may_defer(fetch, Operation.RESIZE):
         return None
     lazy = lazy or LazyPixels.of_pixels(pixels_of(image))
     interpolation = _INTERPOLATIONS[resample]
-    return _extended(fetch, image, lazy, Operation.RESIZE, lambda view: deferred.resized(view, new, interpolation))
+    call = (fetch, image, lazy, Operation.RESIZE, lambda view: deferred.resized(view, new, interpolation))
+    return _extended(*call) or _cut_and_extended(*call)
 
 
 def filter(fetch: Fetch, image: Image.Image, filter: Any) -> Image.Image | None:
     if isinstance(filter, type) and is_own_filter_class(filter):
         filter = filter()
     is_pillows = is_own_filter_class(type(filter)) and "filter" not in vars(filter)
-    if not is_pillows or not _is_worth_it(fetch, image):
+    if not is_pillows:
         return None
     if type(filter) is ImageFilter.GaussianBlur:
         return _blur(fetch, image, filter.radius)
@@ -225,9 +208,13 @@ def filter(fetch: Fetch, image: Image.Image, filter: Any) -> Image.Image | None:
 
 def _blur(fetch: Fetch, image: Image.Image, radius: Any) -> Image.Image | None:
     deviations = (radius, radius) if isinstance(radius, int | float) else radius
-    if not _are_numbers(deviations, 2) or min(deviations) < 0:
+    if not are_numbers(deviations, 2) or min(deviations) < 0:
         return None
-    kernel = kernel_for(fetch, Operation.BLUR)
+    if min(deviations) > 0 and max(deviations) <= _MAX_RECORDED_BLUR:
+        result = recorded(fetch, image, Blur(*map(float, deviations)))
+        if result is not None:
+            return result
+    kernel = kernel_for(fetch, Operation.BLUR) if _is_worth_it(fetch, image) else None
     if kernel is None:
         return None
     return _computed(fetch, image, Operation.BLUR, kernel.blur(pixels_of(image), deviations))
@@ -236,10 +223,16 @@ def _blur(fetch: Fetch, image: Image.Image, radius: Any) -> Image.Image | None:
 def _filter3(
     fetch: Fetch, image: Image.Image, size: object, divisor: float, offset: float, weights: Sequence[float]
 ) -> Image.Image | None:
-    if _height_and_width(size) != (3, 3) or not _are_numbers(weights, 9) or not _are_numbers((divisor, offset), 2):
+    if _height_and_width(size) != (3, 3) or not are_numbers(weights, 9) or not are_numbers((divisor, offset), 2):
         return None
-    kernel = kernel_for(fetch, Operation.FILTER)
-    if kernel is None or abs(divisor) < 1 / _LARGEST_NUMBER:
+    if abs(divisor) < 1 / _LARGEST_NUMBER:
+        return None
+    if fetch.gpu_steps is not None and max(abs(offset), sum(map(abs, weights)) / abs(divisor)) <= MAX_FACTOR:
+        result = recorded(fetch, image, Blend("filter", 0.0, Kernel(tuple(weights), divisor, offset)))
+        if result is not None:
+            return result
+    kernel = kernel_for(fetch, Operation.FILTER) if _is_worth_it(fetch, image) else None
+    if kernel is None:
         return None
     return _computed(fetch, image, Operation.FILTER, kernel.filter3(pixels_of(image), weights, divisor, offset))
 
@@ -256,13 +249,19 @@ def transform(
 ) -> Image.Image | None:
     """``rotate`` comes here too. Pillow itself ignores ``fill`` for an affine transform."""
     new = _height_and_width(size)
-    if new is None or not isinstance(method, int) or method != Image.Transform.AFFINE or not _are_numbers(data, 6):
+    if new is None or not isinstance(method, int) or method != Image.Transform.AFFINE or not are_numbers(data, 6):
         return None
-    operation = _AFFINE_OPERATIONS.get(resample) if isinstance(resample, int) else None
+    if not isinstance(resample, int) or resample not in AFFINE_KINDS:
+        return None
+    if fetch.gpu_steps is not None:
+        result = recorded(fetch, image, Affine(new, tuple(map(float, data)), int(resample), rgb_of(fillcolor)))
+        if result is not None:
+            return result
+    operation = _AFFINE_OPERATIONS.get(resample)
     # The kernel copies the whole source first, which a small patch of it does not pay for.
     if operation is None or 8 * new[0] * new[1] < image.height * image.width:
         return None
-    colour = Image.new("RGB", (1, 1), 0 if fillcolor is None else fillcolor).tobytes()
+    colour = rgb_of(fillcolor)
     kernel = kernel_for(fetch, operation) if _is_worth_it(fetch, image) else None
     if kernel is None:
         return None

@@ -12,7 +12,7 @@ from lit_prefetch._adapters import libraries, torchvision_internals
 from lit_prefetch._adapters.torch_internals import has_hooks
 from lit_prefetch.images._context import Operation, current
 from lit_prefetch.images._fusing.deferred import LazyPixels, derived
-from lit_prefetch.images._fusing.self_checks import kernel_for
+from lit_prefetch.images._fusing.self_checks import may_defer
 from lit_prefetch.images._fusing.wrappers import in_a_fetch
 from lit_prefetch.images.picture import Picture, takes_pictures
 
@@ -42,22 +42,19 @@ def _as_array(value: object) -> object:
     return np.array(value) if isinstance(value, Image.Image) else value
 
 
-_WITHOUT_INFO = Image.new("RGB", (1, 1))
-
-
 def _as_pillow(picture: Picture) -> Image.Image:
     """Return the picture as a Pillow image, deferred if possible.
 
     A file that may be damaged is decoded now, so that its error does not come from within the transform.
     """
     fetch = current.fetch
-    if fetch is None or not fetch.pillow_is_intact or kernel_for(fetch, Operation.RESIZE) is None:
+    if fetch is None or not fetch.pillow_is_intact or not may_defer(fetch, Operation.RESIZE):
         return picture.pillow()
     if not picture.is_decoded and picture.cannot_fail():
         fetch.stats.done[Operation.DECODE] += 1
     else:
         picture.decode_once()
-    return derived(fetch, _WITHOUT_INFO, LazyPixels.of_picture(picture))
+    return derived(fetch, None, LazyPixels.of_picture(picture))
 
 
 def unless_turned_off() -> AbstractContextManager[object]:

@@ -16,7 +16,7 @@ from lit_prefetch._adapters.torchvision_internals import plain_tensor
 from lit_prefetch.images._context import Fetch, Operation, current
 from lit_prefetch.images._deferred.floats import is_planar
 from lit_prefetch.images._fusing.deferred import pixels_of
-from lit_prefetch.images._fusing.pillow_methods import has_pixels_for_kernel
+from lit_prefetch.images._fusing.opened_files import has_pixels_for_kernel
 from lit_prefetch.images._fusing.self_checks import kernel_for
 from lit_prefetch.images._plan import Pixels
 from lit_prefetch.images._table import Table

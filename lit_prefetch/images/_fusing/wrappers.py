@@ -1,12 +1,15 @@
 """Put the wrappers in place, and make them act on the thread that is fetching a batch."""
 
 import functools
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from PIL import Image
+from PIL import Image, ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.MpoImagePlugin import MpoImageFile
 from torch.utils.data import get_worker_info
 
 from lit_prefetch._adapters import pillow_internals, torchvision_internals
@@ -15,7 +18,8 @@ from lit_prefetch._rng.torch_modes import call_outside_mode, this_thread
 from lit_prefetch.images._cache import pillow_loads
 from lit_prefetch.images._context import Fetch, current, entered
 from lit_prefetch.images._fusing import pillow_methods, tensor_functions
-from lit_prefetch.images._fusing.deferred import PixelsOnDemand, end_fetch
+from lit_prefetch.images._fusing.deferred import PixelsOnDemand, end_fetch, give_pixels, may_be_deferred
+from lit_prefetch.images._fusing.recording import tensors
 from lit_prefetch.images._table import FloatOrigins
 
 _Function = Callable[..., Any]
@@ -37,7 +41,7 @@ def _attempt(attempt: _Function, fetch: Fetch, args: tuple[Any, ...], kwargs: di
 
 
 @functools.cache
-def _pillow_wrapper(original: _Function, attempt: _Function) -> _Function:
+def pillow_wrapper(original: _Function, attempt: _Function) -> _Function:
     @functools.wraps(original)
     def wrapper(*args: object, **kwargs: object) -> Any:
         fetch = current.fetch
@@ -51,10 +55,46 @@ def _pillow_wrapper(original: _Function, attempt: _Function) -> _Function:
 
 
 @functools.cache
-def _torchvision_wrapper(original: _Function, attempt: _Function) -> _Function:
+def _load_wrapper(original: _Function) -> _Function:
+    """``load`` returns an object that reads pixels. So it is put off only where its caller drops that."""
+
+    @functools.wraps(original)
+    def load(*args: Image.Image, **kwargs: object) -> Any:
+        fetch = current.fetch
+        if fetch is not None and fetch.pillow_is_intact and len(args) == 1 and may_be_deferred(args[0]):
+            caller = sys._getframe(1)
+            is_statement = caller.f_lasti in pillow_internals.load_statements(caller.f_code)
+            if is_statement and _attempt(pillow_methods.load, fetch, args, kwargs):
+                return None
+        return original(*args, **kwargs)
+
+    return load
+
+
+def _inherited_load(image: JpegImageFile) -> object:
+    """It is looked up at each call, because a cache wraps it."""
+    return ImageFile.ImageFile.load(image)
+
+
+@functools.cache
+def _seek_wrapper(original: _Function) -> _Function:
+    @functools.wraps(original)
+    def seek(image: Image.Image, *args: object, **kwargs: object) -> Any:
+        give_pixels(image)  # They are those of the frame that it leaves.
+        return original(image, *args, **kwargs)
+
+    return seek
+
+
+@functools.cache
+def _torchvision_wrapper(original: _Function, attempt: _Function | None, record: _Function) -> _Function:
     def call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         fetch = current.fetch
-        result = None if fetch is None else _attempt(attempt, fetch, args, kwargs)
+        result = None
+        if fetch is not None and fetch.gpu_steps is not None:
+            result = _attempt(record, fetch, (original, *args), kwargs)
+        if fetch is not None and result is None and attempt is not None:
+            result = _attempt(attempt, fetch, args, kwargs)
         return original(*args, **kwargs) if result is None else result
 
     @functools.wraps(original)
@@ -74,25 +114,29 @@ _expected: list[tuple[object, str, object]] = []
 
 def _pillow_patches() -> list[Patch]:
     _expected.clear()
-    methods = {attempt.__name__: attempt for attempt in pillow_methods.METHODS}
-    originals = {name: getattr(Image.Image, name) for name in methods}
     skipped = [
         (owner, name, pillow_loads.unwrapped(getattr(owner, name, None)))
         for owner, name in pillow_internals.SKIPPED_FUNCTIONS
     ]
-    if not all(map(pillow_internals.is_pillows_own, [*originals.values(), *(entry[2] for entry in skipped)])):
+    wrappers: list[tuple[object, str, _Function]] = [
+        (Image.Image, attempt.__name__, pillow_wrapper(getattr(Image.Image, attempt.__name__), attempt))
+        for attempt in pillow_methods.METHODS
+    ]
+    wrappers.append((Image.Image, "load", _load_wrapper(Image.Image.load)))
+    wrappers.append((MpoImageFile, "seek", _seek_wrapper(MpoImageFile.seek)))
+    originals = [getattr(owner, name) for owner, name, _ in wrappers] + [function for _, _, function in skipped]
+    if "load" in vars(JpegImageFile) or not all(map(pillow_internals.is_pillows_own, originals)):
         return []
-    wrappers = {name: _pillow_wrapper(originals[name], attempt) for name, attempt in methods.items()}
-    _expected.extend((Image.Image, name, wrapper) for name, wrapper in wrappers.items())
-    _expected.extend(skipped)
-    on_demand = Patch(Image.Image, pillow_internals.CORE, PixelsOnDemand())
-    return [on_demand, *(Patch(Image.Image, name, wrapper) for name, wrapper in wrappers.items())]
+    wrappers.append((JpegImageFile, "load", _load_wrapper(_inherited_load)))
+    _expected.extend([*wrappers, *skipped])
+    return [Patch(Image.Image, pillow_internals.CORE, PixelsOnDemand()), *(Patch(*wrapper) for wrapper in wrappers)]
 
 
-def _torchvision_patches() -> Iterator[Patch]:
-    for (version, name), attempt in tensor_functions.FUNCTIONS.items():
-        for place in torchvision_internals.places(version, name):
-            yield Patch(place.owner, place.key, _torchvision_wrapper(place.function, attempt))
+def torchvision_patches(functions: Iterable[tuple[str, str]]) -> Iterator[Patch]:
+    for function in functions:
+        attempts = (tensor_functions.FUNCTIONS.get(function), tensors.FUNCTIONS[function])
+        for place in torchvision_internals.places(*function):
+            yield Patch(place.owner, place.key, _torchvision_wrapper(place.function, *attempts))
 
 
 def _pillow_is_intact() -> bool:
@@ -104,22 +148,12 @@ def _pillow_is_intact() -> bool:
 
 
 patches = SharedPatches(
-    lambda: [*_pillow_patches(), *_torchvision_patches(), *tensor_functions.albumentations_patches()]
+    lambda: [
+        *_pillow_patches(),
+        *torchvision_patches(tensor_functions.FUNCTIONS),
+        *tensor_functions.albumentations_patches(),
+    ]
 )
-
-
-@contextmanager
-def fetching(origins: FloatOrigins | None = None) -> Iterator[Fetch]:
-    """Inside, the wrappers act on this thread."""
-    with patches.applied():
-        fetch = Fetch(_pillow_is_intact(), origins)
-        if not fetch.pillow_is_intact:
-            fetch.stats.declined[REPLACED] += 1
-        try:
-            with entered(fetch):
-                yield fetch
-        finally:
-            end_fetch(fetch)
 
 
 @functools.cache
@@ -127,10 +161,25 @@ def _keep_for_good() -> None:
     patches.acquire()
 
 
+@contextmanager
+def fetching(origins: FloatOrigins | None = None, gpu_steps: frozenset[str] | None = None) -> Iterator[Fetch]:
+    """Inside, the wrappers act on this thread."""
+    in_worker = get_worker_info() is not None
+    if in_worker:  # A worker process does nothing but load.
+        _keep_for_good()
+    with patches.applied():
+        fetch = Fetch(_pillow_is_intact(), origins, gpu_steps)
+        if not fetch.pillow_is_intact:
+            fetch.stats.declined[REPLACED] += 1
+        try:
+            with entered(fetch):
+                yield fetch
+        finally:
+            # A worker's images may stay deferred. A stream's generators hold their last, which nothing will read.
+            if not in_worker:
+                end_fetch(fetch)
+
+
 def in_a_fetch() -> AbstractContextManager[object]:
     """The thread's fetch, or else a new one. For code that fuses under any loader, or under none."""
-    if current.fetch is not None:
-        return nullcontext()
-    if get_worker_info() is not None:  # A worker process does nothing but load.
-        _keep_for_good()
-    return fetching()
+    return fetching() if current.fetch is None else nullcontext()

@@ -12,7 +12,7 @@ from triton import cdiv
 from lit_prefetch._prefetch import cuda
 from lit_prefetch._prefetch.copying import pin, to_device
 from lit_prefetch.images._backends.self_check import PassOrder
-from lit_prefetch.images._backends.triton import entropy, pixels, resize, tables
+from lit_prefetch.images._backends.triton import augment, entropy, jobs, pixels, resize, tables
 from lit_prefetch.images._backends.triton.inputs import Jpeg, JpegFiles, Outputs, inspect_files, join_files
 from lit_prefetch.images._backends.triton.jpeg_header import TOO_LARGE, UNUSUAL
 from lit_prefetch.images._backends.triton.layout import Layout, Part
@@ -51,13 +51,24 @@ class Tuning:
     dct_tile: int = 256
     pixel_tile: int = 512
     table_tile: int = 256
+    # The pixels that a program of the augmentations makes, and that one reads at a time for their statistics.
+    augment_tile: int = 512
+    statistics_tile: int = 4096
     # The most programs that share an image, after entropy decoding.
     spread: int = 64
 
 
 # The interpreter's time goes by the number of operations, and hardly by their width.
 FOR_INTERPRETER = Tuning(
-    piece=32, lanes=4096, unroll=1, stuffed_tile=1 << 17, dct_tile=8192, pixel_tile=1 << 12, table_tile=4096, spread=1
+    piece=32,
+    lanes=4096,
+    unroll=1,
+    stuffed_tile=1 << 17,
+    dct_tile=8192,
+    pixel_tile=1 << 12,
+    table_tile=4096,
+    spread=1,
+    augment_tile=1 << 12,
 )
 
 
@@ -117,6 +128,31 @@ class TritonBackend:
             cuda.Event(torch.cuda.current_stream(self.device)).synchronize()
         left = {number: _reason(its_flags) for number, its_flags in enumerate(flags.tolist()) if its_flags}
         return Result(left, scratch_bytes)
+
+    def finish(self, program: jobs.Program, views: torch.Tensor, values: torch.Tensor, out: torch.Tensor) -> int:
+        """Do what ``finish_rows`` does, on the current stream. Return the bytes of scratch memory that it took."""
+        with _launching:
+            for part in program.parts:
+                self._queue_rows(part, views, values, out[part.rows.start : part.rows.stop])
+        return 4 * max(part.scratch_pixels for part in program.parts)
+
+    def _queue_rows(self, part: jobs.Part, views: torch.Tensor, values: torch.Tensor, out: torch.Tensor) -> None:
+        rows, _, height, width = out.shape
+        tile = self._tuning.augment_tile
+        words = to_device(torch.frombuffer(bytearray(part.words), dtype=torch.int32), self.device)
+        buffers = self.empty(part.scratch_pixels + 1)
+        lookups = self.empty(3 * 256 * rows, torch.uint8)
+        self.launch(augment.widen, (cdiv(part.largest_area, tile), rows), words, views, buffers, TILE=tile)
+        for first_word, count, with_statistics, largest_area in part.rounds:
+            arguments = (words, first_word, buffers, lookups)
+            if with_statistics:
+                shape = {"TILE": self._tuning.statistics_tile, "num_warps": 16}
+                self.launch(augment.make_tables, (3, with_statistics), *arguments, **shape, enable_fp_fusion=False)
+            grid = (cdiv(largest_area, tile), count)
+            self.launch(augment.run_jobs, grid, *arguments, TILE=tile, enable_fp_fusion=False)
+        layout = (width, height * width, out.stride(1), out.stride(3))
+        grid = (cdiv(height * width, tile), rows)
+        self.launch(augment.write_rows, grid, words, buffers, values, out, *layout, TILE=tile)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
         kernel[grid](*arguments, **options)

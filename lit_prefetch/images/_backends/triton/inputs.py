@@ -66,9 +66,13 @@ def inspect_files(contents: Sequence[bytes]) -> list[Jpeg | str]:
     return found
 
 
+def header_rows(jpegs: Sequence[Jpeg]) -> NDArray[np.int64]:
+    return np.fromiter(chain.from_iterable([jpeg.header for jpeg in jpegs]), np.int64).reshape(len(jpegs), -1)
+
+
 def join_files(jpegs: Sequence[Jpeg], pin: bool) -> JpegFiles:
     """In a worker process, the bytes go straight into shared memory."""
-    contents, headers, lengths, _ = zip(*jpegs, strict=True)
+    contents, _, lengths, _ = zip(*jpegs, strict=True)
     edges = np.cumsum([0, *lengths])
     size = int(edges[-1])
     if get_worker_info() is None:
@@ -77,4 +81,4 @@ def join_files(jpegs: Sequence[Jpeg], pin: bool) -> JpegFiles:
     else:
         parts = [memoryview(content)[:length] for content, length in zip(contents, lengths, strict=True)]
         data = bytes_for_collate(zip(edges.tolist(), parts, strict=False), size)
-    return JpegFiles(data, edges, np.fromiter(chain.from_iterable(headers), np.int64).reshape(len(jpegs), -1))
+    return JpegFiles(data, edges, header_rows(jpegs))
