@@ -178,6 +178,10 @@ def is_web_loader(value: object) -> bool:
     return is_instance(value, "webdataset", "WebLoader")
 
 
+def is_torchdatas_loader(loader: object) -> bool:
+    return type(loader) is getattr(sys.modules.get("torchdata.stateful_dataloader"), "StatefulDataLoader", None)
+
+
 def is_timms_fast_collate(function: object) -> bool:
     return function is getattr(sys.modules.get("timm.data.loader"), "fast_collate", _NOTHING)
 

@@ -72,10 +72,11 @@ def unread_jpeg(image: Any) -> bytes | None:
     file = image.fp
     if image.decoderconfig or not isinstance(file, io.BufferedReader | io.BytesIO | io.FileIO):
         return None
-    if file.seek(0, os.SEEK_END) > _MAX_BYTES_A_PIXEL * image.width * image.height + _MAX_METADATA_BYTES:
+    size = file.seek(0, os.SEEK_END)
+    if size > _MAX_BYTES_A_PIXEL * image.width * image.height + _MAX_METADATA_BYTES:
         return None
     file.seek(0)
-    return file.read()
+    return file.read(size)
 
 
 def mark_as_loaded(image: Any) -> None:

@@ -1,5 +1,6 @@
 """The few lines at the end of ``fit`` that say whether data was the bottleneck."""
 
+import math
 from collections.abc import Sequence
 
 from lit_prefetch._lightning import cache_report
@@ -22,15 +23,24 @@ _DECODE_BOUND = 0.3
 
 
 def _decode_lines(reception: Reception, work: FusionStats) -> list[str]:
-    if reception.obstacle is not None:
-        return [f"  The CPU decoded all images, because {reception.obstacle}."]
+    obstacle = reception.obstacle or (None if work.gpu_images else work.recording_obstacle)
+    if obstacle is not None:
+        return [f"  The CPU decoded all images, because {obstacle}."]
     if reception.receiver is not Receiver.DECODER:
         return []
-    if not work.gpu_images and not work.cpu_images:
-        return ["  The GPU decoded no image. Persistent workers that were already running do not send it their files."]
+    on_cpu = work.cpu_images.total()
+    if not work.gpu_images and not on_cpu:
+        return [
+            "  The GPU decoded no image. It needs Pillow images that torchvision turns into tensors, and fuse=True. "
+            "Persistent workers that were already running send it none."
+        ]
+    share = math.floor(100 * work.gpu_images / (work.gpu_images + on_cpu))
     reasons = "; ".join(f"{reason}: {count:,}" for reason, count in work.cpu_images.most_common())
-    counts = f"  Images decoded on the GPU: {work.gpu_images:,}. On the CPU: {work.cpu_images.total():,}"
-    return [f"{counts} ({reasons})." if reasons else f"{counts}."]
+    counts = f"  Images decoded on the GPU: {work.gpu_images:,} ({share}%). On the CPU: {on_cpu:,}"
+    text = [f"{counts} ({reasons})." if reasons else f"{counts}."]
+    for caller, count in work.forcing_calls.most_common(1):
+        text.append(f"  The call that most often needed pixels is in {caller}, for {count:,} images.")
+    return text
 
 
 # Below this share of waiting, nothing that a user could change is worth the trouble.
@@ -58,9 +68,13 @@ def decode_advice(stats: StageStats, loader: object, source: FusingSource, recep
     if stats.wait_fraction < DATA_BOUND:
         return None
     workers = getattr(innermost(loader), "num_workers", 0)
-    is_decode_bound = _total(source.fusings).record_jpeg_seconds > _DECODE_BOUND * max(1, workers) * stats.seconds
+    work = _total(source.fusings)
+    capabilities = source.capabilities()
+    seconds = work.record_jpeg_seconds if capabilities.can_send_files else 0.0
+    if capabilities.can_record and work.done[Operation.DECODE] and work.done[Operation.TO_FLOATS]:
+        seconds += work.decode_seconds
     could_use_gpu = reception.receiver is Receiver.DEVICE and reception.obstacle is None
-    if could_use_gpu and is_decode_bound and source.capabilities().can_send_files:
+    if could_use_gpu and seconds > _DECODE_BOUND * max(1, workers) * stats.seconds:
         return "pass decode='gpu', so that the GPU decodes the JPEG files, with the same bytes"
     return None
 
@@ -173,7 +187,8 @@ def work_done(stats: StageStats, loader: object, fusings: Sequence[Fusing], rece
     work = _total(fusings)
     log.debug("lit_prefetch: %d float images were sent as bytes", work.packed_images)
     text = _decode_lines(reception, work)
-    if work.done or work.cpu_images or not work.gpu_images:
+    gpu_did_the_rest = work.recorded_calls or (work.gpu_images and not work.cpu_images)
+    if work.done or not gpu_did_the_rest:
         text += _fusing_lines(innermost(loader), fusings)
     if stats.hidden_seconds >= 0.1 and not getattr(innermost(loader), "num_workers", 0):
         text.append(f"  Reading ahead hid about {stats.hidden_seconds:,.1f} s of loading behind the steps.")

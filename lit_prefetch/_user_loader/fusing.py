@@ -96,7 +96,7 @@ class UserLoaderFusing:
         self._loader = loader
         self._is_idle = reads_ahead or type(loader) in (list, tuple, range)
         # With any other iterator, a user's code may stand between the collation and the reader.
-        self._is_plain = torch_internals.iterates_as_data_loader(loader)
+        self._is_plain = torch_internals.iterates_as_data_loader(loader) or libraries.is_torchdatas_loader(loader)
         # Persistent workers outlive a run, and report to the next one under the same key.
         self.fusing = Fusing(key=id(loader))
         self.receiver = Receiver.HOST

@@ -13,12 +13,16 @@ import warnings
 import numpy as np
 import PIL
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
+from torchvision.transforms import functional
 
+from lit_prefetch.images._augmentations import KINDS
 from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._context import FusionStats, UsingCache
 from lit_prefetch.images._fusing import pillow_methods, wrappers
+from lit_prefetch.images._fusing.recording import start
 
 BUILT_IN_FILTERS = "CONTOUR DETAIL EDGE_ENHANCE EDGE_ENHANCE_MORE EMBOSS FIND_EDGES SHARPEN SMOOTH BLUR".split()
+ENHANCERS = [ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color, ImageEnhance.Sharpness]
 WRONG = [None, -1, 0, 2.5, "a", (1,), (0, 0), (-3, 4), (3, 2, 1, 0), [4, 4], float("nan"), np.array([5, 6])]
 
 
@@ -123,6 +127,17 @@ NATIVE = [
     lambda rng, image: ImageEnhance.Sharpness(image).enhance(rng.uniform(0, 2)),
     _shifted_hue,
 ]
+AUGMENTATIONS = [
+    lambda rng, image: rng.choice(ENHANCERS)(image).enhance(rng.choice([0, 1, 0.6, 1.1, -2, rng.uniform(0, 2)])),
+    lambda rng, image: rng.choice([ImageOps.autocontrast, ImageOps.equalize, ImageOps.invert])(image),
+    lambda rng, image: ImageOps.solarize(ImageOps.posterize(image, rng.randint(1, 8)), rng.randrange(257)),
+    lambda rng, image: image.point([rng.uniform(-20, 280) for _ in range(256)] * rng.choice([3, 3, 1])),
+    lambda rng, image: ImageOps.expand(image, rng.choice([2, (1, 0), (0, 1, 2, 3), -1, (1,), [1, 2]]), _fill(rng)),
+    lambda rng, image: image.convert("L").convert("RGB"),
+    lambda rng, image: functional.adjust_hue(image, rng.choice([0.5, -0.5, 0, 0.7, rng.uniform(-0.5, 0.5)])),
+    lambda rng, image: functional.rgb_to_grayscale(image, rng.choice([3, 3, 1, 2])),
+    lambda rng, image: Image.blend(image.filter(ImageFilter.DETAIL), rng.choice([image, image.copy()]), 0.3),
+]
 OTHERS = [
     lambda rng, image: image.convert(rng.choice(["L", "HSV", "RGBA", "P"])),
     lambda rng, image: image.resize(_size(rng, image), 2, rng.choice([None, (0, 0, 1, 1)]), rng.choice([None, 2.0])),
@@ -148,7 +163,7 @@ def _facts(image):
         return str(error)
 
 
-def _chain(seed):
+def _chain(seed, check_image=lambda image: None):
     """Any earlier image may be the input of the next step, and a few of them outlive the chain."""
     rng, errors = random.Random(seed), []
     images = [Image.open(io.BytesIO(rng.choice(files())))]
@@ -159,16 +174,22 @@ def _chain(seed):
     elif rng.random() < 0.7:
         images.append(images[0].convert("RGB"))
     for _ in range(rng.randint(1, 8)):
-        step = rng.choice(rng.choice([GEOMETRY, GEOMETRY, GEOMETRY, NATIVE, NATIVE, OTHERS]))
+        step = rng.choice(
+            rng.choice([GEOMETRY, GEOMETRY, GEOMETRY, NATIVE, NATIVE, AUGMENTATIONS, AUGMENTATIONS, OTHERS])
+        )
         try:
             images.append(step(rng, images[-1] if rng.random() < 0.8 else rng.choice(images)))
         except Exception as error:
             errors.append((len(images), type(error), str(error)))
+    check_image(images[-1])
     return errors, _facts(images[-1]), rng.sample(images, min(2, len(images)))
 
 
-def compare(rounds, first_seed=0, cache=None):
-    """Gives the counters of what was fused. Small images go to the kernel too."""
+def compare(rounds, first_seed=0, cache=None, gpu_steps=None, check_image=lambda image: None):
+    """Gives the counters of what was fused. Small images go to the kernel too.
+
+    `check_image` gets the last image of each chain, before anything has read it.
+    """
     total, usual = FusionStats(), pillow_methods.FEWEST_PIXELS
     pillow_methods.FEWEST_PIXELS = 1
     try:
@@ -176,9 +197,10 @@ def compare(rounds, first_seed=0, cache=None):
             with warnings.catch_warnings(record=True) as stock_warnings:
                 warnings.simplefilter("always", UserWarning)
                 *expected, kept_by_stock = _chain(seed)
-            with warnings.catch_warnings(record=True) as our_warnings, UsingCache(cache), wrappers.fetching() as fetch:
+            fetching = wrappers.fetching(gpu_steps=gpu_steps)
+            with warnings.catch_warnings(record=True) as our_warnings, UsingCache(cache), fetching as fetch:
                 warnings.simplefilter("always", UserWarning)
-                *found, kept = _chain(seed)
+                *found, kept = _chain(seed, check_image)
             assert found == expected, f"seed {seed}"
             assert list(map(_facts, kept)) == list(map(_facts, kept_by_stock)), f"seed {seed}"
             assert [str(w.message) for w in our_warnings] == [str(w.message) for w in stock_warnings], f"seed {seed}"
@@ -190,6 +212,8 @@ def compare(rounds, first_seed=0, cache=None):
 
 if __name__ == "__main__":
     work = compare(*map(int, sys.argv[1:] or [2000]))
+    with wrappers.patches.applied(), start.patches.applied():
+        print("Recorded:", compare(*map(int, sys.argv[1:] or [2000]), gpu_steps=KINDS).recorded_calls)
     print(f"Pillow {PIL.__version__} and {cpu_backend().name} agree.")
     print("Fused:", {operation.value: count for operation, count in work.done.items()})
     print("Declined:", dict(work.declined))

@@ -13,6 +13,8 @@ from unittest.mock import patch
 import numpy as np
 import torch
 import triton
+from torch.utils.data import DataLoader
+from torchvision.transforms import v2
 from triton.backends.compiler import GPUTarget
 
 from lit_prefetch import Loader, Prefetcher
@@ -21,7 +23,7 @@ from lit_prefetch.images import CenterCrop, RandomResizedCrop, Resize, Views
 from lit_prefetch.images._backends import gpu, self_check
 from lit_prefetch.images._backends.triton import backend
 from lit_prefetch.images._plan import empty_outputs
-from tests.images import jpegs
+from tests.images import jpegs, scripts
 from tests.images.stand_ins import using
 
 FLOAT_ARITHMETIC = re.compile(r"\b(?:fma|mad|div|rcp|mul|add|sub|sin|cos)(?:\.\w+)*\.f(?:32|64)\b")
@@ -52,6 +54,8 @@ class Compiling(backend.TritonBackend):
 def variants_of_the_self_check():
     compiling, plans = Compiling(), gpu.self_check_plans()
     compiling.run(plans, list(map(empty_outputs, plans)))
+    with patch.object(torch, "equal", lambda *_: True):  # Nothing has run.
+        gpu.gpu_steps(compiling)
     return compiling.variants
 
 
@@ -63,6 +67,14 @@ def variants_of_loaders():
         for transform in (*crops, Views(crops)):
             for batch_size in (1, 16, 45):
                 list(Prefetcher(Loader(ImageRecords(records, transform), batch_size), "cpu", decode="gpu"))
+        for dtype, size in ((torch.uint8, (16, 16)), (torch.bfloat16, (5, 3)), (torch.float32, (33, 64))):
+            floats = [v2.ToImage(), v2.ToDtype(dtype), v2.RandomErasing()]
+            dataset = scripts.Files(
+                [file for file, _ in records], v2.Compose([v2.Resize(size), v2.RandAugment(), *floats])
+            )
+            for batch_size in (1, 16):
+                loader = DataLoader(dataset, batch_size, num_workers=1, multiprocessing_context="fork")
+                list(Prefetcher(loader, "cpu", decode="gpu"))
     return compiling.variants
 
 

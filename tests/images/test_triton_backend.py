@@ -186,11 +186,14 @@ def test_every_launch_compiles_to_exact_arithmetic(gpu, tmp_path):
     )
     variants = list(map(json.loads, done.stdout.splitlines()))
     by_name = {variant["kernel"]: variant for variant in variants}
-    assert len(variants) == 10
+    assert len(variants) == 16
     assert {variant["gpu"] for variant in variants} == {gpu}
     assert {variant["spilled bytes"] for variant in variants} == {0}
     arithmetic = {name for variant in variants for name in variant["float arithmetic"]}
-    assert arithmetic == {f"{name}.rn.f64" for name in ("add", "sub", "mul", "div")}
+    assert arithmetic == {f"{name}.rn.f{bits}" for name in ("add", "sub", "mul", "div") for bits in (32, 64)} - {
+        "sub.rn.f32"
+    }
+    assert f"0d{struct.pack('>d', 1 / 6).hex().upper()}" in by_name["run_jobs"]["doubles"]
     for constant in (math.pi, 1 / 6, 1 / 506):
         assert f"0d{struct.pack('>d', constant).hex().upper()}" in by_name["plan_weights"]["doubles"]
     assert by_name["settle"]["barriers"] >= 2

@@ -1,7 +1,9 @@
 """`decode="gpu"` in a trainer, and on simulated streams."""
 
 import dataclasses
+import re
 import threading
+import warnings
 
 import numpy as np
 import pytest
@@ -10,9 +12,10 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
 from PIL import Image
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torchvision import transforms
 
-from lit_prefetch import Loader, PrefetchCallback, PrefetchDataModule, Prefetcher, paused
+from lit_prefetch import Loader, PrefetchCallback, PrefetchDataModule, Prefetcher, PrefetchWarning, paused
 from lit_prefetch._lightning.report import decode_advice
 from lit_prefetch._prefetch import cuda as our_cuda
 from lit_prefetch._prefetch.deferred import Receiver
@@ -22,8 +25,8 @@ from lit_prefetch.datasets import ImageFolder, ImageRecords
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop, Views
 from lit_prefetch.images._backends import self_check
 from lit_prefetch.images._datasets import Reception
-from tests.helpers import Recorder, trainer
-from tests.images import jpegs
+from tests.helpers import Recorder, encode, picture, trainer
+from tests.images import jpegs, scripts
 from tests.images.stand_ins import WithoutKernels, using
 from tests.images.test_fuse import facts
 from tests.lightning.test_on_simulated_cuda import GPU, Steps, on_the_gpu
@@ -61,7 +64,7 @@ def test_a_fit_through_the_kernels(folder, capsys):
     options = {"batch_size": 12, "cache": "10MB"}
     ours, expected = (fit(module(folder, decode=d, **options), limit_val_batches=0) for d in ("gpu", "cpu"))
     assert (ours.seen, ours.weights()) == (expected.seen, expected.weights())
-    assert "Images decoded on the GPU: 24. On the CPU: 0." in capsys.readouterr().out
+    assert "Images decoded on the GPU: 24 (100%). On the CPU: 0." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("options", [{}, {"depth": 0}, {"device_transform": None}, {"worker_type": "process"}], ids=str)
@@ -71,7 +74,7 @@ def test_the_datamodule(folder, without_kernels, capsys, options):
     assert "GPU" not in capsys.readouterr().out
     ours = fit(module(folder, decode="gpu", **options))
     assert (ours.seen, ours.weights()) == (expected.seen, expected.weights())
-    assert "Images decoded on the GPU: 22. On the CPU: 2 (progressive JPEG: 2)." in capsys.readouterr().out
+    assert "Images decoded on the GPU: 22 (91%). On the CPU: 2 (progressive JPEG: 2)." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kind", [Loader, DataLoader])
@@ -82,7 +85,7 @@ def test_the_callback(folder, without_kernels, capsys, kind, workers):
         fit(kind(data, 4, True, num_workers=workers), PrefetchCallback(decode=decode)) for decode in ("gpu", "cpu")
     )
     assert (ours.seen, ours.weights()) == (expected.seen, expected.weights())
-    assert "Images decoded on the GPU: 24." in capsys.readouterr().out
+    assert "Images decoded on the GPU: 24 (100%)." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("first", "second"), [("cpu", "gpu"), ("gpu", "cpu"), ("gpu", "gpu")])
@@ -98,6 +101,64 @@ def test_a_run_resumes_with_the_other_setting(folder, without_kernels, kind, fir
     whole = fit(*arguments(first), saving, enable_checkpointing=True)
     rest = fit(*arguments(second), ckpt_path="step=4.ckpt")
     assert (rest.seen["train"], rest.weights()) == (whole.seen["train"][4:], whole.weights())
+
+
+PHOTOS = [encode(picture(40, 50, number)) for number in range(12)]
+AUGMENTED = transforms.Compose([transforms.RandomResizedCrop(12), transforms.RandAugment(), scripts.FLOATS])
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        worker = get_worker_info()
+        return (scripts.Files(PHOTOS, AUGMENTED)[index] for index in range(worker.id, 12, worker.num_workers))
+
+
+def script(kind, decode):
+    """Return the data and the callbacks of a fit."""
+    dataset = Stream() if "stream" in kind else scripts.Files(PHOTOS, AUGMENTED)
+    if "DataModule" in kind:
+        return [PrefetchDataModule(dataset, batch_size=2, num_workers=2, seed=0, decode=decode)]
+    make_loader = (
+        pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader if "stateful" in kind else DataLoader
+    )
+    return [make_loader(dataset, 2, "stream" not in kind, num_workers=2), PrefetchCallback(decode=decode, resume=True)]
+
+
+def test_a_script_trains_as_without_the_callback(without_kernels, capsys):
+    def sometimes_through_numpy(image):
+        return scripts.through_numpy(image) if torch.rand(()) < 0.3 else image
+
+    def loader():
+        dataset = scripts.Files(PHOTOS, transforms.Compose([sometimes_through_numpy, AUGMENTED]))
+        return DataLoader(dataset, 4, True, num_workers=2)
+
+    expected, ours = fit(loader()), fit(loader(), PrefetchCallback(decode="gpu"))
+    assert (ours.seen, ours.weights()) == (expected.seen, expected.weights())
+    report = capsys.readouterr().out
+    assert re.search(r"Images decoded on the GPU: \d+ \([3-9]\d%\)", report)
+    assert "most often needed pixels is in through_numpy (" in report
+
+
+@pytest.mark.parametrize(("first", "second"), [("cpu", "gpu"), ("gpu", "cpu"), ("gpu", "gpu")])
+@pytest.mark.parametrize("kind", ["DataModule", "DataModule stream", "DataLoader", "stream", "stateful"])
+def test_a_script_resumes_with_the_other_setting(without_kernels, capsys, kind, first, second):
+    saving = ModelCheckpoint(".", "{step}", every_n_train_steps=4, save_top_k=-1)
+    whole = fit(*script(kind, first), saving, enable_checkpointing=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*its order", PrefetchWarning)
+        rest = fit(*script(kind, second), ckpt_path="step=4.ckpt")
+    if kind != "stateful":  # torchdata keeps no generators of its workers.
+        assert (rest.seen["train"], rest.weights()) == (whole.seen["train"][4:], whole.weights())
+    assert len(rest.seen["train"]) == 8
+    assert "Images decoded on the GPU: " in capsys.readouterr().out
+
+
+def test_another_order_of_a_recorded_stream_is_noticed(without_kernels, monkeypatch):
+    saving = ModelCheckpoint(".", "{step}", every_n_train_steps=4, save_top_k=-1)
+    fit(*script("stream", "gpu"), saving, enable_checkpointing=True)
+    monkeypatch.setattr(Stream, "__iter__", lambda _: (scripts.Files(PHOTOS, AUGMENTED)[index] for index in range(6)))
+    with pytest.warns(PrefetchWarning, match="its order"):
+        fit(*script("stream", "gpu"), ckpt_path="step=4.ckpt")
 
 
 class OnTheHost(OnImages):
@@ -191,6 +252,16 @@ def test_the_report_of_a_cuda_run_that_waits_on_jpeg_suggests_it(monkeypatch, ca
     assert "pass decode='gpu'" in capsys.readouterr().out
 
 
+def test_the_option_is_suggested_for_a_script_that_waits_on_jpeg():
+    with Prefetcher(loader := DataLoader(scripts.Files(PHOTOS), 4, num_workers=1), "cpu") as batches:
+        list(batches)
+    source = batches._source
+    seconds = source.fusings[0].stats.decode_seconds
+    for share, is_suggested in ((0.9, True), (0.1, False)):
+        stats = StageStats(seconds=seconds / share, wait_seconds=seconds / share / 2)
+        assert (decode_advice(stats, loader, source, Reception(Receiver.DEVICE)) is not None) == is_suggested
+
+
 class OnStreams(TritonBackend):
     """The real backend, whose launches wait in a simulated stream. Then the interpreter runs them, or nothing does."""
 
@@ -256,6 +327,48 @@ def test_the_simulation_shows_a_missing_guard(monkeypatch, favour, owner, guard)
     assert not all(are_right) or work.gpu_images != 4
 
 
+def recorded_steps_on_streams(monkeypatch, favour, wrap=lambda loader: loader):
+    """Return whether each step saw stock's batch."""
+    steps = [transforms.CenterCrop(4), transforms.RandomEqualize(1), transforms.RandomInvert(1), scripts.FLOATS]
+    dataset = scripts.Files([file for file, _ in tiny_files(9)], transforms.Compose(steps))
+    loader = DataLoader(dataset, 3, num_workers=1)
+    expected = [images for images, _ in loader]
+    cuda = simulate(monkeypatch, favour)
+    with using(OnStreams(cuda)) as backend:
+        seen = [images.clone() for images, _ in Prefetcher(wrap(loader), GPU, depth=0, decode="gpu")]
+    cuda.synchronize()
+    assert backend.streams == set(cuda.side_streams)
+    return [facts(memory_of(ours)) == facts(theirs) for ours, theirs in zip(seen, expected, strict=True)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("favour", "guard"), [("compute", "_wait_for"), ("copy", "_keep_alive")])
+@pytest.mark.parametrize("has_guard", [True, False])
+def test_a_script_on_simulated_streams(monkeypatch, favour, guard, has_guard):
+    monkeypatch.setattr(Transfer, "_keep_pace", lambda _: None)
+    if not has_guard:
+        monkeypatch.setattr(Transfer, guard, lambda *_: None)
+    assert all(recorded_steps_on_streams(monkeypatch, favour)) == has_guard
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("favour", ["compute", "copy"])
+def test_a_wrapper_that_moves_its_batches_on_simulated_streams(monkeypatch, favour):
+    class LikeTimms:
+        device = GPU
+
+        def __init__(self, loader):
+            self.loader = loader
+
+        def __iter__(self):
+            for images, labels in self.loader:
+                yield images.to(device=GPU, non_blocking=True), labels
+
+    monkeypatch.setattr(pytest.importorskip("timm.data.loader"), "PrefetchLoader", LikeTimms)
+    monkeypatch.setattr(Transfer, "_keep_pace", lambda _: None)
+    assert all(recorded_steps_on_streams(monkeypatch, favour, LikeTimms))
+
+
 def test_scratch_memory_is_freed_before_the_step_and_a_trial_of_the_tuner_holds_as_much(monkeypatch):
     cuda, live = simulate(monkeypatch), []
 
@@ -280,7 +393,7 @@ def test_the_report_names_persistent_workers_that_were_started_without_it(folder
     loader = DataLoader(ImageFolder(folder, CenterCrop(8)), 4, num_workers=1, persistent_workers=True)
     list(loader)
     fit(loader, PrefetchCallback(decode="gpu"))
-    assert "The GPU decoded no image. Persistent workers" in capsys.readouterr().out
+    assert "Persistent workers that were already running send it none" in capsys.readouterr().out
 
 
 def test_no_cache_is_suggested_for_the_few_files_that_the_cpu_decodes(folder, without_kernels, monkeypatch, capsys):

@@ -106,7 +106,7 @@ def test_each_rank_decodes_its_own_files(folder):
     done = run(SCRIPT, "ddp", 1, "decoding")
     for expected, ours in zip(results("images-cpu"), results("images-gpu"), strict=True):
         assert (ours["train"], ours["weights"]) == (expected["train"], expected["weights"])
-    assert "Images decoded on the GPU: 12. On the CPU: 0." in done.stdout
+    assert "Images decoded on the GPU: 12 (100%). On the CPU: 0." in done.stdout
 
 
 def test_ddp_spawn():

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from lit_prefetch._adapters import torch_internals
+from lit_prefetch._prefetch.deferred import is_deferred
 from lit_prefetch._rng.generators import Generators, States, changed
 from lit_prefetch._user_loader.replay.sampler_memory import Memory
 from lit_prefetch._user_loader.replay.worker_states import EmptyTask, StatesByWorker, WorkerStates
@@ -100,15 +101,24 @@ def _is_plain_tensor(value: object) -> bool:
     return value.is_cpu and value.layout == torch.strided and not value.is_nested and not value.is_quantized
 
 
-def _some_values(batch: object) -> list[object]:
-    """Return a few values of each array. Reading those of a tensor on a device would wait for it."""
-    found = []
-    for leaf in leaves(batch)[:_MAX_LEAVES]:
-        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
-            found.append(leaf.flat[:: 1 + leaf.size // _MAX_VALUES].tolist())
-        elif _is_plain_tensor(leaf):
-            found.append(leaf.detach().reshape(-1)[:: 1 + leaf.numel() // _MAX_VALUES].tolist())
-    return found
+def _some_values(leaf: Any) -> object:
+    """Return a few values of an array. Reading those of a tensor on a device would wait for it."""
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+        return leaf.flat[:: 1 + leaf.size // _MAX_VALUES].tolist()
+    if _is_plain_tensor(leaf):
+        return leaf.detach().reshape(-1)[:: 1 + leaf.numel() // _MAX_VALUES].tolist()
+    return None
+
+
+def _is_image_batch(leaf: Any) -> bool:
+    return _is_plain_tensor(leaf) and leaf.ndim == 4 and leaf.shape[1] == 3
+
+
+class OrderBesideImages(NamedTuple):
+    """The checksums without a batch's images. One run may defer those, where another has their values."""
+
+    checksums: Checksums = Checksums()
+    has_deferred: bool = False
 
 
 class Point(NamedTuple):
@@ -124,6 +134,7 @@ class Point(NamedTuple):
     # All generators before the last of the batches was read, and the loader's own ones after it.
     before_last: States
     own_generators: States
+    beside_images: OrderBesideImages = OrderBesideImages()
 
 
 class Recording:
@@ -147,6 +158,7 @@ class Recording:
         self._sends_tasks = True
         self._batches: Iterator[object] = iter(())
         self._order = Checksums()
+        self._beside_images = OrderBesideImages()
         self._drawn = 0
         self._skipped = 0
 
@@ -205,10 +217,20 @@ class Recording:
             if self._has_sampler:
                 return next_batch()
             batch = self._log.read(next_batch)
-            self._order = self._order.after(_some_values(batch))
+            self._add_to_order(batch)
             return batch
         finally:  # A batch that fails counts too.
             self._advance(number + 1, {**self.point.workers, **self._worker_after(number)}, before)
+
+    def _add_to_order(self, batch: object) -> None:
+        first_leaves = leaves(batch)[:_MAX_LEAVES]
+        found = [(leaf, values) for leaf in first_leaves if (values := _some_values(leaf)) is not None]
+        self._order = self._order.after([values for _, values in found])
+        checksums, has_deferred = self._beside_images
+        self._beside_images = OrderBesideImages(
+            checksums.after([values for leaf, values in found if not _is_image_batch(leaf)]),
+            has_deferred or any(map(is_deferred, first_leaves)),
+        )
 
     def _worker_after(self, number: int) -> StatesByWorker:
         if self._workers is None:
@@ -221,7 +243,8 @@ class Recording:
     def _advance(self, batches: int, workers: StatesByWorker, before: States) -> None:
         order = self._orders.pop(batches, Checksums()) if self._has_sampler else self._order
         own = self.own_generators.capture()
-        self.point = Point(self.point.start, batches, self._has_sampler, self._log.draws, order, workers, before, own)
+        place = (self.point.start, batches, self._has_sampler, self._log.draws)
+        self.point = Point(*place, order, workers, before, own, self._beside_images)
 
     def finish_tasks(self, iterator: Iterator[Any]) -> None:
         """Wait for the tasks that the workers were sent past the last batch, and send no more.

@@ -203,6 +203,8 @@ class Replay:
             "draws": list(point.draws.entries),
             "has_all_draws": point.draws.is_complete,
             "order": tuple(point.order),
+            "order_beside_images": tuple(point.beside_images.checksums),
+            "has_deferred": point.beside_images.has_deferred,
             "next_read_from": place.next_read_from,
             "lost": self._lost_in_workers() + self._lost_in_pass(point),
         }
@@ -302,7 +304,11 @@ class Replay:
 
 
 def _has_same_order(point: Point, stored: StateDict) -> bool:
+    order = point.order
     of_all, of_last = stored["order"]
+    if "order_beside_images" in stored and (stored["has_deferred"] or point.beside_images.has_deferred):
+        order = point.beside_images.checksums
+        of_all, of_last = stored["order_beside_images"]
     # Without all its draws, a sampler can still go on if it has no memory of the batches before.
-    same_batches = point.order.of_all == of_all if stored["has_all_draws"] else point.order.of_last == of_last
+    same_batches = order.of_all == of_all if stored["has_all_draws"] else order.of_last == of_last
     return bool(same_batches and point.batches == stored["batches"])

@@ -52,6 +52,12 @@ class Field(Protocol):
     def with_memory(self, copy: Callable[[torch.Tensor], torch.Tensor]) -> "Field": ...
 
 
+def as_images(memory: torch.Tensor, length: int, size: Size, is_planar: bool) -> torch.Tensor:
+    if is_planar:
+        return memory.view(length, 3, *size)
+    return memory.view(length, *size, 3).permute(0, 3, 1, 2)
+
+
 def _set_rows(images: torch.Tensor, rows: list[int], pixels: torch.Tensor) -> None:
     numbers = to_device(torch.tensor(rows, device="cpu"), images.device)
     images.permute(0, 2, 3, 1).index_copy_(0, numbers, to_device(pixels, images.device))
@@ -83,10 +89,7 @@ class CropField(NamedTuple):
     def tensor(self, memory: torch.Tensor, redone: dict[int, Pixels], batch: "BatchOfFiles") -> torch.Tensor:
         if len(batch.fields) > 1:  # Each tensor owns its memory, as those of the CPU's path do.
             memory = memory.clone()
-        if self.is_planar:
-            images = memory.view(self.length, 3, *self.size)
-        else:
-            images = memory.view(self.length, *self.size, 3).permute(0, 3, 1, 2)
+        images = as_images(memory, self.length, self.size, self.is_planar)
         if self.ready_pixels is not None:
             _set_rows(images, self.ready_rows, self.ready_pixels)
         if redone:

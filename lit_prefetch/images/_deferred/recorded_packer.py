@@ -150,8 +150,9 @@ class _FieldBuilder:
             rows[row] = (first_pixel, *rows[row][1:])
         stack = self._stack
         return RecordedField(
-            shape=stack.shape,
-            strides=stack.strides,
+            length=len(stack.rows),
+            size=stack.size,
+            is_planar=stack.is_planar,
             dtype=stack.dtype,
             files=np.array(self._view_files, np.int64),
             views=views,

@@ -56,7 +56,7 @@ class Ramp:
     def then(self, key: Hashable, kind: type, call: Callable[[torch.Tensor], torch.Tensor]) -> "Ramp":
         if len(self._longer) >= _MAX_KEPT_TABLES:
             self._longer.clear()
-        argument = self._image.clone().as_subclass(kind)
+        argument: torch.Tensor = self._image.clone().as_subclass(kind)
         with stock_libraries():
             longer = self._longer[key] = Ramp(call(argument), argument)
         return longer
