@@ -9,6 +9,7 @@ from typing import NamedTuple
 from PIL import Image, ImageEnhance, ImageFilter, ImageOps
 
 from lit_prefetch._utils.batch_reader import Size
+from lit_prefetch.images.view import FILTERS
 
 
 class LookUp(NamedTuple):
@@ -111,10 +112,26 @@ class Affine(NamedTuple):
         return image.transform((width, height), Image.Transform.AFFINE, self.matrix, resample, 1, tuple(self.fill))
 
 
-Step = LookUp | Stretch | Blend | Hue | Blur | Affine
+class Resize(NamedTuple):
+    """One of the two passes of a resize, so only one side changes. It is for a resize that the view cannot take."""
+
+    size: Size
+    # "bilinear" or "bicubic".
+    interpolation: str
+
+    @property
+    def kind(self) -> str:
+        return f"{self.interpolation} resize"
+
+    def apply(self, image: Image.Image) -> Image.Image:
+        height, width = self.size
+        return image.resize((width, height), FILTERS[self.interpolation])
+
+
+Step = LookUp | Stretch | Blend | Hue | Blur | Affine | Resize
 KINDS = frozenset(
     ["lookup table", "autocontrast", "equalize", "brightness", "contrast", "colour", "filter", "hue", "blur"]
-).union(AFFINE_KINDS.values())
+).union(AFFINE_KINDS.values(), ["bilinear resize", "bicubic resize"])
 
 
 def shift(size: Size, top: int, left: int, fill: bytes = bytes(3)) -> Affine:
@@ -138,11 +155,15 @@ def transposition(size: Size, method: int) -> Affine:
     return Affine(size if matrix[0] else (width, height), matrix)
 
 
+def size_after(size: Size, step: Step) -> Size:
+    return step.size if type(step) is Affine or type(step) is Resize else size
+
+
 def sizes_along(size: Size, steps: Sequence[Step]) -> list[Size]:
     """Return the image's size before each step, and after the last."""
     sizes = [size]
     for step in steps:
-        sizes.append(step.size if type(step) is Affine else sizes[-1])
+        sizes.append(size_after(sizes[-1], step))
     return sizes
 
 

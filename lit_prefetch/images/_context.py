@@ -105,7 +105,8 @@ class Fetch:
     # In a self-check, the only operations that are on.
     on_trial: tuple[Operation, ...] = ()
     stats: FusionStats = field(default_factory=lambda: FusionStats(fetches=1))
-    deferred: list[weakref.ref[Image.Image]] = field(default_factory=list)
+    # The images that must have their pixels by its end. In a worker process, none must.
+    deferred: list[weakref.ref[Image.Image]] | None = field(default_factory=list)
 
 
 class _Current(threading.local):

@@ -18,7 +18,7 @@ from torchvision.transforms import functional
 from lit_prefetch.images._augmentations import KINDS
 from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._context import FusionStats, UsingCache
-from lit_prefetch.images._fusing import pillow_methods, wrappers
+from lit_prefetch.images._fusing import opened_files, wrappers
 from lit_prefetch.images._fusing.recording import start
 
 BUILT_IN_FILTERS = "CONTOUR DETAIL EDGE_ENHANCE EDGE_ENHANCE_MORE EMBOSS FIND_EDGES SHARPEN SMOOTH BLUR".split()
@@ -190,8 +190,8 @@ def compare(rounds, first_seed=0, cache=None, gpu_steps=None, check_image=lambda
 
     `check_image` gets the last image of each chain, before anything has read it.
     """
-    total, usual = FusionStats(), pillow_methods.FEWEST_PIXELS
-    pillow_methods.FEWEST_PIXELS = 1
+    total, usual = FusionStats(), opened_files.FEWEST_PIXELS
+    opened_files.FEWEST_PIXELS = 1
     try:
         for seed in range(first_seed, first_seed + rounds):
             with warnings.catch_warnings(record=True) as stock_warnings:
@@ -206,7 +206,7 @@ def compare(rounds, first_seed=0, cache=None, gpu_steps=None, check_image=lambda
             assert [str(w.message) for w in our_warnings] == [str(w.message) for w in stock_warnings], f"seed {seed}"
             total.add(fetch.stats)
     finally:
-        pillow_methods.FEWEST_PIXELS = usual
+        opened_files.FEWEST_PIXELS = usual
     return total
 
 

@@ -29,7 +29,7 @@ from torchvision.transforms import v2
 from lit_prefetch._adapters.lazy_tensors import recipe_of
 from lit_prefetch.images._augmentations import KINDS
 from lit_prefetch.images._context import stock_libraries
-from lit_prefetch.images._fusing import wrappers
+from lit_prefetch.images._fusing import opened_files, wrappers
 from lit_prefetch.images._fusing.recording import start
 
 PICTURE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8))
@@ -282,6 +282,7 @@ def differing(calls, makers, with_errors):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    opened_files.FEWEST_PIXELS = 1
     warnings.simplefilter("ignore")
     is_sweep = sys.argv[1] == "sweep"
     print(json.dumps(differing(every_function(), ["floats"], False) if is_sweep else differing(PROBES, MAKERS, True)))

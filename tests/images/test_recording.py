@@ -97,7 +97,8 @@ RECORDED = [
     scripts.noisy_table,
     lambda image: image.filter(ImageFilter.GaussianBlur(random.uniform(0.1, 2))),
     lambda image: ImageOps.expand(image, 3, "blue").transpose(Image.Transpose.ROTATE_90),
-    lambda image: image.convert("L").convert("RGB"),
+    v1.RandomResizedCrop((9, 30)),
+    v1.Compose([v1.ColorJitter(0.4, 0.4, 0.4, 0.1), v1.Resize(30, v1.InterpolationMode.BICUBIC), v1.RandAugment()]),
 ]
 FORCING = [
     scripts.through_numpy,
@@ -107,7 +108,7 @@ FORCING = [
     lambda image: image.filter(ImageFilter.BLUR),
     lambda image: ImageOps.autocontrast(image, 2),
     lambda image: Image.blend(ImageEnhance.Contrast(image).enhance(0.5), ImageEnhance.Color(image).enhance(2), 0.2),
-    v1.Compose([v1.ColorJitter(0.4, 0.4, 0.4, 0.1), v1.Resize((9, 9)), v1.RandAugment()]),
+    v1.Compose([v1.ColorJitter(0.4, 0.4, 0.4, 0.1), v1.Resize((9, 9), Image.Resampling.LANCZOS), v1.RandAugment()]),
     v1.AugMix(),
     v2.GaussianBlur(3),
     v1.RandomPerspective(p=1),
@@ -175,16 +176,18 @@ def test_a_step_that_the_gpu_gets_wrong_stays_on_the_cpu(monkeypatch):
     assert 0 < stats.cpu_images[NEEDED_BY_A_CALL] == 24 - made_on_the_gpu(stats) < 24
 
 
-def test_steps_on_a_far_larger_image_stay_on_the_cpu():
+def test_steps_on_a_far_larger_image_stay_on_the_cpu(monkeypatch):
+    monkeypatch.setattr(recorded_packer, "_PIXELS_FOR_STEPS", 8000)
     stats = compare(loader_of(Files(PHOTOS, v1.Compose([v1.RandomEqualize(1), v1.RandomCrop(8), FLOATS]))))
     assert stats.cpu_images == {recorded_packer.LARGE_STEPS: 24}
 
 
-def test_images_in_memory_leave_their_augmentations_to_the_gpu():
-    arrays = [np.array(picture(32, 32, seed)) for seed in range(8)]
-    transform = v1.Compose([v1.ColorJitter(0.4, 0.4, 0.4), v1.RandomCrop(32, 4), v1.RandomHorizontalFlip(), FLOATS])
+@pytest.mark.parametrize(("side", "calls"), [(32, 0), (64, 16 * 9)])
+def test_images_in_memory_leave_their_augmentations_to_the_gpu_unless_they_are_tiny(side, calls):
+    arrays = [np.array(picture(side, side, seed)) for seed in range(8)]
+    transform = v1.Compose([v1.ColorJitter(0.4, 0.4, 0.4), v1.RandomCrop(side, 4), FLOATS])
     stats = compare(loader_of(Files(arrays, transform, Image.fromarray)))
-    assert stats.recorded_calls >= 16 * 7
+    assert stats.recorded_calls == calls
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from lit_prefetch import Prefetcher
-from lit_prefetch.images._augmentations import KINDS, Blend, Blur, Hue, Stretch, apply_all, shift, sizes_along
+from lit_prefetch.images._augmentations import KINDS, Blend, Blur, Hue, Resize, Stretch, apply_all, shift, sizes_along
 from lit_prefetch.images._backends import gpu, step_check
 from lit_prefetch.images._backends.pillow import finish_rows
 from lit_prefetch.images._backends.triton import jobs
@@ -74,6 +74,13 @@ def test_a_hue_shift_of_many_colours():
     colours = (np.arange(1 << 18, dtype="<u4") * 2654435761).view(np.uint8).reshape(512, 512, 4)[..., 1:].copy()
     steps = [[Hue(0)], [Hue(201)], [Blend("colour", 1.7)]]
     assert np.array_equal(through_the_kernels(colours, steps, augment_tile=1 << 18), through_pillow(colours, steps))
+
+
+@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+def test_a_resize_with_many_outputs_or_many_taps(interpolation):
+    pixels = np.array(picture(3, 900))
+    steps = [[Resize((3, width), interpolation), Resize((3, 40), interpolation)] for width in (1, 37, 899, 1700)]
+    assert np.array_equal(through_the_kernels(pixels, steps), through_pillow(pixels, steps))
 
 
 def test_flat_images_and_narrow_ranges():

@@ -1,5 +1,6 @@
 """Before its first use in a process, a backend must give the installed Pillow's bytes."""
 
+import functools
 import io
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,6 +55,7 @@ def _resizes_in_order(image: Image.Image, height: int, width: int, vertical_firs
     return image.resize(halfway).resize((width, height)) == image.resize((width, height))
 
 
+@functools.cache
 def pass_order() -> PassOrder:
     """Return the rule of the installed Pillow."""
     pixels = noise()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from lit_prefetch.images._augmentations import Affine, Blend, Blur, Hue, Kernel, LookUp, Step, Stretch, shift
+from lit_prefetch.images._augmentations import Affine, Blend, Blur, Hue, Kernel, LookUp, Resize, Step, Stretch, shift
 from lit_prefetch.images._backends.pillow import finish_rows
 from lit_prefetch.images._backends.self_check import Differs
 from lit_prefetch.images._backends.triton.jobs import Program, compile_rows
@@ -18,7 +18,7 @@ Finish = Callable[[Program, torch.Tensor, torch.Tensor, torch.Tensor], object]
 _SIZE = (56, 72)
 
 
-def _probes() -> list[Step]:
+def _probes() -> list[tuple[Step, ...]]:
     """Round numbers make results that lie exactly between two bytes, where any other rounding shows."""
     uneven = Kernel((1, -2, 3, 0, 7, 1, 4, -1, 2), 10, 3)
     smooth = Kernel((1, 1, 1, 1, 5, 1, 1, 1, 1), 13, 0)
@@ -28,7 +28,10 @@ def _probes() -> list[Step]:
     steps += [shift(_SIZE, -3, 5, b"abc"), Affine(_SIZE, (0.9, 0, 0.3, 0, 1.1, -2))]
     steps += [Affine(_SIZE, (0.9, 0.1, 0.2, -0.2, 1.1, 0.7), resample, b"abc") for resample in (0, 2, 3)]
     steps += [Affine(_SIZE, (1, 0, 0.2, 0, 1, 0.6), resample) for resample in (2, 3)]
-    return steps
+    height, width = _SIZE
+    sizes = ((height, 31), (90, 31), (90, width), _SIZE)
+    resizes = [tuple(Resize(size, name) for size in sizes) for name in ("bilinear", "bicubic")]
+    return [*resizes, *((step,) for step in steps)]
 
 
 def _rows_are_equal(finish: Finish, device: torch.device, rows: list[RowPlan], dtype: torch.dtype) -> list[bool]:
@@ -54,6 +57,6 @@ def exact_kinds(finish: Finish, device: torch.device) -> frozenset[str]:
     if not all(_rows_are_equal(finish, device, [erased], dtype)[0] for dtype in INTEGERS.values()):
         raise Differs
     probes = _probes()
-    are_equal = _rows_are_equal(finish, device, [RowPlan(0, _SIZE, (step,), 0, ()) for step in probes], torch.uint8)
-    wrong = {step.kind for step, is_equal in zip(probes, are_equal, strict=True) if not is_equal}
-    return frozenset(step.kind for step in probes) - wrong
+    are_equal = _rows_are_equal(finish, device, [RowPlan(0, _SIZE, steps, 0, ()) for steps in probes], torch.uint8)
+    wrong = {steps[0].kind for steps, is_equal in zip(probes, are_equal, strict=True) if not is_equal}
+    return frozenset(steps[0].kind for steps in probes) - wrong

@@ -25,9 +25,9 @@ from lit_prefetch.images._plan import Rectangle, RowPlan, StoredView, stored_vie
 
 # More reasons for the report.
 DECODED = "not a baseline JPEG file, or already decoded"
-LARGE_STEPS = "augmented before a much smaller crop"
-# A row's steps may work on so many times the pixels of its result. That bounds the device's memory.
-_MAX_GROWTH = 8
+LARGE_STEPS = "augmented at a large size"
+# A row's steps may work on its share of so many pixels, or on four times its result's. That bounds the GPU's memory.
+_PIXELS_FOR_STEPS = 1 << 27
 _ALIGNMENT = 16
 
 
@@ -119,7 +119,7 @@ class _FieldBuilder:
     def _is_too_large(self, planned: Planned) -> bool:
         height, width = self._stack.size
         largest = max(size[0] * size[1] for size in sizes_along(planned.view.size, planned.steps))
-        return largest > _MAX_GROWTH * height * width
+        return largest > max(4 * height * width, _PIXELS_FOR_STEPS // len(self._stack.rows))
 
     def _recorded(self, recipe: ImageRecipe) -> tuple[Any, ...]:
         planned = recipe.pixels.planned()

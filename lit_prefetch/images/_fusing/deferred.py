@@ -16,7 +16,7 @@ from PIL import Image
 
 from lit_prefetch._adapters.pillow_internals import CORE, derived_without_pixels
 from lit_prefetch._utils.batch_reader import Size
-from lit_prefetch.images._augmentations import Affine, Step, apply_all
+from lit_prefetch.images._augmentations import Step, apply_all, size_after
 from lit_prefetch.images._cache.pictures import bytes_to_keep
 from lit_prefetch.images._context import Fetch, current, entered
 from lit_prefetch.images._plan import Pixels
@@ -75,8 +75,10 @@ def _caller() -> str:
 class Source:
     """A picture that views are cut from. A file is decoded in part for one view, and whole for several."""
 
-    def __init__(self, picture: Picture, is_counted: bool = False) -> None:
+    def __init__(self, picture: Picture, is_counted: bool = False, pixels: Pixels | None = None) -> None:
+        """``pixels`` are all of the picture's, if those are at hand."""
         self.picture = picture
+        self.pixels = pixels
         # Whether the counters of `decode="gpu"` already have it among the CPU's images.
         self.is_counted = is_counted
         self._is_file = not picture.is_decoded
@@ -93,6 +95,8 @@ class Source:
         return self.picture
 
     def cut(self, view: View) -> Pixels:
+        if self.pixels is not None and view == whole_view(self.picture.size):
+            return self.pixels
         fetch = current.fetch
         if fetch is None or self.picture.is_decoded:
             return self.use().cut([view])[0]
@@ -141,7 +145,7 @@ class LazyPixels:
     @classmethod
     def of_pixels(cls, pixels: Pixels, is_counted: bool = False) -> "LazyPixels":
         size = (pixels.shape[0], pixels.shape[1])
-        source = Source(Picture(Decoded(pixels, 1, size)), is_counted)
+        source = Source(Picture(Decoded(pixels, 1, size)), is_counted, pixels)
         return cls(Planned(source, whole_view(size)), size, pixels)
 
     def planned(self) -> Planned:
@@ -168,7 +172,7 @@ class LazyPixels:
 
     def then(self, step: Step) -> "LazyPixels":
         source, view, steps = self.planned()
-        return LazyPixels(Planned(source, view, (*steps, step)), step.size if type(step) is Affine else self.size)
+        return LazyPixels(Planned(source, view, (*steps, step)), size_after(self.size, step))
 
     def whole_source(self) -> Source | None:
         """Return the source, if these are all its pixels as they are."""
@@ -199,7 +203,8 @@ def undecoded_picture(image: Image.Image) -> Picture | None:
 
 def attach(fetch: Fetch, image: Image.Image, lazy: LazyPixels) -> Image.Image:
     vars(image)[_LAZY] = lazy
-    fetch.deferred.append(weakref.ref(image))
+    if fetch.deferred is not None:
+        fetch.deferred.append(weakref.ref(image))
     return image
 
 
@@ -225,7 +230,7 @@ def give_pixels(image: Image.Image) -> None:
     lazy = lazy_of(image)
     if lazy is not None:
         pixels = lazy.pixels()
-        if image.mode == "L":  # Until now it has had three equal channels.
+        if image.mode == "L":  # A grey file, which is decoded into three equal channels.
             pixels = np.ascontiguousarray(pixels[..., 0])
         vars(image).setdefault(CORE, Image.frombytes(image.mode, lazy.size[::-1], pixels.data).im)
     vars(image).pop(_LAZY, None)
@@ -233,7 +238,7 @@ def give_pixels(image: Image.Image) -> None:
 
 def end_fetch(fetch: Fetch) -> None:
     """Give pixels to every image that is still deferred, as the wrappers may go."""
-    for reference in fetch.deferred:
+    for reference in fetch.deferred or ():
         image = reference()
         if image is not None:
             give_pixels(image)

@@ -15,6 +15,9 @@ from lit_prefetch.images.decode import Encoded
 from lit_prefetch.images.picture import Picture
 from lit_prefetch.images.view import MAX_PIXELS
 
+# On fewer pixels than this, Pillow is done before a call is recorded, or one into the kernel is.
+FEWEST_PIXELS = 48 * 48
+
 
 def _cannot_fail(fetch: Fetch, file: Encoded) -> bool:
     if fetch.gpu_steps is not None and not isinstance(file.for_gpu, str):
@@ -68,3 +71,7 @@ def has_pixels_for_kernel(fetch: Fetch, image: Image.Image, mode: str = "RGB") -
     if image.mode != mode or not 0 < height * width <= MAX_PIXELS:
         return False
     return lazy_of(image) is not None or is_decoded(image) or lazy_of_file(fetch, image) is not None
+
+
+def is_worth_it(fetch: Fetch, image: Image.Image, mode: str = "RGB") -> bool:
+    return image.height * image.width >= FEWEST_PIXELS and has_pixels_for_kernel(fetch, image, mode)

@@ -13,17 +13,15 @@ from PIL import Image, ImageFilter
 from lit_prefetch._adapters.pillow_internals import is_own_filter_class
 from lit_prefetch.images._augmentations import AFFINE_KINDS, Affine, Blend, Blur, Kernel, shift, transposition
 from lit_prefetch.images._context import Fetch, Operation
-from lit_prefetch.images._fusing import deferred
+from lit_prefetch.images._fusing import deferred, opened_files
 from lit_prefetch.images._fusing.deferred import LazyPixels, Planned, derived, lazy_of, pixels_of
-from lit_prefetch.images._fusing.opened_files import has_pixels_for_kernel, lazy_of_file, lazy_of_rgb
-from lit_prefetch.images._fusing.recording.steps import MAX_FACTOR, recorded, rgb_of
+from lit_prefetch.images._fusing.opened_files import has_pixels_for_kernel, is_worth_it, lazy_of_file, lazy_of_rgb
+from lit_prefetch.images._fusing.recording.steps import MAX_FACTOR, recorded, recorded_resize, rgb_of
 from lit_prefetch.images._fusing.self_checks import kernel_for, may_defer
 from lit_prefetch.images._plan import Pixels
 from lit_prefetch.images.picture import Picture
 from lit_prefetch.images.view import FILTERS, MAX_PIXELS, UPRIGHT, View, exif_orientation
 
-# On fewer pixels than this, Pillow is done before a call into the kernel would be.
-FEWEST_PIXELS = 48 * 48
 # No number of a filter or a matrix may be larger, so that no sum overflows.
 _LARGEST_NUMBER = 1e9
 # The GPU's time for a blur grows with its radius.
@@ -85,23 +83,17 @@ def _computed(
     return derived(fetch, image, LazyPixels.of_pixels(pixels), mode)
 
 
-def _is_worth_it(fetch: Fetch, image: Image.Image, mode: str = "RGB") -> bool:
-    return image.height * image.width >= FEWEST_PIXELS and has_pixels_for_kernel(fetch, image, mode)
-
-
 def convert(fetch: Fetch, image: Image.Image, mode: str | None = None) -> Image.Image | None:
     if "transparency" in image.info:
         return None
     if mode == "RGB" and image.mode in ("RGB", "L"):
         lazy = lazy_of(image) or lazy_of_file(fetch, image)
         return None if lazy is None else derived(fetch, image, lazy)
-    if mode == "L":
-        return recorded(fetch, image, Blend("colour"), mode="L")
-    if mode == "HSV" and _is_worth_it(fetch, image):
+    if mode == "HSV" and is_worth_it(fetch, image):
         kernel = kernel_for(fetch, Operation.TO_HSV)
         if kernel is not None:
             return _computed(fetch, image, Operation.TO_HSV, kernel.to_hsv(pixels_of(image)), "HSV")
-    if mode == "RGB" and _is_worth_it(fetch, image, "HSV"):
+    if mode == "RGB" and is_worth_it(fetch, image, "HSV"):
         kernel = kernel_for(fetch, Operation.FROM_HSV)
         if kernel is not None:
             return _computed(fetch, image, Operation.FROM_HSV, kernel.from_hsv(pixels_of(image)))
@@ -183,14 +175,14 @@ def resize(
     if not isinstance(resample, int) or resample not in _INTERPOLATIONS or new == (image.height, image.width):
         return None
     lazy = lazy_of_rgb(fetch, image)
-    if lazy is None and max(new[0] * new[1], image.height * image.width) < FEWEST_PIXELS:
+    if lazy is None and max(new[0] * new[1], image.height * image.width) < opened_files.FEWEST_PIXELS:
         return None
     if not has_pixels_for_kernel(fetch, image) or not may_defer(fetch, Operation.RESIZE):
         return None
     lazy = lazy or LazyPixels.of_pixels(pixels_of(image))
     interpolation = _INTERPOLATIONS[resample]
     call = (fetch, image, lazy, Operation.RESIZE, lambda view: deferred.resized(view, new, interpolation))
-    return _extended(*call) or _cut_and_extended(*call)
+    return _extended(*call) or recorded_resize(fetch, image, new, interpolation) or _cut_and_extended(*call)
 
 
 def filter(fetch: Fetch, image: Image.Image, filter: Any) -> Image.Image | None:
@@ -214,7 +206,7 @@ def _blur(fetch: Fetch, image: Image.Image, radius: Any) -> Image.Image | None:
         result = recorded(fetch, image, Blur(*map(float, deviations)))
         if result is not None:
             return result
-    kernel = kernel_for(fetch, Operation.BLUR) if _is_worth_it(fetch, image) else None
+    kernel = kernel_for(fetch, Operation.BLUR) if is_worth_it(fetch, image) else None
     if kernel is None:
         return None
     return _computed(fetch, image, Operation.BLUR, kernel.blur(pixels_of(image), deviations))
@@ -231,7 +223,7 @@ def _filter3(
         result = recorded(fetch, image, Blend("filter", 0.0, Kernel(tuple(weights), divisor, offset)))
         if result is not None:
             return result
-    kernel = kernel_for(fetch, Operation.FILTER) if _is_worth_it(fetch, image) else None
+    kernel = kernel_for(fetch, Operation.FILTER) if is_worth_it(fetch, image) else None
     if kernel is None:
         return None
     return _computed(fetch, image, Operation.FILTER, kernel.filter3(pixels_of(image), weights, divisor, offset))
@@ -262,7 +254,7 @@ def transform(
     if operation is None or 8 * new[0] * new[1] < image.height * image.width:
         return None
     colour = rgb_of(fillcolor)
-    kernel = kernel_for(fetch, operation) if _is_worth_it(fetch, image) else None
+    kernel = kernel_for(fetch, operation) if is_worth_it(fetch, image) else None
     if kernel is None:
         return None
     pixels = kernel.affine(pixels_of(image), new, data, operation is Operation.BICUBIC, colour)

@@ -169,15 +169,15 @@ def fetching(origins: FloatOrigins | None = None, gpu_steps: frozenset[str] | No
         _keep_for_good()
     with patches.applied():
         fetch = Fetch(_pillow_is_intact(), origins, gpu_steps)
+        if in_worker:  # A stream's generators hold their last image, which nothing will read.
+            fetch.deferred = None
         if not fetch.pillow_is_intact:
             fetch.stats.declined[REPLACED] += 1
         try:
             with entered(fetch):
                 yield fetch
         finally:
-            # A worker's images may stay deferred. A stream's generators hold their last, which nothing will read.
-            if not in_worker:
-                end_fetch(fetch)
+            end_fetch(fetch)
 
 
 def in_a_fetch() -> AbstractContextManager[object]:

@@ -9,10 +9,24 @@ import triton.language as tl
 
 from lit_prefetch.images._backends.triton import jobs
 from lit_prefetch.images._backends.triton.colours import blend, channel, grey, look_up, mix, to_byte, turn_hue
+from lit_prefetch.images._backends.triton.resize import weighted_sums, write_weights
 
-AUTOCONTRAST, EQUALIZE, CONTRAST, TABLE, BRIGHTNESS, COLOUR, FILTER, HUE, BOX, FIXED, PICK, BILINEAR, BICUBIC = (
-    tl.constexpr(int(opcode)) for opcode in jobs.Opcode
-)
+(
+    RESIZE,
+    AUTOCONTRAST,
+    EQUALIZE,
+    CONTRAST,
+    TABLE,
+    BRIGHTNESS,
+    COLOUR,
+    FILTER,
+    HUE,
+    BOX,
+    FIXED,
+    PICK,
+    BILINEAR,
+    BICUBIC,
+) = (tl.constexpr(int(opcode)) for opcode in jobs.Opcode)
 JOB_WORDS = tl.constexpr(jobs.JOB_WORDS)
 OPCODE, SOURCE, TARGET, HEIGHT, WIDTH, NEW_HEIGHT, NEW_WIDTH, PARAMETERS = map(tl.constexpr, range(jobs.JOB_HEAD + 1))
 ROW_WORDS = tl.constexpr(jobs.ROW_WORDS)
@@ -74,6 +88,21 @@ def _box(
         blue += channel(pixel, 2).to(tl.uint32) * weight
         offset += 1
     return ((red >> 24) | (green >> 24 << 8) | (blue >> 24 << 16)).to(tl.int32)
+
+
+@triton.jit
+def _resize(
+    image: tl.tensor, x: tl.tensor, y: tl.tensor, width: tl.tensor, new_height: tl.tensor, new_width: tl.tensor,
+    buffers: tl.tensor, numbers: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    is_down = tl.load(numbers) == 1
+    line = image + tl.where(is_down, x, y * width)
+    hop = tl.where(is_down, width, 1)
+    index = tl.where(is_down, y, x)
+    count = tl.where(is_down, new_height, new_width)
+    weights = buffers + tl.load(numbers + 3)
+    red, green, blue = weighted_sums(line, hop, weights, index, count, tl.load(numbers + 2), index < count)
+    return red | (green << 8) | (blue << 16)
 
 
 @triton.jit
@@ -160,13 +189,9 @@ def widen(words: tl.tensor, pixels: tl.tensor, buffers: tl.tensor, TILE: tl.cons
         tl.store(buffers + tl.load(row + FIRST_BUFFER) + at, pixel, mask=at < area)
 
 
-@triton.jit(do_not_specialize=["first_word"])
-def make_tables(
-    words: tl.tensor, first_word: tl.tensor, buffers: tl.tensor, tables: tl.tensor, TILE: tl.constexpr
-) -> None:
-    """One program reads a whole image, and writes one channel's lookup table. So nothing is atomic, or cleared."""
-    c = tl.program_id(0)
-    job = words + first_word + tl.program_id(1) * JOB_WORDS
+@triton.jit
+def _table_of_statistics(job: tl.tensor, buffers: tl.tensor, c: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """One program reads a whole image, and makes one channel's lookup table. So nothing is atomic, or cleared."""
     opcode = tl.load(job + OPCODE)
     image = buffers + tl.load(job + SOURCE)
     area = tl.load(job + HEIGHT) * tl.load(job + WIDTH)
@@ -203,7 +228,29 @@ def make_tables(
         step = tl.sum(tl.where(levels == brightest, 0, counts)) // 255
         darker = tl.cumsum(counts, 0) - counts
         table = tl.where(step > 0, tl.minimum((step // 2 + darker) // tl.maximum(step, 1), 255), levels)
-    tl.store(tables + (3 * tl.program_id(1) + c) * 256 + levels, table.to(tl.uint8))
+    return table
+
+
+@triton.jit(do_not_specialize=["first_word"])
+def make_tables(
+    words: tl.tensor, first_word: tl.tensor, buffers: tl.tensor, tables: tl.tensor, TILE: tl.constexpr
+) -> None:
+    """Three programs make what a job needs before it can run: its lookup table, or the weights of its resize."""
+    job = words + first_word + tl.program_id(1) * JOB_WORDS
+    lanes = tl.program_id(0) * 256 + tl.arange(0, 256)
+    if tl.load(job + OPCODE) == RESIZE:
+        numbers = job + PARAMETERS
+        down = tl.load(numbers)
+        size = tl.load(job + WIDTH - down)
+        count = tl.load(job + NEW_WIDTH - down)
+        weights = buffers + tl.load(numbers + 3)
+        start = tl.zeros_like(count)
+        while start < count:
+            write_weights(weights, start + lanes, count, tl.load(numbers + 2), size, count, 0, 0, tl.load(numbers + 1))
+            start += 768
+    else:
+        table = _table_of_statistics(job, buffers, tl.program_id(0), TILE)
+        tl.store(tables + 768 * tl.program_id(1) + lanes, table.to(tl.uint8))
 
 
 @triton.jit(do_not_specialize=["first_word"])
@@ -222,7 +269,7 @@ def run_jobs(
         width = tl.load(job + WIDTH)
         numbers = job + PARAMETERS
         at = tl.program_id(0) * TILE + tl.arange(0, TILE)
-        if opcode <= HUE:
+        if (opcode != RESIZE) & (opcode <= HUE):
             pixel = tl.load(image + at, mask=at < area, other=0)
             if opcode <= CONTRAST:
                 result = look_up(pixel, tables + 768 * tl.program_id(1))
@@ -240,7 +287,9 @@ def run_jobs(
         else:
             x = at % new_width
             y = tl.minimum(at // new_width, new_height - 1)
-            if opcode == BOX:
+            if opcode == RESIZE:
+                result = _resize(image, x, y, width, new_height, new_width, buffers, numbers)
+            elif opcode == BOX:
                 result = _box(image, x, y, width, height, numbers)
             elif opcode == FIXED:
                 u = (tl.load(numbers + 1) * x + tl.load(numbers + 2) * y + tl.load(numbers + 3)) >> 16

@@ -143,11 +143,11 @@ class TritonBackend:
         buffers = self.empty(part.scratch_pixels + 1)
         lookups = self.empty(3 * 256 * rows, torch.uint8)
         self.launch(augment.widen, (cdiv(part.largest_area, tile), rows), words, views, buffers, TILE=tile)
-        for first_word, count, with_statistics, largest_area in part.rounds:
+        for first_word, count, with_tables, largest_area in part.rounds:
             arguments = (words, first_word, buffers, lookups)
-            if with_statistics:
+            if with_tables:
                 shape = {"TILE": self._tuning.statistics_tile, "num_warps": 16}
-                self.launch(augment.make_tables, (3, with_statistics), *arguments, **shape, enable_fp_fusion=False)
+                self.launch(augment.make_tables, (3, with_tables), *arguments, **shape, enable_fp_fusion=False)
             grid = (cdiv(largest_area, tile), count)
             self.launch(augment.run_jobs, grid, *arguments, TILE=tile, enable_fp_fusion=False)
         layout = (width, height * width, out.stride(1), out.stride(3))

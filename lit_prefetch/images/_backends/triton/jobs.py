@@ -14,8 +14,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lit_prefetch._utils.batch_reader import Size
-from lit_prefetch.images._augmentations import Affine, Blend, Blur, Hue, LookUp, Step, Stretch, sizes_along
-from lit_prefetch.images._plan import Rectangle, RowPlan
+from lit_prefetch.images._augmentations import (
+    Affine,
+    Blend,
+    Blur,
+    Hue,
+    LookUp,
+    Resize,
+    Step,
+    Stretch,
+    size_after,
+    sizes_along,
+)
+from lit_prefetch.images._plan import RADII, Rectangle, RowPlan
 
 # The most pixels of an image before or after a step, and its longest side.
 MAX_PIXELS = 1 << 24
@@ -29,22 +40,23 @@ SCRATCH_PIXELS = 1 << 27
 
 
 class Opcode(IntEnum):
-    # These three first need statistics of the whole image.
-    AUTOCONTRAST = 0
-    EQUALIZE = 1
-    CONTRAST = 2
-    # These start from the pixel in the same place.
-    TABLE = 3
-    BRIGHTNESS = 4
-    COLOUR = 5
-    FILTER = 6
-    HUE = 7
+    # These four first need a table: the weights of a resize, or one that follows from the whole image.
+    RESIZE = 0
+    AUTOCONTRAST = 1
+    EQUALIZE = 2
+    CONTRAST = 3
+    # These, and the three before them, start from the pixel in the same place.
+    TABLE = 4
+    BRIGHTNESS = 5
+    COLOUR = 6
+    FILTER = 7
+    HUE = 8
     # These read other pixels.
-    BOX = 8
-    FIXED = 9
-    PICK = 10
-    BILINEAR = 11
-    BICUBIC = 12
+    BOX = 9
+    FIXED = 10
+    PICK = 11
+    BILINEAR = 12
+    BICUBIC = 13
 
 
 # A job's words: its opcode, where its source and its target begin, the source's height and width, and the target's.
@@ -65,6 +77,8 @@ def _job_format(parameters: str) -> struct.Struct:
 
 
 _FORMATS = {
+    # Whether it runs down, its filter's radius, the inputs of an output, and where its weights go among the buffers.
+    Opcode.RESIZE: _job_format("4i"),
     Opcode.AUTOCONTRAST: _job_format(""),
     Opcode.EQUALIZE: _job_format(""),
     # The factor.
@@ -100,8 +114,8 @@ _Job = tuple[Opcode, Sequence[float]]
 class Round(NamedTuple):
     first_word: int
     jobs: int
-    # So many of its first jobs need statistics.
-    jobs_with_statistics: int
+    # So many of its first jobs need a table.
+    jobs_with_tables: int
     largest_area: int
 
 
@@ -162,7 +176,7 @@ class _Compiler:
         self._rows = rows
         self._words = bytearray(_ROW.size * len(rows))
         self._places: dict[bytes, int] = {}
-        # For each round: its jobs that need statistics, the others, and the area of each.
+        # For each round: its jobs that need a table, the others, and the area of each.
         self._rounds: list[tuple[list[bytes], list[bytes], list[int]]] = []
         self._largest_area = 1
         self._scratch_pixels = 0
@@ -186,9 +200,22 @@ class _Compiler:
         centred = (a, b, c + a * 0.5 + b * 0.5, d, e, f + d * 0.5 + e * 0.5)
         return Opcode.FIXED, (fill, *[math.floor(value * 65536.0 + 0.5) for value in centred])
 
+    def _resize(self, step: Resize, source: Size) -> _Job:
+        is_down = step.size[0] != source[0]
+        axis = 0 if is_down else 1
+        size = source[axis]
+        count = step.size[axis]
+        radius = RADII[step.interpolation]
+        taps = min(size, 2 * radius * max(size, count) // count + 1)
+        first_weight = self._scratch_pixels
+        self._scratch_pixels += (1 + taps) * count
+        return Opcode.RESIZE, (is_down, radius, taps, first_weight)
+
     def _jobs(self, step: Step, source: Size) -> Sequence[_Job]:
         if isinstance(step, Affine):
             return [self._affine(step, source)]
+        if isinstance(step, Resize):
+            return [self._resize(step, source)]
         if isinstance(step, LookUp):
             return [(Opcode.TABLE, [self._put(step.table)])]
         if isinstance(step, Stretch):
@@ -212,13 +239,13 @@ class _Compiler:
         size = row.size
         jobs_done = 0
         for step in row.steps:
-            new_size = step.size if type(step) is Affine else size
+            new_size = size_after(size, step)
             for opcode, parameters in self._jobs(step, size):
                 if jobs_done == len(self._rounds):
                     self._rounds.append(([], [], []))
-                with_statistics, others, areas = self._rounds[jobs_done]
+                with_tables, others, areas = self._rounds[jobs_done]
                 job = _FORMATS[opcode].pack(opcode, source, target, *size, *new_size, *parameters)
-                (with_statistics if opcode <= Opcode.CONTRAST else others).append(job)
+                (with_tables if opcode <= Opcode.CONTRAST else others).append(job)
                 areas.append(new_size[0] * new_size[1])
                 source, target = target, source
                 jobs_done += 1
@@ -235,9 +262,9 @@ class _Compiler:
         words = self._words
         words += bytes(-len(words) % 8)  # Jobs hold doubles.
         rounds = []
-        for with_statistics, others, areas in self._rounds:
-            rounds.append(Round(len(words) // 4, len(areas), len(with_statistics), max(areas)))
-            words += b"".join(with_statistics + others)
+        for with_tables, others, areas in self._rounds:
+            rounds.append(Round(len(words) // 4, len(areas), len(with_tables), max(areas)))
+            words += b"".join(with_tables + others)
         return Part(self._rows, bytes(words), rounds, self._largest_area, self._scratch_pixels)
 
 

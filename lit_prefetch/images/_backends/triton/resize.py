@@ -65,45 +65,83 @@ def _filter(tap: tl.tensor, centre: tl.tensor, inverse: tl.tensor, radius: tl.te
 
 
 @triton.jit
-def plan_weights(files: tl.tensor, views: tl.tensor, weights: tl.tensor, TILE: tl.constexpr) -> None:
+def write_weights(
+    weights: tl.tensor, index: tl.tensor, count: tl.tensor, taps: tl.tensor, size: tl.tensor, scaled: tl.tensor,
+    start: tl.tensor, low: tl.tensor, whole_radius: tl.tensor,
+) -> tl.tensor:  # fmt: skip
     """Make Pillow's 22-bit weights for one axis: a row with each output's first input, and then a row for each tap.
 
-    The doubles must be rounded as Pillow's are, so launch this with ``enable_fp_fusion=False``.
+    Outputs count from ``start``, and inputs from ``low``. Return which outputs have a weight that is nearly a tie.
+    The doubles must be rounded as Pillow's are, so launch a kernel that uses this with ``enable_fp_fusion=False``.
     """
+    radius = whole_radius.to(tl.float64)
+    step = size.to(tl.float64) / scaled.to(tl.float64)
+    spread = tl.where(step > 1.0, step, 1.0)
+    inverse = 1.0 / spread
+    reach = radius * spread
+    centre = ((start + index).to(tl.float64) + 0.5) * step
+    first = tl.maximum((centre - reach + 0.5).to(tl.int32), 0)
+    stop = tl.minimum((centre + reach + 0.5).to(tl.int32), size)
+    total = tl.zeros(index.shape, tl.float64)
+    tap = 0
+    while tap < taps:
+        total += tl.where(first + tap < stop, _filter(first + tap, centre, inverse, radius), 0.0)
+        tap += 1
+    total = tl.where(total == 0.0, 1.0, total)
+    tl.store(weights + index, first - low, mask=index < count)
+    near_tie = index < 0
+    tap = 0
+    while tap < taps:
+        share = tl.where(first + tap < stop, _filter(first + tap, centre, inverse, radius), 0.0) / total
+        exact = share * 4194304.0 + tl.where(share < 0.0, -0.5, 0.5)
+        near_tie |= (exact - _TIE_MARGIN).to(tl.int32) != (exact + _TIE_MARGIN).to(tl.int32)
+        tap += 1
+        tl.store(weights + index + tap * count, exact.to(tl.int32), mask=index < count)
+    return near_tie & (index < count)
+
+
+@triton.jit
+def plan_weights(files: tl.tensor, views: tl.tensor, weights: tl.tensor, TILE: tl.constexpr) -> None:
     view = views + tl.program_id(1) * VIEW_ROW
     axis = tl.program_id(2)
     file = files + tl.load(view + FILE) * FILE_ROW
     if is_sound(file, BAD_RANGE):
-        count = tl.load(view + OUT + axis)
         index = tl.program_id(0) * TILE + tl.arange(0, TILE)
-        size = tl.load(view + SIZE + axis)
-        taps = tl.load(view + TAPS + axis)
-        is_lanczos = tl.load(view + RADIUS) == 3
-        radius = tl.load(view + RADIUS).to(tl.float64)
-        step = size.to(tl.float64) / tl.load(view + SCALED + axis).to(tl.float64)
-        spread = tl.where(step > 1.0, step, 1.0)
-        inverse = 1.0 / spread
-        reach = radius * spread
-        centre = ((tl.load(view + START + axis) + index).to(tl.float64) + 0.5) * step
-        first = tl.maximum((centre - reach + 0.5).to(tl.int32), 0)
-        stop = tl.minimum((centre + reach + 0.5).to(tl.int32), size)
-        total = tl.zeros([TILE], tl.float64)
-        tap = 0
-        while tap < taps:
-            total += tl.where(first + tap < stop, _filter(first + tap, centre, inverse, radius), 0.0)
-            tap += 1
-        total = tl.where(total == 0.0, 1.0, total)
-        target = weights + tl.load(view + FIRST_WEIGHT + axis) + index
-        tl.store(target, first - tl.load(view + LOW + axis), mask=index < count)
-        near_tie = index < 0
-        tap = 0
-        while tap < taps:
-            share = tl.where(first + tap < stop, _filter(first + tap, centre, inverse, radius), 0.0) / total
-            exact = share * 4194304.0 + tl.where(share < 0.0, -0.5, 0.5)
-            near_tie |= (exact - _TIE_MARGIN).to(tl.int32) != (exact + _TIE_MARGIN).to(tl.int32)
-            tap += 1
-            tl.store(target + tap * count, exact.to(tl.int32), mask=index < count)
-        tl.atomic_or(file + FLAGS + index * 0, NEAR_TIE, mask=near_tie & (index < count) & is_lanczos)
+        radius = tl.load(view + RADIUS)
+        near_tie = write_weights(
+            weights + tl.load(view + FIRST_WEIGHT + axis),
+            index,
+            tl.load(view + OUT + axis),
+            tl.load(view + TAPS + axis),
+            tl.load(view + SIZE + axis),
+            tl.load(view + SCALED + axis),
+            tl.load(view + START + axis),
+            tl.load(view + LOW + axis),
+            radius,
+        )
+        tl.atomic_or(file + FLAGS + index * 0, NEAR_TIE, mask=near_tie & (radius == 3))
+
+
+@triton.jit
+def weighted_sums(
+    line: tl.tensor, hop: tl.tensor, weights: tl.tensor, index: tl.tensor, count: tl.tensor, taps: tl.tensor,
+    real: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """Return the three bytes of each output. Its inputs lie ``hop`` apart, along the ``line`` that begins there."""
+    at = line + tl.load(weights + index, mask=real, other=0) * hop
+    r = tl.full(index.shape, 1 << 21, tl.int32)
+    g = r
+    b = r
+    tap = 0
+    while tap < taps:
+        tap += 1
+        weight = tl.load(weights + (tap * count + index), mask=real, other=0)
+        pixel = tl.load(at, mask=weight != 0, other=0)
+        r += (pixel & 255) * weight
+        g += ((pixel >> 8) & 255) * weight
+        b += (pixel >> 16) * weight
+        at += hop
+    return clamp_to_byte(r >> 22), clamp_to_byte(g >> 22), clamp_to_byte(b >> 22)
 
 
 @triton.jit
@@ -156,22 +194,8 @@ def resample(
                 x = tl.where(mirror, width - 1 - x, x)
                 y = tl.where(upside_down, height - 1 - y, y)
             index = tl.where(axis == 0, x, y)
-            at = tl.where(axis == 0, y * hop_y, x * hop_x) + tl.load(its_weights + index, mask=real, other=0) * hop
-            r = tl.full([TILE], 1 << 21, tl.int32)
-            g = r
-            b = r
-            tap = 0
-            while tap < taps:
-                tap += 1
-                weight = tl.load(its_weights + (tap * count + index), mask=real, other=0)
-                pixel = tl.load(pixels + at, mask=weight != 0, other=0)
-                r += (pixel & 255) * weight
-                g += ((pixel >> 8) & 255) * weight
-                b += (pixel >> 16) * weight
-                at += hop
-            r = clamp_to_byte(r >> 22)
-            g = clamp_to_byte(g >> 22)
-            b = clamp_to_byte(b >> 22)
+            line = pixels + tl.where(axis == 0, y * hop_y, x * hop_x)
+            r, g, b = weighted_sums(line, hop, its_weights, index, count, taps, real)
             if LAST:
                 to = out + number * pixel_stride
                 tl.store(to, r.to(tl.uint8), mask=real)

@@ -21,19 +21,16 @@ from lit_prefetch.images._fusing.self_checks import facts, noise
 _STATISTICS = ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 
 
-def _image() -> Image.Image:
-    return noise().crop((0, 0, 9, 7))
-
-
 def _augmentations() -> Iterator[object]:
     v1 = torchvision_internals.functional("v1")
-    image = _image()
+    image = noise()
     for enhancer in (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color, ImageEnhance.Sharpness):
         yield enhancer(image).enhance(1.3)
-    yield from (ImageOps.autocontrast(image), ImageOps.equalize(noise()), ImageOps.solarize(image), image.convert("L"))
+    yield from (ImageOps.autocontrast(image), ImageOps.equalize(image), ImageOps.solarize(image))
     yield image.point([1.7 * value - 20 for value in range(256)] * 3)
     padded = ImageOps.expand(image, (1, 2), (3, 4, 5))
     yield from (padded, padded.crop((-1, 2, 7, 20)), padded.transpose(Image.Transpose.ROTATE_90))
+    yield from (padded.resize((30, 4)), padded.resize((5, 11), Image.Resampling.BILINEAR))
     yield image.rotate(20, fillcolor=(1, 2, 3))
     yield image.filter(ImageFilter.GaussianBlur(0.9))
     yield from (v1.adjust_hue(image, -0.3), v1.adjust_hue(image, 0.2), v1.rgb_to_grayscale(image, 3))
@@ -48,7 +45,7 @@ def _erased(image: torch.Tensor) -> torch.Tensor:
 def _lazy_results() -> Iterator[object]:
     v1 = torchvision_internals.functional("v1")
     v2 = torchvision_internals.functional("v2")
-    image = _image()
+    image = noise()
     floats = v1.normalize(v1.to_tensor(image), *_STATISTICS)
     from_bytes = v1.convert_image_dtype(v1.pil_to_tensor(image))
     yield from (_erased(floats), v1.to_tensor(image).mul_(2) - 1, torch.stack([floats, _erased(floats)]))
@@ -69,14 +66,14 @@ _USES: tuple[Callable[[Any], object], ...] = (
     lambda image: torch.nn.Parameter(image).detach(),
     lambda image: torch.from_numpy(np.from_dlpack(image).copy()),
     lambda image: pickle.loads(pickle.dumps(image)),
-    lambda image: (image.tolist(), image.data_ptr() > 0),
+    lambda image: (image.tolist()[0][0], image.data_ptr() > 0),
     copy.deepcopy,
     _edited_through_an_alias,
 )
 
 
 def _uses() -> Iterator[object]:
-    image = _image()
+    image = noise()
     return (use(torchvision_internals.functional("v1").to_tensor(image)) for use in _USES)
 
 

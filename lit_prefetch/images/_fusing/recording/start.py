@@ -34,7 +34,7 @@ def _point_wrapper(original: _Function) -> _Function:
 
 def _enhancer_wrapper(original: _Function, kind: str) -> _Function:
     def other_image(fetch: Any, image: Image.Image) -> Image.Image | None:
-        return steps.recorded(fetch, image, Blend(kind), keeps_info=False)
+        return steps.recorded(fetch, image, Blend(kind), keeps_info=kind == "colour")
 
     recording = wrappers.pillow_wrapper(lambda _: None, other_image)
 
@@ -46,6 +46,8 @@ def _enhancer_wrapper(original: _Function, kind: str) -> _Function:
         else:
             enhancer.image = image
             enhancer.degenerate = other
+            if kind == "colour":
+                enhancer.intermediate_mode = "L"
 
     return init
 
@@ -56,6 +58,7 @@ def _pillow_patches() -> Iterator[Patch]:
         (Image.Image, "point"): _point_wrapper,
         (ImageEnhance.Brightness, "__init__"): functools.partial(_enhancer_wrapper, kind="brightness"),
         (ImageEnhance.Contrast, "__init__"): functools.partial(_enhancer_wrapper, kind="contrast"),
+        (ImageEnhance.Color, "__init__"): functools.partial(_enhancer_wrapper, kind="colour"),
     }
     for owner, attempt in (
         (Image, steps.blend),

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from lit_prefetch._adapters.pillow_internals import is_decoded
-from lit_prefetch.images._augmentations import Affine, Blend, Hue, LookUp, Step, Stretch, shift
+from lit_prefetch._utils.batch_reader import Size
+from lit_prefetch.images._augmentations import Affine, Blend, Hue, LookUp, Resize, Step, Stretch, shift
+from lit_prefetch.images._backends.self_check import pass_order
 from lit_prefetch.images._backends.triton import jobs
 from lit_prefetch.images._context import Fetch
 from lit_prefetch.images._fusing.deferred import LazyPixels, Planned, derived, lazy_of, pixels_of
-from lit_prefetch.images._fusing.opened_files import lazy_of_rgb
+from lit_prefetch.images._fusing.opened_files import is_worth_it, lazy_of_rgb
 
 # With no larger factor, every result fits an int32 before it is clipped.
 MAX_FACTOR = 1e4
@@ -47,24 +48,39 @@ def _lazy_for_a_step(fetch: Fetch, image: Image.Image) -> LazyPixels | None:
     lazy = lazy_of_rgb(fetch, image)
     if lazy is not None:
         return lazy if len(lazy.planned().steps) < _MAX_STEPS else None
-    if image.mode == "RGB" and image.width * image.height <= _MAX_COPIED_PIXELS and is_decoded(image):
+    if image.width * image.height <= _MAX_COPIED_PIXELS and is_worth_it(fetch, image):
         return LazyPixels.of_pixels(pixels_of(image))
     return None
 
 
-def recorded(
-    fetch: Fetch, image: Image.Image, step: Step, *, mode: str = "RGB", keeps_info: bool = True
-) -> Image.Image | None:
-    """Return the image with one more step, if calls are recorded and the GPU can run this one."""
+def _can_run(fetch: Fetch, step: Step) -> bool:
     if fetch.gpu_steps is None or step.kind not in fetch.gpu_steps:
-        return None
-    if type(step) is Affine and not (_fits(step.size) and jobs.fits_fixed_point(step)):
-        return None
+        return False
+    if type(step) is Affine:
+        return _fits(step.size) and jobs.fits_fixed_point(step)
+    return type(step) is not Resize or _fits(step.size)
+
+
+def recorded(fetch: Fetch, image: Image.Image, *steps: Step, keeps_info: bool = True) -> Image.Image | None:
+    """Return the image with more steps, if calls are recorded and the GPU can run these."""
+    for step in steps:
+        if not _can_run(fetch, step):
+            return None
     lazy = _lazy_for_a_step(fetch, image)
     if lazy is None:
         return None
     fetch.stats.recorded_calls += 1
-    return derived(fetch, image if keeps_info else None, lazy.then(step), mode)
+    return derived(fetch, image if keeps_info else None, functools.reduce(LazyPixels.then, steps, lazy))
+
+
+def recorded_resize(fetch: Fetch, image: Image.Image, size: Size, interpolation: str) -> Image.Image | None:
+    """For a resize that the image's view cannot take. The order of its two passes changes their rounding."""
+    if fetch.gpu_steps is None:
+        return None
+    is_vertical_first = pass_order()(image.height, image.width, *size)
+    halfway = (size[0], image.width) if is_vertical_first else (image.height, size[1])
+    sizes = [size] if halfway in (size, (image.height, image.width)) else [halfway, size]
+    return recorded(fetch, image, *(Resize(one, interpolation) for one in sizes))
 
 
 def point(fetch: Fetch, image: Image.Image, lut: Any, mode: None = None) -> Image.Image | None:
@@ -84,9 +100,9 @@ def _is_made_from(first: Planned, second: Planned) -> bool:
     if first.source is second.source:
         return True
     # Each call on a decoded image takes its own copy.
-    one = first.source.picture
-    other = second.source.picture
-    return one.is_decoded and other.is_decoded and np.array_equal(one.pixels(), other.pixels())
+    one = first.source.pixels
+    other = second.source.pixels
+    return one is not None and other is not None and np.array_equal(one, other)
 
 
 def blend(fetch: Fetch, im1: Image.Image, im2: Image.Image, alpha: float) -> Image.Image | None:

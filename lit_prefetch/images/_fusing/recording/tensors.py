@@ -1,5 +1,6 @@
 """The recipes of lazy tensors: an image with its table and its erased rectangles, and a stack of those."""
 
+import ctypes
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -14,7 +15,8 @@ from lit_prefetch._adapters.lazy_tensors import Cell, cell_of, lazy_tensor, reci
 from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._context import Fetch, stock_libraries
 from lit_prefetch.images._fusing.deferred import LazyPixels, pixels_of
-from lit_prefetch.images._fusing.opened_files import has_pixels_for_kernel, lazy_of_rgb
+from lit_prefetch.images._fusing.opened_files import is_worth_it, lazy_of_rgb
+from lit_prefetch.images._plan import Pixels
 from lit_prefetch.images._table import Table
 
 _Function = Callable[..., Any]
@@ -65,10 +67,17 @@ class Ramp:
     def _table(self) -> Table:
         return Table(self.values.numpy())
 
-    def fill(self, out: torch.Tensor, pixels: Any) -> None:
+    @functools.cached_property
+    def _keeps_bytes(self) -> bool:
+        return self.dtype is torch.uint8 and self.values.tolist() == [list(range(256))] * 3
+
+    def fill(self, out: torch.Tensor, pixels: Pixels) -> None:
         kernel = cpu_backend().operations
         if self.dtype is torch.float32 and kernel is not None:
             kernel.look_up(pixels, self._table, out.data_ptr(), self.is_planar)
+            return
+        if self._keeps_bytes and not self.is_planar:
+            ctypes.memmove(out.data_ptr(), pixels.ctypes.data, pixels.nbytes)
             return
         numbers = self.values.view(torch.uint8).numpy().view(f"u{self.dtype.itemsize}")
         planes = np.stack([numbers[channel].take(pixels[..., channel]) for channel in range(3)])
@@ -291,7 +300,7 @@ def from_pillow(fetch: Fetch, original: _Function, image: Any) -> torch.Tensor |
         return None
     pixels = lazy_of_rgb(fetch, image)
     if pixels is None:
-        if not has_pixels_for_kernel(fetch, image):
+        if not is_worth_it(fetch, image):
             return None
         pixels = LazyPixels.of_pixels(pixels_of(image))
     ramp = _first_ramp(original, torch.get_default_dtype())
