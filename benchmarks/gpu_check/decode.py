@@ -45,7 +45,7 @@ def item(check):
     return run
 
 
-def _keep_to(cores):
+def keep_to(cores):
     chosen = sorted(os.sched_getaffinity(0))[:cores]
     for thread in os.listdir("/proc/self/task"):
         os.sched_setaffinity(int(thread), chosen)
@@ -56,7 +56,7 @@ def _photos(setting, count):
     return sorted({path.resolve() for path in setting.photos.glob("*/*")})[:count]
 
 
-def _counts(batches):
+def counts_of(batches):
     (fusing,) = batches._source.fusings
     return {"on the GPU": fusing.stats.gpu_images, **fusing.stats.cpu_images}
 
@@ -70,7 +70,7 @@ def _compare(setting, make_loader):
 
     with Prefetcher(make_loader(), setting.device, decode="gpu") as ours:
         pairs = zip(batches_of(ours), batches_of(make_loader()), strict=True)
-        return {"wrong batches": sum(a != b for a, b in pairs), **_counts(ours)}
+        return {"wrong batches": sum(a != b for a, b in pairs), **counts_of(ours)}
 
 
 def _twelve_megapixels(setting):
@@ -124,7 +124,7 @@ def memory(setting):
         with Prefetcher(loader, setting.device, decode="gpu") as batches:
             batch_bytes = max(images.nbytes for images, _ in batches)
         peaks = [torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()] if setting.gpu else [0, 0]
-        yield name, {"allocated MiB": peaks[0] >> 20, "reserved MiB": peaks[1] >> 20, **_counts(batches)}
+        yield name, {"allocated MiB": peaks[0] >> 20, "reserved MiB": peaks[1] >> 20, **counts_of(batches)}
         # Two batches wait on the device, and up to three more are in use.
         assert peaks[0] <= SCRATCH_BYTES + 5 * batch_bytes
 
@@ -167,7 +167,7 @@ def resnet(setting):
         setting.batch, setting.steps = BATCH, setting.batch * setting.steps // BATCH
     net = (resnet50() if setting.gpu else small_net()).to(memory_format=torch.channels_last)
     yield "already on the device", (limit := rate(setting, net, on_device(setting)))
-    yield "cores", (cores := _keep_to(2))
+    yield "cores", (cores := keep_to(2))
     photos = ImageFolder(setting.photos, RandomResizedCrop(setting.size))
     options = {"num_workers": cores, "device_transform": Normalize(channels_last=True), "report": False}
     found = rate(setting, net, PrefetchDataModule(photos, batch_size=setting.batch, decode="gpu", **options))
@@ -208,12 +208,12 @@ def _dali(setting, batch_size, threads):
 
 @item
 def loader_alone(setting):
-    yield "cores", (cores := _keep_to(4))
+    yield "cores", (cores := keep_to(4))
     batch_size = BATCH if setting.gpu else setting.batch
     photos = ConcatDataset([ImageFolder(setting.photos, RandomResizedCrop(setting.size))] * 10)
     with Prefetcher(Loader(photos, batch_size, True, num_workers=cores), setting.device, decode="gpu") as batches:
         ours = _images_a_second(setting, (len(images) for images, _ in batches))
-    yield "ours", {"images/s": ours, "goal met": ours >= LOADER_GOAL, **_counts(batches)}
+    yield "ours", {"images/s": ours, "goal met": ours >= LOADER_GOAL, **counts_of(batches)}
     theirs = _images_a_second(setting, _nvjpeg(setting, batch_size))
     yield (
         "nvJPEG's decoding alone",

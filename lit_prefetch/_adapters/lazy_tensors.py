@@ -9,6 +9,8 @@ unfilled memory. A subclass is skipped by code that looks up ``type(x)``.
 """
 
 import functools
+import gc
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
@@ -23,6 +25,8 @@ _PARTS = (
     "Tensor._make_wrapper_subclass Tensor._make_subclass _C.TensorBase _C._DisableTorchDispatch "
     "_C.DisableTorchFunction _C._disabled_torch_function_impl _C._set_throw_on_mutable_data_ptr"
 )
+_COMPILER = "torch._dynamo.eval_frame"
+_ENTER_COMPILED_CODE = "_maybe_set_eval_frame"
 _HANDLER = "__torch_dispatch__"
 # The methods that go around the dispatcher. Some need the storage, and others refuse a tensor that has a handler.
 _NEED_STORAGE = "data_ptr const_data_ptr untyped_storage apply_ map_ map2_ is_set_to __dlpack__".split()
@@ -32,7 +36,10 @@ _c: Any = torch._C
 
 
 def missing_parts() -> list[str]:
-    return features.missing_from(torch, _PARTS.split())
+    missing = features.missing_from(torch, _PARTS.split())
+    if _COMPILER in sys.modules:
+        missing += features.missing_from(sys.modules[_COMPILER], [_ENTER_COMPILED_CODE])
+    return missing
 
 
 class Recipe(Protocol):
@@ -168,6 +175,34 @@ def ordinary(tensor: Tensor) -> Tensor:
     return alias
 
 
+class _Compiler:
+    has_run = False
+
+
+def may_be_made() -> bool:
+    return not _Compiler.has_run
+
+
+def _compiler_patches() -> list[Patch]:
+    """Compiled code reads a tensor's memory directly. So before it first runs, all lazy tensors get theirs."""
+    module = sys.modules.get(_COMPILER)
+    if module is None:
+        return []
+    original = getattr(module, _ENTER_COMPILED_CODE)
+
+    def enter(callback: object) -> object:
+        if callback is not None:
+            patch.undo()  # The compiler must not trace this function.
+            _Compiler.has_run = True
+            for value in gc.get_objects():
+                if issubclass(type(value), Tensor):
+                    give_storage(value)
+        return original(callback)
+
+    patch = Patch(module, _ENTER_COMPILED_CODE, enter)
+    return [patch]
+
+
 def _with_storage(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def method(*arguments: Any, **options: Any) -> Any:
@@ -231,4 +266,4 @@ def patches(assign: Callable[[Cell, object, object], bool], may_stay_lazy: Calla
         "__new__": staticmethod(new_instance),
         "_make_subclass": staticmethod(new_make_subclass),
     }
-    return [Patch(Tensor, name, member) for name, member in members.items()]
+    return [Patch(Tensor, name, member) for name, member in members.items()] + _compiler_patches()

@@ -176,19 +176,14 @@ def bytes_for_collate(parts: Iterable[tuple[int, memoryview]], size: int) -> tor
     in_worker = get_worker_info() is not None
     storage: Any = _shared_storage(size) if in_worker else torch.UntypedStorage(size, device="cpu")
     joined = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-    file = shared_file(joined)
+    has_file = (
+        in_worker and has(SHARED_MEMORY) and sys.platform == "linux" and get_sharing_strategy() == "file_descriptor"
+    )
     for offset, part in parts:
         # Writing to the file behind the memory saves a page fault, and the clearing of each page.
-        if file is None or os.pwrite(file, part, offset) < part.nbytes:
+        if not has_file or os.pwrite(storage._get_shared_fd(), part, offset) < part.nbytes:
             joined.numpy()[offset : offset + part.nbytes] = np.asarray(part).reshape(-1)
     return joined
-
-
-def shared_file(tensor: torch.Tensor) -> int | None:
-    """Return the descriptor of the file behind a tensor in shared memory, if it has one."""
-    has_files = sys.platform == "linux" and has(SHARED_MEMORY) and get_sharing_strategy() == "file_descriptor"
-    storage: Any = tensor.untyped_storage()
-    return int(storage._get_shared_fd()) if has_files and storage.is_shared() else None
 
 
 def fetcher_of(iterator: Any) -> object:

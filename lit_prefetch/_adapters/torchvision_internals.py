@@ -70,6 +70,13 @@ def pillow_places(name: str) -> list[FunctionSlot]:
     return [FunctionSlot(module, name, function), *in_v2]
 
 
+def crop_draw_places() -> list[FunctionSlot]:
+    """Return the static method in which v1's ``RandomResizedCrop`` draws its box."""
+    kind = getattr(sys.modules.get("torchvision.transforms"), "RandomResizedCrop", None)
+    function: Any = getattr(kind, "get_params", None)
+    return [FunctionSlot(kind, "get_params", function)] if _is_torchvisions_own(function) else []
+
+
 def places(version: str, name: str) -> list[FunctionSlot]:
     """Transforms look a function up in its module. Most of v2's functions then look a kernel up by the input's type."""
     module = functional(version)

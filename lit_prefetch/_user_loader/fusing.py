@@ -17,6 +17,7 @@ from lit_prefetch._user_loader.workers import packing, resolving_late, starting_
 from lit_prefetch._utils import dataset_parts
 from lit_prefetch._utils.nesting import map_leaves
 from lit_prefetch._utils.object_graph import reachable
+from lit_prefetch._utils.traits import BUILT_IN
 from lit_prefetch.images._backends import gpu
 from lit_prefetch.images._datasets import can_send_files, image_datasets_of
 from lit_prefetch.images._fusing.loader_fusing import Fusing
@@ -122,7 +123,9 @@ class UserLoaderFusing:
 
     def can_record(self) -> bool:
         loader = self._loader if self._is_plain else _loader_inside(self._loader)
-        return loader is not None and loader.num_workers > 0 and not _only_indexes(loader)
+        if loader is None or not loader.num_workers or _only_indexes(loader):
+            return False
+        return loader.collate_fn is not default_collate or not dataset_parts.all_parts_have(loader.dataset, BUILT_IN)
 
     def _resolving_late_inside(self) -> AbstractContextManager[None]:
         """For any call into a wrapper, which may make the iterator of its DataLoader."""

@@ -41,8 +41,9 @@ def _obstacle(source: BatchSource, device: torch.device, moves_early: bool) -> s
     capabilities = source.capabilities()
     if not capabilities.can_send_files and not capabilities.can_record:
         if capabilities.has_processes:
-            return f"the code of {source.name} gets each batch on the host"
-        return f"{source.name} has no worker processes, in which calls to Pillow are recorded; give it num_workers"
+            return f"{source.name} hands its images to other code on the host"
+        advice = "set worker_type='process'" if capabilities.has_workers else "give it num_workers"
+        return f"{source.name} has no worker processes, and only those record a script's calls; {advice}"
     backend = gpu_backend(device)
     if isinstance(backend, str):
         return backend

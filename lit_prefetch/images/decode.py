@@ -8,7 +8,6 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -104,6 +103,7 @@ class Encoded:
         self.data = data
         self._name = name
         self._exif = exif
+        self._for_gpu: Jpeg | str | None = None
         self._image: Image.Image | None = None
         header = header or cpu_backend().headers([data])[0]
         if header is not None:
@@ -138,10 +138,12 @@ class Encoded:
         exif = b"" if image.format == "TIFF" else image.info.get("exif")
         return (image.height, image.width), exif_orientation(exif) if isinstance(exif, bytes) else 1
 
-    @cached_property
+    @property
     def for_gpu(self) -> Jpeg | str:
         """The file as the GPU takes it, or why it does not."""
-        return inspect_files([self.data])[0]
+        if self._for_gpu is None:
+            (self._for_gpu,) = inspect_files([self.data])
+        return self._for_gpu
 
     def turned(self, orientation: int) -> "Encoded":
         """Return the same file, to be turned upright from this EXIF orientation."""

@@ -418,7 +418,7 @@ def test_no_code_of_a_users_gets_anything_but_tensors(folder, without_kernels, c
     for kind in (Loader, DataLoader):
         caplog.clear()
         assert assert_equal_on_both(functools.partial(make, kind)).total() == 0
-        is_recorded = workers and where != "loader"  # Then it depends on the code what the GPU gets.
+        is_recorded = workers and where != "loader" and (where, kind) != ("no batches", Loader)
         assert caplog.text.count("decode='gpu' is not in use, because") == (0 if is_recorded else 1)
 
 

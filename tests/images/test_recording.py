@@ -6,11 +6,9 @@ Most tests put Pillow in the place of the kernels. `test_triton_steps.py` holds 
 import copy
 import functools
 import json
-import os
 import pickle
 import random
 import tarfile
-from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +26,7 @@ from lit_prefetch.images import CenterCrop, _datasets
 from lit_prefetch.images._augmentations import KINDS
 from lit_prefetch.images._deferred import recorded_packer, reused_memory
 from lit_prefetch.images._fusing.deferred import NEEDED_BY_A_CALL
-from lit_prefetch.images._fusing.recording import self_check, steps
+from lit_prefetch.images._fusing.recording import crop_draws, self_check, steps
 from tests.helpers import encode, picture, run, seed_all, until
 from tests.images import jpegs, scripts
 from tests.images.scripts import CLASSIC, FLOATS, SMALL, Files
@@ -259,6 +257,30 @@ def test_an_error_is_the_librarys_own(floats):
     assert str(expected.value).splitlines()[-1] in str(found.value)
 
 
+def test_crops_are_drawn_as_torchvision_draws_them():
+    def boxes(draw):
+        seed_all(0)
+        sizes = [(random.randint(1, 700), random.choice([1, 30, 500])) for _ in range(2000)]
+        options = [((0.08, 1.0), (0.75, 4 / 3)), ([0.9, 1.5], [0.1, 0.2]), ((1, 1), (1, 2))]
+        return [draw(Image.new("1", size), *random.choice(options)) for size in sizes], torch.rand(()).item()
+
+    original = v1.RandomResizedCrop.get_params
+    assert boxes(crop_draws.wrapper(original)) == boxes(original)
+    assert self_check.draws_alike(original, crop_draws.wrapper(original))
+    assert not self_check.draws_alike(original, lambda image, scale, _: original(image, scale, (0.75, 1.3)))
+
+
+@pytest.mark.slow
+def test_compiled_code_gets_tensors_with_memory():
+    compiled = torch.compile(lambda image: image * image)
+    compiled(torch.zeros(3, 20, 24))
+
+    def collate(samples):
+        return torch.stack([compiled(image) for image, _ in samples])
+
+    compare(loader_of(Files(PHOTOS), collate_fn=collate, persistent_workers=True))
+
+
 def test_it_needs_no_c_kernel():
     with on_the_cpu("pillow"):
         assert made_on_the_gpu(compare(with_step(v1.RandAugment()))) == 24
@@ -390,15 +412,17 @@ class TestSharedMemory:
     def lending_any_size(self, monkeypatch):
         monkeypatch.setattr(reused_memory, "_FEWEST_BYTES", 0)
 
-    def test_it_is_used_again(self, monkeypatch):
-        files = Counter()
-        borrow = reused_memory._give_back
-        monkeypatch.setattr(
-            reused_memory, "_give_back", lambda file, pid: (files.update([os.fstat(file).st_ino]), borrow(file, pid))
-        )
+    @pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+    def test_it_is_used_again(self, monkeypatch, strategy):
+        def counted(*arguments, new=reused_memory.bytes_for_collate):
+            with open("buffers", "a") as file:
+                file.write("+")
+            return new(*arguments)
+
+        monkeypatch.setattr(torch.multiprocessing, "_sharing_strategy", strategy)
+        monkeypatch.setattr(reused_memory, "bytes_for_collate", counted)
         compare(loader_of(Files(PHOTOS[:1] * 80), persistent_workers=True))
-        assert files.total() == 40
-        assert len(files) <= 8
+        assert 1 <= len(Path("buffers").read_text()) <= 8
 
     def test_it_is_not_written_while_a_batch_waits(self):
         """The first batch is slow, so the other worker's all arrive and wait for it."""

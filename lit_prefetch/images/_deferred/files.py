@@ -120,8 +120,17 @@ class BatchOfFiles:
         return self._made.pop(field)
 
     def replace_memory(self, copy: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        self.groups = [group._replace(data=copy(group.data)) for group in self.groups]
-        self.fields = [field.with_memory(copy) for field in self.fields]
+        are_shared = []
+
+        def copy_and_note(tensor: torch.Tensor) -> torch.Tensor:
+            result = copy(tensor)
+            are_shared.append(result.is_shared())
+            return result
+
+        self.groups = [group._replace(data=copy_and_note(group.data)) for group in self.groups]
+        self.fields = [field.with_memory(copy_and_note) for field in self.fields]
+        if not any(are_shared):
+            self.receipt = None
 
     def _make(self, device: torch.device) -> list[torch.Tensor]:
         edges = np.cumsum([0, *(field.pixel_count for field in self.fields)]).tolist()

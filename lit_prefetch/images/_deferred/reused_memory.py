@@ -1,7 +1,7 @@
 """Shared memory that a worker fills again, once the receiver of its last batch has let go of it.
 
 New shared memory costs the kernel more than a recorded sample costs the worker. The first byte of a buffer says whether
-it is still lent out. The worker sets it, and the receiver clears it when its own mapping goes.
+it is still lent out. The worker sets it, and the receiver clears it by dropping the batch's receipt.
 """
 
 import os
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import torch
 
-from lit_prefetch._adapters.torch_internals import bytes_for_collate, shared_file
+from lit_prefetch._adapters.torch_internals import bytes_for_collate
 from lit_prefetch._utils.envelope import Envelope
 
 # Where the contents begin.
@@ -28,16 +28,14 @@ _LENT = memoryview(b"\1")
 _buffers: deque[torch.Tensor] = deque(maxlen=BATCHES_OF_A_WORKER)
 
 
-def _give_back(file: int, pid: int) -> None:
+def _give_back(buffer: torch.Tensor, pid: int) -> None:
     if os.getpid() == pid:  # A forked child may drop its copy of a batch that its parent still reads.
-        os.pwrite(file, b"\0", 0)
-    os.close(file)
+        buffer.numpy()[0] = 0
 
 
-def _borrow(buffer: torch.Tensor) -> None:
-    file = shared_file(buffer)
-    if file is not None:
-        weakref.finalize(buffer.untyped_storage(), _give_back, os.dup(file), os.getpid()).atexit = False
+class _Receipt:
+    def __init__(self, buffer: torch.Tensor) -> None:
+        weakref.finalize(self, _give_back, buffer, os.getpid()).atexit = False
 
 
 def _free_buffer(size: int) -> torch.Tensor | None:
@@ -51,17 +49,18 @@ def _free_buffer(size: int) -> torch.Tensor | None:
 
 
 def lend(parts: Sequence[tuple[int, memoryview]], size: int) -> tuple[torch.Tensor, object]:
-    """Return bytes with each part at its offset, which is ``HEAD`` or more, and a receipt to send with them."""
+    """Return bytes with each part at its offset, which is ``HEAD`` or more, and a receipt to send with them.
+
+    The receiver must hold the receipt for as long as it may read the bytes.
+    """
     if size < _FEWEST_BYTES:
         return bytes_for_collate(parts, size), None
     buffer = _free_buffer(size)
     if buffer is None:
         buffer = bytes_for_collate([(0, _LENT), *parts], int(size * _SPARE))
-        if shared_file(buffer) is None:
-            return buffer, None
     else:
         memory = buffer.numpy().data
         for offset, part in [(0, _LENT), *parts]:
             memory[offset : offset + len(part)] = part
     _buffers.append(buffer)
-    return buffer, Envelope(_borrow, buffer)
+    return buffer, Envelope(_Receipt, buffer)

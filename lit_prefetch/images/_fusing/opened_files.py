@@ -5,6 +5,7 @@ from PIL import Image
 from lit_prefetch._adapters.pillow_internals import is_decoded, mark_as_loaded, unread_jpeg
 from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._backends.pillow import Header
+from lit_prefetch.images._backends.triton.inputs import Jpeg
 from lit_prefetch.images._cache.encoders import was_just_encoded
 from lit_prefetch.images._cache.pictures import CachedFile, CachedPicture
 from lit_prefetch.images._cache.pillow_loads import load_key, load_without_pixels
@@ -20,8 +21,9 @@ FEWEST_PIXELS = 48 * 48
 
 
 def _cannot_fail(fetch: Fetch, file: Encoded) -> bool:
-    if fetch.gpu_steps is not None and not isinstance(file.for_gpu, str):
-        return (file.for_gpu.header.height, file.for_gpu.header.width) == file.size
+    jpeg = None if fetch.gpu_steps is None else file.for_gpu
+    if isinstance(jpeg, Jpeg):
+        return (jpeg.header.height, jpeg.header.width) == file.size
     return cpu_backend().cannot_fail(file.data, file.size)
 
 

@@ -88,6 +88,21 @@ def _passes(trial: Callable[[], Iterator[object]], stays_lazy: bool = False) -> 
         return False
 
 
+def draws_alike(original: Callable[..., Any], replacement: Callable[..., Any]) -> bool:
+    """Whether two functions draw the same crops, and leave torch's generator in the same state."""
+    images = [Image.new("1", size) for size in ((500, 375), (9, 300), (1, 1))]
+
+    def outcome(function: Callable[..., Any]) -> object:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            return [function(image, (0.08, 1.0), (0.75, 4 / 3)) for image in images * 3], torch.rand(1).item()
+
+    try:
+        return outcome(original) == outcome(replacement)
+    except Exception:
+        return False
+
+
 def failure() -> str | None:
     if not _passes(_augmentations):
         return f"a self-check of the recorded augmentations failed with Pillow {PIL.__version__}"

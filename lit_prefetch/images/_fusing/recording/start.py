@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image, ImageEnhance, ImageOps
 
@@ -14,7 +15,7 @@ from lit_prefetch.images._augmentations import Blend
 from lit_prefetch.images._context import current
 from lit_prefetch.images._fusing import tensor_functions, wrappers
 from lit_prefetch.images._fusing.deferred import lazy_of
-from lit_prefetch.images._fusing.recording import self_check, steps, tensors
+from lit_prefetch.images._fusing.recording import crop_draws, self_check, steps, tensors
 
 _Function = Callable[..., Any]
 
@@ -84,9 +85,17 @@ def _collation_wrapper(original: _Function) -> _Function:
     return collate
 
 
+def _crop_draw_patches() -> Iterator[Patch]:
+    for place in torchvision_internals.crop_draw_places():
+        wrapper = crop_draws.wrapper(place.function)
+        if self_check.draws_alike(place.function, wrapper):
+            yield Patch(place.owner, place.key, staticmethod(wrapper))
+
+
 def _patches() -> list[Patch]:
     return [
         *_pillow_patches(),
+        *_crop_draw_patches(),
         *wrappers.torchvision_patches(tensors.FUNCTIONS.keys() - tensor_functions.FUNCTIONS.keys()),
         *lazy_tensors.patches(tensors.erase, tensors.may_stay_lazy),
         *torch_internals.tensor_collation_patches(_collation_wrapper),
@@ -108,4 +117,8 @@ def obstacle() -> str | None:
     failure = self_check.failure()
     if failure is not None:
         patches.release()
-    return failure
+        return failure
+    # A worker now allocates only files. glibc would return their memory to the system after each batch, and take it
+    # again page by page. Once it has freed a block of up to 32 MiB, it keeps twice that much.
+    np.empty(31 << 20, np.uint8)
+    return None

@@ -25,6 +25,7 @@ _DTYPES = (torch.uint8, torch.float16, torch.bfloat16, torch.float32)
 _MAX_KEPT_TABLES = 64
 # The kernels count a batch's values in an int32.
 _MAX_VALUES = 1 << 30
+_NUMBERS = frozenset([int, float])
 _aten: Any = torch.ops.aten
 # With numbers for their other arguments, these give each value a result that depends on that value alone.
 _POINTWISE = frozenset(
@@ -246,7 +247,7 @@ def _key_of(value: Any) -> Hashable:
     """Raise ``TypeError`` for an argument that is not plain numbers."""
     kind = type(value)
     if kind is list or kind is tuple:
-        if set(map(type, value)) <= {int, float}:
+        if _NUMBERS.issuperset(map(type, value)):
             return tuple(value)
     elif kind is torch.Tensor:
         if value.ndim == 1 and value.is_cpu and not value.requires_grad:
@@ -297,6 +298,8 @@ def _first_ramp(conversion: _Function, _default_dtype: torch.dtype) -> Ramp:
 def from_pillow(fetch: Fetch, original: _Function, image: Any) -> torch.Tensor | None:
     """What the wrapper of a function that makes a tensor of a Pillow image tries first."""
     if not isinstance(image, Image.Image) or not fetch.pillow_is_intact or min(image.size) < 2:
+        return None
+    if not lazy_tensors.may_be_made():
         return None
     pixels = lazy_of_rgb(fetch, image)
     if pixels is None:
