@@ -81,6 +81,7 @@ SCRIPTS = (
     Script("timm's loader with RandAugment", "timm", 1.8, 2.5),
     Script("lightly's SimCLR", "simclr", 1.6, 2),
     Script("Hugging Face datasets; crop and flip", "hugging_face_images"),
+    Script("12-megapixel phone photos with exif_transpose", "phone_photos"),
     Script("v2 transforms after ToImage", "tensor_steps"),
     Script("OpenCV with albumentations", "albumentations", 0.97, 2),
     Script("32 x 32 arrays", "small_arrays", 0.97),

@@ -38,6 +38,14 @@ def _mosaic(photos, rng):
     return sheet
 
 
+def _as_a_phone_saves_it(path):
+    """An MPO file, which is stored on its side and has a second, smaller image."""
+    image, exif, target = Image.open(path), Image.Exif(), path.with_suffix(".mpo")
+    exif[0x0112] = 6
+    image.save(target, save_all=True, append_images=[image.resize((400, 300))], exif=exif, quality=90)
+    return target
+
+
 def _export_release(target):
     """Outside a clone there is no history, and that comparison then fails to run."""
     (target / "lit_prefetch").mkdir(parents=True)
@@ -66,6 +74,7 @@ def prepare(source, work):
     for path in large:
         _mosaic(photos, rng).save(path, quality=90)
     _link(large, work / "large", 128)
+    _link([_as_a_phone_saves_it(path) for path in large], work / "phone", 64)
     with open(work / "records", "wb") as records, open(work / "records.idx", "w") as index:
         for name in names:
             features = {"image/encoded": [(work / name).read_bytes()], "image/class/label": [0]}

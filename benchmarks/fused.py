@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 import torch
 from lightning.pytorch import seed_everything
-from PIL import Image
+from PIL import Image, ImageOps
 from torch.utils.data import DataLoader
 from torchvision import transforms as t
 from torchvision.datasets import ImageFolder
@@ -33,6 +33,11 @@ class Photos:
 
     def __getitem__(self, index):
         return self.transform(Image.open(self.paths[index]).convert("RGB")), 0
+
+
+class PhonePhotos(Photos):
+    def __getitem__(self, index):
+        return self.transform(ImageOps.exif_transpose(Image.open(self.paths[index])).convert("RGB")), 0
 
 
 class OpenCvPhotos(Photos):
@@ -126,6 +131,7 @@ SCRIPTS = {
     "albumentations": _albumentations,
     "tensor_steps": _tensor_steps,
     "hugging_face_images": _hugging_face,
+    "phone_photos": lambda root: DataLoader(PhonePhotos(root.with_name("phone"), CLASSIC), 8, True, **WORKERS),
     "web_dataset": _web_dataset,
 }
 # Our dataset is fused under any loader, so it is compared with torchvision's.

@@ -248,7 +248,7 @@ class Prefetcher:
             the next epoch.
         resume: Whether the state holds all that it takes to go on with an unbroken run's batches and random draws,
             for any loader. Loading it sets the process's generators too.
-        decode: ``"gpu"`` decodes and resizes the JPEG files of our image datasets on the GPU. No byte changes.
+        decode: ``"gpu"`` decodes, resizes and augments JPEG files on the GPU. No byte changes.
     """
 
     reads_ahead = True

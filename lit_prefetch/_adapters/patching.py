@@ -22,7 +22,7 @@ SLURM's signal handler                    Requeueing is on
 ``dump_checkpoint``, also after the fit   A checkpoint has state of ours  ``_lightning/checkpoints/checkpointing.py``
 The SIGTERM handler, ``_run_stage``       The command                     ``app/stopping.py``
 **In the whole process**
-Eight methods of Pillow's ``Image``,      A pass with ``fuse``            ``images/_fusing/wrappers.py``
+Ten methods of Pillow's images,           A pass with ``fuse``            ``images/_fusing/wrappers.py``
 its pixels, five functions of
 torchvision and one of albumentations
 Pillow's ``load`` and decoder factory     A pass with a cache             ``images/_cache/pillow_loads.py``
@@ -34,9 +34,14 @@ The generator behind                      A batch loads under our mode    ``_rng
 ``BaseProcess.start``                     A user's loader starts workers  ``_user_loader/workers.py``
 **In a user's worker process**
 The ``fetch`` of torch's fetchers         ``fuse``, or a cache            ``_user_loader/workers.py``
+Eight more functions of Pillow, six of    ``decode="gpu"``                ``images/_fusing/recording/start.py``
+torchvision, and torch's collation
+Eighteen members of ``torch.Tensor``,                                     ``_adapters/lazy_tensors.py``
+and the entry to compiled code
 The stream fetcher's ``__init__``         A state was loaded              ``_user_loader/resume.py``
 **On the iterator of a DataLoader**
 Its queue, sampler and ``_next_data``     It has workers                  ``_adapters/torch_internals.py``
+The loader's ``_get_iterator``            A wrapper passes files on
 ========================================  ==============================  ========================================
 """
 

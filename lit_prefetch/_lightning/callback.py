@@ -59,7 +59,7 @@ class CallbackBase:
             log: Whether to send the ``prefetch/*`` values to the trainer's loggers.
             resume: Whether checkpoints hold all that it takes to go on with an unbroken run's batches and random
                 draws, for any loader.
-            decode: ``"gpu"`` decodes and resizes the JPEG files of our image datasets on the GPU. No byte changes.
+            decode: ``"gpu"`` decodes, resizes and augments JPEG files on the GPU. No byte changes.
         """
         super().__init__()
         self.depth = depth
