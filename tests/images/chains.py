@@ -26,6 +26,16 @@ ENHANCERS = [ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color,
 WRONG = [None, -1, 0, 2.5, "a", (1,), (0, 0), (-3, 4), (3, 2, 1, 0), [4, 4], float("nan"), np.array([5, 6])]
 
 
+def phone_photo(image, orientation, more_images=()):
+    """With more images it is an MPO file. Pillow 10.3 damages one if it adds the EXIF block itself."""
+    options = {"save_all": True, "append_images": list(more_images)} if more_images else {}
+    image.save(file := io.BytesIO(), "MPO" if more_images else "JPEG", **options)
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    block = exif.tobytes()
+    return b"\xff\xd8\xff\xe1" + (len(block) + 2).to_bytes(2, "big") + block + file.getvalue()[2:]
+
+
 @functools.cache
 def files():
     found = []
@@ -36,13 +46,11 @@ def files():
             jpegs = [{"subsampling": n} for n in range(3)] + [{"progressive": True}, {"dpi": (9, 9), "comment": "a"}]
             saves = [(image, "JPEG", options) for options in jpegs] + [(image.convert("L"), "JPEG", {})]
             saves += [(image, "PNG", {})] * 3 + [(image, "PNG", {"transparency": (0, 0, 0)}), (image, "BMP", {})]
-            exif = Image.Exif()
-            exif[0x0112] = 2 + len(found) // 13 % 7
-            more = {"save_all": True, "append_images": [image.resize((9, 7)), image.convert("L")], "exif": exif}
-            saves += [(image, "JPEG", {"exif": exif}), (image, "MPO", more)]
             for saved, kind, options in saves:
                 saved.save(file := io.BytesIO(), kind, **options)
                 found.append(file.getvalue())
+            for others in ([], [image.resize((9, 7)) if number % 2 else image.convert("L")]):
+                found.append(phone_photo(image, 2 + len(found) // 13 % 7, others))
     return found
 
 

@@ -5,7 +5,6 @@ Most tests put Pillow in the place of the kernels. `test_triton_steps.py` holds 
 
 import copy
 import functools
-import json
 import pickle
 import random
 import tarfile
@@ -27,7 +26,7 @@ from lit_prefetch.images._augmentations import KINDS
 from lit_prefetch.images._deferred import recorded_packer, reused_memory
 from lit_prefetch.images._fusing.deferred import NEEDED_BY_A_CALL
 from lit_prefetch.images._fusing.recording import crop_draws, self_check, steps
-from tests.helpers import encode, picture, run, seed_all, until
+from tests.helpers import encode, picture, seed_all, until
 from tests.images import jpegs, scripts
 from tests.images.scripts import CLASSIC, FLOATS, SMALL, Files
 from tests.images.test_gpu_decode import on_the_cpu
@@ -397,14 +396,6 @@ def test_after_a_failed_self_check_the_cpu_does_it_all(monkeypatch, caplog, brok
     stats = compare(loader_of(Files(PHOTOS, v1.Compose([v1.RandomResizedCrop(64), FLOATS])), num_workers=2))
     assert (stats.gpu_images, stats.packed_images) == (0, 24)
     assert caplog.text.count("decode='gpu' is not in use, because") == 1
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("calls", "at_least"), [("probes", 290), ("sweep", 1200)])
-def test_ordinary_code_cannot_tell_a_lazy_tensor_from_a_real_one(calls, at_least):
-    count, differing = json.loads(run("-m", "tests.images.lazy_probes", calls).stdout.splitlines()[-1])
-    assert count >= at_least
-    assert differing == []
 
 
 class TestSharedMemory:

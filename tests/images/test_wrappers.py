@@ -107,11 +107,10 @@ def test_metadata_after_each_step(tmp_path):
 
 
 def phone_photo(orientation, kind):
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    more = {"save_all": True, "append_images": [picture(30, 40)]} if kind == "MPO" else {}
-    picture(90, 120).save(file := io.BytesIO(), kind, exif=exif, **more)
-    return Image.open(file)
+    more_images = [picture(30, 40)] if kind == "MPO" else []
+    image = Image.open(io.BytesIO(chains.phone_photo(picture(90, 120), orientation, more_images)))
+    assert image.format == kind
+    return image
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "MPO"])

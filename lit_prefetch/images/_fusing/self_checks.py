@@ -55,11 +55,14 @@ def _decodes() -> Iterator[object]:
     exif = Image.Exif()
     exif[0x0112] = 6
     file = io.BytesIO()
-    noise().save(file, "MPO", save_all=True, append_images=[noise(values=6)], exif=exif)
+    noise().save(file, "JPEG", exif=exif)
+    yield ImageOps.exif_transpose(Image.open(file))
+    file = io.BytesIO()
+    noise().save(file, "MPO", save_all=True, append_images=[noise(values=6)])
     opened = Image.open(file)
     opened.load()
     yield opened.fp, opened.tile, opened.readonly, file.closed
-    yield ImageOps.exif_transpose(opened)
+    yield opened.copy()
     opened.seek(1)
     yield opened.copy()
 
@@ -158,7 +161,7 @@ _TRIALS: dict[Operation, _Trial] = {
 
 def facts(result: object) -> object:
     if isinstance(result, Image.Image):
-        result.load()
+        _ = result.load()  # As a bare statement it would be put off.
         return type(result), result.mode, result.size, result.info, result.tobytes()
     if isinstance(result, torch.Tensor):
         return type(result), result.dtype, result.shape, result.stride(), result.numpy().tobytes()
