@@ -10,8 +10,8 @@ from torch.utils.data import Dataset, Subset
 
 from lit_prefetch._adapters.torch_internals import edit_count
 from lit_prefetch._loader.settings import Settings
-from lit_prefetch._storage.versions import FileVersion, local_version
 from lit_prefetch._utils.dataset_parts import index_bytes, parts
+from lit_prefetch._utils.file_versions import FileVersion, local_version
 from lit_prefetch._utils.files import is_url
 from lit_prefetch._utils.iterators import length_of
 from lit_prefetch._utils.object_graph import CONTAINERS, is_a, own_attributes

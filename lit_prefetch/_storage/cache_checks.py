@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import xxhash
 
-from lit_prefetch._storage.versions import local_version
 from lit_prefetch._utils import files
+from lit_prefetch._utils.file_versions import local_version
 
 # A local file, and its version.
 Source = tuple[str, tuple[int, str]]

@@ -15,8 +15,8 @@ from lit_prefetch._storage.read_ahead import Span
 from lit_prefetch._storage.read_cache import Key, ReadCache
 from lit_prefetch._storage.remote import Entry, Remote
 from lit_prefetch._storage.retrying import StorageError
-from lit_prefetch._storage.versions import FileVersion
 from lit_prefetch._utils import files
+from lit_prefetch._utils.file_versions import FileVersion
 from lit_prefetch._utils.keys import digest
 
 

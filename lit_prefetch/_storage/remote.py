@@ -11,8 +11,8 @@ from lit_prefetch._adapters import fsspec
 from lit_prefetch._adapters.fsspec_internals import Answer, IgnoresRange, options_in_url, path_in
 from lit_prefetch._storage.connections import Client, FileSystems, Info, client_for, connections
 from lit_prefetch._storage.retrying import StorageError, file_changed, refusal_of, with_retries
-from lit_prefetch._storage.versions import FileVersion
 from lit_prefetch._utils import urls
+from lit_prefetch._utils.file_versions import FileVersion
 from lit_prefetch._utils.urls import Secrets, cache_name, shown
 
 T = TypeVar("T")

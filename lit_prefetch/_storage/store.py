@@ -14,9 +14,9 @@ from lit_prefetch._storage.read_ahead import LONGEST_REQUEST, Fetch, ReadsAhead
 from lit_prefetch._storage.read_ahead import Span as Span
 from lit_prefetch._storage.remote import Entry, Remote
 from lit_prefetch._storage.retrying import AccessDenied, file_changed
-from lit_prefetch._storage.versions import FileVersion, local_version
 from lit_prefetch._utils import files, urls
 from lit_prefetch._utils.errors import check_int, check_timeout, explain, parse_bytes
+from lit_prefetch._utils.file_versions import FileVersion, local_version
 from lit_prefetch._utils.keys import digest
 
 RETRIES = 8

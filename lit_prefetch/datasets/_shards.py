@@ -10,10 +10,10 @@ import numpy as np
 
 from lit_prefetch._storage import disk_cache
 from lit_prefetch._storage.store import Store
-from lit_prefetch._storage.versions import FileVersion
 from lit_prefetch._utils import files
 from lit_prefetch._utils.daemon_threads import in_parallel
 from lit_prefetch._utils.errors import DataError, check_int, warn
+from lit_prefetch._utils.file_versions import FileVersion
 from lit_prefetch._utils.files import companion, is_url
 from lit_prefetch._utils.shares import Parts
 from lit_prefetch.datasets._inflating import inflated

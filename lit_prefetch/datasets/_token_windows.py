@@ -12,8 +12,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from lit_prefetch._storage.retrying import file_changed
 from lit_prefetch._storage.store import Store
-from lit_prefetch._storage.versions import FileVersion, local_version
 from lit_prefetch._utils.errors import DataError
+from lit_prefetch._utils.file_versions import FileVersion, local_version
 from lit_prefetch._utils.files import is_url, read
 from lit_prefetch._utils.keys import Indices, digest
 from lit_prefetch._utils.shares import Parts

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lit_prefetch._storage.read_ahead import Span
-from lit_prefetch._storage.versions import MISSING, STAMP, wait_until_settled
 from lit_prefetch._utils.errors import DataError
+from lit_prefetch._utils.file_versions import MISSING, STAMP, wait_until_settled
 from lit_prefetch._utils.files import FILE_NAME_CODEC
 from lit_prefetch.datasets._images.files import ImageFiles
 from lit_prefetch.datasets.records import Place

@@ -9,9 +9,9 @@ import torch
 
 from lit_prefetch._adapters import pyarrow
 from lit_prefetch._adapters.pyarrow import arrow
-from lit_prefetch._storage.versions import FileVersion, local_version
 from lit_prefetch._utils.batch_reader import CannotGather
 from lit_prefetch._utils.daemon_threads import in_parallel
+from lit_prefetch._utils.file_versions import FileVersion, local_version
 from lit_prefetch._utils.keys import Indices
 from lit_prefetch._utils.shares import Parts
 from lit_prefetch._utils.typed_values import typed

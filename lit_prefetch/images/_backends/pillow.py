@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 
-from lit_prefetch._storage.versions import stamp_of
 from lit_prefetch._utils.batch_reader import Size
+from lit_prefetch._utils.file_versions import stamp_of
 from lit_prefetch.images._augmentations import apply_all
 from lit_prefetch.images._backends.c.operations import Operations
 from lit_prefetch.images._context import stock_libraries

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._storage.versions import STAMP
 from lit_prefetch._utils.batch_reader import Size
+from lit_prefetch._utils.file_versions import STAMP
 from lit_prefetch._utils.files import FILE_NAME_CODEC
 from lit_prefetch.images._backends.c.binding import address, numbers, pointers, zeros
 from lit_prefetch.images._backends.c.operations import Operations
