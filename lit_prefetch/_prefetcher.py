@@ -1,7 +1,8 @@
 """``Prefetcher``: any loader, read ahead and delivered on the device."""
 
-from collections.abc import Iterable, Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sized
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -60,10 +61,7 @@ class PrefetcherState:
         self._exchange: ranks.RankExchange | None = None
         if resume and fabric is not None and fabric.world_size > 1:
             self._exchange = ranks.RankExchange()
-        self._replay: Replay | None = None
-        if resume and isinstance(self._source, UserSource) and not self._is_stateful:
-            self._replay = Replay(device, run_state.warn_of_losses)
-            self._source.record_with(self._replay)
+        self._replay = self._source.record(device) if resume and isinstance(self._source, UserSource) else None
 
     @property
     def exists(self) -> bool:
@@ -78,10 +76,11 @@ class PrefetcherState:
     # Passes
 
     @property
-    def goes_on_from_last_batch(self) -> bool:
-        """Whether the next pass is a replayed one that has no batch left."""
-        stored = self._interrupted
-        return stored is not None and self._replay is not None and stored["batches"] == self._source.length(0)
+    def goes_on_inside_pass(self) -> bool:
+        """Whether the next pass is the rest of an interrupted one. A loader's own state decides for itself."""
+        if isinstance(self._source, CursorSource):
+            return self._source.progress.goes_on_inside_pass
+        return self._interrupted is not None and self._interrupted["batches"] > 0 and not self._is_stateful
 
     @contextmanager
     def starting_pass(self) -> Iterator[None]:
@@ -98,7 +97,7 @@ class PrefetcherState:
             self._process().restore(self._generators_for_pass)
 
     def follow(self, iterator: OwnIterator | None) -> None:
-        if self._replay is not None and isinstance(iterator, LazyIterator) and iterator.recording is not None:
+        if isinstance(self._replay, Replay) and isinstance(iterator, LazyIterator) and iterator.recording is not None:
             self._replay.follow(iterator.recording)
 
     def count(self, item: Item) -> Item:
@@ -131,7 +130,7 @@ class PrefetcherState:
         return Generators.of_process(self._device)
 
     def _random_state(self) -> StateDict:
-        replay = self._replay
+        replay: Any = self._replay
         replayed = None if replay is None else replay.state_dict(replay.place(), is_over=not self._is_in_pass)
         own = RankState(self._process().capture(), [replayed])._asdict()
         rank, world_size = self._ranks
@@ -155,6 +154,8 @@ class PrefetcherState:
         run_state.check_version(state_dict)
         if state_dict["loader"] is not None:
             self._load_loaders_state(state_dict["loader"])
+            if self.resume and state_dict["epoch"] and not state_dict["is_in_pass"]:
+                self._finish_loaded_pass()
         self.next_epoch = state_dict["epoch"]
         goes_on = state_dict["loader"] is not None
         if self.resume and state_dict["random"] is not None:
@@ -171,20 +172,28 @@ class PrefetcherState:
             raise ValueError(f"this state is from a loader with a state of its own, and {self._source.name} has none")
         self._source.resumable().load_state_dict(state_dict)
 
+    def _finish_loaded_pass(self) -> None:
+        """torchdata's loader would do this at its next ``iter``, with draws that the unbroken run does not make."""
+        if isinstance(self._source, UserSource) and self._source.is_torchdatas:
+            self._source.bind(Binding(receiver=self._reader.receiver))
+            self._source.resumable().start_iterator()
+
     def _load_random_state(self, stored: StateDict) -> bool:
         """Return whether the loader is replayed."""
         rank, world_size = self._ranks
         gather = ranks.gather if self._exchange is not None else lambda value: [value]
         state, losses = run_state.own_state(stored, rank, world_size, gather)
         (replayed,) = state.loaders
-        if self._replay is not None and replayed is not None:
+        is_replayed = False
+        if self._replay is not None and replayed is not None and self._replay.can_resume_from(replayed):
+            is_replayed = True
             self._replay.resume_from(replayed)
             self._replay.start_persistent_workers()
         losses += run_state.restore_generators(self._process(), state.generators)
         self._generators_for_pass = state.generators
         if self._fabric is None or not rank:
             run_state.warn_of_losses(losses)
-        return self._replay is not None and replayed is not None
+        return is_replayed
 
     def _report_missing_random_state(self) -> None:
         if self.resume:
@@ -223,6 +232,27 @@ class _PrefetcherPass(Pass):
         request = PassRequest(reader.source.resumable().begin_pass(), iterator=own_iterator)
         read_ahead = ReadAhead(reader, request)
         return Chain(followed_by(map(self._state.count, read_ahead), self._state.record_end), read_ahead)
+
+
+class _RestOrNextEpoch(Iterator[Any]):
+    """The rest of an interrupted pass. If that has no batch, it is the next epoch."""
+
+    def __init__(self, new_pass: Callable[[], Pass]) -> None:
+        self._pass = new_pass()
+        self._new_pass: Callable[[], Pass] | None = new_pass
+
+    def __next__(self) -> Any:
+        new_pass = self._new_pass
+        self._new_pass = None
+        if new_pass is not None:
+            with suppress(StopIteration):
+                return next(self._pass)
+            self._pass = new_pass()
+        return next(self._pass)
+
+    def close(self) -> None:
+        self._new_pass = None
+        self._pass.close()
 
 
 class Prefetcher:
@@ -334,10 +364,8 @@ class Prefetcher:
         share_caches(self._loader, self._prefetch_cache)
         self._source.set_image_options(self._fuse, self._prefetch_cache)
         self._source.bind(Binding(receiver=self._reader.receiver))
-        if self._prefetch_state.goes_on_from_last_batch:
-            # Finish that pass here, so that the caller gets the next epoch, as from a `Loader`.
-            next(_PrefetcherPass(self._reader, self.device, self._prefetch_state), None)
-        return _PrefetcherPass(self._reader, self.device, self._prefetch_state)
+        new_pass = partial(_PrefetcherPass, self._reader, self.device, self._prefetch_state)
+        return _RestOrNextEpoch(new_pass) if self._prefetch_state.goes_on_inside_pass else new_pass()
 
     def close(self) -> None:
         """End every pass and its thread. The loader can be iterated again."""

@@ -182,6 +182,11 @@ def is_torchdatas_loader(loader: object) -> bool:
     return type(loader) is getattr(sys.modules.get("torchdata.stateful_dataloader"), "StatefulDataLoader", None)
 
 
+def is_torchdatas_batch_sampler(sampler: object) -> bool:
+    """Its iterator has a state, which holds the state of the sampler inside or else a count."""
+    return type(sampler) is getattr(sys.modules.get("torchdata.stateful_dataloader.sampler"), "BatchSampler", None)
+
+
 def is_timms_fast_collate(function: object) -> bool:
     return function is getattr(sys.modules.get("timm.data.loader"), "fast_collate", _NOTHING)
 

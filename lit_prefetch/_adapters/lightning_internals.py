@@ -54,7 +54,10 @@ FEEDING = Feature(
 RESUME = Feature(
     "resuming at the next batch",
     """trainer._checkpoint_connector.dump_checkpoint trainer._checkpoint_connector.restore_callbacks
-    trainer._checkpoint_connector._loaded_checkpoint
+    trainer._checkpoint_connector._loaded_checkpoint trainer._checkpoint_connector.restore_model
+    trainer.fit_loop.epoch_loop._skip_next_val trainer.fit_loop.epoch_loop.update_lr_schedulers
+    trainer.fit_loop._should_accumulate trainer.fit_loop._can_stop_early trainer.lightning_module._current_fx_name
+    call._call_callback_hooks call._call_lightning_module_hook
     trainer.fit_loop.epoch_loop._should_check_val_fx trainer.fit_loop.epoch_loop.restarting
     trainer.fit_loop._last_train_dl_reload_epoch trainer.fit_loop.epoch_loop.val_loop._last_val_dl_reload_epoch""",
 )
@@ -65,12 +68,6 @@ EXACT_METRICS = Feature(
 )
 PREDICTION_INDICES = Feature("giving indices to prediction writers", "distributed._IndexBatchSamplerWrapper")
 CHANGING_LENGTHS = Feature("following a loader whose length changes", "data_connector._parse_num_batches")
-REQUEUE = Feature("holding SLURM's signal until the step ends", "trainer._signal_connector._slurm_sigusr_handler_fn")
-STOPPING = Feature(
-    "saving a checkpoint on a signal",
-    """trainer._signal_connector._sigterm_notifier_fn trainer._signal_connector.received_sigterm trainer._run_stage
-    trainer.fit_loop._should_accumulate trainer._checkpoint_connector.dump_checkpoint call._interrupt""",
-)
 _DATA_CONNECTOR = ".trainer.connectors.data_connector"
 _FETCHER = "_PrefetchDataFetcher"
 _OURS_AND_LIGHTNINGS = ("lit_prefetch.", "lightning.", "pytorch_lightning.")
@@ -97,6 +94,7 @@ def _parts(trainer: Trainer, wanted: set[str]) -> SimpleNamespace:
         "call": lambda: hook_caller(trainer),
         "data_connector": lambda: package(trainer, _DATA_CONNECTOR),
         "distributed": lambda: package(trainer, ".overrides.distributed"),
+        "result": lambda: package(trainer, ".trainer.connectors.logger_connector.result"),
         "combined": lambda: _started_combined_loader(trainer),
         "fetcher": lambda: getattr(package(trainer, ".loops.fetchers"), _FETCHER)(),
         "metric": lambda: import_module("torchmetrics").SumMetric(),
@@ -127,6 +125,10 @@ def checkpoint_maker(trainer: Trainer) -> tuple[Any, str]:
 
 def callback_restorer(trainer: Trainer) -> tuple[Any, str]:
     return trainer._checkpoint_connector, "restore_callbacks"
+
+
+def model_restorer(trainer: Trainer) -> tuple[Any, str]:
+    return trainer._checkpoint_connector, "restore_model"
 
 
 def loaded_checkpoint(trainer: Trainer) -> dict[str, Any]:
@@ -358,6 +360,70 @@ def start_iterator_as_usual(trainer: Trainer) -> None:
     trainer.fit_loop._resuming_from_checkpoint = False
 
 
+def go_on_in_epoch(trainer: Trainer, steps_plateau_schedulers: bool) -> None:
+    """Clear the flags of a restart in mid-epoch, under which Lightning guesses what is left to do."""
+    trainer.fit_loop.epoch_loop.restarting = False
+    if steps_plateau_schedulers:
+        trainer.fit_loop._restarting = False
+
+
+def finish_step(trainer: Trainer, may_validate: bool) -> None:
+    """Run what follows a step's hooks: its validation, the plateau schedulers, and the count for loggers."""
+    loop = trainer.fit_loop.epoch_loop
+    loop._skip_next_val = not may_validate
+    loop.on_advance_end(trainer.fit_loop._data_fetcher)
+
+
+def finish_previous_epoch(trainer: Trainer) -> None:
+    """Step the plateau schedulers, which Lightning does after the hook in which checkpoints are saved."""
+    progress = trainer.fit_loop.epoch_progress.current
+    progress.completed -= 1
+    try:
+        trainer.fit_loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+    finally:
+        progress.completed += 1
+
+
+def call_epoch_start_hooks(trainer: Trainer) -> None:
+    hook_caller(trainer)._call_callback_hooks(trainer, "on_train_epoch_start")
+    hook_caller(trainer)._call_lightning_module_hook(trainer, "on_train_epoch_start")
+
+
+def call_as_hook(trainer: Trainer, name: str, function: Callable[[], object]) -> None:
+    """Call ``function`` so that ``self.log`` takes it for the hook of this name."""
+    module = trainer.lightning_module
+    outer = module._current_fx_name
+    module._current_fx_name = name
+    try:
+        function()
+    finally:
+        module._current_fx_name = outer
+
+
+def overrides(trainer: Trainer, owner: object, hook: str) -> bool:
+    """Whether the module, or a callback, has code of its own for the hook."""
+    home = package(trainer)
+    base = home.LightningModule if owner is trainer.lightning_module else home.Callback
+    method = getattr(owner, hook, None)
+    return method is not None and getattr(method, "__func__", method) is not getattr(base, hook)
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether the latest train batch's gradients still wait for an optimizer step."""
+    return bool(trainer.fit_loop._should_accumulate())
+
+
+def has_unfinished_forward(trainer: Trainer) -> bool:
+    """Whether a ``training_step`` has begun, and its batch does not count as trained on."""
+    progress = trainer.fit_loop.epoch_loop.batch_progress.current
+    return bool(progress.started > progress.processed)
+
+
+def may_stop_early(trainer: Trainer) -> bool:
+    """Whether ``min_epochs`` and ``min_steps`` let ``should_stop`` end the fit now."""
+    return bool(trainer.fit_loop._can_stop_early)
+
+
 def restart_train_iterator(trainer: Trainer) -> None:
     iter(trainer.fit_loop._data_fetcher)
 
@@ -408,48 +474,6 @@ def prediction_counts(trainer: Trainer, dataloader_idx: int, of_this_step: int) 
 def before_epoch_results(trainer: Trainer) -> tuple[Any, str]:
     """Return the owner and the name of the method that runs just before logged values are reduced."""
     return trainer._logger_connector, "epoch_end_reached"
-
-
-def requeues(trainer: Trainer) -> bool:
-    """Whether Lightning saves and requeues the job on SLURM's signal."""
-    environment = getattr(getattr(trainer, "_accelerator_connector", None), "cluster_environment", None)
-    return bool(getattr(environment, "auto_requeue", False))
-
-
-def requeue_handler(trainer: Trainer) -> tuple[Any, str]:
-    return trainer._signal_connector, "_slurm_sigusr_handler_fn"
-
-
-def take_over_sigterm(trainer: Trainer) -> None:
-    """Leave SIGTERM to the handler that is installed. Lightning's own starts a collective wherever the rank is."""
-    trainer._signal_connector._sigterm_notifier_fn = lambda *_: None  # type: ignore[method-assign]
-
-
-def stop_as_for_sigterm(trainer: Trainer) -> None:
-    """Make the loop raise ``SIGTERMException`` once the hooks of this step have run."""
-    trainer._signal_connector.received_sigterm = True
-
-
-def is_accumulating(trainer: Trainer) -> bool:
-    """Whether the latest train batch's gradients still wait for an optimizer step."""
-    return bool(trainer.fit_loop._should_accumulate())
-
-
-def call_exception_hooks_when_spawned(trainer: Trainer, is_wanted: Callable[[BaseException], bool]) -> None:
-    """Under ddp_spawn, Lightning calls ``on_exception`` in the parent process alone. Make the ranks call it too."""
-    if not has_base_named(trainer.strategy.launcher, "_MultiProcessingLauncher"):
-        return
-    stock = trainer._run_stage
-
-    def run_stage() -> Any:
-        try:
-            return stock()
-        except BaseException as error:
-            if is_wanted(error):
-                hook_caller(trainer)._interrupt(trainer, error)
-            raise
-
-    trainer._run_stage = run_stage  # type: ignore[method-assign]
 
 
 # The start of Lightning's warning about a resume in mid-epoch, with a loader that has no state.
@@ -510,10 +534,6 @@ def is_seeding_worker_init(function: object) -> bool:
 def is_placeholder_hook(hook: object) -> bool:
     """Whether this is Lightning's own ``train_dataloader`` or the like, which only raises."""
     return hook.__module__.endswith(".core.hooks")
-
-
-def is_sigterm_exception(error: BaseException) -> bool:
-    return has_base_named(error, "SIGTERMException")
 
 
 def is_misconfiguration(error: BaseException) -> bool:

@@ -11,16 +11,20 @@ The fit loop's ``advance``, the           Every fit
 validation loop's ``reset``, and
 ``restore_callbacks``
 ``on_advance_start``, two                 ``resume=True``, or the
-``on_advance_end``, the epoch's           DataModule
-``reset``
+``on_advance_end``, ``restore_model``     DataModule
+Some hooks of checkpoint callbacks, and   The same, with a hook of the
+``WeightAveraging``'s swap                module's, or that callback
+``register_signal_handlers``,             Signals are held
+``on_run_end``, the poll for SIGTERM
+The epoch's ``reset``, ``on_run_start``   A resume in mid-epoch
 ``batch_to_device``                       A ``device_transform``
 ``all_gather``, ``epoch_end_reached``,    Several ranks
 the epoch's ``advance``
-SLURM's signal handler                    Requeueing is on
 ``_auto_select_batch_size``               DeepSpeed
 ``forward_context``                       It changes the default dtype
 ``dump_checkpoint``, also after the fit   A checkpoint has state of ours  ``_lightning/checkpoints/checkpointing.py``
-The SIGTERM handler, ``_run_stage``       The command                     ``app/stopping.py``
+``update_metrics``                        A resume in mid-epoch           ``_adapters/lightning_results.py``
+The SIGTERM handler                       The command                     ``app/stopping.py``
 **In the whole process**
 Ten methods of Pillow's images,           A pass with ``fuse``            ``images/_fusing/wrappers.py``
 its pixels, five functions of
@@ -31,13 +35,17 @@ torchvision, and Pillow's ``save``
 The generator behind                      A batch loads under our mode    ``_rng/torch_modes.py``
 ``torch.manual_seed``, and the devices'
 ``manual_seed``
-``BaseProcess.start``                     A user's loader starts workers  ``_user_loader/workers.py``
+``BaseProcess.start``                     A user's loader starts          ``_user_loader/workers.py``
+                                          workers, or signals are held
+The handlers of SIGTERM, Ctrl-C and       Signals are held                ``_lightning/stopping.py``
+SLURM's signal
 **In a user's worker process**
 The ``fetch`` of torch's fetchers         ``fuse``, or a cache            ``_user_loader/workers.py``
 Eight more functions of Pillow, six of    ``decode="gpu"``                ``images/_fusing/recording/start.py``
 torchvision, and torch's collation
 Eighteen members of ``torch.Tensor``,                                     ``_adapters/lazy_tensors.py``
 and the entry to compiled code
+Torch's signal handlers                   Signals are held                ``_user_loader/worker_signals.py``
 The stream fetcher's ``__init__``         A state was loaded              ``_user_loader/resume.py``
 **On the iterator of a DataLoader**
 Its queue, sampler and ``_next_data``     It has workers                  ``_adapters/torch_internals.py``
@@ -49,6 +57,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 _ABSENT = object()
@@ -83,6 +92,21 @@ class Patch:
         """Put the original back, unless someone else has patched over our replacement."""
         if self._read() is self._replacement:
             self._write(self._original)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        self.apply()
+        try:
+            yield
+        finally:
+            self.undo()
+
+
+class StandIn(partial[Any]):
+    """For a method of one object. Its first argument is the stock method, which a copy of the object gets instead."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self.args[0],)
 
 
 class SharedPatches:

@@ -62,6 +62,9 @@ SIGCHLD = Feature(
     _REMOVE_WORKER_PIDS,
     ((_WORKER_ITERATOR, "_worker_pids_set"),),
 )
+WORKER_SIGNALS = Feature(
+    "keeping workers alive through a signal", "utils.data._utils.signal_handling._set_worker_signal_handlers"
+)
 FETCHER = Feature(
     "sending images to the GPU as bytes without workers",
     fields=((f"{_ITERATORS}._SingleProcessDataLoaderIter", "_dataset_fetcher"),),
@@ -191,12 +194,30 @@ def fetcher_of(iterator: Any) -> object:
     return iterator._dataset_fetcher
 
 
-def wrap_worker_loop(process: Any, wrappers: Iterable[Callable[[Callable[..., None]], object]]) -> None:
-    """If this process, which has not started, is a DataLoader's worker, wrap its loop in each of ``wrappers``."""
-    target = getattr(process, "_target", None)
-    if getattr(target, "__name__", None) == _WORKER_LOOP:
-        for wrap in wrappers:
-            process._target = wrap(process._target)
+def is_worker(process: BaseProcess) -> bool:
+    """Whether this process, which has not started, is a DataLoader's worker."""
+    return getattr(getattr(process, "_target", None), "__name__", None) == _WORKER_LOOP
+
+
+def start_method(process: BaseProcess) -> str | None:
+    return getattr(process, "_start_method", None) or torch.multiprocessing.get_start_method()
+
+
+def wrap_worker_loop(worker: Any, wrappers: Iterable[Callable[[Callable[..., None]], object]]) -> None:
+    for wrap in wrappers:
+        worker._target = wrap(worker._target)
+
+
+def after_worker_sets_handlers(callback: Callable[[], None]) -> None:
+    """In a worker whose loop has not begun: call back once the loop has set torch's signal handlers."""
+    handling: Any = torch.utils.data._utils.signal_handling
+    stock = handling._set_worker_signal_handlers
+
+    def set_handlers() -> None:
+        stock()
+        callback()
+
+    handling._set_worker_signal_handlers = set_handlers
 
 
 class WorkerArguments:
@@ -211,6 +232,11 @@ class WorkerArguments:
 
     def with_queues(self, both: object) -> list[object]:
         return list({**self._named, "index_queue": both, "data_queue": both}.values())
+
+
+def is_end_of_stream(reply: object) -> bool:
+    """Whether a worker sends this in place of a batch, as its stream has ended."""
+    return type(reply).__name__ == "_IterableDatasetStopIteration"
 
 
 def is_called_by_worker_loop(frame: FrameType | None) -> bool:
@@ -266,6 +292,15 @@ def is_innermost_mode(mode: object) -> bool:
 def job_store() -> Any:
     """Return the key-value store that the process group was set up through. It needs ``JOB_STORE``."""
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def new_store_connection() -> Any:
+    """Return a client of that store which shares no socket with the process group's."""
+    dist: Any = torch.distributed
+    store = job_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return dist.TCPStore(store.host, store.port) if isinstance(store, dist.TCPStore) else store
 
 
 def set_worker_info(**fields: object) -> None:

@@ -8,6 +8,7 @@ from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._lightning.hooks import STEP_HOOKS
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.session import Session
+from lit_prefetch._lightning.stopping import end_as_spawned_ranks_did
 from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._utils.errors import check_bool, with_hints
 from lit_prefetch.images._cache.cache import cache_from
@@ -86,3 +87,6 @@ class CallbackBase:
             for name in STEP_HOOKS:
                 if getattr(type(self), name) is getattr(base, name):
                     vars(self).setdefault(name, None)
+
+    def on_exception(self, trainer: "Trainer", pl_module: object, exception: BaseException) -> None:
+        end_as_spawned_ranks_did(trainer, exception)

@@ -13,7 +13,6 @@ from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._adapters.libraries import metric_defaults
 from lit_prefetch._lightning import report
 from lit_prefetch._lightning.checkpoints.checkpointing import Checkpointing
-from lit_prefetch._lightning.checkpoints.requeue import Requeue
 from lit_prefetch._lightning.feeding.feeds import Feeds
 from lit_prefetch._lightning.feeding.proxy import Wrapped, feed_behind
 from lit_prefetch._lightning.run import Run
@@ -78,16 +77,13 @@ STEP_HOOKS = (
 class Hooks:
     """``new_hooks`` adds the base class: the ``Callback`` of the package that made the trainer."""
 
-    def __init__(
-        self, run: Run, feeds: Feeds, checkpointing: Checkpointing, requeue: Requeue | None, close: Callable[..., None]
-    ) -> None:
+    def __init__(self, run: Run, feeds: Feeds, checkpointing: Checkpointing, close: Callable[..., None]) -> None:
         self._run = run
         self._trainer = run.trainer
         self._meter = run.meter
         self._ranks = run.ranks
         self._feeds = feeds
         self._checkpointing = checkpointing
-        self._requeue = requeue
         self._close_session = close
         self._rollback: Rollback | None = None
         self._report: list[str] = []
@@ -99,7 +95,7 @@ class Hooks:
     def choose_step_hooks(self) -> None:
         """Even an empty hook costs each step some microseconds. Lightning skips one that is ``None``."""
         hooks: dict[str, Callable[..., None] | None] = dict.fromkeys(STEP_HOOKS)
-        if self._requeue is not None or (self._feeds.options.logs_waits and self._trainer.loggers):
+        if self._feeds.options.logs_waits and self._trainer.loggers:
             hooks["on_train_batch_end"] = self._after_train_step
         if self._trainer.world_size > 1:
             for stage in ("validation", "test", "predict"):
@@ -127,8 +123,6 @@ class Hooks:
         every = self._trainer.log_every_n_steps
         if every and (lightning_internals.logger_step(self._trainer) + 1) % every == 0:
             self._log("train")
-        if self._requeue is not None:
-            self._requeue.after_step()
 
     def on_train_epoch_end(self, *_: object) -> None:
         self._end_epoch("train")
@@ -136,13 +130,13 @@ class Hooks:
         self._feeds.cache_use.record_epoch_end()
 
     def on_train_end(self, *_: object) -> None:
-        self._release_signal()
         self._run.record_stop()
         self._meter.pause()
         if self._feeds.options.report and not self._trainer.barebones:
             self._report = self._make_report(self._trainer)
 
     def on_fit_end(self, *_: object) -> None:
+        self._checkpointing.finish_skipped_fit()
         if self._report and self._trainer.is_global_zero:
             print("\n".join(self._report), flush=True)
 
@@ -179,7 +173,6 @@ class Hooks:
     def on_validation_start(self, *_: object) -> None:
         if not self._trainer.sanity_checking:
             self._checkpointing.record_validation_start()
-        self._release_signal()
 
     def _before_evaluation_step(
         self, trainer: Trainer, module: object, batch: object, batch_idx: int, dataloader_idx: int = 0
@@ -236,10 +229,6 @@ class Hooks:
         if self._feeds.options.logs_waits and not self._trainer.barebones:
             self._meter.log(stage)
 
-    def _release_signal(self) -> None:
-        if self._requeue is not None:
-            self._requeue.release()
-
     def on_exception(self, *_: object) -> None:
         self._close_session(failed=True)
 
@@ -252,7 +241,5 @@ def _hooks_class(callback: type) -> type[Hooks]:
     return type("PrefetchHooks", (Hooks, callback), {})
 
 
-def new_hooks(
-    run: Run, feeds: Feeds, checkpointing: Checkpointing, requeue: Requeue | None, close: Callable[..., None]
-) -> Any:
-    return _hooks_class(lightning_internals.package(run.trainer).Callback)(run, feeds, checkpointing, requeue, close)
+def new_hooks(run: Run, feeds: Feeds, checkpointing: Checkpointing, close: Callable[..., None]) -> Any:
+    return _hooks_class(lightning_internals.package(run.trainer).Callback)(run, feeds, checkpointing, close)

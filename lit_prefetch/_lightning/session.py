@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import signal
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,15 +12,15 @@ from weakref import WeakValueDictionary
 
 import torch
 
-from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._adapters.patching import Patch
+from lit_prefetch._adapters import lightning_callbacks, lightning_internals, lightning_signals
+from lit_prefetch._adapters.patching import Patch, StandIn
 from lit_prefetch._lightning.checkpoints.checkpointing import Checkpointing
-from lit_prefetch._lightning.checkpoints.requeue import Requeue
 from lit_prefetch._lightning.feeding.feeds import Feeds
 from lit_prefetch._lightning.feeding.proxy import behind, feed_behind, unwrap
 from lit_prefetch._lightning.hooks import new_hooks
 from lit_prefetch._lightning.options import Owner, Owners
 from lit_prefetch._lightning.run import Run
+from lit_prefetch._lightning.stopping import STOP_SIGNALS, HeldSignals, can_hold_signals
 from lit_prefetch._lightning.transforms_only import TransformsOnly
 from lit_prefetch._prefetch.fork_barrier import paused
 from lit_prefetch._prefetch.stats import Trace
@@ -76,11 +77,12 @@ class Session:
         self._owners = Owners()
         self._patches: dict[tuple[int, str], Patch] = {}
         self._has_checked_precision = False
+        self._signals: HeldSignals | None = None
+        self._keeps_random_state = False
         # Whether the Tuner has made trials since the last checkpoint was loaded.
         self._has_had_trials = False
 
-        requeue = self._hold_requeue_signal()
-        self._hooks = new_hooks(self._run, self._feeds, self._checkpointing, requeue, self.close)
+        self._hooks = new_hooks(self._run, self._feeds, self._checkpointing, self.close)
         self._finders = list(filter(lightning_internals.is_finder, trainer.callbacks))
         # A new list, as Lightning may be looping over the old one.
         trainer.callbacks = [self._hooks, *trainer.callbacks]
@@ -124,7 +126,7 @@ class Session:
         """After an error it raises none. CUDA may be unusable then, and Lightning has yet to finalise its loggers."""
         if self._run.is_closed:
             return
-        steps = (
+        steps: tuple[Callable[[], object], ...] = (
             self._leave_trainer,
             partial(self._checkpointing.record_close, failed),
             self._run.record_close,
@@ -133,6 +135,9 @@ class Session:
             self._run.meter.close,
             self._write_trace,
         )
+        if self._signals is not None:
+            # Workers must be free to end before they are waited for. A late signal comes after all else.
+            steps = (self._signals.close, *steps, *([] if failed else [self._signals.pass_on]))
         for step in steps:
             try:
                 step()
@@ -161,16 +166,10 @@ class Session:
             self._run.meter.trace = Trace()
         if options.device_transform is not None:
             self._wrap(trainer.strategy, "batch_to_device", self._batch_to_device)
-        if trainer.state.fn == "fit" and self._checkpointing.keeps_random_state:
-            checkpointing = self._checkpointing
-            fit_loop = trainer.fit_loop
-            self._surround(fit_loop, "on_advance_start", before=checkpointing.before_epoch)
-            self._surround(fit_loop, "on_advance_end", after=checkpointing.after_epoch)
-            self._surround(
-                fit_loop.epoch_loop, "on_advance_end", checkpointing.after_step, checkpointing.after_validation
-            )
-            self._wrap(fit_loop.epoch_loop, "reset", self._reset_epoch_loop)
-            checkpointing.start_saving()
+        if trainer.state.fn == "fit" and self._checkpointing.keeps_random_state and not self._keeps_random_state:
+            self._keeps_random_state = True
+            self._follow_for_checkpoints()
+            self._hold_signals(STOP_SIGNALS)
 
     # Getting into the trainer, and out again
 
@@ -184,21 +183,48 @@ class Session:
             self._wrap(*lightning_internals.callback_restorer(trainer), self._restore_callbacks)
         if trainer.world_size > 1:
             self._wrap(fit_loop.epoch_loop, "advance", self._advance)
+        requeue_signal = lightning_signals.requeue_signal(trainer)
+        if requeue_signal is not None:
+            self._hold_signals([requeue_signal])
 
-    def _hold_requeue_signal(self) -> Requeue | None:
+    def _follow_steps_and_epochs(self) -> None:
+        fit_loop = self._trainer.fit_loop
+        self._wrap(fit_loop.epoch_loop, "on_advance_end", self._end_step)
+        self._wrap(fit_loop, "on_advance_end", self._end_epoch)
+
+    def _follow_for_checkpoints(self) -> None:
         trainer = self._trainer
-        if not lightning_internals.requeues(trainer):
-            return None
-        if not lightning_internals.has(trainer, lightning_internals.REQUEUE):
-            return None
-        requeue = Requeue(self._run)
-        self._wrap(*lightning_internals.requeue_handler(trainer), requeue.on_signal)
-        return requeue
+        checkpointing = self._checkpointing
+        self._follow_steps_and_epochs()
+        self._wrap(trainer.fit_loop, "on_advance_start", self._start_epoch)
+        if lightning_internals.overrides(trainer, trainer.lightning_module, "on_load_checkpoint"):
+            self._wrap(*lightning_internals.model_restorer(trainer), checkpointing.load_module)
+        for hook in ("on_train_batch_end", "on_validation_end"):
+            if lightning_internals.overrides(trainer, trainer.lightning_module, hook):
+                for callback in trainer.checkpoint_callbacks:
+                    self._wrap(callback, hook, partial(checkpointing.postpone, hook))
+        for callback in lightning_callbacks.of_class(trainer, "WeightAveraging"):
+            if hasattr(callback, lightning_callbacks.SWAP):
+                self._wrap(callback, lightning_callbacks.SWAP, checkpointing.averaged_weights.swap)
+        checkpointing.start_saving()
+
+    def _hold_signals(self, numbers: Collection[int]) -> None:
+        trainer = self._trainer
+        if not can_hold_signals(self._run):
+            return
+        if self._signals is None:
+            self._signals = HeldSignals(self._run)
+            self._follow_steps_and_epochs()
+            self._wrap(*lightning_signals.handler_setter(trainer), self._signals.let_lightning_set_handlers)
+            self._wrap(trainer.fit_loop, "on_run_end", self._signals.end_training)
+        self._signals.hold(numbers)
+        if signal.SIGTERM in numbers and hasattr(trainer.fit_loop.epoch_loop, lightning_signals.SIGTERM_POLL):
+            self._wrap(trainer.fit_loop.epoch_loop, lightning_signals.SIGTERM_POLL, lambda stock: None)
 
     def _wrap(self, owner: object, name: str, wrapper: Callable[..., object]) -> None:
         """Until ``close``, this object's method is ``wrapper``, with the stock method as its first argument."""
         if (id(owner), name) not in self._patches:
-            patch = Patch(owner, name, partial(wrapper, getattr(owner, name)))
+            patch = Patch(owner, name, StandIn(wrapper, getattr(owner, name)))
             self._patches[id(owner), name] = patch
             patch.apply()
 
@@ -271,7 +297,41 @@ class Session:
         if checkpoint:
             self._checkpointing.load(checkpoint, is_from_tuner=self._has_had_trials)
             self._has_had_trials = False
+        if self._checkpointing.resumes_inside_epoch:
+            epoch_loop = self._trainer.fit_loop.epoch_loop
+            self._wrap(epoch_loop, "reset", self._reset_epoch_loop)
+            self._surround(epoch_loop, "on_run_start", after=self._checkpointing.finish_interrupted_step)
         stock()
+
+    def _follows_checkpoints_now(self) -> bool:
+        return self._keeps_random_state and self._follow_callbacks()
+
+    def _start_epoch(self, stock: Stock) -> None:
+        if self._follows_checkpoints_now():
+            self._checkpointing.start_epoch(stock)
+        else:
+            stock()
+
+    def _end_step(self, stock: Stock, *args: object) -> None:
+        """``stock`` runs the validation, if one is due."""
+        follows_checkpoints = self._follows_checkpoints_now()
+        if follows_checkpoints:
+            self._checkpointing.after_step()
+        if self._signals is not None:
+            self._signals.after_step()
+        stock(*args)
+        if follows_checkpoints:
+            self._checkpointing.after_validation()
+        if self._signals is not None:
+            self._signals.after_step()
+
+    def _end_epoch(self, stock: Stock) -> None:
+        if self._follows_checkpoints_now():
+            self._checkpointing.end_epoch(stock)
+        else:
+            stock()
+        if self._signals is not None:
+            self._signals.after_epoch()
 
     def _batch_to_device(
         self, stock: Stock, batch: object, device: torch.device | None = None, dataloader_idx: int = 0

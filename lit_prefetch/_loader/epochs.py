@@ -51,9 +51,7 @@ class _Batches(Iterator[Any]):
         if self._failed:
             raise RuntimeError("this pass of the loader has failed and cannot go on; start a new one")
         try:
-            if self._items is None:
-                self._items = self._source.open(PassRequest(self._first_cursor()))
-            item = next(self._items, None)
+            item = self._first_item() if self._items is None else next(self._items, None)
         except BaseException:
             self._failed = True
             raise
@@ -64,6 +62,12 @@ class _Batches(Iterator[Any]):
         item.raise_error()
         self._source.deliver(item)
         return item.data
+
+    def _first_item(self) -> Item | None:
+        is_rest_of_a_pass = self._source.progress.goes_on_inside_pass
+        self._items = self._source.open(PassRequest(self._first_cursor()))
+        item = next(self._items, None)
+        return self._first_item() if item is None and is_rest_of_a_pass else item
 
     def _first_cursor(self) -> Cursor:
         cursor = self._source.resumable().begin_pass()

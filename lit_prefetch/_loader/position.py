@@ -153,7 +153,14 @@ class EpochProgress:
 
     def cursor_to_save(self, length: Length) -> Cursor:
         is_before_a_pass = self._next_epoch is not None or not self._has_begun
+        # Without a length, a cursor would not show that its pass has ended.
+        is_before_a_pass |= not self._is_in_a_pass and length(self.cursor.epoch) is None
         return self.next_start(length) if is_before_a_pass and not self._is_resuming else self.cursor
+
+    @property
+    def goes_on_inside_pass(self) -> bool:
+        """Whether the next pass is the rest of an interrupted one. If nothing is left of that, it is the next epoch."""
+        return self._is_resuming and self.cursor.step > 0 and self._chosen_epoch() is None
 
     def _chosen_epoch(self) -> int | None:
         choices = [*(watch.chosen for watch in self._watches), self._sampler_epoch, self._next_epoch]

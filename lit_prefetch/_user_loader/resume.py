@@ -4,11 +4,13 @@ import copy
 import functools
 import itertools
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from lit_prefetch._adapters import datasets_internals, lightning_internals, torch_internals
 from lit_prefetch._prefetch.source import Cursor, OwnIterator, ResumePoint, is_stateful
 from lit_prefetch._user_loader.fusing import UserLoaderFusing
+from lit_prefetch._user_loader.replay.own_state import OwnStateReplay
 from lit_prefetch._user_loader.workers import WorkerLoop, wrapping_workers
 from lit_prefetch._utils.object_graph import reachable
 
@@ -47,9 +49,14 @@ class UserLoaderResume:
         self._passes_since_load: int | None = None
         # Whether a trainer's checkpoint is from before an epoch's first step.
         self._is_at_epoch_start = False
+        self.replay: OwnStateReplay | None = None
 
     def start_iterator(self) -> Iterator[Any]:
         """Return ``iter(loader)``. A state that was loaded holds for one pass."""
+        with nullcontext() if self.replay is None else self.replay.starting_pass():
+            return self._start_iterator()
+
+    def _start_iterator(self) -> Iterator[Any]:
         passes = self._passes_since_load
         self._passes_since_load = None if passes is None else passes + 1
         if passes == 1:
@@ -90,7 +97,7 @@ class UserLoaderResume:
         self._load(state_dict)
 
     def restore(self, state_dict: object, point: ResumePoint) -> object:
-        self._is_at_epoch_start = not point.cursor.step
+        self._is_at_epoch_start = point.after_a_pass or not point.cursor.step
         if state_dict is None or not point.after_a_pass:
             return state_dict
         self._load(state_dict)

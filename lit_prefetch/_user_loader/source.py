@@ -24,8 +24,10 @@ from lit_prefetch._prefetch.source import (
 )
 from lit_prefetch._rng.torch_modes import PrivateRandom
 from lit_prefetch._user_loader.fusing import UserLoaderFusing, data_loaders
+from lit_prefetch._user_loader.replay.own_state import AnyReplay, OwnStateReplay
 from lit_prefetch._user_loader.replay.recording import Recording
 from lit_prefetch._user_loader.replay.replay import RecordedLoader, Replay
+from lit_prefetch._user_loader.replay.run_state import warn_of_losses
 from lit_prefetch._user_loader.resume import UserLoaderResume
 from lit_prefetch._utils import liveness
 from lit_prefetch._utils.errors import describe
@@ -88,6 +90,7 @@ class UserSource(FusingSource):
 
     def __init__(self, loader: Any) -> None:
         self.name = describe(loader)
+        self.is_torchdatas = libraries.is_torchdatas_loader(loader)
         self._loader = loader
         self._reads_ahead = _reads_ahead(loader)
         self._one_shot = _iter_only_returns_self(loader)
@@ -122,9 +125,14 @@ class UserSource(FusingSource):
             can_record=self._fusing.can_record(),
         )
 
-    def record_with(self, replay: Replay) -> None:
-        replay.attach(RecordedLoader(self._loader, self._fusing, self.name, self._one_shot, self._reads_ahead))
-        self._replay = replay
+    def record(self, device: torch.device, earlier: AnyReplay | None = None) -> AnyReplay:
+        """Record each pass from now on, so that it can be resumed. ``earlier`` is from before a reload."""
+        if is_stateful(self._loader):
+            self._resume.replay = OwnStateReplay(self._loader, device)
+            return self._resume.replay
+        self._replay = earlier if isinstance(earlier, Replay) else Replay(device, warn_of_losses)
+        self._replay.attach(RecordedLoader(self._loader, self._fusing, self.name, self._one_shot, self._reads_ahead))
+        return self._replay
 
     def start_persistent_workers(self) -> None:
         loader = self._loader

@@ -3,10 +3,11 @@
 import functools
 import inspect
 import os
+import signal
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -29,6 +30,7 @@ WrapLoop = Callable[[WorkerLoop], WorkerLoop]
 class _Starting(threading.local):
     # For the workers that this thread starts.
     wrappers: tuple[WrapLoop, ...] = ()
+    blocked_signals: tuple[int, ...] = ()
 
 
 _starting = _Starting()
@@ -87,6 +89,15 @@ def _run_fusing(loop: WorkerLoop, fusing: Fusing, receiver: Receiver, *args: obj
     loop(*args, **kwargs)
 
 
+@contextmanager
+def _blocking(numbers: tuple[int, ...]) -> Iterator[None]:
+    with ExitStack() as stack:
+        if numbers:
+            before = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, before)
+        yield
+
+
 def _start_patch() -> list[Patch]:
     """Every start method, and torchdata's loader too, comes through here on the thread that wants the workers."""
     original = BaseProcess.start
@@ -96,9 +107,13 @@ def _start_patch() -> list[Patch]:
         wrappers = _starting.wrappers
         _starting.wrappers = ()
         try:
-            if wrappers and torch_internals.has(torch_internals.WORKER_LOOP):
+            is_worker = torch_internals.has(torch_internals.WORKER_LOOP) and torch_internals.is_worker(process)
+            if is_worker:
                 torch_internals.wrap_worker_loop(process, wrappers)
-            original(process)
+            # A fork server that starts now would pass the blocked signals on to all its later children.
+            can_block = is_worker and torch_internals.start_method(process) != "forkserver"
+            with _blocking(_starting.blocked_signals if can_block else ()):
+                original(process)
         finally:
             _starting.wrappers = wrappers
 
@@ -122,6 +137,17 @@ def _using(wrappers: tuple[WrapLoop, ...]) -> Iterator[None]:
 def wrapping_workers(wrap: WrapLoop) -> AbstractContextManager[None]:
     """Any DataLoader worker that this thread starts inside runs ``wrap`` of its loop."""
     return _using((*_starting.wrappers, wrap))
+
+
+@contextmanager
+def blocking_at_start(numbers: tuple[int, ...]) -> Iterator[None]:
+    """The wrapped workers that this thread starts inside begin with these signals blocked."""
+    outer = _starting.blocked_signals
+    _starting.blocked_signals = numbers
+    try:
+        yield
+    finally:
+        _starting.blocked_signals = outer
 
 
 @dataclass(frozen=True)

@@ -190,7 +190,7 @@ class Collectives:
     def prepare_last_gather(self) -> None:
         """A collective."""
         if self.available and has(JOB_STORE):
-            self._last_topic = f"{self._key_prefix}/last"
+            self._last_topic = f"{self.key_prefix}/last"
 
     def last_gather(self, value: object) -> list[Any]:
         """Gather on rank 0 alone, and not through the process group, as the process may be about to exit.
@@ -213,24 +213,18 @@ class Collectives:
         """Count the votes in the job's store. Reading a sum from the device would wait for all its queued work."""
         self._votes += 1
         store = job_store()
-        key = f"{self._key_prefix}/{self._votes}"
+        key = f"{self.key_prefix}/{self._votes}"
         # One counter holds two sums: the voters in its low bits, and the yes votes above them.
         yes_votes, voters = divmod(store.add(key, 1 + _YES if yes else 1), _YES)
         if voters == dist.get_world_size():
             store.set(f"{key}/sum", str(yes_votes))
             if self._votes > 1:  # Every rank has read the vote before this one.
-                previous = f"{self._key_prefix}/{self._votes - 1}"
+                previous = f"{self.key_prefix}/{self._votes - 1}"
                 store.delete_key(previous)
                 store.delete_key(f"{previous}/sum")
         return int(store.get(f"{key}/sum"))
 
     @cached_property
-    def _key_prefix(self) -> str:
+    def key_prefix(self) -> str:
         """The start of our keys in the store, which is the same on all ranks. The first use is a collective."""
         return str(self.gather(f"lit_prefetch/{uuid.uuid4()}")[0])
-
-    def first_proposal(self, topic: str, value: int) -> int:
-        """Return the value of whichever rank asked first, without waiting for any other."""
-        if not has(JOB_STORE):
-            return value
-        return int(job_store().compare_set(f"lit_prefetch/{topic}", "", str(value)))

@@ -12,6 +12,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from lit_prefetch import diagnose
 from lit_prefetch._lightning.datamodule import refuse_multirun_with_subprocesses
+from lit_prefetch._lightning.public_callback import PrefetchCallback
+from lit_prefetch._lightning.public_datamodule import PrefetchDataModule
 from lit_prefetch._utils import dataset_parts
 from lit_prefetch._utils.errors import check_int
 from lit_prefetch.app import checkpoints
@@ -22,7 +24,7 @@ from lit_prefetch.app.last import find_last
 from lit_prefetch.app.overrides import MODES, refuse_unread
 from lit_prefetch.app.predictions import PredictionSaver
 from lit_prefetch.app.settings import Given, SettingsIO
-from lit_prefetch.app.stopping import StopOnSignal
+from lit_prefetch.app.stopping import SaveOnStop, exiting_on_signals
 
 _TRAINER_MODES = ("fit", "validate", "test", "predict")
 _TRAINER_COUNTS = ("max_epochs", "max_steps", "num_nodes", "accumulate_grad_batches", "log_every_n_steps")
@@ -72,16 +74,17 @@ def _run_trainer(config: DictConfig, builder: Builder, trainer: Any, checkpoint:
     datamodule = builder.datamodule()
     classes = builder.classes(datamodule)
     model = builder.model(classes)
-    stop = StopOnSignal()
-    trainer.callbacks.append(stop)
+    trainer.callbacks.append(SaveOnStop())
     if mode == "fit":
+        if not isinstance(datamodule, PrefetchDataModule):  # Ours holds signals and resumes by itself.
+            trainer.callbacks.insert(0, PrefetchCallback(resume=True, report=False, log=False))
         settings = builder.settings(datamodule, classes)
         trainer.strategy.checkpoint_io = SettingsIO(trainer.strategy.checkpoint_io, settings)
     elif mode == "predict":
         trainer.callbacks.append(PredictionSaver(config.predictions_path))
     elif isinstance(model, Classifier):
         trainer.callbacks.append(ClassReport(Path(HydraConfig.get().runtime.output_dir)))
-    with stop.handling(trainer):
+    with exiting_on_signals(trainer):
         getattr(trainer, mode)(model, datamodule=datamodule, ckpt_path=checkpoint)
     if mode == "fit" and trainer.is_global_zero:
         print(*(f"{name}: {float(value):.4f}" for name, value in trainer.callback_metrics.items()), sep="\n")

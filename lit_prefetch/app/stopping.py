@@ -1,4 +1,4 @@
-"""SIGTERM and Ctrl-C: a fit ends its step on all ranks and writes a checkpoint. The exit status names the signal."""
+"""SIGTERM and Ctrl-C: a fit writes a checkpoint where it stops. The exit status names the signal."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import os
 import shlex
 import signal
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
@@ -14,123 +13,64 @@ from typing import TYPE_CHECKING
 
 from lightning.pytorch import Callback
 from torch.multiprocessing.spawn import ProcessExitedException
+from torch.utils.data import get_worker_info
 
-from lit_prefetch._adapters import lightning_internals
+from lit_prefetch._adapters import lightning_internals, lightning_signals
+from lit_prefetch._lightning.stopping import STOP_SIGNALS, exit_status, stop_status
 from lit_prefetch._utils.errors import log
-from lit_prefetch._utils.ranks import Collectives
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-# A wrapper such as `timeout` passes on a signal that the process also gets from its group.
-_ECHO_SECONDS = 1.0
 
+@contextmanager
+def exiting_on_signals(trainer: Trainer) -> Iterator[None]:
+    """Wrap the call of the trainer. A fit holds a signal, and calls this handler once its step has ended."""
+    pid = os.getpid()
+    received: list[int] = []
 
-def exit_status(number: int) -> int:
-    """As a shell reports a process that the signal ended."""
-    return 128 + number
-
-
-class StopOnSignal(Callback):
-    """A signal is held until the step has ended, because inside one the weights may be half updated."""
-
-    def __init__(self) -> None:
-        self._signal: int | None = None
-        self._received_at = 0.0
-        self._ranks: Collectives | None = None
-
-    @contextmanager
-    def handling(self, trainer: Trainer) -> Iterator[None]:
-        """Wrap the call of the trainer. Under ddp_spawn this process is no rank, and only passes a signal on."""
-        before = {number: signal.getsignal(number) for number in _SIGNALS}
-        self._install(trainer)
-        try:
-            yield
-        except ProcessExitedException as error:
-            if self._signal is not None:
-                raise SystemExit(exit_status(self._signal)) from None
-            if error.exit_code in map(exit_status, _SIGNALS):
-                raise SystemExit(error.exit_code) from None
-            raise
-        finally:
-            if threading.current_thread() is threading.main_thread():
-                for number, handler in before.items():
-                    signal.signal(number, handler)
-
-    def _install(self, trainer: Trainer) -> None:
-        pid = os.getpid()
-
-        def handle(number: int, frame: FrameType | None) -> None:
-            if os.getpid() == pid:  # A forked worker inherits the handler, and is still needed for the step.
-                self._record(trainer, number)
-
-        can_stop = lightning_internals.has(trainer, lightning_internals.STOPPING)
-        if can_stop and threading.current_thread() is threading.main_thread():
-            for number in _SIGNALS:
-                signal.signal(number, handle)
-
-    def _record(self, trainer: Trainer, number: int) -> None:
-        if self._signal is not None:
-            if number == signal.SIGINT and time.monotonic() - self._received_at > _ECHO_SECONDS:
-                raise KeyboardInterrupt
+    def handle(number: int, frame: FrameType | None) -> None:
+        if get_worker_info() is not None:
             return
-        self._signal = number
-        self._received_at = time.monotonic()
-        if trainer.strategy.launcher is not None:
-            trainer.strategy.launcher.kill(signal.SIGTERM)
-        if trainer.state.fn != "fit":
+        received.append(number)
+        is_parent = os.getpid() == pid
+        if is_parent and trainer.strategy.launcher is not None and not stop_status(trainer).is_clean:
+            trainer.strategy.launcher.kill(number)
+        if not is_parent or not lightning_signals.spawns_ranks(trainer):
             raise SystemExit(exit_status(number))
-        if self._ranks is not None and trainer.is_global_zero:
-            # `print` must not be called while another `print` is interrupted.
-            os.write(2, b"\nStopping after this step. Press Ctrl-C again to stop at once, with no new checkpoint.\n")
 
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, handle) for number in STOP_SIGNALS if is_main_thread}
+    try:
+        yield
+    except ProcessExitedException as error:
+        if received:
+            raise SystemExit(exit_status(received[0])) from None
+        if error.exit_code in map(exit_status, STOP_SIGNALS):
+            raise SystemExit(error.exit_code) from None
+        raise
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+class SaveOnStop(Callback):
     def setup(self, trainer: Trainer, pl_module: object, stage: str) -> None:  # type: ignore[override]
-        if not lightning_internals.has(trainer, lightning_internals.STOPPING):
-            return
-        self._ranks = Collectives(trainer.strategy.root_device, is_alone=trainer.world_size == 1)
-        lightning_internals.take_over_sigterm(trainer)
-        lightning_internals.call_exception_hooks_when_spawned(trainer, self._is_stop)
-        self._install(trainer)
-
-    def on_train_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:  # type: ignore[override]
-        self._stop_if_asked(trainer)
-
-    def on_validation_batch_end(self, trainer: Trainer, *_: object, **__: object) -> None:  # type: ignore[override]
-        # With several loaders, the ranks may take different numbers of steps.
-        steps_together = trainer.world_size == 1 or len(trainer.num_val_batches) == 1
-        if trainer.state.fn == "fit" and not trainer.sanity_checking and steps_together:
-            self._stop_if_asked(trainer)
-
-    def _stop_if_asked(self, trainer: Trainer) -> None:
-        if self._ranks is None:
-            return
-        # The accumulated batches would be served again, and change batch norm's statistics twice.
-        if lightning_internals.is_accumulating(trainer):
-            return
-        is_asked = self._signal is not None
-        if self._ranks.available:
-            is_asked, _ = self._ranks.vote(is_asked)
-        if is_asked:
-            lightning_internals.stop_as_for_sigterm(trainer)
-
-    def _is_stop(self, exception: BaseException) -> bool:
-        # An error follows if the signal has ended a worker or another rank, before this one could end its step.
-        follows_signal = self._signal is not None and isinstance(exception, Exception)
-        return follows_signal or lightning_internals.is_sigterm_exception(exception)
+        if stage != "fit" and lightning_internals.has(trainer, lightning_signals.SIGNALS):
+            lightning_signals.silence_sigterm_handler(trainer)
 
     def on_exception(self, trainer: Trainer, pl_module: object, exception: BaseException) -> None:  # type: ignore[override]
-        is_rank = self._ranks is not None
-        if not is_rank or trainer.state.fn != "fit" or not self._is_stop(exception):
-            return
-        _save(trainer, on_all_ranks=lightning_internals.is_sigterm_exception(exception))
-        status = exit_status(self._signal or signal.SIGTERM)
-        if not isinstance(exception, SystemExit):
+        status = stop_status(trainer)
+        if status.is_clean:
+            _save(trainer, on_all_ranks=True)
+            # Lightning kills a node's first process as soon as another fails, so only that one gives the status.
+            if isinstance(exception, SystemExit) and trainer.local_rank:
+                exception.code = 0
+        elif status.signal is not None and isinstance(exception, Exception):
+            # The signal has ended another process, before this one could end its step.
+            _save(trainer, on_all_ranks=False)
             log.warning("This error followed the signal: %r", exception)
-            raise SystemExit(status) from exception
-        # Lightning kills a node's first process as soon as another fails, so only that one gives the status.
-        if trainer.local_rank == 0:
-            exception.code = status
+            raise SystemExit(exit_status(status.signal)) from exception
 
 
 def _save(trainer: Trainer, on_all_ranks: bool) -> None:

@@ -1,103 +1,31 @@
-"""What the trainer's checkpoints hold of the train loaders and of the random generators, and when it is restored."""
+"""Follow a fit, so that each of its checkpoints holds all that it takes to go on from that point."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from lit_prefetch._adapters import lightning_internals, torch_internals
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+
+from lit_prefetch._adapters import lightning_callbacks, lightning_internals, torch_internals
+from lit_prefetch._adapters.lightning_results import LOGGED_VALUES, LoggedValues
+from lit_prefetch._adapters.patching import StandIn
 from lit_prefetch._lightning.checkpoints import progress, resume
-from lit_prefetch._lightning.checkpoints.resume import Resume
-from lit_prefetch._lightning.checkpoints.snapshots import Snapshots
+from lit_prefetch._lightning.checkpoints.progress import FitProgress
+from lit_prefetch._lightning.checkpoints.restoring import Restoring, report_losses
+from lit_prefetch._lightning.checkpoints.rewinding import running_statistics
+from lit_prefetch._lightning.checkpoints.snapshots import Snapshot, Snapshots
 from lit_prefetch._lightning.checkpoints.trained_state import TrainedState
 from lit_prefetch._lightning.feeding.feeds import Feeds
-from lit_prefetch._lightning.feeding.proxy import Wrapped
 from lit_prefetch._lightning.run import Run
+from lit_prefetch._lightning.stopping import stop_status
 from lit_prefetch._prefetch.source import Cursor
-from lit_prefetch._rng.generators import Generators
 from lit_prefetch._user_loader.replay import run_state
-from lit_prefetch._user_loader.replay.replay import StateDict
-from lit_prefetch._utils.errors import log
-from lit_prefetch._utils.iterators import length_of
 from lit_prefetch._utils.ranks import RankExchange
 
 
-def _restore_random_state(resume: Resume, feeds: Feeds, run: Run) -> None:
-    """Call where the loop is at the checkpoint's point. A collective."""
-    trainer = run.trainer
-    stored = resume.random_state
-    assert stored is not None
-    resume.random_state = None
-    state, losses = run_state.own_state(stored, trainer.global_rank, trainer.world_size, run.ranks.gather)
-
-    if stored["validation_workers"]:
-        lightning_internals.set_up_validation(trainer)
-        feeds.start_validation_workers(stored["validation_workers"])
-    if feeds.options.resume:
-        losses += _resume_loaders(resume, feeds.of("train"), state.loaders)
-    if resume.has_replays:
-        lightning_internals.set_reload_epochs(trainer, *stored["reload_epochs"])
-        if not resume.progress.is_between_passes:
-            lightning_internals.restart_train_iterator(trainer)
-        elif not resume.progress.step:
-            lightning_internals.start_iterator_as_usual(trainer)
-    losses += run_state.restore_generators(Generators.of_process(trainer.strategy.root_device), state.generators)
-    if trainer.is_global_zero:
-        _report_losses(losses, feeds)
-
-
-def _report_losses(losses: list[str], feeds: Feeds) -> None:
-    """Only ``resume=True`` promises a warning. A DataModule's batches do not depend on any of this."""
-    if feeds.options.resume:
-        run_state.warn_of_losses(losses)
-    elif losses:
-        log.warning("lit_prefetch: %s", run_state.describe_losses(losses))
-
-
-def _resume_loaders(resume: Resume, loaders: list[Wrapped], states: list[StateDict | None]) -> list[str]:
-    """Return what is lost, other than what each replay reports itself."""
-    if len(states) != len(loaders):
-        return [f"the train loaders' order and draws, as there were {len(states)} and are now {len(loaders)}"]
-    losses = []
-    for wrapped, state in zip(loaders, states, strict=True):
-        name = wrapped.source.name
-        if wrapped.replay is None:
-            if _has_draws_outside_its_state(wrapped, resume):
-                losses.append(f"{name}: the random draws that its own state_dict leaves out, if it makes any")
-        elif state is None:
-            losses.append(f"{name}: its order and draws, as the checkpoint was saved without resume=True")
-        else:
-            wrapped.replay.resume_from(state)
-            wrapped.replay.start_persistent_workers()
-    return losses
-
-
-def _has_draws_outside_its_state(wrapped: Wrapped, resume: Resume) -> bool:
-    """Whether a user's loader with a state of its own may draw where the process's generators do not reach."""
-    loader = wrapped.loader
-    if wrapped.capabilities.has_cursor:
-        return False
-    if not resume.point.mid_epoch:
-        return bool(getattr(loader, "persistent_workers", False))
-    # Lightning had already taken the next batch of an unsized loader.
-    return bool(getattr(loader, "num_workers", 0)) or length_of(loader) is None
-
-
-class _SaveHook:
-    """Stands for the method that makes a checkpoint. Unlike a callback, it stays for a save after ``fit``."""
-
-    def __init__(self, stock: Callable[..., dict[str, Any]], save: Callable[[dict[str, Any]], None]) -> None:
-        self.stock = stock
-        self._save = save
-
-    def __call__(self, weights_only: bool | None = None) -> dict[str, Any]:
-        checkpoint = self.stock(weights_only)
-        if not weights_only:
-            self._save(checkpoint)
-        return checkpoint
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the trainer gets Lightning's own method.
-        return partial, (self.stock,)
+def _on_host(values: Any) -> Any:
+    return apply_to_collection(values, torch.Tensor, lambda tensor: tensor.detach().cpu())
 
 
 class Checkpointing:
@@ -105,16 +33,27 @@ class Checkpointing:
         self._run = run
         self._trainer = run.trainer
         self._feeds = feeds
-        self._snapshots = Snapshots(run, feeds)
+        can_log = run.trainer.state.fn == "fit" and lightning_internals.has(run.trainer, LOGGED_VALUES)
+        self._logged = LoggedValues(run.trainer) if can_log else None
+        self._snapshots = Snapshots(run, feeds, self._logged)
+        self.averaged_weights = lightning_callbacks.AveragedWeights()
         self._exchange: RankExchange | None = None
-        # How many train batches there had been at the end of the latest validation.
+        # The hooks of checkpoint callbacks that wait for the module's own.
+        self._postponed: list[Callable[[], None]] = []
+        # The latest epoch whose `on_train_epoch_start` has run.
+        self._begun_epoch: int | None = None
+        # How many train batches there had been at the end of the latest validation, and of the latest whole step.
         self._validated_after: int | None = None
+        self._finished_after: int | None = None
         # Whether the latest validation was one that an unbroken run makes too.
         self._was_validation_scheduled = False
         # Whether a validation was still to follow the last step, at the end of the run.
         self._was_validation_due = False
         # Whether Lightning iterated the train loaders before it loaded the checkpoint.
         self._loaders_came_first = False
+        # The module's attributes that its `on_load_checkpoint` has set.
+        self._loaded_attributes: set[str] = set()
+        self._has_restored_logged_values = False
         # How many train batches there had been at the end of the run.
         self._closed_after: int | None = None
         # After a run that ended well, Lightning's own record of the loop and the loaders is right.
@@ -126,7 +65,7 @@ class Checkpointing:
         return is_wanted and lightning_internals.has(self._trainer, lightning_internals.RESUME)
 
     @property
-    def _resumes_inside_epoch(self) -> bool:
+    def resumes_inside_epoch(self) -> bool:
         resumed = self._run.resume
         return resumed is not None and resumed.is_aligned and resumed.progress.step > 0
 
@@ -142,23 +81,42 @@ class Checkpointing:
 
     # Following the loop
 
-    def before_epoch(self) -> None:
+    def start_epoch(self, stock: Callable[[], None]) -> None:
         if self._exchange is None and self._run.ranks.available and torch_internals.has(torch_internals.JOB_STORE):
             self._exchange = RankExchange()
-        if not self._resumes_inside_epoch:
-            self._restore()
+        resumed = self._run.resume
+        epoch = lightning_internals.epoch(self._trainer)
+        self._snapshots.record_first_flags()
+        if resumed is None or resumed.is_from_tuner:
             self._snapshots.record_epoch_start()
+            self._snapshots.record_before_hooks(epoch)
+            stock()
+        else:
+            restoring = Restoring(self._run, self._feeds, self._snapshots, self._logged)
+            self._has_restored_logged_values = restoring.has_logged_values
+            restoring.start_epoch(stock, self._loaded_attributes)
+        self._begun_epoch = epoch
 
     def before_first_step(self) -> None:
-        if self._resumes_inside_epoch:
-            self._restore()
-        if self.keeps_random_state:
-            self._snapshots.find_loaders()
-            if self._resumes_inside_epoch:
-                self.after_step()
+        if not self.keeps_random_state:
+            return
+        self._snapshots.find_loaders()
+        epoch, step = lightning_internals.epoch_and_step(self._trainer)
+        self._snapshots.record_first_step(FitProgress(epoch, step if self.resumes_inside_epoch else 0))
+        if self.resumes_inside_epoch:
+            self.after_step()
+
+    def postpone(self, name: str, stock: Callable[..., None], *args: object, **kwargs: object) -> None:
+        """Stands for a checkpoint callback's hook. Lightning calls it before the module's, whose work it would miss."""
+        hook = partial(stock, *args, **kwargs)
+        if self._trainer.sanity_checking:
+            hook()
+        else:
+            self._postponed.append(partial(lightning_internals.call_as_hook, self._trainer, name, hook))
 
     def after_step(self) -> None:
         self._was_validation_scheduled = False
+        self._run_postponed()
         self._snapshots.record_step()
 
     def record_validation_start(self) -> None:
@@ -172,14 +130,25 @@ class Checkpointing:
     def after_validation(self) -> None:
         """Call after each step's validation, or where it would have been."""
         trainer = self._trainer
+        self._finished_after = lightning_internals.batches_processed(trainer)
+        self._run_postponed()
         if self._was_validation_scheduled:
             self._snapshots.find_loaders()
             self.after_step()
-        elif trainer.should_stop and self._validated_after == lightning_internals.batches_processed(trainer):
+        elif trainer.should_stop and self._validated_after == self._finished_after:
             # A run validates when it stops early. An unbroken one would not, so those draws are left out.
             self._snapshots.end_with_latest_step()
 
-    def after_epoch(self) -> None:
+    def _run_postponed(self) -> None:
+        while self._postponed:
+            self._postponed.pop(0)()
+
+    def end_epoch(self, stock: Callable[[], None]) -> None:
+        if self._logged is not None:
+            self._logged.before_epoch_end()
+        stock()
+        if self._logged is not None:
+            self._logged.after_epoch_end()
         self._snapshots.record_epoch_start()
 
     def record_close(self, failed: bool) -> None:
@@ -194,66 +163,119 @@ class Checkpointing:
     # Saving
 
     def start_saving(self) -> None:
+        """Unlike a callback, this hook stays for a save after ``fit``."""
         if lightning_internals.has(self._trainer, lightning_internals.RESUME):
             self.forget_earlier_fit()
             owner, name = lightning_internals.checkpoint_maker(self._trainer)
-            setattr(owner, name, _SaveHook(getattr(owner, name), self._save))
+            setattr(owner, name, StandIn(self._make_checkpoint, getattr(owner, name)))
 
     def forget_earlier_fit(self) -> None:
         owner, name = lightning_internals.checkpoint_maker(self._trainer)
         present = getattr(owner, name, None)
-        if isinstance(present, _SaveHook):
-            setattr(owner, name, present.stock)
+        if isinstance(present, StandIn):
+            setattr(owner, name, present.args[0])
 
-    def _save(self, checkpoint: dict[str, Any]) -> None:
+    def _make_checkpoint(self, stock: Callable[..., dict[str, Any]], weights_only: bool | None = None) -> Any:
+        checkpoint = stock(weights_only)
         fit_loop = resume.fit_state(checkpoint)
         has_trained_since = self._closed_after not in (None, lightning_internals.batches_processed(self._trainer))
-        if not fit_loop or has_trained_since:
-            return
-        if self._needs_correcting:
-            self._save_loaders(checkpoint, fit_loop)
+        if fit_loop and not weights_only and not has_trained_since:
+            self._add_to(checkpoint, fit_loop)
+        return checkpoint
+
+    def _add_to(self, checkpoint: dict[str, Any], fit_loop: dict[str, Any]) -> None:
+        self.averaged_weights.correct(checkpoint)
+        if self.keeps_random_state:
+            is_finished = self._finished_after == lightning_internals.batches_processed(self._trainer)
+            progress.set_step_finished(fit_loop, is_finished)
+        batches_back = self._correct_progress(fit_loop) if self._needs_correcting else 0
+        state_dicts = [state.state_dict(batches_back) for state in self._trained_states() if state.is_saved]
+        if state_dicts and self._needs_correcting:
+            resume.store(checkpoint, state_dicts, self._feeds.options.has_datamodule)
         resumed = self._run.resume
         if resumed is not None and resumed.random_state is not None:  # It has not been restored yet.
             checkpoint[resume.RANDOM_KEY] = resumed.random_state
         elif self._snapshots.has_begun:
-            checkpoint[resume.RANDOM_KEY] = self._random_state(fit_loop)
+            checkpoint[resume.RANDOM_KEY] = self._random_state(fit_loop, batches_back, state_dicts)
 
-    def _save_loaders(self, checkpoint: dict[str, Any], fit_loop: dict[str, Any]) -> None:
-        saved = [state for state in self._trained_states() if state.is_saved]
-        if not saved and not self.keeps_random_state:
-            return
+    def _correct_progress(self, fit_loop: dict[str, Any]) -> int:
+        """Return how many batches were taken back."""
+        if not self.keeps_random_state and not any(state.is_saved for state in self._trained_states()):
+            return 0
         batches_back = progress.rewind_to_optimizer_step(fit_loop, self._trainer.accumulate_grad_batches)
         if self._is_validation_due() and not batches_back:
             progress.set_validation_due(fit_loop)
-        if saved:
-            state_dicts = [state.state_dict(batches_back) for state in saved]
-            resume.store(checkpoint, state_dicts, self._feeds.options.has_datamodule)
+        return batches_back
 
-    def _random_state(self, fit_loop: dict[str, Any]) -> dict[str, Any]:
+    def _random_state(self, fit_loop: dict[str, Any], batches_back: int, state_dicts: list[Any]) -> dict[str, Any]:
         trainer = self._trainer
         position = progress.read(fit_loop)
-        is_validation_due = progress.is_validation_due(fit_loop)
         snapshot = self._snapshots.at(position)
-        own = snapshot.rank_state(position.is_between_passes)._asdict()
-        states = {trainer.global_rank: own}
+        own = snapshot.rank_state(position.is_between_passes)._replace(
+            trainer=self._trainer_state(fit_loop, snapshot, batches_back),
+            state_dicts=state_dicts if trainer.global_rank else None,
+        )
+        states = {trainer.global_rank: own._asdict()}
         if self._exchange is not None:
-            point = (position.epoch, position.step, is_validation_due)
-            states = self._exchange.collect(point, trainer.global_rank, own)
+            point = (position.epoch, position.step, progress.is_validation_due(fit_loop))
+            states = self._exchange.collect(point, trainer.global_rank, own._asdict())
         return {
             **run_state.to_store(states, trainer.world_size),
             "reload_epochs": snapshot.reload_epochs,
             "validation_workers": snapshot.validation_workers,
+            "should_stop": self._is_early_stop_owed(),
         }
+
+    def _trainer_state(self, fit_loop: dict[str, Any], snapshot: Snapshot, batches_back: int) -> dict[str, Any]:
+        trainer = self._trainer
+        position = progress.read(fit_loop)
+        repeats_batches = batches_back > 0 or lightning_internals.has_unfinished_forward(trainer)
+        before_accumulation = self._snapshots.before_accumulation(position) if repeats_batches else None
+        lost = []
+        if repeats_batches and before_accumulation is None and running_statistics(trainer.lightning_module):
+            lost.append("batch norm's statistics, which count the batch of the interrupted step twice")
+        if lightning_callbacks.has_pruned(trainer):
+            lost.append("ModelPruning's masks, which it does not store")
+        logged = snapshot.logged
+        if logged is not None:  # A script may have put anything there.
+            latest = {name: value for name, value in logged["latest"].items() if isinstance(value, torch.Tensor)}
+            logged = {**logged, "latest": latest}
+        return {
+            "logged": _on_host(logged),
+            "before_hooks": self._snapshots.before_hooks(position.epoch),
+            "has_begun_epoch": self._begun_epoch == position.epoch,
+            "is_in_epoch_end_hook": progress.is_in_epoch_end_hook(fit_loop),
+            "before_accumulation": _on_host(before_accumulation),
+            "lost": lost,
+        }
+
+    def _is_early_stop_owed(self) -> bool:
+        """A run that has stopped early can be trained further. One that was about to must still stop."""
+        trainer = self._trainer
+        if not trainer.should_stop or not lightning_callbacks.of_class(trainer, "EarlyStopping"):
+            return False
+        return stop_status(trainer).is_clean or not lightning_internals.may_stop_early(trainer)
 
     # Resuming
 
+    def load_module(self, stock: Callable[[], None]) -> None:
+        attributes = vars(self._trainer.lightning_module)
+        before = dict(attributes)
+        stock()
+        self._loaded_attributes = {name for name, value in attributes.items() if value is not before.get(name)}
+
     def load(self, checkpoint: dict[str, Any], is_from_tuner: bool) -> None:
+        trainer = self._trainer
         fit_loop = resume.fit_state(checkpoint)
         if not fit_loop:
             return
-        self._run.resume = resume.Resume(checkpoint, fit_loop, self._feeds.options, is_from_tuner)
         self._validated_after = progress.validated_after(fit_loop)
+        resumed = self._run.resume = resume.Resume(checkpoint, fit_loop, self._feeds.options, is_from_tuner)
+        resumed.use_own_state_dicts(trainer.global_rank, trainer.world_size)
+        self._finished_after = self._validated_after if resumed.is_step_finished else None
         self._loaders_came_first = bool(self._feeds.of("train"))
+        if resumed.random_state is not None and resumed.random_state.get("should_stop"):
+            trainer.should_stop = bool(lightning_callbacks.of_class(trainer, "EarlyStopping"))
 
     def align_loop(self) -> None:
         """At the start of training: make the loop go on from where the loaders do."""
@@ -273,8 +295,27 @@ class Checkpointing:
             # At another global batch size, the same sample has another step number.
             resumed.step = int(min(restored[0].step, trainer.num_training_batches))
             lightning_internals.shift_batch_index(trainer, resumed.step - stored_step)
-        if self._loaders_came_first or resumed.step != stored_step:
+        if not resumed.awaits_restore and (self._loaders_came_first or resumed.step != stored_step):
             lightning_internals.restart_train_iterator(trainer)
+
+    def finish_interrupted_step(self) -> None:
+        """Call as each epoch's loop is about to take its first batch."""
+        trainer = self._trainer
+        resumed = self._run.resume
+        if resumed is None or not self.resumes_inside_epoch:
+            return
+        # Without the logged values, a plateau scheduler may find none, and raise.
+        lightning_internals.go_on_in_epoch(trainer, steps_plateau_schedulers=self._has_restored_logged_values)
+        is_finished = resumed.is_step_finished
+        if is_finished is None:  # Lightning's callbacks save between steps only at the end of a validation.
+            is_finished = not lightning_internals.validation_follows(trainer)
+        if not is_finished:
+            lightning_internals.finish_step(trainer, may_validate=resumed.is_before_validation and resumed.step > 0)
+
+    def finish_skipped_fit(self) -> None:
+        resumed = self._run.resume
+        if resumed is not None and not resumed.has_started and self.keeps_random_state:
+            lightning_callbacks.finish_averaging(self._trainer)
 
     def _say_what_is_missing(self, resumed: resume.Resume) -> None:
         stateless = [wrapped.source.name for wrapped in self._feeds.of("train") if not wrapped.capabilities.stateful]
@@ -284,9 +325,4 @@ class Checkpointing:
             lost = "the random generators"
             if stateless:
                 lost += f", and the order and draws of {', '.join(stateless)}"
-            _report_losses([f"{lost}, as the checkpoint was saved without them"], self._feeds)
-
-    def _restore(self) -> None:
-        resumed = self._run.resume
-        if resumed is not None and resumed.random_state is not None:
-            _restore_random_state(resumed, self._feeds, self._run)
+            report_losses([f"{lost}, as the checkpoint was saved without them"], self._feeds)

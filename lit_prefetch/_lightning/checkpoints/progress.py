@@ -11,6 +11,8 @@ _BATCHES = "epoch_loop.batch_progress"
 _VALIDATION = "epoch_loop.val_loop.batch_progress"
 # Ours, among the fit loop's own state: the validation after the latest batch has not run to its end.
 _DUE = "lit_prefetch_validation_due"
+# Ours too: whether the latest batch's step has run to its end, with its validation and its plateau schedulers.
+_FINISHED = "lit_prefetch_step_finished"
 
 
 class FitProgress(NamedTuple):
@@ -55,6 +57,22 @@ def is_validation_due(state: dict[str, Any]) -> bool:
     return bool(state["state_dict"].get(_DUE))
 
 
+def is_before_validation(state: dict[str, Any]) -> bool:
+    """Whether a validation is still to run, if the trainer has one after the latest batch."""
+    return is_validation_due(state) or _in_batch_end_hook(state)
+
+
+def is_step_finished(state: dict[str, Any]) -> bool | None:
+    """Return ``None`` if the checkpoint does not say."""
+    return False if is_before_validation(state) else state["state_dict"].get(_FINISHED)
+
+
+def is_in_epoch_end_hook(state: dict[str, Any]) -> bool:
+    """Whether an epoch has had all its batches, and its plateau schedulers have yet to step."""
+    epochs = state["epoch_progress"]["current"]
+    return bool(epochs["processed"] > epochs["completed"] and state[_BATCHES]["is_last_batch"])
+
+
 def read(state: dict[str, Any]) -> FitProgress:
     epochs = state["epoch_progress"]["current"]
     epoch = epochs["processed"]
@@ -64,8 +82,6 @@ def read(state: dict[str, Any]) -> FitProgress:
     next_epoch_is_ready = epochs["ready"] > epochs["started"]
     if not step or (is_counted_as_done and (is_over or next_epoch_is_ready)):
         return FitProgress(epoch, 0)
-    if is_over and _in_batch_end_hook(state) and not is_validation_due(state):
-        return FitProgress(epoch + 1, 0)
     if is_counted_as_done:  # `max_steps` stopped it.
         return FitProgress(epoch - 1, step, is_over)
     return FitProgress(epoch, step, is_over)
@@ -74,36 +90,27 @@ def read(state: dict[str, Any]) -> FitProgress:
 def align(state: dict[str, Any], position: FitProgress) -> None:
     """Make Lightning go on from ``position``, which ``read`` found in ``state``."""
     _align_epochs(state, position)
+    _settle_batches(state)
+    state[_BATCHES]["is_last_batch"] = position.is_over
     if not position.step:
-        _settle_batches(state)
         _set(state[_BATCHES]["current"], 0)
-    elif not position.is_over and not _in_batch_end_hook(state):
-        _settle_batches(state)
     # A validation that was interrupted starts over, so none of its batches count as done.
     _set(state[_VALIDATION]["current"], 0)
-    if position.step and is_validation_due(state):
-        _settle_batches(state)
-        state[_BATCHES]["is_last_batch"] = position.is_over
-        # Lightning runs the validation only if it seems to have stopped inside a step.
-        total = state[_VALIDATION]["total"]
-        _set(total, total["completed"])
-        _start_one_more(total)
+    _set(state[_VALIDATION]["total"], state[_VALIDATION]["total"]["completed"])
 
 
 def _align_epochs(state: dict[str, Any], position: FitProgress) -> None:
     epochs = state["epoch_progress"]
     change = position.epoch - epochs["current"]["processed"]
-    if change > 0:  # The checkpoint was saved before the last step was counted for loggers.
-        state["epoch_loop.state_dict"]["_batches_that_stepped"] += 1
     for counters in (epochs["total"], epochs["current"]):
         _set(counters, counters["processed"] + change)
         if position.step:
-            _start_one_more(counters)
+            counters["ready"] += 1
+            counters["started"] += 1
 
 
-def _start_one_more(counters: dict[str, int]) -> None:
-    counters["ready"] += 1
-    counters["started"] += 1
+def set_step_finished(state: dict[str, Any], is_finished: bool) -> None:
+    state["state_dict"][_FINISHED] = is_finished
 
 
 def set_validation_due(state: dict[str, Any]) -> None:
@@ -116,10 +123,11 @@ def rewind_to_optimizer_step(state: dict[str, Any], accumulate: int) -> int:
     back = 0 if position.is_over else position.step % accumulate
     if back:
         _settle_batches(state, back)
+        set_step_finished(state, True)
         if position.step == back:
             align(state, FitProgress(position.epoch, 0))
     return back
 
 
 def validated_after(state: dict[str, Any]) -> int | None:
-    return None if is_validation_due(state) else int(state[_BATCHES]["total"]["processed"])
+    return None if is_before_validation(state) else int(state[_BATCHES]["total"]["processed"])

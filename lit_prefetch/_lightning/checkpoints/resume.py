@@ -52,6 +52,9 @@ class Resume:
         if KEY in checkpoint:
             check_version(checkpoint[KEY])
             self._state_dicts = checkpoint[KEY]["train"]
+        self.weight_names = set(checkpoint.get("state_dict", ()))
+        self.is_step_finished = progress.is_step_finished(fit_loop)
+        self.is_before_validation = progress.is_before_validation(fit_loop)
         self.progress = progress.read(fit_loop)
         # The step that the first epoch goes on from. The hooks correct it if the global batch size has changed.
         self.step = self.progress.step
@@ -62,14 +65,21 @@ class Resume:
         self.point = ResumePoint(
             Cursor(self.progress.epoch, step=self.step if self.is_aligned else 0),
             mid_epoch=self.step > 0 and not self.progress.is_over,
-            after_a_pass=self.step == 0 and progress.batches_done(fit_loop) > 0,
+            after_a_pass=self.progress.is_over or (self.step == 0 and progress.batches_done(fit_loop) > 0),
         )
         if self.is_aligned:
             progress.align(fit_loop, self.progress)
 
     @property
-    def awaits_replays(self) -> bool:
-        return self.has_replays and self.random_state is not None
+    def awaits_restore(self) -> bool:
+        """Whether the train loaders must not begin yet."""
+        return self.is_aligned and self.random_state is not None
+
+    def use_own_state_dicts(self, rank: int, world_size: int) -> None:
+        """Lightning gives all ranks the states of rank 0's loaders. The random state has each rank's."""
+        stored = self.random_state
+        if stored is not None and stored["world_size"] == world_size == len(stored["ranks"]):
+            self._state_dicts = run_state.RankState(**dict(stored["ranks"])[rank]).state_dicts or self._state_dicts
 
     def state_dict_of(self, number: int, total: int) -> Any:
         """Return the state dict of one of ``total`` stateful loaders, or ``None`` if the checkpoint has none."""

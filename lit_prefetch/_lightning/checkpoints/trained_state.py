@@ -27,7 +27,7 @@ class TrainedState:
         self._run = run
         self._slot = slot
         # The source's states before the epoch, and after each of its latest batches.
-        self._history: deque[object] = deque(maxlen=0)
+        self._history: deque[object] = deque()
         self._restored_from: Resume | None = None
         self._restored: object = None
 
@@ -58,11 +58,13 @@ class TrainedState:
         has_drawn = resume is not None and resume.has_random_state and not resume.progress.is_between_passes
         with Generators.of_process().kept() if has_drawn else nullcontext():
             cursor, state = self._resumable.seek(state, cursor, iterator)
-        self._history = deque([state], run.trainer.accumulate_grad_batches + _EXTRA_STATES)
+        self._history = deque([state])
         return cursor
 
     def record(self, state: object) -> None:
         self._history.append(state)
+        if len(self._history) > self._run.trainer.accumulate_grad_batches + _EXTRA_STATES:
+            self._history.popleft()
 
     def state_dict(self, batches_back: int = 0) -> Any:
         """Return the state dict as of the last batch that was trained on, or so many batches before it."""

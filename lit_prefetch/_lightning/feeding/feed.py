@@ -117,7 +117,7 @@ class Feed:
         resume = self._run.resume
         if resume is None or not self._training:
             return False
-        if self.reader.capabilities.stateful or resume.awaits_replays:
+        if self.reader.capabilities.stateful or resume.awaits_restore:
             return True
         return not resume.has_replays and not resume.is_from_tuner
 
@@ -130,7 +130,7 @@ class Feed:
         if run.is_closed or not slot.owns(iterator):
             request = PassRequest(Cursor(self._epoch()), training=self._training, iterator=own_iterator)
             return Chain(Peek(self.reader, request))
-        if self._training and run.resume is not None and run.resume.awaits_replays:
+        if self._training and run.resume is not None and run.resume.awaits_restore:
             return Chain(iter(()))  # Lightning reads an unsized loader early. The loop starts over once it is restored.
 
         plan = self._begin_loop_pass(iterator, own_iterator)

@@ -15,8 +15,7 @@ from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.run import Run, binding_of
 from lit_prefetch._loader.cursor_source import CursorSource
 from lit_prefetch._loader.epochs import source_of
-from lit_prefetch._user_loader.replay.replay import Replay
-from lit_prefetch._user_loader.replay.run_state import warn_of_losses
+from lit_prefetch._user_loader.replay.own_state import AnyReplay
 from lit_prefetch._user_loader.source import UserSource
 from lit_prefetch._utils import dataset_parts
 from lit_prefetch.images._cache import cache
@@ -51,7 +50,7 @@ class Feeds:
         self._run = run
         self._trainer = run.trainer
         # By the number of the train loader.
-        self._replays: dict[int, Replay] = {}
+        self._replays: dict[int, AnyReplay] = {}
         self._before_pass = before_pass
         self._has_prefetched_validation = False
 
@@ -135,12 +134,9 @@ class Feeds:
         return wrapped.feed
 
     def _record(self, wrapped: Wrapped, number: int) -> None:
-        if not isinstance(wrapped.source, UserSource) or wrapped.capabilities.stateful:
-            return
-        if number not in self._replays:
-            self._replays[number] = Replay(self._trainer.strategy.root_device, warn_of_losses)
-        wrapped.replay = self._replays[number]
-        wrapped.source.record_with(wrapped.replay)
+        if isinstance(wrapped.source, UserSource):
+            wrapped.replay = wrapped.source.record(self._trainer.strategy.root_device, self._replays.get(number))
+            self._replays[number] = wrapped.replay
 
     def _iterate(self, wrapped: Wrapped) -> Iterator[Any]:
         """Answer ``iter(proxy)``."""

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from lit_prefetch._lightning.feeding.feed import Feed
 from lit_prefetch._prefetch.source import Capabilities
-from lit_prefetch._user_loader.replay.replay import Replay
+from lit_prefetch._user_loader.replay.own_state import AnyReplay
 from lit_prefetch.images._fusing.loader_fusing import FusingSource
 
 
@@ -20,8 +20,8 @@ class Wrapped:
     capabilities: Capabilities
     iterate: Callable[["Wrapped"], Iterator[Any]]
     feed: Feed | None = None
-    # With `resume=True`, for a train loader that has no state.
-    replay: Replay | None = None
+    # With `resume=True`, for a user's train loader.
+    replay: AnyReplay | None = None
 
 
 def _itself(loader: object) -> object:

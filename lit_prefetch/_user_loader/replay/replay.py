@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -235,6 +235,19 @@ class Replay:
         return lost
 
     # Resuming
+
+    def can_resume_from(self, stored: StateDict) -> bool:
+        return "has_own_state" not in stored
+
+    @contextmanager
+    def set_aside(self) -> Iterator[None]:
+        """A pass that begins inside is a new one, and the next after it still resumes."""
+        pending, followed, key = self._pending, self._followed, self._key
+        self._pending = None
+        try:
+            yield
+        finally:
+            self._pending, self._followed, self._key = pending, followed, key
 
     def resume_from(self, stored: StateDict) -> None:
         """Make the next pass go on from ``stored``. This leaves the process's generators alone."""

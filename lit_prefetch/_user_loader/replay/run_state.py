@@ -16,6 +16,10 @@ class RankState(NamedTuple):
     generators: States
     # One for each loader. It is `None` for a loader that is not replayed.
     loaders: list[StateDict | None]
+    # The rest are for a trainer. The first is what its checkpoints leave out of its own state.
+    trainer: StateDict | None = None
+    # Those of the train loaders that have a state. Rank 0's are elsewhere in the checkpoint.
+    state_dicts: list[object] | None = None
 
 
 def to_store(states: dict[int, StateDict], world_size: int) -> StateDict:
@@ -53,7 +57,7 @@ def own_state(stored: StateDict, rank: int, world_size: int, gather: Gather) -> 
     lost = "the random generators"
     if any(positions):
         lost += ", and the loaders' draws and any order that follows from them"
-    return RankState({}, positions), [f"{lost}, as {cause}"]
+    return RankState({}, positions, any_rank(stored).trainer), [f"{lost}, as {cause}"]
 
 
 def restore_generators(generators: Generators, states: States) -> list[str]:

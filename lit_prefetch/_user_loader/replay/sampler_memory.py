@@ -10,12 +10,13 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._utils.object_graph import reachable
+from lit_prefetch._utils.object_graph import own_attributes, reachable
 
 # The attributes of each object, by the object's class and its number among the objects of that class.
 Memory = dict[str, dict[str, object]]
 
 _SCALARS = {type(None), bool, int, float, str, bytes}
+_EPOCH = {"epoch", "_epoch"}
 # A larger array holds the data itself.
 _MAX_ARRAY_BYTES = 64 << 20
 
@@ -54,17 +55,24 @@ def _decode(value: Any) -> Any:
     return np.frombuffer(value["array"], value["dtype"]).reshape(value["shape"]).copy()
 
 
-def _iterables(loader: object) -> Iterator[tuple[str, object]]:
-    """Yield the samplers, streams and wrappers in a loader, each with a name. Map-style data is left out."""
+def _owners(loader: object) -> Iterator[tuple[str, object]]:
+    """Yield the samplers, streams and wrappers in a loader, and any part that counts epochs.
+
+    Each comes with a name. Map-style data is left out.
+    """
     inner_loaders = [value for value in reachable([loader], _is_end) if isinstance(value, DataLoader)]
     data = {id(inner.dataset) for inner in inner_loaders if not isinstance(inner.dataset, IterableDataset)}
     counts: Counter[str] = Counter()
     for value in reachable([loader], lambda value: id(value) in data or _is_end(value)):
-        is_iterable = hasattr(type(value), "__iter__") and hasattr(value, "__dict__")
-        if is_iterable and id(value) not in data and not _is_end(value) and type(value) is not DataLoader:
+        remembers = _is_iterable(value) or not _EPOCH.isdisjoint(own_attributes(value))
+        if remembers and id(value) not in data and not _is_end(value) and type(value) is not DataLoader:
             kind = type(value).__name__
             yield f"{kind} {counts[kind]}", value
             counts[kind] += 1
+
+
+def _is_iterable(value: object) -> bool:
+    return hasattr(type(value), "__iter__") and hasattr(value, "__dict__")
 
 
 def _is_end(value: object) -> bool:
@@ -72,6 +80,8 @@ def _is_end(value: object) -> bool:
 
 
 def _plain_attributes(owner: object, dataset: object) -> dict[str, object]:
+    if not _is_iterable(owner):  # Such as a stage that shuffles. Its other attributes may stand for an open file.
+        return {name: value for name, value in own_attributes(owner).items() if name in _EPOCH and type(value) is int}
     attributes = {}
     for name, value in list(vars(owner).items()):
         if value is not dataset:
@@ -94,7 +104,7 @@ class SamplerMemory:
 
     def capture(self, loader: object) -> Memory:
         memory = {}
-        for name, owner in _iterables(loader):
+        for name, owner in _owners(loader):
             now = _plain_attributes(owner, getattr(loader, "dataset", None))
             if name not in self._first_seen or self._first_seen[name].owner is not owner:
                 self._first_seen[name] = _FirstSeen(owner, now)
@@ -106,7 +116,7 @@ class SamplerMemory:
 
     def restore(self, loader: object, memory: Memory) -> None:
         self.capture(loader)  # The next checkpoint must hold these changes too.
-        for name, owner in list(_iterables(loader)):
+        for name, owner in list(_owners(loader)):
             for key, stored in memory.get(name, {}).items():
                 value = _decode(stored)
                 present = vars(owner).get(key)

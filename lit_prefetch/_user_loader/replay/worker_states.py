@@ -7,15 +7,19 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import IterableDataset, get_worker_info
 
 from lit_prefetch._adapters import torch_internals
 from lit_prefetch._rng.generators import Generators, States
+from lit_prefetch._user_loader.replay.sampler_memory import Memory, SamplerMemory
 from lit_prefetch._user_loader.workers import wrapping_workers
 from lit_prefetch._utils.envelope import Envelope
 
 # By the worker's id.
 StatesByWorker = dict[int, States]
+
+# Among a worker's states: what its copy of a stream remembers.
+_MEMORY = "memory"
 
 _keys = itertools.count()
 _listeners: "weakref.WeakValueDictionary[int, WorkerStates]" = weakref.WeakValueDictionary()
@@ -73,6 +77,10 @@ class _Queues:
         self._first = first
         self._worker = worker
         self._generators: Generators | None = None
+        self._stream: object = None
+        self._memory = SamplerMemory()
+        self._remembered: Memory = {}
+        self._is_first_reply = True
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._worker.replies, name)
@@ -81,7 +89,11 @@ class _Queues:
         if self._generators is None:  # The worker has now been seeded, and has run its `worker_init_fn`.
             info: Any = get_worker_info()
             self._generators = Generators.of_process() | Generators.held_by(info.dataset, self._worker.collate_fn)
-            self._generators.restore(self._first.get(self._worker.id, {}))
+            first: Any = self._first.get(self._worker.id, {})
+            self._generators.restore(first)
+            if isinstance(info.dataset, IterableDataset):
+                self._stream = info.dataset
+                self._memory.restore(self._stream, first.get(_MEMORY, {}))
         while True:
             task = self._worker.tasks.get(timeout=timeout)
             if not isinstance(task, tuple) or not isinstance(task[1], EmptyTask):
@@ -92,7 +104,14 @@ class _Queues:
         assert self._generators is not None
         # A reply without a task's number says that the worker is ready for another pass.
         task = reply[0] if isinstance(reply[0], int) else None
-        self._worker.replies.put(Envelope(_arrive, self._key, self._worker.id, task, self._generators.capture(), reply))
+        states = self._generators.capture()
+        if self._stream is not None:
+            # A stream counts or shuffles as its pass begins or ends. Looking costs too much for each batch.
+            if self._is_first_reply or task is None or torch_internals.is_end_of_stream(reply[1]):
+                self._remembered = self._memory.capture(self._stream)
+            self._is_first_reply = task is None
+            states[_MEMORY] = self._remembered
+        self._worker.replies.put(Envelope(_arrive, self._key, self._worker.id, task, states, reply))
 
 
 def _run_worker(loop: Callable[..., None], key: int, first: StatesByWorker, *arguments: object) -> None:

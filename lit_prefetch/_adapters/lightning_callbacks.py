@@ -1,0 +1,53 @@
+"""Lightning's own callbacks that need help to resume exactly."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from lit_prefetch._adapters.libraries import has_base_named
+
+if TYPE_CHECKING:
+    from lit_prefetch._adapters.lightning_internals import Trainer
+
+# `WeightAveraging` calls this before and after each validation.
+SWAP = "_swap_models"
+# The start of a warning from `BaseFinetuning`, when it unfreezes the same layers a second time.
+ALREADY_UNFROZEN = "The provided params to be frozen already exist"
+
+
+def of_class(trainer: Trainer, name: str) -> list[Any]:
+    return [callback for callback in trainer.callbacks if has_base_named(callback, name)]
+
+
+class AveragedWeights:
+    """During a validation, ``WeightAveraging`` saves the trained weights as the averaged ones, and the reverse."""
+
+    def __init__(self) -> None:
+        self._is_swapped = False
+
+    def swap(self, stock: Callable[[object], None], module: object) -> None:
+        stock(module)
+        self._is_swapped = not self._is_swapped
+
+    def correct(self, checkpoint: dict[str, Any]) -> None:
+        if self._is_swapped and "current_model_state" in checkpoint:
+            trained = checkpoint["state_dict"]
+            checkpoint["state_dict"] = checkpoint["current_model_state"]
+            checkpoint["current_model_state"] = trained
+
+
+def finish_averaging(trainer: Trainer) -> None:
+    """Give the module its averaged weights. For a resumed fit with nothing left, as that has no ``on_train_end``."""
+    stochastic = of_class(trainer, "StochasticWeightAveraging")
+    # With batch norm, it gave them before its last epoch.
+    waiting = [one for one in stochastic if not one.pl_module_contains_batch_norm(trainer.lightning_module)]
+    for callback in (*of_class(trainer, "WeightAveraging"), *waiting):
+        callback.on_train_end(trainer, trainer.lightning_module)
+
+
+def has_pruned(trainer: Trainer) -> bool:
+    """Whether ``ModelPruning`` has made masks. It stores the pruned weights without them."""
+    if not of_class(trainer, "ModelPruning"):
+        return False
+    return any(name.endswith("_orig") for name, _ in trainer.lightning_module.named_parameters())
