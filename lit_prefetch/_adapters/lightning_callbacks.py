@@ -46,8 +46,22 @@ def finish_averaging(trainer: Trainer) -> None:
         callback.on_train_end(trainer, trainer.lightning_module)
 
 
-def has_pruned(trainer: Trainer) -> bool:
-    """Whether ``ModelPruning`` has made masks. It stores the pruned weights without them."""
-    if not of_class(trainer, "ModelPruning"):
-        return False
-    return any(name.endswith("_orig") for name, _ in trainer.lightning_module.named_parameters())
+def keys_of_early_stops(trainer: Trainer) -> list[str]:
+    """Return the state keys of the ``EarlyStopping`` callbacks that have asked the trainer to stop."""
+    stoppers = of_class(trainer, "EarlyStopping") if trainer.should_stop else []
+    return [one.state_key for one in stoppers if one.stopped_epoch or one.wait_count >= max(1, one.patience)]
+
+
+def lost_by_callbacks(trainer: Trainer, epoch: int) -> list[str]:
+    """Describe what Lightning's callbacks depend on from this epoch on, and no checkpoint holds."""
+    module = trainer.lightning_module
+    lost = []
+    if of_class(trainer, "ModelPruning") and any(name.endswith("_orig") for name, _ in module.named_parameters()):
+        lost.append("ModelPruning's masks, which it does not store")
+    for averaging in of_class(trainer, "StochasticWeightAveraging"):
+        # Its extra epoch for batch norm ends in an optimizer step, with gradients that no validation has cleared.
+        is_extra_epoch = epoch == getattr(averaging, "swa_end", epoch) + 1
+        has_gradients = any(parameter.grad is not None for parameter in module.parameters())
+        if is_extra_epoch and has_gradients and averaging.pl_module_contains_batch_norm(module):
+            lost.append("the gradients that StochasticWeightAveraging applies a second time in its last epoch")
+    return lost

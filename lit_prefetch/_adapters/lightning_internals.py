@@ -428,6 +428,10 @@ def restart_train_iterator(trainer: Trainer) -> None:
     iter(trainer.fit_loop._data_fetcher)
 
 
+def train_iterators(trainer: Trainer) -> list[object]:
+    return list(trainer.fit_loop._combined_loader._iterator.iterators)
+
+
 def takes_dataloader_iter(trainer: Trainer, stage: str) -> bool:
     return "dataloader_iter" in inspect.signature(getattr(trainer.lightning_module, _STEPS[stage])).parameters
 

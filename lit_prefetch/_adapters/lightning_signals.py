@@ -14,7 +14,7 @@ SIGNALS = Feature(
     "holding a signal until the step ends",
     """trainer._signal_connector.register_signal_handlers trainer._signal_connector._original_handlers
     trainer._signal_connector.received_sigterm trainer._signal_connector._sigterm_notifier_fn
-    trainer.fit_loop.on_run_end trainer.fit_loop._should_accumulate trainer.fit_loop._can_stop_early call._interrupt""",
+    trainer.fit_loop._should_accumulate trainer.fit_loop._can_stop_early call._interrupt""",
 )
 # Before each step, Lightning 2.6 broadcasts whether rank 0 has had a SIGTERM, and waits for the device to read that.
 SIGTERM_POLL = "_broadcast_sigterm_tensor"

@@ -15,7 +15,7 @@ validation loop's ``reset``, and
 Some hooks of checkpoint callbacks, and   The same, with a hook of the
 ``WeightAveraging``'s swap                module's, or that callback
 ``register_signal_handlers``,             Signals are held
-``on_run_end``, the poll for SIGTERM
+the fit loop's ``run``, the SIGTERM poll
 The epoch's ``reset``, ``on_run_start``   A resume in mid-epoch
 ``batch_to_device``                       A ``device_transform``
 ``all_gather``, ``epoch_end_reached``,    Several ranks

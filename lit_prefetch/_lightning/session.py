@@ -216,7 +216,7 @@ class Session:
             self._signals = HeldSignals(self._run)
             self._follow_steps_and_epochs()
             self._wrap(*lightning_signals.handler_setter(trainer), self._signals.let_lightning_set_handlers)
-            self._wrap(trainer.fit_loop, "on_run_end", self._signals.end_training)
+            self._wrap(trainer.fit_loop, "run", self._signals.run_training)
         self._signals.hold(numbers)
         if signal.SIGTERM in numbers and hasattr(trainer.fit_loop.epoch_loop, lightning_signals.SIGTERM_POLL):
             self._wrap(trainer.fit_loop.epoch_loop, lightning_signals.SIGTERM_POLL, lambda stock: None)

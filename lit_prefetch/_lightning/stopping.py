@@ -118,7 +118,7 @@ class HeldSignals:
 
     def pass_on(self) -> None:
         """Give the script the signals that came after the last point."""
-        for number in self._waiting.intersection(STOP_SIGNALS):
+        for number in (self._waiting | self._agreed).intersection(STOP_SIGNALS):
             signal.raise_signal(number)
 
     def _put_handlers_back(self) -> None:
@@ -161,8 +161,8 @@ class HeldSignals:
     def after_epoch(self) -> None:
         self._pass_point()
 
-    def end_training(self, stock: Callable[[], None]) -> None:
-        """``stock`` runs ``on_train_end``. A collective."""
+    def run_training(self, stock: Callable[[], None]) -> None:
+        """The last point comes after ``on_train_end``. A collective."""
         stock()
         for numbers in self._ranks.gather(set(self._waiting)):
             self._agreed |= numbers

@@ -67,8 +67,9 @@ class CursorResume:
         source = self._source
         cursor = state if isinstance(state, Cursor) else Cursor(epoch)
         point = cursor._asdict()
-        if cursor.stream is None:
-            del point["stream"]
+        for optional in ("stream", "draws"):
+            if point[optional] is None:
+                del point[optional]
         return {
             "format": _FORMAT,
             "version": STATE_VERSION,
@@ -84,7 +85,8 @@ class CursorResume:
             raise ValueError(f"this is not the state of a lit_prefetch loader: {stored!r:.200}")
         check_version(stored)
         self._take_seeds(stored)
-        cursor = Cursor(stored["epoch"], stored["lap"], stored["step"], stored["position"], stored.get("stream"))
+        cursor = Cursor(stored["epoch"], stored["lap"], stored["step"], stored["position"])
+        cursor = cursor._replace(stream=stored.get("stream"), draws=stored.get("draws"))
         now = self._source.identity()
         is_interrupted = mid_epoch and cursor.step > 0
         changes = []
@@ -95,7 +97,7 @@ class CursorResume:
         if changes:
             effect = ", so the interrupted epoch may repeat or miss samples" if is_interrupted else ""
             warn(f"Since the checkpoint, {' and '.join(changes)}. Training goes on in the new order{effect}.")
-            return cursor._replace(position=None, stream=None)
+            return cursor._replace(position=None, stream=None, draws=None)
         if is_interrupted:
             self._check_order(stored.get("order"), cursor, now)
         step = self._source.step_at(cursor)

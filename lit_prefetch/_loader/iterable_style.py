@@ -12,6 +12,7 @@ from lit_prefetch._loader.settings import Settings
 from lit_prefetch._loader.workers.pool import WorkerPool
 from lit_prefetch._loader.workers.stream import StreamTask
 from lit_prefetch._prefetch.source import Cursor, Item, PassRequest, is_stateful
+from lit_prefetch._rng.generators import Generators, changed
 from lit_prefetch._utils.iterators import close, length_of, started
 from lit_prefetch._utils.keys import derive
 from lit_prefetch._utils.object_graph import reachable
@@ -50,7 +51,10 @@ class IterableStylePasses:
             yield None
             collate = partial(pool.fetcher.collate, pool.fetcher.entries[None], key=key)
             items = self._own_share(round_robin.items(pieces, self._settings.drop_last, collate), request)
-            yield from self._numbered(items, request, key, cursor.step if round_robin.seeks else 0)
+            items = self._numbered(items, request, key, cursor.step if round_robin.seeks else 0)
+            if request.training and not pool.count and not stateful:
+                items = self._with_start_of_draws(items, cursor)
+            yield from items
         finally:
             close(pieces)
 
@@ -77,6 +81,22 @@ class IterableStylePasses:
                 following = next(items, None)
                 item.is_last = following is None
             yield item
+
+    def _with_start_of_draws(self, items: Iterator[Item], cursor: Cursor) -> Iterator[Item]:
+        """A stream that shuffles with numpy or ``random`` can be read again only from the states that they had."""
+        generators = Generators.of_numpy_and_random()
+        before = generators.capture()
+        draws = cursor.draws if cursor.step else None
+        generators.restore(draws or {})
+        item = next(items, None)
+        if draws is None:
+            draws = {name: before[name] for name in changed(before, generators.capture())} or None
+        while item is not None:
+            if draws is not None and item.error is None:
+                item.state = item.state._replace(draws=draws)
+            yield item
+            del item
+            item = next(items, None)
 
     def _has_usable_state(self) -> bool:
         """Only rank 0's state is saved, so a stream's own state is of use on a single rank alone."""

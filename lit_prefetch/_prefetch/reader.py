@@ -216,11 +216,15 @@ class Pass(Iterator[Any]):
     @abstractmethod
     def _build_chain(self, own_iterator: OwnIterator | None) -> Chain: ...
 
+    def begin(self) -> Iterator[Item]:
+        """Build the chain now, and not at the first ``next``."""
+        if self._items is None:
+            self._items, self._read_ahead = self._build_chain(self._own_iterator)
+        return self._items
+
     def __next__(self) -> Any:
         try:
-            if self._items is None:
-                self._items, self._read_ahead = self._build_chain(self._own_iterator)
-            item = next(self._items)
+            item = next(self.begin() if self._items is None else self._items)
         except TimeoutError:
             raise  # The batch is still on its way, so the caller may ask again.
         except BaseException as error:

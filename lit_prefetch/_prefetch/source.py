@@ -23,6 +23,8 @@ class Cursor(NamedTuple):
     position: int | None = None
     # For a stream: how many workers read it, and where each is if the stream can say.
     stream: dict[str, Any] | None = None
+    # Those of numpy's and `random`'s generators that a stream in this process drew from, as its pass began.
+    draws: dict[str, object] | None = None
 
 
 @dataclass(slots=True)

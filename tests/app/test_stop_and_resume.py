@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lit_prefetch.app import stopping
+from lit_prefetch._lightning import stopping
 from tests.app.jobs import FOLDER, PHOTOS, QUIET, TWO_RANKS, checkpoint_in, signal_at, weights_in
 from tests.helpers import run, write_folder
 
@@ -27,7 +27,7 @@ def assert_same_weights(first, second):
         (signal.SIGINT, "on_before_optimizer_step", 7, 7),
         (signal.SIGINT, "on_fit_start", 1, 1),
         (signal.SIGTERM, "on_validation_batch_start", 1, 5),
-        (signal.SIGTERM, "on_train_epoch_end", 1, 6),
+        (signal.SIGTERM, "on_train_epoch_end", 1, 5),
         (signal.SIGTERM, "on_train_batch_start", 10, 10),
     ],
 )

@@ -205,7 +205,7 @@ def fsdp2():
 
 
 def agreement():
-    """Votes as beside a GPU, different data, and a requeue signal that reaches the ranks a step apart."""
+    """Votes as beside a GPU, different data, and a requeue signal that reaches only one rank."""
     rank, ranks = torch.distributed.get_rank(), Collectives(torch.device("meta"))
     found = {"votes": [ranks.vote(yes) for yes in (True, rank == 1, False)], "requeued": []}
     data = ImageFolder("photos/cat" if rank else "photos", CenterCrop(8))
@@ -215,12 +215,13 @@ def agreement():
         found["error"] = str(error)
 
     def send(runner, *_):
-        if runner.global_step == 1 + rank:
-            runner._signal_connector._slurm_sigusr_handler_fn(signal.SIGUSR1, None)
+        if (rank, runner.global_step) == (1, 1):
+            signal.raise_signal(signal.SIGUSR1)
 
     runner = trainer(strategy="ddp", devices=2, callbacks=[LambdaCallback(on_train_batch_start=send)])
-    runner._accelerator_connector.cluster_environment.auto_requeue = True  # As under SLURM.
-    runner._signal_connector._slurm_sigusr_handler_fn = lambda *_: found["requeued"].append(runner.global_step)
+    environment = runner._accelerator_connector.cluster_environment
+    environment.auto_requeue, environment.requeue_signal = True, signal.SIGUSR1  # As under SLURM.
+    signal.signal(signal.SIGUSR1, lambda *_: found["requeued"].append(runner.global_step))
     runner.fit(Recorder(), module(Numbers(32)))
     Path(f"agreement.{rank}.json").write_text(json.dumps(found))
 

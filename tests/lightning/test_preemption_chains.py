@@ -44,13 +44,16 @@ def draw_job(rng):
         loaders = WITH_WORKERS if rng.random() < 0.1 else LOADERS
         choices = [rng.choice(list(names)) for names in (loaders, SCHEDULERS, CALLBACKS, OPTIONS, SAVERS)]
         job = Job(*choices, has_hooks=rng.random() < 0.5, batch_norm=rng.random() < 0.5)
-        if lightning_allows(job):
+        if is_possible(job):
             return job
 
 
-def lightning_allows(job):
-    if job.callbacks == "stochastic averaging" and job.batch_norm and "stream" in job.loader:
+def is_possible(job):
+    """Leave out what Lightning refuses, and what a resumed run names in its warning."""
+    if job.loader == "stateful with persistent workers":
         return False
+    if job.callbacks == "stochastic averaging" and job.batch_norm:
+        return "stream" not in job.loader and job.options in ("none", "accumulation", "limit")
     return not (job.callbacks == "accumulation" and "accumulation" in job.options)
 
 

@@ -271,14 +271,14 @@ def test_a_stop_in_mid_accumulation_and_a_later_checkpoint():
     assert (resumed.seen["train"], resumed.weights()) == (unbroken.seen["train"][3:], unbroken.weights())
 
 
-def test_a_validation_that_sigterm_broke_off_runs():
+def test_a_validation_that_an_error_broke_off_runs():
     def data():
         return module(val=Numbers(12))
 
-    term = LambdaCallback(on_validation_batch_end=lambda *_, **__: signal.raise_signal(signal.SIGTERM))
+    failing = LambdaCallback(on_validation_batch_end=lambda *_, **__: 1 / 0)
     options = {"num_sanity_val_steps": 0, "enable_checkpointing": True}
-    with pytest.raises(SystemExit):
-        fit(data(), callbacks=[term, OnExceptionCheckpoint(".")], **options)
+    with pytest.raises(ZeroDivisionError):
+        fit(data(), callbacks=[failing, OnExceptionCheckpoint(".")], **options)
     resumed, unbroken = fit(data(), "on_exception.ckpt", **options), fit(data(), **options)
     assert (resumed.seen["train"], resumed.seen["val"]) == (unbroken.seen["train"][4:], unbroken.seen["val"])
 

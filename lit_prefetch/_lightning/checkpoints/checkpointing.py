@@ -18,9 +18,9 @@ from lit_prefetch._lightning.checkpoints.snapshots import Snapshot, Snapshots
 from lit_prefetch._lightning.checkpoints.trained_state import TrainedState
 from lit_prefetch._lightning.feeding.feeds import Feeds
 from lit_prefetch._lightning.run import Run
-from lit_prefetch._lightning.stopping import stop_status
 from lit_prefetch._prefetch.source import Cursor
 from lit_prefetch._user_loader.replay import run_state
+from lit_prefetch._utils.errors import log
 from lit_prefetch._utils.ranks import RankExchange
 
 
@@ -223,7 +223,7 @@ class Checkpointing:
             **run_state.to_store(states, trainer.world_size),
             "reload_epochs": snapshot.reload_epochs,
             "validation_workers": snapshot.validation_workers,
-            "should_stop": self._is_early_stop_owed(),
+            "stopped_early": lightning_callbacks.keys_of_early_stops(trainer),
         }
 
     def _trainer_state(self, fit_loop: dict[str, Any], snapshot: Snapshot, batches_back: int) -> dict[str, Any]:
@@ -231,11 +231,9 @@ class Checkpointing:
         position = progress.read(fit_loop)
         repeats_batches = batches_back > 0 or lightning_internals.has_unfinished_forward(trainer)
         before_accumulation = self._snapshots.before_accumulation(position) if repeats_batches else None
-        lost = []
+        lost = lightning_callbacks.lost_by_callbacks(trainer, position.epoch)
         if repeats_batches and before_accumulation is None and running_statistics(trainer.lightning_module):
             lost.append("batch norm's statistics, which count the batch of the interrupted step twice")
-        if lightning_callbacks.has_pruned(trainer):
-            lost.append("ModelPruning's masks, which it does not store")
         logged = snapshot.logged
         if logged is not None:  # A script may have put anything there.
             latest = {name: value for name, value in logged["latest"].items() if isinstance(value, torch.Tensor)}
@@ -248,13 +246,6 @@ class Checkpointing:
             "before_accumulation": _on_host(before_accumulation),
             "lost": lost,
         }
-
-    def _is_early_stop_owed(self) -> bool:
-        """A run that has stopped early can be trained further. One that was about to must still stop."""
-        trainer = self._trainer
-        if not trainer.should_stop or not lightning_callbacks.of_class(trainer, "EarlyStopping"):
-            return False
-        return stop_status(trainer).is_clean or not lightning_internals.may_stop_early(trainer)
 
     # Resuming
 
@@ -274,8 +265,11 @@ class Checkpointing:
         resumed.use_own_state_dicts(trainer.global_rank, trainer.world_size)
         self._finished_after = self._validated_after if resumed.is_step_finished else None
         self._loaders_came_first = bool(self._feeds.of("train"))
-        if resumed.random_state is not None and resumed.random_state.get("should_stop"):
-            trainer.should_stop = bool(lightning_callbacks.of_class(trainer, "EarlyStopping"))
+        stopped_early = (resumed.random_state or {}).get("stopped_early", ())
+        if any(callback.state_key in stopped_early for callback in trainer.callbacks):
+            trainer.should_stop = True
+            if trainer.is_global_zero:
+                log.warning("lit_prefetch: EarlyStopping had ended this run. To train further, remove that callback.")
 
     def align_loop(self) -> None:
         """At the start of training: make the loop go on from where the loaders do."""

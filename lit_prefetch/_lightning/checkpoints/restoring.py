@@ -15,6 +15,7 @@ from lit_prefetch._lightning.checkpoints.snapshots import Snapshots
 from lit_prefetch._lightning.feeding.feeds import Feeds
 from lit_prefetch._lightning.feeding.proxy import Wrapped
 from lit_prefetch._lightning.run import Run
+from lit_prefetch._prefetch.reader import Pass
 from lit_prefetch._rng.generators import Generators
 from lit_prefetch._user_loader.replay import run_state
 from lit_prefetch._user_loader.replay.replay import StateDict
@@ -118,10 +119,13 @@ class Restoring:
         """Workers have a copy of the data as it was when they started, so they and the hooks keep their order."""
         loaders = self._feeds.of("train")
         has_workers = any(one.capabilities.has_processes and not one.capabilities.has_cursor for one in loaders)
-        passes_come_first = has_workers and self._resume.progress.epoch == 0
+        passes_come_first = has_workers and self._resume.progress.epoch == 0 and self._resume.point.mid_epoch
         self._restore_loaders()
         if passes_come_first:
             self._begin_passes()
+            for iterator in lightning_internals.train_iterators(self._trainer):
+                if isinstance(iterator, Pass):
+                    iterator.begin()  # A loader with a state would wait for its first batch.
         with ExitStack() as stack:
             stack.enter_context(self._generators.kept())
             stack.enter_context(self._loaded_state_kept(loaded_attributes))

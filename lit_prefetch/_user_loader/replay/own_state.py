@@ -128,11 +128,11 @@ class OwnStateReplay:
     # Saving
 
     def place(self, untrained: int = 0) -> tuple[StateDict, States]:
+        if self._pending is not None:
+            return self._pending["moments"], self._pending["own_generators"]
         return self._moments, self._own.capture()
 
     def state_dict(self, place: tuple[StateDict, States], is_over: bool) -> StateDict:
-        if self._pending is not None:
-            return self._pending
         moments, own = place
         stored: StateDict = {"has_own_state": True, "is_over": is_over, "batches": 0, "own_generators": own}
         return stored | ({"memory": self._memory.capture(self._sampler)} if is_over else {"moments": dict(moments)})
