@@ -20,9 +20,10 @@ SOME = [
     ("PIL", "_getdecoder"),
 ]
 OTHERS = {
-    "torch": "_MapDatasetFetcher _dataset_fetcher _get_iterator _index_sampler _iterator _worker_pids_set _set_worker_signal_handlers "
-    "default_collate_fn_map _new_shared _send_idx",
-    "lightning": "_call_batch_hook _original_handlers _skip_next_val _callback_metrics _batches_that_stepped _predictions "
+    "torch": "_MapDatasetFetcher _dataset_fetcher _get_iterator _index_sampler _iterator _worker_pids_set "
+    "_set_worker_signal_handlers default_collate_fn_map _new_shared _send_idx",
+    "lightning": "_call_batch_hook _original_handlers _skip_next_val _callback_metrics "
+    "_batches_that_stepped _predictions "
     "_parse_num_batches _IndexBatchSamplerWrapper _should_check_val_fx _max_batches _PrefetchDataFetcher "
     "_accelerator_connector _loaded_checkpoint _sigterm_notifier_fn",
     "PIL": "_new _crop _exclusive_fp",

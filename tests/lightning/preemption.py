@@ -56,9 +56,6 @@ WITH_WORKERS = {
     "persistent workers": lambda: DataLoader(Scaled(20, True), 4, True, **KEPT),
     "stream on persistent workers": lambda: DataLoader(ShuffledStream(), 4, **KEPT),
     "stateful with workers": lambda: StatefulDataLoader(Scaled(20), 4, sampler=RandomSampler(range(20)), num_workers=1),
-    "stateful with persistent workers": lambda: StatefulDataLoader(
-        Scaled(20), 4, sampler=RandomSampler(range(20)), **KEPT
-    ),
 }
 
 
@@ -290,3 +287,19 @@ class Job(NamedTuple):
 
 def outcome(model):
     return {"weights": plain(dict(model.state_dict())), "steps": model.trainer.global_step}
+
+
+def draw_job(rng, share_with_workers=0.1):
+    while True:
+        loaders = WITH_WORKERS if rng.random() < share_with_workers else LOADERS
+        choices = [rng.choice(list(names)) for names in (loaders, SCHEDULERS, CALLBACKS, OPTIONS, SAVERS)]
+        job = Job(*choices, has_hooks=rng.random() < 0.5, batch_norm=rng.random() < 0.5)
+        if is_possible(job):
+            return job
+
+
+def is_possible(job):
+    """Leave out what Lightning refuses, and what a resumed run names in its warning."""
+    if job.callbacks == "stochastic averaging" and job.batch_norm:
+        return "stream" not in job.loader and job.options in ("none", "accumulation", "limit")
+    return not (job.callbacks == "accumulation" and "accumulation" in job.options)

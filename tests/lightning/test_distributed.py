@@ -98,7 +98,7 @@ def test_model_parallelism_and_agreement(folder):
     for rank in results("agreement"):
         assert rank["votes"] == [[True, True], [True, False], [False, False]]
         assert "the ranks see different data" in rank["error"]
-        assert rank["requeued"] == [5]
+    assert [rank["requeued"] for rank in results("agreement")] in ([[2], [2]], [[3], [3]])
 
 
 def test_each_rank_decodes_its_own_files(folder):

@@ -6,18 +6,7 @@ import signal
 
 import pytest
 
-from tests.lightning.preemption import (
-    CALLBACKS,
-    LOADERS,
-    OPTIONS,
-    SAVERS,
-    SCHEDULERS,
-    WITH_WORKERS,
-    Failed,
-    Job,
-    Killed,
-    Stop,
-)
+from tests.lightning.preemption import Failed, Killed, Stop, draw_job
 
 # By hook: about how often a fit calls it.
 HOOKS = {
@@ -37,24 +26,6 @@ HOOKS = {
 }
 # An error in another hook leaves the work of that hook's other callers half done.
 FAILING = ("on_train_batch_start", "on_validation_start", "on_validation_batch_end", "on_validation_epoch_end")
-
-
-def draw_job(rng):
-    while True:
-        loaders = WITH_WORKERS if rng.random() < 0.1 else LOADERS
-        choices = [rng.choice(list(names)) for names in (loaders, SCHEDULERS, CALLBACKS, OPTIONS, SAVERS)]
-        job = Job(*choices, has_hooks=rng.random() < 0.5, batch_norm=rng.random() < 0.5)
-        if is_possible(job):
-            return job
-
-
-def is_possible(job):
-    """Leave out what Lightning refuses, and what a resumed run names in its warning."""
-    if job.loader == "stateful with persistent workers":
-        return False
-    if job.callbacks == "stochastic averaging" and job.batch_norm:
-        return "stream" not in job.loader and job.options in ("none", "accumulation", "limit")
-    return not (job.callbacks == "accumulation" and "accumulation" in job.options)
 
 
 def draw_stop(rng):

@@ -1,12 +1,10 @@
 """Many short epochs with injected faults. Each must end clearly and soon, and nothing may pile up."""
 
-import argparse
 import gc
 import logging
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
 import warnings
@@ -101,10 +99,8 @@ def resources():
     return {**counts, "MiB": me.memory_info().rss >> 20}
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=200)
-    wanted = parser.parse_args().epochs
+def soak(wanted):
+    """Run so many epochs, and return what went wrong."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     # Otherwise each worker of a fork server, as Python 3.14 has, takes seconds to import these.
@@ -127,8 +123,4 @@ def main():
     print(f"{epochs} epochs in {endings.total()} runs, the slowest {slowest:.1f} s: {dict(endings)}")
     print(f"before {before}\nafter  {after}")
     print("\n".join(problems) or "Every run ended as it should, and resources stayed flat.")
-    sys.exit(bool(problems))
-
-
-if __name__ == "__main__":
-    main()
+    return problems
