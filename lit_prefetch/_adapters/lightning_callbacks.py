@@ -46,6 +46,12 @@ def finish_averaging(trainer: Trainer) -> None:
         callback.on_train_end(trainer, trainer.lightning_module)
 
 
+def prepare_for_loading(trainer: Trainer) -> None:
+    """``SpikeDetection`` loads its running mean into an attribute that it does not have."""
+    for callback in of_class(trainer, "SpikeDetection"):
+        vars(callback).setdefault("running", getattr(callback, "running_mean", None))
+
+
 def keys_of_early_stops(trainer: Trainer) -> list[str]:
     """Return the state keys of the ``EarlyStopping`` callbacks that have asked the trainer to stop."""
     stoppers = of_class(trainer, "EarlyStopping") if trainer.should_stop else []

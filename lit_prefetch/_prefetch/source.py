@@ -175,6 +175,8 @@ class ResumePoint(NamedTuple):
     mid_epoch: bool
     # Whether the stored state is from the end of the epoch before, and not from the start of this one.
     after_a_pass: bool
+    # Whether the loader was then asked for one more batch, and had none.
+    ran_out: bool = False
 
 
 class Resumable(Protocol):

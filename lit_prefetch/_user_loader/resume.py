@@ -7,8 +7,11 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from typing import Any
 
-from lit_prefetch._adapters import datasets_internals, lightning_internals, torch_internals
+from torch.utils.data import IterableDataset
+
+from lit_prefetch._adapters import datasets_internals, libraries, lightning_internals, torch_internals
 from lit_prefetch._prefetch.source import Cursor, OwnIterator, ResumePoint, is_stateful
+from lit_prefetch._rng.generators import Generators
 from lit_prefetch._user_loader.fusing import UserLoaderFusing
 from lit_prefetch._user_loader.replay.own_state import OwnStateReplay
 from lit_prefetch._user_loader.workers import WorkerLoop, wrapping_workers
@@ -102,7 +105,14 @@ class UserLoaderResume:
             return state_dict
         self._load(state_dict)
         # This iterator takes the finished pass with it, so that the next is a full one.
-        self.start_iterator()
+        iterator = self.start_iterator()
+        # torchdata's samplers use up their state only at their first index.
+        has_sampler = libraries.is_torchdatas_loader(self._loader) and not isinstance(
+            self._loader.dataset, IterableDataset
+        )
+        if point.ran_out or has_sampler:
+            with Generators.of_process().kept():
+                next(iterator, None)
         return None
 
     def seek(self, state: object, cursor: Cursor, iterator: OwnIterator | None) -> tuple[Cursor, object]:

@@ -28,7 +28,6 @@ ONLY_ON_A_GPU = {
     "timm_loader_on_its_own_stream",
 }
 KNOWN_FAULTS = {
-    "lstm_dropout_does_not_resume": "cuDNN keeps the state of an LSTM's dropout, and no warning says so",
     "small_steps_are_slower_and_called_data_bound": "each step has a fixed cost",
 }
 

@@ -56,6 +56,7 @@ WITH_WORKERS = {
     "persistent workers": lambda: DataLoader(Scaled(20, True), 4, True, **KEPT),
     "stream on persistent workers": lambda: DataLoader(ShuffledStream(), 4, **KEPT),
     "stateful with workers": lambda: StatefulDataLoader(Scaled(20), 4, sampler=RandomSampler(range(20)), num_workers=1),
+    "stateful with persistent workers": lambda: StatefulDataLoader(Numbers(20), 4, True, **KEPT),
 }
 
 
@@ -269,9 +270,8 @@ class Job(NamedTuple):
         if not has_datamodule and options.pop("ours", True):
             callbacks.insert(0, PrefetchCallback(resume=True, report=False))
         options = {"max_epochs": EPOCHS, "num_sanity_val_steps": 1, **OPTIONS[self.options], **options}
-        runner = trainer(
-            callbacks=callbacks, enable_checkpointing=True, enable_progress_bar=self.callbacks == "watching", **options
-        )
+        options.setdefault("enable_progress_bar", self.callbacks == "watching")
+        runner = trainer(callbacks=callbacks, enable_checkpointing=True, **options)
         validation = None if has_datamodule else DataLoader(Drawing(4), 2)
         runner.fit(model, data, validation, ckpt_path=saved[-1] if saved else None)
         return model

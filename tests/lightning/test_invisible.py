@@ -19,6 +19,7 @@ from lightning.pytorch.cli import LightningCLI
 from torch.utils.data import DataLoader
 
 from lit_prefetch import PrefetchCallback, PrefetchDataModule
+from lit_prefetch._adapters.lightning_signals import SIGTERM_POLL
 from lit_prefetch.samplers import Sequential
 from tests.helpers import Drawing, Numbers, Recorder, seed_all, trainer, write_folder
 
@@ -88,7 +89,10 @@ def replaced_methods(runner):
     [
         ({}, set()),
         ({"device_transform": abs}, {"batch_to_device"}),
-        ({"resume": True}, {"on_advance_start", "on_advance_end", "dump_checkpoint"}),
+        (
+            {"resume": True},
+            {"on_advance_start", "on_advance_end", "dump_checkpoint", "register_signal_handlers", "run"},
+        ),
     ],
 )
 def test_a_run_replaces_only_the_methods_that_it_needs(options, needed):
@@ -96,6 +100,7 @@ def test_a_run_replaces_only_the_methods_that_it_needs(options, needed):
     look = LambdaCallback(on_train_batch_end=lambda runner, *_: seen.update(replaced_methods(runner)))
     runner = trainer(callbacks=[look, PrefetchCallback(**options)])
     runner.fit(Recorder(), DataLoader(Numbers(8), 4))
+    seen.discard(SIGTERM_POLL)  # Not every version of Lightning has it.
     assert seen == {"process_dataloader", "advance", "reset", "restore_callbacks"} | needed
     assert replaced_methods(runner) == needed & {"dump_checkpoint"}
 

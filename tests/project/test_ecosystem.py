@@ -112,5 +112,5 @@ def test_every_example_runs(example):
 
 
 def test_a_short_soak():
-    done = run("-m", "benchmarks.soak", "--epochs", 20)
+    done = run("-m", "benchmarks.soak", "--epochs", 20, "--stops", 0)
     assert "flat" in done.stdout and all(fault in done.stdout for fault in ("error", "kill", "sigint", "sigterm"))

@@ -189,7 +189,7 @@ class Checkpointing:
             is_finished = self._finished_after == lightning_internals.batches_processed(self._trainer)
             progress.set_step_finished(fit_loop, is_finished)
         batches_back = self._correct_progress(fit_loop) if self._needs_correcting else 0
-        state_dicts = [state.state_dict(batches_back) for state in self._trained_states() if state.is_saved]
+        state_dicts = self._state_dicts(fit_loop, batches_back)
         if state_dicts and self._needs_correcting:
             resume.store(checkpoint, state_dicts, self._feeds.options.has_datamodule)
         resumed = self._run.resume
@@ -197,6 +197,15 @@ class Checkpointing:
             checkpoint[resume.RANDOM_KEY] = resumed.random_state
         elif self._snapshots.has_begun:
             checkpoint[resume.RANDOM_KEY] = self._random_state(fit_loop, batches_back, state_dicts)
+
+    def _state_dicts(self, fit_loop: dict[str, Any], batches_back: int) -> list[Any]:
+        saved = [state for state in self._trained_states() if state.is_saved]
+        position = progress.read(fit_loop)
+        next_epoch = position.epoch + position.is_over
+        ends = [state.end_of_pass_before(next_epoch) if position.is_between_passes else None for state in saved]
+        if any(ends):
+            resume.mark_end_of_passes(fit_loop, [number for number, end in enumerate(ends) if end and end.ran_out])
+        return [end.state if end else state.state_dict(batches_back) for state, end in zip(saved, ends, strict=True)]
 
     def _correct_progress(self, fit_loop: dict[str, Any]) -> int:
         """Return how many batches were taken back."""
@@ -260,6 +269,7 @@ class Checkpointing:
         fit_loop = resume.fit_state(checkpoint)
         if not fit_loop:
             return
+        lightning_callbacks.prepare_for_loading(trainer)
         self._validated_after = progress.validated_after(fit_loop)
         resumed = self._run.resume = resume.Resume(checkpoint, fit_loop, self._feeds.options, is_from_tuner)
         resumed.use_own_state_dicts(trainer.global_rank, trainer.world_size)

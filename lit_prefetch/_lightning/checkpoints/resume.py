@@ -11,6 +11,8 @@ from lit_prefetch._utils.errors import warn
 
 KEY = "lit_prefetch"
 RANDOM_KEY = "lit_prefetch_resume"
+# Among the fit loop's own state, if the loaders' states are from the end of a pass: the numbers of those that ran out.
+_RAN_OUT = "lit_prefetch_loaders_that_ran_out"
 
 
 def fit_state(checkpoint: dict[str, Any]) -> dict[str, Any] | None:
@@ -26,6 +28,10 @@ def store(checkpoint: dict[str, Any], state_dicts: list[Any], has_datamodule: bo
         checkpoint[KEY] = {"version": STATE_VERSION, "train": state_dicts}
     else:
         lightnings_slot["combined_loader"] = state_dicts
+
+
+def mark_end_of_passes(fit_loop: dict[str, Any], ran_out: list[int]) -> None:
+    fit_loop["state_dict"][_RAN_OUT] = ran_out
 
 
 class Resume:
@@ -62,10 +68,12 @@ class Resume:
         self.has_started = False
         # Whether Lightning's progress is rewritten to fit the loaders. If none has a state, it stays as in stock.
         self.is_aligned = bool(self._state_dicts) or options.has_datamodule or self.has_replays
+        self.loaders_that_ran_out: list[int] = fit_loop["state_dict"].get(_RAN_OUT, [])
+        is_at_end = self.progress.is_over or (self.step == 0 and progress.batches_done(fit_loop) > 0)
         self.point = ResumePoint(
             Cursor(self.progress.epoch, step=self.step if self.is_aligned else 0),
             mid_epoch=self.step > 0 and not self.progress.is_over,
-            after_a_pass=self.progress.is_over or (self.step == 0 and progress.batches_done(fit_loop) > 0),
+            after_a_pass=is_at_end or _RAN_OUT in fit_loop["state_dict"],
         )
         if self.is_aligned:
             progress.align(fit_loop, self.progress)

@@ -20,6 +20,11 @@ class StateSlot(NamedTuple):
     total: int
 
 
+class EndOfPass(NamedTuple):
+    state: object
+    ran_out: bool
+
+
 class TrainedState:
     def __init__(self, resumable: Resumable, has_cursor: bool, run: Run, slot: StateSlot) -> None:
         self._resumable = resumable
@@ -28,6 +33,9 @@ class TrainedState:
         self._slot = slot
         # The source's states before the epoch, and after each of its latest batches.
         self._history: deque[object] = deque()
+        self._epoch = -1
+        self._ran_out = False
+        self._end_of_earlier_pass: EndOfPass | None = None
         self._restored_from: Resume | None = None
         self._restored: object = None
 
@@ -43,7 +51,10 @@ class TrainedState:
         if resume is not self._restored_from:
             number, total = self._slot
             state_dict = None if number is None else resume.state_dict_of(number, total)
-            self._restored = self._resumable.restore(state_dict, resume.point)
+            point = resume.point._replace(ran_out=number in resume.loaders_that_ran_out)
+            self._restored = self._resumable.restore(state_dict, point)
+            if point.after_a_pass and state_dict is not None:
+                self._end_of_earlier_pass = EndOfPass(state_dict, point.ran_out)
             self._restored_from = resume
         return self._restored
 
@@ -58,13 +69,29 @@ class TrainedState:
         has_drawn = resume is not None and resume.has_random_state and not resume.progress.is_between_passes
         with Generators.of_process().kept() if has_drawn else nullcontext():
             cursor, state = self._resumable.seek(state, cursor, iterator)
+        if self._history and self._epoch < cursor.epoch:
+            self._end_of_earlier_pass = EndOfPass(self._history[-1], self._ran_out)
         self._history = deque([state])
+        self._epoch = cursor.epoch
+        self._ran_out = False
         return cursor
 
     def record(self, state: object) -> None:
+        self._ran_out = False
         self._history.append(state)
         if len(self._history) > self._run.trainer.accumulate_grad_batches + _EXTRA_STATES:
             self._history.popleft()
+
+    def record_end(self) -> None:
+        self._ran_out = True
+
+    def end_of_pass_before(self, epoch: int) -> EndOfPass | None:
+        """For a user's loader. Its state from the start of a pass would lack the draws that began that pass."""
+        if self._has_cursor:
+            return None
+        if self._history and self._epoch < epoch:
+            return EndOfPass(self._history[-1], self._ran_out)
+        return self._end_of_earlier_pass
 
     def state_dict(self, batches_back: int = 0) -> Any:
         """Return the state dict as of the last batch that was trained on, or so many batches before it."""

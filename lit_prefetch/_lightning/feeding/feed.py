@@ -152,6 +152,8 @@ class Feed:
             items = followed_by(items, partial(self._epoch_length.check_end, read_ahead, plan.limit))
         if capabilities.has_cursor or capabilities.stateful or run.ranks.available:
             items = map(self._record, items)
+        if self.trained is not None and capabilities.stateful and not capabilities.has_cursor:
+            items = followed_by(items, self.trained.record_end)
         if self.placement.transform is not None:
             items = map(self.placement.hand_over, items)
         return Chain(items, read_ahead)

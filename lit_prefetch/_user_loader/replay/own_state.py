@@ -27,23 +27,36 @@ AtMoment = Callable[[str], AbstractContextManager[None]]
 
 
 class _WatchedSampler:
-    def __init__(self, sampler: Any, at_moment: AtMoment) -> None:
+    """It serves all passes, as the iterator of persistent workers keeps it."""
+
+    def __init__(self, sampler: Any) -> None:
         self._sampler = sampler
+        self._at_moment: AtMoment = lambda _: nullcontext()
+        self._is_repeating = False
+        self._indices: Iterator[object] | None = None
+
+    def begin_pass(self, at_moment: AtMoment, is_repeating: bool) -> None:
         self._at_moment = at_moment
+        self._is_repeating = is_repeating
+        self._indices = None
 
     def __len__(self) -> int:
         return len(cast(Sized, self._sampler))
 
     def __iter__(self) -> Iterator[object]:
-        with self._at_moment(_SAMPLER):
-            indices = iter(self._sampler)
-        return indices if is_stateful(indices) else self._watching_first(indices)
+        # Loading a state asks for several iterators, and reads only the last. A sampler may count each.
+        if self._indices is None or not self._is_repeating:
+            with self._at_moment(_SAMPLER):
+                indices = iter(self._sampler)
+            self._indices = indices if is_stateful(indices) else _watching_first(indices, self._at_moment)
+        return self._indices
 
-    def _watching_first(self, indices: Iterator[object]) -> Iterator[object]:
-        with self._at_moment(_FIRST_INDEX):
-            first = list(islice(indices, 1))
-        yield from first
-        yield from indices
+
+def _watching_first(indices: Iterator[object], at_moment: AtMoment) -> Iterator[object]:
+    with at_moment(_FIRST_INDEX):
+        first = list(islice(indices, 1))
+    yield from first
+    yield from indices
 
 
 class OwnStateReplay:
@@ -55,22 +68,19 @@ class OwnStateReplay:
     def __init__(self, loader: Any, device: torch.device) -> None:
         self._loader = loader
         self._device = device
-        self._own = Generators({})
-        # The sampler, if its order is not part of the loader's state, and torchdata's batch sampler around it.
-        self._sampler: object = None
-        self._batcher: Any = None
+        is_known = libraries.is_torchdatas_loader(loader) and not isinstance(loader.dataset, IterableDataset)
+        self._own = Generators.held_by(loader) if is_known else Generators({})
+        outer: Any = torch_internals.index_sampler(loader) if is_known else None
+        # torchdata's batch sampler, and the sampler if its order is not part of the loader's state.
+        self._batcher = outer if libraries.is_torchdatas_batch_sampler(outer) else None
+        sampler = outer if self._batcher is None else outer.sampler
+        self._sampler = None if is_stateful(sampler) else sampler
+        self._watched = _WatchedSampler(self._sampler)
         self._memory = SamplerMemory()
         # By moment of the latest pass: the generators, and the sampler's attributes.
         self._moments: StateDict = {}
         self._pending: StateDict | None = None
         self._is_starting = False
-        if not libraries.is_torchdatas_loader(loader) or isinstance(loader.dataset, IterableDataset):
-            return
-        self._own = Generators.held_by(loader)
-        outer: Any = torch_internals.index_sampler(loader)
-        self._batcher = outer if libraries.is_torchdatas_batch_sampler(outer) else None
-        sampler = outer if self._batcher is None else outer.sampler
-        self._sampler = None if is_stateful(sampler) else sampler
 
     # Passes
 
@@ -81,11 +91,11 @@ class OwnStateReplay:
         self._pending = None
         if stored is None:
             self._moments = {}
-            with self._watching_sampler(self._recording), self._recording(_LOADER):
+            with self._watching_sampler(self._recording, False), self._recording(_LOADER):
                 yield
             return
         self._moments = dict(stored["moments"])
-        with Generators.of_process(self._device).kept(), self._watching_sampler(self._repeating):
+        with Generators.of_process(self._device).kept(), self._watching_sampler(self._repeating, True):
             self._is_starting = True
             try:
                 with self._repeating(_LOADER):
@@ -96,13 +106,13 @@ class OwnStateReplay:
         if not getattr(self._loader, "num_workers", 0):
             self._own.restore(stored["own_generators"])
 
-    def _watching_sampler(self, at_moment: AtMoment) -> AbstractContextManager[None]:
+    def _watching_sampler(self, at_moment: AtMoment, is_repeating: bool) -> AbstractContextManager[None]:
         if self._sampler is None:
             return nullcontext()
-        watched = _WatchedSampler(self._sampler, at_moment)
+        self._watched.begin_pass(at_moment, is_repeating)
         if self._batcher is not None:
-            return Patch(self._batcher, "sampler", watched).applied()
-        return torch_internals.index_sampler_replaced(self._loader, watched)
+            return Patch(self._batcher, "sampler", self._watched).applied()
+        return torch_internals.index_sampler_replaced(self._loader, self._watched)
 
     def _generators(self) -> Generators:
         return Generators.of_process(self._device) | self._own
