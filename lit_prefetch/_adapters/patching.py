@@ -14,8 +14,8 @@ validation loop's ``reset``, and
 ``on_advance_end``, ``restore_model``     DataModule
 Some hooks of checkpoint callbacks, and   The same, with a hook of the
 ``WeightAveraging``'s swap                module's, or that callback
-``register_signal_handlers``,             Signals are held
-the fit loop's ``run``, the SIGTERM poll
+``register_signal_handlers``, the fit     Signals are held
+loop's ``run``, and the SIGTERM poll
 The epoch's ``reset``, ``on_run_start``   A resume in mid-epoch
 ``batch_to_device``                       A ``device_transform``
 ``all_gather``, ``epoch_end_reached``,    Several ranks

@@ -46,9 +46,14 @@ def test_each_callback(name):
     assert_resumes(Job(scheduler="each epoch", callbacks=name, batch_norm=True))
 
 
-@pytest.mark.parametrize("name", [*LOADERS, "workers", "persistent workers", "stateful with workers"])
+@pytest.mark.parametrize("name", [*LOADERS, "workers", "persistent workers"])
 def test_hooks_that_set_up_the_epoch(name):
     assert_resumes(Job(name, has_hooks=True))
+
+
+def test_such_hooks_with_the_workers_of_a_stateful_loader():
+    with pytest.warns(UserWarning, match="its own state_dict leaves out"):
+        assert_resumes(Job("stateful with workers", has_hooks=True))
 
 
 def test_an_unbroken_run_with_all_of_it_equals_stock():
