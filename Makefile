@@ -85,11 +85,12 @@ $(VENV)/.installed: $(BUILT_FROM)
 # The second install uses no index, so it fails if pyproject.toml needs a package that the lock file lacks.
 # compileall is faster than pip here: it uses all cores, and skips the libraries' own tests.
 # Its status is ignored, because some libraries ship files that only a newer Python can compile.
-$(VENV)/.installed-dev: $(BUILT_FROM) $(LOCK)
+$(VENV)/.installed-dev: $(BUILT_FROM) $(LOCK) .ci/pins/transformers.txt
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install -q --no-compile --no-deps -r $(LOCK)
 	$(VENV)/bin/pip install -q --no-index --no-build-isolation -e ".[dev,tfrecord]"
 	$(VENV)/bin/python -W ignore -m compileall -qq -j 0 -x "/tests/" $(VENV)/lib || true
+	$(VENV)/bin/pip install -q -U --no-compile --no-deps --target $(VENV)/transformers -r .ci/pins/transformers.txt
 	-for version in $(OLDER_PILLOWS); do \
 		$(VENV)/bin/pip install -q -U --no-deps --only-binary :all: --target $(VENV)/pillow-$$version pillow==$$version; \
 	done

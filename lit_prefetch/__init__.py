@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from lit_prefetch._cached import cached
     from lit_prefetch._lightning.public_callback import PrefetchCallback
     from lit_prefetch._lightning.public_datamodule import PrefetchDataModule
     from lit_prefetch._loader.combined import CombinedSources
@@ -29,6 +30,7 @@ __all__ = [
     "PrefetchDataModule",
     "PrefetchWarning",
     "Prefetcher",
+    "cached",
     "pad_collate",
     "paused",
     "read_image",
@@ -44,6 +46,7 @@ _HOMES = {
     "PrefetchDataModule": "_lightning.public_datamodule",
     "PrefetchWarning": "_utils.errors",
     "Prefetcher": "_prefetcher",
+    "cached": "_cached",
     "pad_collate": "_loader.workers.padding",
     "paused": "_prefetch.fork_barrier",
     "read_image": "images.decode",

@@ -1,14 +1,17 @@
 """``Prefetcher``: any loader, read ahead and delivered on the device."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager, suppress
 from functools import partial
+from types import FrameType
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
+from torch.utils.data import DataLoader
 
-from lit_prefetch._adapters import fabric_internals
+from lit_prefetch._adapters import accelerate, fabric_internals
 from lit_prefetch._adapters.fabric_internals import Fabric
 from lit_prefetch._loader.cursor_source import CursorSource
 from lit_prefetch._loader.epochs import source_of
@@ -263,8 +266,8 @@ class Prefetcher:
     handed over, not those read ahead.
 
     Args:
-        iterable: A ``DataLoader``, a ``Loader`` or any other iterable of batches.
-        device: The default is Fabric's device, or else the current accelerator, or the CPU.
+        iterable: A ``DataLoader``, also one that Accelerate has prepared, a ``Loader`` or any other iterable.
+        device: The default is Fabric's or Accelerate's device, or else the current accelerator, or the CPU.
         depth: The most batches held on the host. ``None`` sets no bound, and 0 reads inline.
         device_depth: The most batches held on the device.
         device_transform: A function of the batch, run after the copy and on its stream; or a dict of them by stage,
@@ -304,13 +307,17 @@ class Prefetcher:
         if stage not in STAGES:
             raise ValueError(f"stage must be one of {', '.join(STAGES)}, not {stage!r}")
         check_bool("resume", resume)
+        inner = accelerate.inner_loader(iterable)
+        self._prefetch_is_prepared = inner is not None
+        if inner is not None:
+            device = _device_under_accelerate(iterable, device, has_own_state=resume or fabric is not None)
         if fabric is not None:
             fabric_internals.check(fabric)
             iterable = fabric_internals.set_up(fabric, iterable)
             device = fabric.device if device is None else device
         self._prefetch_fabric = fabric
         self._loader = iterable
-        self._source = source_of(iterable)
+        self._source = source_of(iterable if inner is None else inner)
         if fabric is not None:
             _take_ranks(self._source, fabric)
         self._depths = Depths(depth, device_depth, timeout)
@@ -328,7 +335,7 @@ class Prefetcher:
         self._prefetch_state = PrefetcherState(self._reader, self.device, fabric, resume)
         # Checkpointing code looks for these two without `__getattr__`, and a stateless loader must not have them.
         for name in ("state_dict", "load_state_dict"):
-            if self._prefetch_state.exists and not hasattr(type(self), name):
+            if self._prefetch_state.exists and inner is None and not hasattr(type(self), name):
                 setattr(self, name, getattr(self._prefetch_state, name))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -339,7 +346,27 @@ class Prefetcher:
     def __getattr__(self, name: str) -> Any:
         if name == "_loader":
             raise AttributeError(name)
+        self.__check_caller(inspect.currentframe())
         return getattr(self._loader, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Accelerate goes by ``isinstance``, which asks for this."""
+        self.__check_caller(inspect.currentframe())
+        return type(self._loader) if vars(self).get("_prefetch_is_prepared") else type(self)
+
+    def __check_caller(self, frame: FrameType | None) -> None:
+        """Accelerate has no hook for a wrapper, and these two calls would give other data in silence."""
+        caller = None if frame is None else frame.f_back
+        if accelerate.is_preparing(caller) and not self._prefetch_is_prepared and isinstance(self._loader, DataLoader):
+            raise TypeError(
+                "Accelerate cannot shard a Prefetcher. Prepare first: Prefetcher(accelerator.prepare(loader))"
+            )
+        if accelerate.is_skipping(caller) and self._transform is not None:
+            raise TypeError(
+                "skip_first_batches would drop the device_transform. Skip first, and wrap the result: "
+                "Prefetcher(skip_first_batches(loader, count), device_transform=...)"
+            )
 
     def __delattr__(self, name: str) -> None:
         # Lightning deletes the iterator that it has found on a loader.
@@ -361,6 +388,11 @@ class Prefetcher:
         return True
 
     def __iter__(self) -> Iterator[Any]:
+        if self._prefetch_is_prepared:
+            return accelerate.iterate(self._loader, self.__new_pass, self._prefetch_state.state_dict)
+        return self.__new_pass()
+
+    def __new_pass(self) -> Iterator[Any]:
         share_caches(self._loader, self._prefetch_cache)
         self._source.set_image_options(self._fuse, self._prefetch_cache)
         self._source.bind(Binding(receiver=self._reader.receiver))
@@ -370,6 +402,20 @@ class Prefetcher:
     def close(self) -> None:
         """End every pass and its thread. The loader can be iterated again."""
         self._reader.close()
+
+
+def _device_under_accelerate(
+    prepared: object, device: torch.device | str | int | None, has_own_state: bool
+) -> torch.device | str | int | None:
+    if has_own_state:
+        raise ValueError(
+            "resume= and fabric= do not apply to a loader that Accelerate has prepared. Resume it with "
+            "accelerator.save_state and use_stateful_dataloader=True, or with skip_first_batches."
+        )
+    own = accelerate.device_of(prepared)
+    if own is not None and device is not None and resolve_device(device) != resolve_device(own):
+        raise ValueError(f"Accelerate moves this loader's batches to {own}, not to {device}; leave out device")
+    return device if own is None else own
 
 
 def _take_ranks(source: BatchSource, fabric: Fabric) -> None:

@@ -132,6 +132,15 @@ def older_pillow(request):
 
 
 @pytest.fixture
+def with_transformers():
+    """The environment in which a new process imports transformers."""
+    folder = Path(sys.prefix, "transformers")
+    if not folder.exists():
+        pytest.skip("`make test` installs transformers")
+    return {**python_path(folder, ROOT), "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+@pytest.fixture
 def cli(monkeypatch, capfd, folder):
     """Runs the command in this process, and gives its output with its log, and its exit status or message."""
     write_image_records("records", range(9))

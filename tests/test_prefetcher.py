@@ -4,11 +4,11 @@ import threading
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lit_prefetch import Loader, Prefetcher
-from tests.helpers import Numbers, flat, ids, nothing_left, plain, until
+from tests.helpers import Numbers, flat, ids, nothing_left, plain, producers_are_idle, until
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -88,6 +88,24 @@ def test_after_a_timeout_the_pass_goes_on(transform):
 def test_a_transform_that_raises_stop_iteration_does_not_end_the_pass_in_silence():
     with pytest.raises(RuntimeError, match="device_transform raised StopIteration"):
         list(Prefetcher([1, 2], "cpu", device_transform=lambda _: next(iter(()))))
+
+
+@pytest.mark.parametrize(
+    ("workers", "sampling"), [(0, {}), (1, {}), (0, {"replacement": True}), (0, {"num_samples": 100})]
+)
+def test_a_break_leaves_a_samplers_own_generator_as_in_stock(workers, sampling):
+    def after_each_break(wrap):
+        generator = torch.Generator().manual_seed(0)
+        sampler = RandomSampler(range(38), generator=generator, **sampling)
+        loader = wrap(DataLoader(Numbers(38), 4, sampler=sampler, num_workers=workers))
+        draws = []
+        for count in range(4, 11):
+            for _ in itertools.islice(loader, count):
+                until(producers_are_idle)
+            draws.append(torch.rand((), generator=generator).item())
+        return draws
+
+    assert after_each_break(Prefetcher) == after_each_break(lambda loader: loader)
 
 
 def test_a_break_leaves_nothing():

@@ -31,6 +31,14 @@ def is_instance(value: object, module: str, *names: str) -> bool:
     return library is not None and any(isinstance(value, getattr(library, name, ())) for name in names)
 
 
+def object_named(module: str, qualified_name: str) -> object:
+    """Return what another process would find under this name, or ``None``."""
+    found: object = sys.modules.get(module)
+    for name in qualified_name.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
 # It takes an image, a mean and a factor. `albumentations.Normalize` calls it for bytes.
 ALBUMENTATIONS_NORMALIZE = "normalize_lut"
 

@@ -50,6 +50,8 @@ The stream fetcher's ``__init__``         A state was loaded              ``_use
 **On the iterator of a DataLoader**
 Its queue, sampler and ``_next_data``     It has workers                  ``_adapters/torch_internals.py``
 The loader's ``_get_iterator``            A wrapper passes files on
+**On a loader of Accelerate's**
+``base_dataloader``                       It gives a batch                ``_adapters/accelerate.py``
 ========================================  ==============================  ========================================
 """
 

@@ -27,7 +27,7 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from lit_prefetch._adapters import lightning_internals, torch_internals
+from lit_prefetch._adapters import accelerate, lightning_internals, torch_internals
 from lit_prefetch._prefetch.copying import CONSTANTS
 from lit_prefetch._rng.generators import is_generator
 from lit_prefetch._utils.object_graph import (
@@ -236,6 +236,8 @@ _TORCHS_SAMPLERS = (
     data.SubsetRandomSampler,
     data.WeightedRandomSampler,
 )
+# A rank's last two, as Accelerate looks at the other ranks' batches before it gives one.
+_BATCHES_THAT_MAY_RUN_OUT = 2
 
 
 def use_of_loader(code: Iterable[object], home: str = "") -> Use:
@@ -260,12 +262,33 @@ def may_draw(code: Iterable[object]) -> bool:
     return any(not is_proxy(value) and is_generator(value) for value in use.objects.values())
 
 
+def _sampler_of(loader: data.DataLoader[Any]) -> object:
+    sampler = accelerate.batch_sampler_inside(torch_internals.index_sampler(loader))
+    return sampler.sampler if type(sampler) is data.BatchSampler else sampler
+
+
+def _is_torchs(sampler: object) -> bool:
+    return type(sampler) in _TORCHS_SAMPLERS or accelerate.is_seedable_sampler(sampler)
+
+
 def own_samplers(loader: data.DataLoader[Any]) -> tuple[object, ...]:
     """Return the loader's samplers, unless they are torch's own."""
-    sampler = torch_internals.index_sampler(loader)
-    inner = sampler.sampler if type(sampler) is data.BatchSampler else sampler
-    is_torchs = isinstance(loader.dataset, data.IterableDataset) or type(inner) in _TORCHS_SAMPLERS
-    return () if is_torchs else (inner,)
+    sampler = _sampler_of(loader)
+    return () if isinstance(loader.dataset, data.IterableDataset) or _is_torchs(sampler) else (sampler,)
+
+
+def batches_before_next_draw(loader: data.DataLoader[Any]) -> float:
+    """Return how many batches of a pass leave a ``generator=`` as the first has left it.
+
+    ``RandomSampler`` draws from it again as it runs out. A loop that ends early would not have got that far.
+    """
+    sampler = _sampler_of(loader)
+    if not _is_torchs(sampler) or not isinstance(sampler, data.RandomSampler) or sampler.generator is None:
+        return math.inf
+    if sampler.replacement or len(sampler) > len(sampler.data_source):
+        return 0
+    sent_to_workers = loader.num_workers * (loader.prefetch_factor or 0)
+    return len(loader) - sent_to_workers - _BATCHES_THAT_MAY_RUN_OUT
 
 
 def loading_code(loader: data.DataLoader[Any]) -> tuple[object, ...]:

@@ -145,7 +145,7 @@ class Pipeline(Iterator[Item]):
         # These three count from the start of the pass.
         self._budget = budget
         self._allowed: float = 0
-        self._first_to_read_ahead = 0
+        self._first_to_read_ahead: float = 0
         # How many of the batches that were taken `draws` has seen.
         self._watched = 0
         self._has_started = False
@@ -160,7 +160,7 @@ class Pipeline(Iterator[Item]):
             partial(self._loading.read, is_ahead),
             options.name,
             depth=math.inf if depths.host is None else depths.host,
-            stops_at=lambda item: item.inline_reason is not None,
+            stops_at=lambda item: item.inline_reason is not None or item.is_last_ahead,
             send=partial(self._loading.send, is_ahead=True) if self._thread_sends else None,
             send_depth=depths.device if self._thread_sends else 0,
             device=None if transfer is None else transfer.device,
@@ -242,6 +242,8 @@ class Pipeline(Iterator[Item]):
         self._taken += 1
         self._watched += 1
         self.inline_reason = self.inline_reason or item.inline_reason
+        if item.is_last_ahead:
+            self._first_to_read_ahead = math.inf
         if self._backoff is not None:
             self._backoff.record(item, was_read_ahead)
         self._update_thread()

@@ -55,6 +55,8 @@ class Item:
     # The bad samples that were replaced, and the requests that were made again.
     replaced: Sequence[Any] = ()
     retried_reads: int = 0
+    # Whether the rest of this pass must be read only as it is asked for.
+    is_last_ahead: bool = False
 
     # The pipeline sets the rest.
     # Why no batch after this one may be read ahead.

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from functools import partial
@@ -11,9 +12,9 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from lit_prefetch._adapters import dali_internals, libraries, torch_internals
+from lit_prefetch._adapters import accelerate, dali_internals, libraries, torch_internals
 from lit_prefetch._adapters.torch_internals import WorkerIterator
-from lit_prefetch._prefetch.code_use import loading_code, makes_new_batches, own_samplers
+from lit_prefetch._prefetch.code_use import batches_before_next_draw, loading_code, makes_new_batches, own_samplers
 from lit_prefetch._prefetch.producer import explain_if_read_ahead
 from lit_prefetch._prefetch.source import (
     Binding,
@@ -49,9 +50,16 @@ def _reads_ahead(loader: object) -> bool:
     return dali_internals.is_iterator(loader) or getattr(type(loader), "reads_ahead", False) is True
 
 
+def _is_plain(loader: object) -> bool:
+    is_data_loader = torch_internals.iterates_as_data_loader(loader) or libraries.is_torchdatas_loader(loader)
+    return is_data_loader or type(loader) in (list, tuple, range)
+
+
 def _inline_reason(loader: object) -> str | None:
     if libraries.is_xla_loader(loader):
         return "each of its batches ends the XLA device's step"
+    if accelerate.is_in_pass() and not _is_plain(loader):
+        return "it may read a loader of Accelerate's, whose flags for the last batch must not run ahead"
     return "it reads ahead by itself" if _reads_ahead(loader) else None
 
 
@@ -221,6 +229,7 @@ class UserSource(FusingSource):
         liveness.watch(iterator)
         has_failed = False
         batches_read = 0
+        most_ahead = min(map(batches_before_next_draw, self._fusing.inner_loaders), default=math.inf) - first
         try:
             while (item := read()) is not None:
                 if item.error is not None:
@@ -229,6 +238,7 @@ class UserSource(FusingSource):
                         item.raise_error()  # The pass cannot go on without that worker.
                 item.seed = key_at(key, first + batches_read)
                 batches_read += 1
+                item.is_last_ahead = batches_read >= most_ahead
                 yield item
                 del item
         finally:

@@ -8,7 +8,7 @@ from tests.helpers import ROOT, run
 
 LAYERS = (
     "_adapters _utils _rng _prefetch _storage tensors threads samplers images _user_loader datasets _loader dali "
-    "_prefetcher _lightning pytorch_lightning diagnose app"
+    "_cached _report _prefetcher _lightning pytorch_lightning diagnose app"
 ).split()
 PACKAGE = ROOT / "lit_prefetch"
 TREES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
