@@ -1,6 +1,7 @@
 """``Prefetcher``: any loader, read ahead and delivered on the device."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -19,6 +20,7 @@ from lit_prefetch._prefetch.cuda import on_device
 from lit_prefetch._prefetch.pipeline import Depths, PipelineOptions
 from lit_prefetch._prefetch.reader import Chain, Pass, ReadAhead, Reader
 from lit_prefetch._prefetch.source import BatchSource, Binding, Item, OwnIterator, PassRequest
+from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._prefetch.transfer import (
     STAGES,
     DeviceTransform,
@@ -27,6 +29,8 @@ from lit_prefetch._prefetch.transfer import (
     resolve_device,
     transforms_by_stage,
 )
+from lit_prefetch._report.advice import Loading
+from lit_prefetch._report.plain_loop import LoopReport
 from lit_prefetch._rng.generators import Generators, States
 from lit_prefetch._user_loader.replay import run_state
 from lit_prefetch._user_loader.replay.replay import Replay, StateDict
@@ -36,7 +40,7 @@ from lit_prefetch._utils import ranks
 from lit_prefetch._utils.errors import check_bool, log, warn
 from lit_prefetch._utils.iterators import followed_by
 from lit_prefetch.images._cache.cache import ImageCache, cache_from
-from lit_prefetch.images._datasets import check_decode, choose_reception, share_caches
+from lit_prefetch.images._datasets import caches_of, check_decode, choose_reception, share_caches
 
 _FORMAT = "lit_prefetch.Prefetcher"
 
@@ -216,8 +220,9 @@ class PrefetcherState:
 class _PrefetcherPass(Pass):
     """It runs with the device current, because a DataLoader's pin thread takes the device that is current."""
 
-    def __init__(self, reader: Reader, device: torch.device, state: PrefetcherState) -> None:
+    def __init__(self, reader: Reader, device: torch.device, state: PrefetcherState, waits: LoopReport) -> None:
         self._reader = reader
+        self._waits = waits
         self._device = device
         self._state = state
         with on_device(device), state.starting_pass():
@@ -234,7 +239,8 @@ class _PrefetcherPass(Pass):
             reader.source.bind(Binding(device=self._device))
         request = PassRequest(reader.source.resumable().begin_pass(), iterator=own_iterator)
         read_ahead = ReadAhead(reader, request)
-        return Chain(followed_by(map(self._state.count, read_ahead), self._state.record_end), read_ahead)
+        items = map(self._state.count, self._waits.timed(read_ahead))
+        return Chain(followed_by(items, self._state.record_end), read_ahead)
 
 
 class _RestOrNextEpoch(Iterator[Any]):
@@ -263,7 +269,7 @@ class Prefetcher:
 
     It has the loader's length and attributes, and can be iterated again. It has ``state_dict`` and
     ``load_state_dict`` if the loader does, and with ``fabric`` or ``resume``. A state counts the batches that were
-    handed over, not those read ahead.
+    handed over, not those read ahead. ``stats`` holds the waits of all its passes, as in ``stats.wait_fraction``.
 
     Args:
         iterable: A ``DataLoader``, also one that Accelerate has prepared, a ``Loader`` or any other iterable.
@@ -282,6 +288,7 @@ class Prefetcher:
         resume: Whether the state holds all that it takes to go on with an unbroken run's batches and random draws,
             for any loader. Loading it sets the process's generators too.
         decode: ``"gpu"`` decodes, resizes and augments JPEG files on the GPU. No byte changes.
+        report: Whether to say if data is the bottleneck: early in a loop that waits, and on ``close`` or at exit.
     """
 
     reads_ahead = True
@@ -301,6 +308,7 @@ class Prefetcher:
         fabric: Fabric | None = None,
         resume: bool = False,
         decode: str = "cpu",
+        report: bool = False,
     ) -> None:
         if not hasattr(iterable, "__iter__") and not hasattr(iterable, "__getitem__"):
             raise TypeError(f"Prefetcher needs an iterable, not {type(iterable).__name__}")
@@ -333,6 +341,11 @@ class Prefetcher:
         options = PipelineOptions(self._source.name, self._depths, transfer, device=self.device)
         self._reader = Reader(self._source, options, reception.receiver)
         self._prefetch_state = PrefetcherState(self._reader, self.device, fabric, resume)
+        world_size = dist.get_world_size() if ranks.has_several_ranks() else 1
+        loading = Loading(self._loader, self._source, reception, world_size)
+        self._prefetch_waits = LoopReport(stage, self.device, loading, check_bool("report", report))
+        if report:
+            weakref.finalize(self, self._prefetch_waits.report)
         # Checkpointing code looks for these two without `__getattr__`, and a stateless loader must not have them.
         for name in ("state_dict", "load_state_dict"):
             if self._prefetch_state.exists and inner is None and not hasattr(type(self), name):
@@ -341,7 +354,8 @@ class Prefetcher:
     def __reduce__(self) -> tuple[Any, ...]:
         loading = (self._loader, self.device, self._depths, self._transform, self._fuse, self._prefetch_cache)
         state = self._prefetch_state
-        return _rebuilt, (*loading, self._prefetch_fabric, state.resume, state.next_epoch, self._prefetch_decode)
+        options = {"decode": self._prefetch_decode, "report": self._prefetch_waits.reporter is not None}
+        return _rebuilt, (*loading, self._prefetch_fabric, state.resume, state.next_epoch, options)
 
     def __getattr__(self, name: str) -> Any:
         if name == "_loader":
@@ -375,6 +389,10 @@ class Prefetcher:
         else:
             delattr(self._loader, name)
 
+    @property
+    def stats(self) -> StageStats:
+        return self._prefetch_waits.stats
+
     def __enter__(self) -> "Prefetcher":
         return self
 
@@ -394,14 +412,16 @@ class Prefetcher:
 
     def __new_pass(self) -> Iterator[Any]:
         share_caches(self._loader, self._prefetch_cache)
+        self._prefetch_waits.cache_use.record_start(caches_of(self._loader, self._prefetch_cache))
         self._source.set_image_options(self._fuse, self._prefetch_cache)
         self._source.bind(Binding(receiver=self._reader.receiver))
-        new_pass = partial(_PrefetcherPass, self._reader, self.device, self._prefetch_state)
+        new_pass = partial(_PrefetcherPass, self._reader, self.device, self._prefetch_state, self._prefetch_waits)
         return _RestOrNextEpoch(new_pass) if self._prefetch_state.goes_on_inside_pass else new_pass()
 
     def close(self) -> None:
         """End every pass and its thread. The loader can be iterated again."""
         self._reader.close()
+        self._prefetch_waits.report()
 
 
 def _device_under_accelerate(
@@ -438,7 +458,7 @@ def _rebuilt(
     fabric: Fabric | None,
     resume: bool,
     next_epoch: int,
-    decode: str,
+    options: dict[str, Any],
 ) -> Prefetcher:
     prefetcher = Prefetcher(
         loader,
@@ -450,7 +470,7 @@ def _rebuilt(
         fuse=fuse,
         fabric=fabric,
         resume=resume,
-        decode=decode,
+        **options,
     )
     prefetcher._prefetch_state.next_epoch = next_epoch
     prefetcher._prefetch_cache = cache

@@ -55,6 +55,8 @@ def isolated(tmp_path, monkeypatch):
     environment = dict(os.environ)
     for name in ("lightning.pytorch", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)
+    # With no handler the report is printed, as in a script. The handlers here are pytest's.
+    monkeypatch.setattr(logging.getLogger("lit_prefetch.report"), "hasHandlers", lambda: False)
     # A job started in the background inherits an ignored SIGINT, and Lightning leaves one after a Ctrl-C.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     torch.set_num_threads(1)

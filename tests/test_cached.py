@@ -157,24 +157,8 @@ def test_a_file_that_changes_during_the_call_is_not_stored(cache):
 
 def test_arguments_that_differ_in_value_or_type_have_other_keys(cache):
     zeros = np.zeros(4, np.int32)
-    values = [
-        None,
-        1,
-        1.0,
-        True,
-        -0.0,
-        0.0,
-        "1",
-        b"1",
-        Path("1"),
-        (1,),
-        [1],
-        {1},
-        {1: 1},
-        Pair(1, 2),
-        (1, 2),
-        ((1, 2),),
-    ]
+    values = [None, 1, 1.0, True, -0.0, 0.0, "1", b"1", Path("1"), (1,), [1], {1}, {1: 1}]
+    values += [Pair(1, 2), (1, 2), ((1, 2),)]
     values += [slice(1), range(1), np.int64(1), np.float32, np.dtype("f4"), torch.float32, Image.Resampling.LANCZOS]
     values += [zeros, zeros + 1, zeros.reshape(2, 2), zeros.view(np.float32), torch.tensor(zeros), torch.tensor(1)]
     values += ["x" * 5000, "a\0b", np.arange(2000), np.where(np.arange(2000) == 1000, 0, np.arange(2000))]

@@ -11,15 +11,11 @@ from torchmetrics import Metric
 
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._adapters.libraries import metric_defaults
-from lit_prefetch._lightning import report
 from lit_prefetch._lightning.checkpoints.checkpointing import Checkpointing
 from lit_prefetch._lightning.feeding.feeds import Feeds
-from lit_prefetch._lightning.feeding.proxy import Wrapped, feed_behind
+from lit_prefetch._lightning.feeding.proxy import feed_behind
+from lit_prefetch._lightning.report import RunReport
 from lit_prefetch._lightning.run import Run
-from lit_prefetch._prefetch.deferred import Receiver
-from lit_prefetch._prefetch.stats import StageStats
-from lit_prefetch._utils.limits import auto_workers
-from lit_prefetch.images._datasets import Reception
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
@@ -86,7 +82,7 @@ class Hooks:
         self._checkpointing = checkpointing
         self._close_session = close
         self._rollback: Rollback | None = None
-        self._report: list[str] = []
+        self._report = RunReport(run, feeds)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of the trainer's callbacks gets one that does nothing.
@@ -109,8 +105,7 @@ class Hooks:
             self._feeds.update_lengths("train", of_users_loaders=False)
         self._checkpointing.align_loop()
         self._run.record_train_start()
-        if self._feeds.options.report:
-            self._ranks.prepare_last_gather()
+        self._report.begin()
 
     def on_train_epoch_start(self, *_: object) -> None:
         self._feeds.update_lengths("train", of_users_loaders=False)  # For progress bars.
@@ -131,48 +126,24 @@ class Hooks:
 
     def on_train_end(self, *_: object) -> None:
         self._run.record_stop()
-        self._meter.pause()
-        if self._feeds.options.report and not self._trainer.barebones:
-            self._report = self._make_report(self._trainer)
+        self._report.end()
 
     def on_fit_end(self, *_: object) -> None:
         self._checkpointing.finish_skipped_fit()
-        if self._report and self._trainer.is_global_zero:
-            print("\n".join(self._report), flush=True)
-
-    def _make_report(self, trainer: Trainer) -> list[str]:
-        """All ranks must call it."""
-        train_loaders = self._feeds.of("train")
-        stats = self._meter.stats
-        advice = ""
-        work: list[str] = []
-        if train_loaders and "train" in stats:
-            advice, work = self._describe_loading(trainer, train_loaders[0], stats["train"])
-        stats_by_rank, advice_by_rank = zip(*self._ranks.last_gather((stats, advice)), strict=True)
-        return report.lines(list(stats_by_rank), list(advice_by_rank), work)
-
-    def _describe_loading(self, trainer: Trainer, train: Wrapped, stats: StageStats) -> tuple[str, list[str]]:
-        """Return this rank's advice, and on rank 0 the lines on its work."""
-        loader = train.loader
-        fusings = train.source.fusings
-        reception = Reception(Receiver.HOST) if train.feed is None else train.feed.placement.reception
-        on_cache = report.cache_advice(stats, loader, fusings, trainer.world_size)
-        on_decode = report.decode_advice(stats, loader, train.source, reception)
-        cpus = auto_workers(trainer.num_devices)
-        advice = report.advice(stats, loader, cpus, self._feeds.options.overlaps_epochs, fusings, on_cache, on_decode)
-        if not trainer.is_global_zero:
-            return advice, []
-        work = report.work_done(stats, loader, fusings, reception) + self._feeds.cache_use.lines(stats.epochs)
-        for change in (on_decode, on_cache):
-            if change not in (None, advice):
-                work.append(f"  Decoding is a large part of loading: {change}.")
-        return advice, work
 
     # Evaluation
 
     def on_validation_start(self, *_: object) -> None:
         if not self._trainer.sanity_checking:
             self._checkpointing.record_validation_start()
+        if self._trainer.state.fn != "fit":
+            self._report.begin()
+
+    def on_test_start(self, *_: object) -> None:
+        self._report.begin()
+
+    def on_predict_start(self, *_: object) -> None:
+        self._report.begin()
 
     def _before_evaluation_step(
         self, trainer: Trainer, module: object, batch: object, batch_idx: int, dataloader_idx: int = 0
@@ -224,15 +195,23 @@ class Hooks:
             self._log(stage)
         for feed in self._feeds.running(stage):
             feed.end_epoch()
+        if self._trainer.state.fn != "fit":
+            self._report.end()
 
     def _log(self, stage: str) -> None:
         if self._feeds.options.logs_waits and not self._trainer.barebones:
             self._meter.log(stage)
 
-    def on_exception(self, *_: object) -> None:
-        self._close_session(failed=True)
+    def on_exception(self, trainer: Trainer, module: object, exception: BaseException) -> None:
+        try:
+            if isinstance(exception, KeyboardInterrupt | SystemExit):  # Ctrl-C, or another signal.
+                self._report.end(on_all_ranks=False)
+                self._report.show()
+        finally:
+            self._close_session(failed=True)
 
     def teardown(self, *_: object, stage: str) -> None:
+        self._report.show()
         self._close_session()
 
 

@@ -2,34 +2,24 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._adapters.lightning_internals import LoopSlot
 from lit_prefetch._prefetch.source import Item
-from lit_prefetch._prefetch.stats import HAND_OVER_SECONDS, GpuWaits, StageStats, Trace
-from lit_prefetch._utils.nesting import count_samples
+from lit_prefetch._prefetch.stats import StageStats
+from lit_prefetch._report.meter import Meter, Timed
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
 
 
-class Meter:
-    """Charges each moment to the stage whose batch was last asked for."""
+class TrainerMeter(Meter):
+    slot: LoopSlot | None
 
     def __init__(self, trainer: Trainer) -> None:
-        self.stats: dict[str, StageStats] = {}
-        self.trace: Trace | None = None
-        # The loader that served the latest batch, and its stage unless the meter is paused.
-        self.slot: LoopSlot | None = None
-        self.stage: str | None = None
-        # When that stage's time was last counted.
-        self.since = 0.0
-        # The stages that have had a batch in their current epoch.
-        self.in_epoch: set[str] = set()
-        self.gpu_waits: dict[str, GpuWaits] = {}
+        super().__init__()
         self._trainer = trainer
         self._copies: list[dict[str, StageStats]] = []
 
@@ -39,30 +29,11 @@ class Meter:
 
     def timed(self, items: Iterator[Item], slot: LoopSlot) -> Iterator[Item]:
         stage = "sanity_check" if self._trainer.sanity_checking else slot.stage
-        if stage not in self.stats:
-            self.stats[stage] = StageStats()
-            device = self._trainer.strategy.root_device
-            if device.type == "cuda":
-                self.gpu_waits[stage] = GpuWaits(device, self.stats[stage])
+        self.add_stage(stage, self._trainer.strategy.root_device)
         for copy in self._copies:
             copy.update(self.stats)
-        return _Timed(items, self, slot, stage)
-
-    def pause(self) -> None:
-        """Stop counting time until the next batch is asked for."""
-        stage = self.stage
-        self.stage = None
-        if stage is None:
-            return
-        now = time.perf_counter()
-        self.stats[stage].seconds += now - self.since
-        if self.trace is not None:
-            self.trace.add("step", "loop", self.since, now)
-        if stage in self.gpu_waits:
-            self.gpu_waits[stage].settle()
-
-    def close(self) -> None:
-        self.gpu_waits.clear()
+        # Of several loaders that give one step its batch, the first counts the step.
+        return Timed(items, self, stage, slot, counts_steps=slot.sequential or not slot.number)
 
     def end_epoch(self, stage: str) -> None:
         self.pause()
@@ -77,63 +48,3 @@ class Meter:
                 step = max(0, step - 1)
             for logger in self._trainer.loggers:
                 logger.log_metrics(values, step=step)
-
-
-class _Timed(Iterator[Item]):
-    """The stage that counts batches, and the time that the stages before it make the loop wait."""
-
-    def __init__(self, items: Iterator[Item], meter: Meter, slot: LoopSlot, stage: str) -> None:
-        self._items = items
-        self._meter = meter
-        self._slot = slot
-        self._stage = stage
-        self._stats = meter.stats[stage]
-        self._gpu_waits = meter.gpu_waits.get(stage)
-        # Of several loaders that give one step its batch, the first counts the step.
-        self._counts_steps = slot.sequential or not slot.number
-
-    def __next__(self) -> Item:
-        meter = self._meter
-        meter.slot = self._slot
-        is_first = self._stage not in meter.in_epoch
-        if self._gpu_waits is not None:
-            self._gpu_waits.begin(is_first)
-        began = time.perf_counter()
-        if meter.stage != self._stage:
-            meter.pause()
-            meter.stage = self._stage
-            meter.since = began
-        elif meter.trace is not None:
-            meter.trace.add("step", "loop", meter.since, began)
-        stats = self._stats
-        try:
-            item = next(self._items)
-        finally:
-            now = time.perf_counter()
-            stats.seconds += now - meter.since
-            meter.since = now
-        if meter.trace is not None:
-            meter.trace.add("wait", "loop", began, now)
-        # A batch that was ready, or that took next to no time, cost only our own code's time.
-        if now - began > HAND_OVER_SECONDS and not item.queue_fill:
-            self._count_wait(now - began, is_first)
-        if item.error is not None:
-            return item
-        if is_first:
-            meter.in_epoch.add(self._stage)
-            stats.epochs += 1
-        stats.samples += (item.samples or count_samples(item.data)) - item.padding
-        stats.retried_reads += item.retried_reads
-        stats.replaced_samples += len(item.replaced)
-        if item.load_seconds:
-            stats.hidden_seconds += max(0.0, item.load_seconds - (now - began))
-        if self._counts_steps:
-            stats.steps += 1
-            stats.fill_sum += item.queue_fill
-        return item
-
-    def _count_wait(self, seconds: float, is_first: bool) -> None:
-        if self._gpu_waits is None:
-            self._stats.add_wait(seconds, is_first)
-        else:
-            self._gpu_waits.end(seconds, is_first)

@@ -9,7 +9,7 @@ from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._lightning.checkpoints.resume import Resume
 from lit_prefetch._lightning.feeding.notices import Notices
 from lit_prefetch._lightning.feeding.sharing import DatasetLocks
-from lit_prefetch._lightning.meter import Meter
+from lit_prefetch._lightning.meter import TrainerMeter
 from lit_prefetch._prefetch.source import Binding
 from lit_prefetch._utils.ranks import Collectives
 
@@ -22,7 +22,7 @@ class Run:
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer = trainer
-        self.meter = Meter(trainer)
+        self.meter = TrainerMeter(trainer)
         self.ranks = Collectives(trainer.strategy.root_device, is_alone=trainer.world_size == 1)
         self.notices = Notices(trainer)
         self.locks = DatasetLocks()

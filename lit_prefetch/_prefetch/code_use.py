@@ -61,6 +61,11 @@ class Use:
     modules: set[str] = field(default_factory=set)
 
 
+def is_users_code(file: str, namespace: dict[str, Any], home: str = "") -> bool:
+    package = str(namespace.get("__name__")).partition(".")[0]
+    return package == home or not (package == "lit_prefetch" or file.startswith(_LIBRARY_FOLDERS))
+
+
 def _with_nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -130,8 +135,7 @@ class _Search:
         return {name for namespace in namespaces for name in self._stored & namespace.keys()}
 
     def _is_users(self, file: str, namespace: dict[str, Any]) -> bool:
-        package = str(namespace.get("__name__")).partition(".")[0]
-        return package == self._home or not (package == "lit_prefetch" or file.startswith(_LIBRARY_FOLDERS))
+        return is_users_code(file, namespace, self._home)
 
     def _is_users_function(self, function: FunctionType) -> bool:
         return self._is_users(function.__code__.co_filename, function.__globals__)

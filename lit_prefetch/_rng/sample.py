@@ -3,7 +3,7 @@
 import hashlib
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -31,7 +31,6 @@ class _Current(threading.local):
     calls = 0
     rng: np.random.Generator | None = None
     size: Size | None = None
-    timer: Callable[[str], None] | None = None
 
 
 current = _Current()
@@ -98,9 +97,3 @@ def restored() -> Iterator[None]:
 def target_size() -> Size | None:
     """The (height, width) that ``AspectBuckets`` chose for the sample being loaded, or else ``None``."""
     return current.size
-
-
-def end_phase(phase: str) -> None:
-    """Tell the profiler, if there is one, that this sample's ``phase`` has just ended."""
-    if current.timer is not None:
-        current.timer(phase)

@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from lit_prefetch._storage import cache_checks, cache_cleanup
 from lit_prefetch._storage.retrying import StorageError
+from lit_prefetch._utils.files import chosen_cache_folder
 from lit_prefetch._utils.keys import derive
 
 
@@ -21,7 +22,7 @@ class Unavailable(StorageError, PermissionError):
 
 
 def _candidates() -> list[Path]:
-    if chosen := os.environ.get("LIT_PREFETCH_CACHE"):
+    if chosen := chosen_cache_folder():
         return [Path(chosen).absolute()]
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()

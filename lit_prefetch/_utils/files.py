@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import sys
 import uuid
 from contextlib import suppress
@@ -121,3 +122,13 @@ def write(path: str, data: bytes) -> None:
     finally:
         with suppress(FileNotFoundError):
             os.unlink(partial)
+
+
+def chosen_cache_folder() -> str | None:
+    folder = os.environ.get("LIT_PREFETCH_CACHE")
+    if folder and re.fullmatch(r"\s*(auto|[\d.]+\s*[kmgt]i?b)\s*", folder, re.IGNORECASE):
+        raise ValueError(
+            f"LIT_PREFETCH_CACHE names the folder for derived files, and {folder!r} looks like a size. "
+            f"For the cache in memory, set LIT_PREFETCH=cache={folder}. For a folder of that name, write ./{folder}."
+        )
+    return folder

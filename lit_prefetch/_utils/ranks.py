@@ -199,6 +199,10 @@ class Collectives:
         """
         return [value] if self._last_topic is None else gather_through_store(self._last_topic, value)
 
+    def is_first(self) -> bool:
+        """Whether no other rank has asked since ``prepare_last_gather``. It waits for none."""
+        return self._last_topic is None or bool(job_store().add(f"{self._last_topic}/first", 1) == 1)
+
     def vote(self, yes: bool) -> tuple[bool, bool]:
         """Whether any rank says yes, and whether all do."""
         if self._device.type == "cpu" or not has(JOB_STORE):

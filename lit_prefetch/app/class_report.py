@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
+from lit_prefetch._utils import fonts
 from lit_prefetch.app.classifier import Classifier, Outcomes
 from lit_prefetch.app.spreadsheet import write_csv
 
@@ -40,7 +41,7 @@ def draw_confusions(confusions: Confusions, name_of: Callable[[int], str]) -> Im
     """A cell holds its count, and its shade is its share of the row."""
     labels = _classes_to_draw(confusions)
     totals = _totals(confusions)
-    font = ImageFont.load_default(14)
+    font = fonts.font(14)
     # The number tells classes apart whose names are cut, or have letters that the font lacks.
     names = [f"{label}: {' '.join(name_of(label).split())[:_LONGEST_NAME]}" for label in labels]
     title = "Rows: true class. Columns: predicted class."

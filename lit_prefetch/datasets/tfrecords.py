@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._rng.sample import end_phase
 from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store
 from lit_prefetch._utils.traits import TraitOf
 from lit_prefetch.datasets._base import BuiltIn, Transform
@@ -67,11 +66,9 @@ class TFRecords(BuiltIn):
     def __getitem__(self, index: int) -> Any:
         (payload,) = self.__shards.payloads([index])
         features, sequences = parse(bytes(payload), self.sample_path(index))
-        end_phase("read")
         record = {name: value_of(features[name]) for name in sorted(features)}
         for name in sorted(sequences):
             record[f"feature_lists/{name}" if name in features else name] = list(map(value_of, sequences[name]))
-        end_phase("decode")
         return record if self.transform is None else self.transform(record)
 
     def _start_remote_reads(self, indices: Sequence[int]) -> None:

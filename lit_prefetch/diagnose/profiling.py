@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from lit_prefetch._loader.epochs import source_of
 from lit_prefetch._loader.loader import Loader
-from lit_prefetch._rng.sample import current
+from lit_prefetch._prefetch.profiler import SampleTimes, profiling
 from lit_prefetch._utils import dataset_parts
 from lit_prefetch._utils.errors import DataError
 from lit_prefetch._utils.limits import usable_cpus
@@ -48,7 +48,8 @@ class Profile:
 
     Args:
         trials: Each setting that was tried.
-        phases: The seconds that a sample spends in each phase, on one thread.
+        phases: The seconds that a sample spends on one thread in reading, in decoding, in each step of a transform, in
+            each function of yours and in collation. ``dataset`` has the rest.
         count_key: The argument that sets the number of workers.
         image_path: What decoded the images, for a built-in dataset or one that was fused.
         of_data_loader: Whether the best setting is one for a ``DataLoader``, and not a config override.
@@ -75,7 +76,9 @@ class Profile:
             for t in self.trials
         ]
         lines += ["", "Time for each sample, on one thread:"]
-        lines += [f"  {name:<10}{value * 1000:>9.3f} ms{value / total:>6.0%}" for name, value in self.phases.items()]
+        width = max(map(len, self.phases), default=0)
+        for name, seconds in self.phases.items():
+            lines.append(f"  {name:<{width}}{seconds * 1000:>9.3f} ms{seconds / total:>6.0%}")
         if self.image_path:
             lines.append(f"Images go through {self.image_path}.")
         if self.of_data_loader and best.worker_type != "thread":
@@ -112,33 +115,16 @@ def _time(loader: Loader, seconds: float, skip: int) -> tuple[float, float]:
     return samples / elapsed, first
 
 
-def _phases(loader: Loader, seconds: float, built_in: bool) -> dict[str, float]:
-    spent = dict.fromkeys(("read", "decode", "transform", "collate"), 0.0)
-    last = 0.0
+def _phases(loader: Loader, seconds: float) -> dict[str, float]:
+    times = SampleTimes()
     samples = 0
-
-    def end_phase(phase: str) -> None:
-        nonlocal last
-        now = time.perf_counter()
-        spent[phase] += now - last
-        last = now
-
     batches = _endless(loader)
-    current.timer = end_phase
-    try:
-        while sum(spent.values()) < seconds or not samples:
-            last = time.perf_counter()
-            samples += count_samples(next(batches))
-            end_phase(
-                "transform"
-                if isinstance(loader, DaliTFRecords) or dataset_parts.is_stream(loader.dataset)
-                else "collate"
-            )
-    finally:
-        current.timer = None
-    if not built_in or not (spent["read"] or spent["decode"]):  # A user's dataset is one black box.
-        spent = {"dataset": spent["read"] + spent["decode"] + spent["transform"], "collate": spent["collate"]}
-    return {name: value / samples for name, value in spent.items()}
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end or not samples:
+        with profiling(times.add):
+            batch = next(batches)
+        samples += count_samples(batch)
+    return {name: value / samples for name, value in times.seconds.items()}
 
 
 def profile(
@@ -183,7 +169,7 @@ def profile(
     with with_workers(loader, 0, "thread") as inline:
         ours = not is_dali and any(isinstance(part, ImageRecords) for part in dataset_parts.parts(inline.dataset))
         key = "num_threads" if is_dali else "num_workers"
-        phases = _phases(inline, seconds, ours)
+        phases = _phases(inline, seconds)
         fused = any(fusing.stats.done for fusing in source_of(inline).fusings)
         image_path = cpu_backend().name if ours or fused else None
         return Profile(trials, phases, key, image_path=image_path, of_data_loader=of_data_loader)

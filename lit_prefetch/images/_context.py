@@ -11,6 +11,7 @@ from enum import Enum
 
 from PIL import Image
 
+from lit_prefetch._prefetch.profiler import SampleTimes
 from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images._cache.cache import ImageCache
 from lit_prefetch.images._table import FloatOrigins
@@ -67,6 +68,8 @@ class FusionStats:
     forcing_calls: Counter[str] = field(default_factory=Counter)
     # Why a worker could not record.
     recording_obstacle: str | None = None
+    # Of the batches that were profiled.
+    times: SampleTimes | None = None
 
     def count_decode(self, seconds: float, size: int) -> None:
         self.decode_seconds += seconds
@@ -91,6 +94,9 @@ class FusionStats:
         self.recorded_calls += other.recorded_calls
         self.forcing_calls.update(other.forcing_calls)
         self.recording_obstacle = other.recording_obstacle or self.recording_obstacle
+        if other.times is not None:
+            self.times = self.times or SampleTimes()
+            self.times.add(other.times)
 
 
 @dataclass

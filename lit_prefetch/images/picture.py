@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lit_prefetch._rng.sample import end_phase
 from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._backends.pillow import PillowBackend
@@ -63,7 +62,6 @@ class Picture:
             check_view(view, self.size)
         outs = [np.empty((*view.size, 3), np.uint8) for view in views]
         cut([(self._image, self._shrink, views, outs)])
-        end_phase("decode")
         return outs
 
     def tensors(self, views: Sequence[View]) -> list[Any]:
@@ -93,7 +91,6 @@ class Picture:
         """Decode it whole, for any number of later uses."""
         if isinstance(self._image, Encoded):
             self._image = self._image.decode(self._shrink)
-            end_phase("decode")
 
     def pixels(self) -> Pixels:
         """The whole image, in memory of its own."""

@@ -18,13 +18,14 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from lit_prefetch import PrefetchCallback, diagnose
-from lit_prefetch._lightning.report import advice
 from lit_prefetch._prefetch.stats import StageStats
+from lit_prefetch._report.advice import advice
 from tests.helpers import encode, picture, trainer
 from tests.images.spawned import set_label
 from tests.images.test_fuse import STATS, facts
 from tests.images.test_read_image import tagged
 from tests.lightning.test_fusing import Model, classic, fit, timms_loader
+from tests.lightning.test_report import loading_of
 
 pytestmark = pytest.mark.usefixtures("forked")
 PIPELINE = classic(v1)
@@ -54,7 +55,7 @@ def as_stock(capsys):
             for ours in ([], [PrefetchCallback()])
         ]
         assert runs[0] == runs[1]
-        assert ("Fused, with" in capsys.readouterr().out) == is_fused
+        assert ("operations that ran faster" in capsys.readouterr().out) == is_fused
         return runs[1][0]["train"]
 
     return compare
@@ -396,7 +397,7 @@ def report_of(loader, capsys):
 def test_the_report_counts_what_ran(folder, capsys):
     text = report_of(DataLoader(Photos(folder), 4, num_workers=2), capsys)
     assert re.search(
-        r"calls: decode \(24\), crop \(24\), resize \(24\), flip \(\d+\), conversion to floats \(24\)", text
+        r"faster: decode \(24\), crop \(24\), resize \(24\), flip \(\d+\), conversion to floats \(24\)", text
     )
 
 
@@ -407,8 +408,7 @@ def test_the_report_on_a_pipeline_that_gets_tensors(folder, capsys):
 
     steps = v2.Compose([v2.RandomResizedCrop(64), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)])
     text = report_of(DataLoader(Tensors(folder, steps), 4, num_workers=2), capsys)
-    assert "No sample was fused" in text
-    assert "Fused" not in text
+    assert "ran faster" not in text
     assert "native kernel" not in text
 
 
@@ -424,13 +424,13 @@ def test_the_report_on_albumentations(folder, capsys, converts):
 
     steps = a.Compose([a.RandomResizedCrop((64, 64)), a.Normalize()])
     text = report_of(DataLoader(Arrays(folder), 4, num_workers=2), capsys)
-    assert text.count("No sample was fused: the dataset") == 1
+    assert "training was" in text and "ran faster" not in text
 
 
 def test_the_report_on_workers_that_were_started_before_the_fit(folder, capsys):
     loader = DataLoader(Photos(folder), 4, num_workers=1, persistent_workers=True)
     next(iter(loader))
-    assert "No sample was fused: the loader's persistent workers were already running" in report_of(loader, capsys)
+    assert "ran faster: the loader's persistent workers were already running" in report_of(loader, capsys)
 
 
 def test_persistent_workers_report_to_a_second_fit(folder, capsys):
@@ -440,8 +440,10 @@ def test_persistent_workers_report_to_a_second_fit(folder, capsys):
 
 def test_the_advice_for_a_wrapper_fits_the_loader_inside(folder):
     stats = StageStats(steps=20, epochs=2, seconds=2, wait_seconds=1)
-    assert advice(stats, timms_loader(folder), cpus=8, overlaps=False) == "raise num_workers from 2 to 8"
-    assert "diagnose.profile" in advice(stats, timms_loader(folder), cpus=2, overlaps=False)
+    loader = timms_loader(folder)
+    assert "diagnose.profile" in advice(stats, loading_of(loader))
+    loader.loader.num_workers = 1
+    assert advice(stats, loading_of(loader)) == "raise num_workers from 1 to 2"
 
 
 def test_profile_takes_a_data_loader_or_a_wrapper_of_one(folder):

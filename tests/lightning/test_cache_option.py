@@ -13,7 +13,7 @@ from torchvision import datasets
 from torchvision import transforms as v1
 
 from lit_prefetch import PrefetchCallback, PrefetchDataModule, Prefetcher
-from lit_prefetch._lightning import cache_report
+from lit_prefetch._report import cache_use
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import RandomResizedCrop
 from tests.helpers import Numbers, Recorder, picture, trainer
@@ -21,7 +21,7 @@ from tests.images.test_fuse import facts
 from tests.lightning.test_fusing import KEPT, WORKERS, Model, Own, Streamed, classic, fit, fixed, folder_of, simclr
 
 pytestmark = pytest.mark.usefixtures("forked")
-ALL_HIT = "Cache hits: 50% of 24 images, and 100% of 12 images after the first epoch."
+ALL_HIT = "Cache hits: 50% of 24 lookups, and 100% of 12 lookups after the first epoch."
 
 
 class OpenCv(Own):
@@ -124,7 +124,7 @@ def test_the_report_gives_each_runs_hits_and_the_memory(folder, capsys):
     fit(DataLoader(folder_of(folder), 4, **WORKERS), [callback])
     assert f"{ALL_HIT} Memory used: 195kB of 10.0MB." in capsys.readouterr().out
     fit(DataLoader(folder_of(folder), 4), [callback], max_epochs=1)
-    assert "Cache hits: 100% of 12 images. Memory" in capsys.readouterr().out
+    assert "Cache hits: 100% of 12 lookups. Memory" in capsys.readouterr().out
 
 
 def test_the_report_covers_a_datasets_own_cache(folder, capsys):
@@ -177,5 +177,5 @@ def test_no_cache_is_suggested_where_it_would_not_help(large, capsys, monkeypatc
     assert not suggested(
         capsys, DataLoader(folder_of(large), 1), callbacks=[PrefetchCallback(), slow_step], max_epochs=1
     )
-    monkeypatch.setattr(cache_report, "available_memory", lambda: 30_000_000)
+    monkeypatch.setattr(cache_use, "available_memory", lambda: 30_000_000)
     assert not suggested(capsys, DataLoader(folder_of(large), 2, **KEPT))

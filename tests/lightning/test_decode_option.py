@@ -16,11 +16,11 @@ from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 from torchvision import transforms
 
 from lit_prefetch import Loader, PrefetchCallback, PrefetchDataModule, Prefetcher, PrefetchWarning, paused
-from lit_prefetch._lightning.report import decode_advice
 from lit_prefetch._prefetch import cuda as our_cuda
 from lit_prefetch._prefetch.deferred import Receiver
 from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._prefetch.transfer import Transfer
+from lit_prefetch._report.advice import Loading, decode_advice
 from lit_prefetch.datasets import ImageFolder, ImageRecords
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop, Views
 from lit_prefetch.images._backends import self_check
@@ -240,7 +240,7 @@ def test_the_option_is_suggested_where_it_would_help(folder, kind, receiver, sha
     list(loader)
     seconds = loader._source.fusings[0].stats.record_jpeg_seconds / share or 1
     stats = StageStats(seconds=seconds, wait_seconds=seconds / 2)
-    assert (decode_advice(stats, loader, loader._source, Reception(receiver)) is not None) == is_suggested
+    assert (decode_advice(stats, Loading(loader, loader._source, Reception(receiver))) is not None) == is_suggested
 
 
 def test_the_report_of_a_cuda_run_that_waits_on_jpeg_suggests_it(monkeypatch, capsys):
@@ -259,7 +259,7 @@ def test_the_option_is_suggested_for_a_script_that_waits_on_jpeg():
     seconds = source.fusings[0].stats.decode_seconds
     for share, is_suggested in ((0.9, True), (0.1, False)):
         stats = StageStats(seconds=seconds / share, wait_seconds=seconds / share / 2)
-        assert (decode_advice(stats, loader, source, Reception(Receiver.DEVICE)) is not None) == is_suggested
+        assert (decode_advice(stats, Loading(loader, source, Reception(Receiver.DEVICE))) is not None) == is_suggested
 
 
 class OnStreams(TritonBackend):

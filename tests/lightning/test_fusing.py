@@ -182,7 +182,7 @@ def fused(capsys, sent_as_bytes):
 
     def read():
         text = capsys.readouterr().out
-        if "Fused, with the number of calls: decode (" not in text:
+        if "ran faster: decode (" not in text:
             return "nothing"
         return "bytes" if sent_as_bytes() else "floats"
 
@@ -272,7 +272,7 @@ def test_fuse_false_wraps_nothing(folder, kind, workers, capsys):
         return [run[0]["train"][0][1] for run in (by_callback, by_module)]
 
     assert seen(False) == [facts(torch.zeros(12, 3, 2, 2))] * 2
-    assert capsys.readouterr().out.count("No sample was fused: fuse=False turns it off.") == 2
+    assert capsys.readouterr().out.count("No image operation ran faster: fuse=False turns it off.") == 2
     assert seen(True) == [facts(torch.ones(12, 3, 2, 2))] * 2
 
 

@@ -1,4 +1,7 @@
 import json
+import logging
+import signal
+import sys
 import time
 
 import numpy as np
@@ -7,15 +10,26 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
 from torch.utils.data import DataLoader
+from torchvision.transforms import Compose
 
-from lit_prefetch import Loader, PrefetchCallback, PrefetchDataModule
-from lit_prefetch._lightning.report import advice, cache_advice, lines
+from lit_prefetch import Loader, PrefetchCallback, PrefetchDataModule, Prefetcher
+from lit_prefetch._loader.epochs import source_of
+from lit_prefetch._prefetch import profiler
+from lit_prefetch._prefetch.deferred import Receiver
 from lit_prefetch._prefetch.stats import StageStats
+from lit_prefetch._report import advice as advice_module
+from lit_prefetch._report import reporter
+from lit_prefetch._report.advice import Loading, advice
+from lit_prefetch._report.reporter import Finding, lines
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop
 from lit_prefetch.images._context import FusionStats
-from lit_prefetch.images._fusing.loader_fusing import Fusing
-from tests.helpers import Numbers, Recorder, trainer
+from lit_prefetch.images._datasets import Reception
+from tests.helpers import Numbers, Recorder, plain, run, trainer
+
+
+def loading_of(loader, **options):
+    return Loading(loader, source_of(loader), Reception(Receiver.HOST), **options)
 
 
 class Slow(Numbers):
@@ -51,8 +65,9 @@ def test_stats_reach_the_logger_and_the_trace(tmp_path):
 
 
 def test_the_slowest_rank_and_the_gain():
-    ranks = [{"train": StageStats(steps=10, seconds=10, wait_seconds=wait)} for wait in (1, 7.5, 2)]
-    text = "\n".join(lines(ranks, ["a", "buy disks", "c"]))
+    waits = {"a": 1, "buy disks": 7.5, "c": 2}
+    ranks = [{"train": Finding(StageStats(steps=10, seconds=10, wait_seconds=waits[x]), x)} for x in waits]
+    text = "\n".join(lines(ranks))
     assert all(part in text for part in ("data-bound", "75%", "4.00x", "Rank 1", "buy disks"))
 
 
@@ -74,18 +89,167 @@ def small(image):
 def test_the_advice(folder, loader, first_batch, expected):
     stats = StageStats(steps=20, epochs=2, seconds=2, wait_seconds=1, first_batch_seconds=first_batch)
     loader = loader(folder)
-    fusings = []
     if isinstance(loader, Loader):
         with loader:
             list(loader)
-        fusings = loader._source.fusings
-    assert expected in advice(stats, loader, cpus=2, overlaps=False, on_cache=cache_advice(stats, loader, fusings))
+    assert expected in advice(stats, loading_of(loader))
 
 
 @pytest.mark.parametrize(
     ("workers", "seconds", "expected"), [(2, 0.01, "set num_workers=0"), (0, 0.01, "No change"), (1, 1, "from 1 to 2")]
 )
 def test_cheap_samples_need_no_workers(workers, seconds, expected):
-    stats, fusing = StageStats(steps=20, samples=1000, epochs=2, seconds=2, wait_seconds=1), Fusing()
-    fusing.count(FusionStats(fetches=20, seconds=seconds))
-    assert expected in advice(stats, DataLoader([0], num_workers=workers), cpus=2, overlaps=False, fusings=[fusing])
+    stats = StageStats(steps=20, samples=1000, epochs=2, seconds=2, wait_seconds=1)
+    loading = loading_of(DataLoader([0], num_workers=workers))
+    loading.fusings[0].count(FusionStats(fetches=20, seconds=seconds))
+    assert expected in advice(stats, loading)
+
+
+@pytest.mark.parametrize(
+    ("phase", "options", "expected"),
+    [
+        ("Blur", {}, "speed up Blur, which takes 90%"),
+        ("load_clip", {}, "@lit_prefetch.cached and pass cache='auto', as load_clip takes 90%"),
+        ("load_clip", {"repeats": False}, "speed up load_clip"),
+        ("decode with nibabel", {}, "@lit_prefetch.cached"),
+        ("decode", {}, "pass cache='auto'"),
+        ("decode", {"repeats": False}, "more CPUs"),
+        ("collate", {}, "smaller samples"),
+        ("idle", {}, "raise num_workers from 2 to 4, as the workers mostly wait"),
+    ],
+)
+def test_the_advice_follows_the_profile(phase, options, expected):
+    times = profiler.SampleTimes({"dataset": 0.1, phase: 0.9}, {"Blur"}, idle_seconds=0.9 * (phase == "idle"))
+    loading = loading_of(DataLoader([0], num_workers=2), **options)
+    loading.fusings[0].count(FusionStats(times=times))
+    assert expected in advice(StageStats(steps=20, epochs=2, seconds=2, wait_seconds=1), loading)
+
+
+def test_the_advice_is_for_the_stage_that_loses_the_most_time():
+    train = Finding(StageStats(steps=10, seconds=10, wait_seconds=1.5), "for training")
+    val = Finding(StageStats(steps=10, seconds=5, wait_seconds=4.2), "for validation")
+    text = "\n".join(lines([{"train": train, "val": val}]))
+    assert "Validation waited 84%" in text and "Validation lost the most time" in text
+    assert text.endswith("Most likely to help: for validation.")
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(reporter, "_FIRST_PROFILE_SECONDS", 0.01)
+    monkeypatch.setattr(reporter, "NOTICE_SECONDS", 0.0)
+
+
+class Blur:
+    def __call__(self, row):
+        time.sleep(0.02)
+        return row
+
+
+class Blurred(Numbers):
+    transform = Compose([Blur()])
+
+    def __getitem__(self, index):
+        return self.transform(super().__getitem__(index))
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        lambda: DataLoader(Blurred(16)),
+        lambda: DataLoader(Blurred(16), num_workers=1),
+        pytest.param(
+            lambda: DataLoader(Blurred(32), num_workers=1, multiprocessing_context="spawn"), marks=pytest.mark.slow
+        ),
+        lambda: PrefetchDataModule(Blurred(24), batch_size=1, num_workers=1, worker_type="thread"),
+        lambda: PrefetchDataModule(Blurred(24), batch_size=1, num_workers=1, worker_type="process"),
+    ],
+)
+def test_a_run_that_waits_hears_so_once_and_its_slow_step_is_named(impatient, capsys, monkeypatch, data):
+    monkeypatch.setattr(reporter, "DATA_BOUND", 0.001)  # Spawning takes longer than the rest.
+    monkeypatch.setattr(advice_module, "_on_start_up", lambda *_: None)
+    trainer(callbacks=[PrefetchCallback()], max_epochs=1).fit(model := Recorder(), loader := data())
+    notice, summary = capsys.readouterr().out.split("lit_prefetch: training was data-bound")
+    assert notice.count("lit_prefetch: training is waiting for data") == notice.count("Most likely to help") == 1
+    assert "A sample's time goes to: Blur " in summary
+    assert len(model.seen["train"]) == len(loader.dataset if isinstance(loader, DataLoader) else loader.train)
+
+
+def test_a_run_that_does_not_wait_is_not_profiled(monkeypatch, capsys):
+    monkeypatch.setattr(reporter, "NOTICE_SECONDS", 0.0)
+    monkeypatch.setattr(sys, "setprofile", pytest.fail)
+    trainer(callbacks=[PrefetchCallback()]).fit(Recorder(), DataLoader(Numbers(8)))
+    assert "is waiting" not in capsys.readouterr().out
+
+
+def test_profiling_changes_no_batch_and_leaves_another_profiler_alone(impatient):
+    def batches(wrap):
+        torch.manual_seed(0)
+        return plain(list(wrap(DataLoader(Blurred(8, noisy=True), shuffle=True))))
+
+    def other(*_):
+        pass
+
+    assert batches(lambda loader: Prefetcher(loader, report=True)) == batches(lambda loader: loader)
+    sys.setprofile(other)
+    try:
+        batches(lambda loader: Prefetcher(loader, report=True, depth=0))
+        assert sys.getprofile() is other
+    finally:
+        sys.setprofile(None)
+
+
+def test_compiled_code_ends_a_profile():
+    recorded = []
+    double = torch.compile(lambda value: 2 * value, backend="eager")
+    with profiler.profiling(recorded.append):
+        assert double(torch.ones(())) == 2
+    assert recorded == []
+
+
+@pytest.mark.parametrize(
+    ("stage", "name"), [("validate", "validation"), ("test", "testing"), ("predict", "prediction")]
+)
+def test_each_stage_has_a_report(capsys, stage, name):
+    getattr(trainer(callbacks=[PrefetchCallback()]), stage)(Recorder(), DataLoader(Blurred(4)))
+    text = capsys.readouterr().out
+    assert text.count(f"lit_prefetch: {name} was data-bound") == 1
+    assert "raise num_workers" in text
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_run_that_ctrl_c_ends_has_a_report(capsys, resume):
+    stop = LambdaCallback(on_train_epoch_end=lambda *_: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(SystemExit):
+        trainer(callbacks=[PrefetchCallback(resume=resume), stop]).fit(Recorder(), DataLoader(Numbers(4)))
+    assert capsys.readouterr().out.count("lit_prefetch: training was") == 1
+
+
+def test_the_report_goes_through_logging(capsys, caplog, monkeypatch):
+    monkeypatch.delattr(logging.getLogger("lit_prefetch.report"), "hasHandlers")
+    trainer(callbacks=[PrefetchCallback()]).fit(Recorder(), DataLoader(Numbers(4)))
+    assert [record.levelname for record in caplog.records if "training was" in record.message] == ["INFO"]
+    caplog.clear()
+    for has_handlers in (True, False):
+        logging.getLogger("lit_prefetch.report").hasHandlers = lambda answer=has_handlers: answer
+        with caplog.at_level(logging.WARNING, "lit_prefetch"):
+            trainer(callbacks=[PrefetchCallback()]).fit(Recorder(), DataLoader(Numbers(4)))
+    assert "training was" not in caplog.text + capsys.readouterr().out
+
+
+def test_a_prefetcher_has_stats_and_reports_when_asked(capsys):
+    with Prefetcher(DataLoader(Blurred(6), 2), stage="val") as silent:
+        next(iter(silent))
+        list(silent)
+    assert (silent.stats.steps, silent.stats.samples, silent.stats.epochs) == (4, 8, 2)
+    assert silent.stats.wait_fraction > 0.5
+    assert capsys.readouterr().out == ""
+    with Prefetcher(DataLoader(Blurred(6), 2), stage="val", report=True) as loader:
+        list(loader)
+    loader.close()
+    assert capsys.readouterr().out.count("lit_prefetch: validation was data-bound") == 1
+
+
+@pytest.mark.slow
+def test_a_prefetcher_that_is_never_closed_reports_at_exit():
+    code = "import lit_prefetch, torch; list(loader := lit_prefetch.Prefetcher([torch.ones(2)] * 3, report=True))"
+    assert run("-c", code).stdout.count("lit_prefetch: training was") == 1

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import shutil
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ from benchmarks.soak import signals as soak
 from lit_prefetch import PrefetchCallback, PrefetchDataModule
 from lit_prefetch._lightning import stopping
 from lit_prefetch._utils import stop_agreement
-from tests.helpers import Numbers, Recorder, nothing_left, trainer, until
+from tests.helpers import Numbers, Recorder, nothing_left, run, trainer, until
 from tests.lightning.preemption import Job, Stop, Stopper
 
 TERM, INT = signal.SIGTERM, signal.SIGINT
@@ -204,9 +205,9 @@ class OnRankOne(Stopper):
             super().count(trainer)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("hook", ["on_before_backward", "on_validation_batch_end", "on_train_end"])
-def test_two_forked_ranks_stop_together_and_resume(hook):
+def two_forked_ranks_stop_together_and_resume(hook):
+    for folder in ("stopped", "unbroken"):
+        shutil.rmtree(folder, ignore_errors=True)
     job = Job("scaled", "plateau on the train epoch", "averaging", has_hooks=True)
     options = {"devices": 2, "strategy": "ddp_fork"}
     with pytest.raises(SIGTERMException):
@@ -234,13 +235,24 @@ class CountsExchanges(Recorder):
             self.on_train_batch_end = lambda *_: None
 
 
-@pytest.mark.slow
-def test_ranks_exchange_nothing_between_steps():
+def ranks_exchange_nothing_between_steps():
     model = CountsExchanges()
     model.register_buffer("checked", torch.zeros(()))
     runner = trainer(callbacks=[PrefetchCallback(resume=True)], devices=2, strategy="ddp_fork", max_epochs=1)
     runner.fit(model, DataLoader(Numbers(24), 4))
     assert model.checked == 2
+
+
+@pytest.mark.slow
+def test_two_forked_ranks():
+    """In a new process, as one that has used autograd's threads cannot train in a fork."""
+    code = """
+from tests.lightning.test_signals import *
+for hook in ("on_before_backward", "on_validation_batch_end", "on_train_end"):
+    two_forked_ranks_stop_together_and_resume(hook)
+ranks_exchange_nothing_between_steps()
+"""
+    run("-c", code)
 
 
 @pytest.mark.slow

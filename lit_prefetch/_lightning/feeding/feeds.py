@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._adapters.lightning_internals import LoopSlot
-from lit_prefetch._lightning.cache_report import CacheUse
 from lit_prefetch._lightning.checkpoints.trained_state import StateSlot
 from lit_prefetch._lightning.feeding.feed import Feed
 from lit_prefetch._lightning.feeding.proxy import Wrapped, behind, proxy_for, unwrap
@@ -15,6 +14,7 @@ from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.run import Run, binding_of
 from lit_prefetch._loader.cursor_source import CursorSource
 from lit_prefetch._loader.epochs import source_of
+from lit_prefetch._report.cache_use import CacheUse
 from lit_prefetch._user_loader.replay.own_state import AnyReplay
 from lit_prefetch._user_loader.source import UserSource
 from lit_prefetch._utils import dataset_parts

@@ -16,7 +16,7 @@ from lit_prefetch._loader.workers.readers import DatasetEntry
 from lit_prefetch._loader.workers.seeding import Seeder, SeedSample
 from lit_prefetch._loader.workers.tasks import BatchTask, FetchHooks, LoadedBatch, Packer, ReplacedSample
 from lit_prefetch._prefetch.deferred import Receiver
-from lit_prefetch._rng.sample import current, end_phase
+from lit_prefetch._rng.sample import current
 from lit_prefetch._storage.read_ahead import holding_reads
 from lit_prefetch._storage.retrying import StorageError, retried
 from lit_prefetch._utils import dataset_parts
@@ -168,7 +168,6 @@ class Fetcher:
         # Only a user's `collate_fn` is seeded, so the others are spared a hash for each batch.
         key = batch.key if job.entry.collate_fn is None else derive(batch.key, "collate")
         data = self.collate(job.entry, batch.samples, key, batch.position, batch.indices, batch.packer)
-        end_phase("collate")
         replaced = [sample for row in sorted(job.replaced) for sample in job.replaced[row]]
         has_deferred = batch.packer is not None and batch.packer.has_packed
         return LoadedBatch(data, batch.indices, replaced, retried.take(), has_deferred)
@@ -224,15 +223,12 @@ def _load_rows(job: Job, rows: Sequence[int], seed_sample: SeedSample) -> None:
     """A cheap sample takes about as long as a few calls, so this loop makes few."""
     batch = job.batch
     get_sample = dataset_parts.getter(job.dataset)
-    is_timed = current.timer is not None
     for row in rows:
         seed_sample(batch.key, batch.position + row)
         try:
             batch.samples[row] = get_sample(batch.indices[row])
         except Exception as error:
             _replace_row(job, row, error, seed_sample)
-        if is_timed:
-            end_phase("transform")
 
 
 def _replace_row(job: Job, row: int, error: Exception, seed_sample: SeedSample) -> None:

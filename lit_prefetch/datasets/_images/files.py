@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._rng.sample import end_phase
 from lit_prefetch._storage.read_ahead import Span
 from lit_prefetch._storage.store import Store
 from lit_prefetch._utils import files
@@ -120,9 +119,7 @@ class ImageFiles:
     def read(self, sources: Sequence[Source]) -> list[bytes]:
         spans = [(source, 0, None) for source in sources if isinstance(source, str)]
         from_paths = iter(read_many(self.records.store, spans))
-        contents = [next(from_paths) if isinstance(source, str) else source for source in sources]
-        end_phase("read")
-        return contents
+        return [next(from_paths) if isinstance(source, str) else source for source in sources]
 
     def parse(self, indices: Sequence[int], contents: Sequence[bytes]) -> list[Encoded]:
         if not contents:

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._rng.sample import end_phase
 from lit_prefetch._storage.retrying import StorageError
 from lit_prefetch._utils.batch_reader import BatchBuffer, Size
 from lit_prefetch._utils.daemon_threads import map_ahead
@@ -192,7 +191,6 @@ class ImageReader:
             labels = reader.read_cached(indices, self._cached_files(self.cache, names_files=False), self.cache)
         if labels is None:
             return None
-        end_phase("decode")
         rows = reader.finish()
         images = map(list, zip(*rows, strict=True)) if isinstance(self.transform, Views) else rows[0]
         if self.gives_dicts:

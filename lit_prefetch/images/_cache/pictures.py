@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lit_prefetch._rng.sample import end_phase
 from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images._cache.cache import ImageCache, content_key, derived_key
 from lit_prefetch.images._plan import Pixels
@@ -233,4 +232,3 @@ class CachedPicture(Picture):
         if self._decoded is None:
             image, _, _ = self._found(())
             self._decoded = image.decode(self._shrink) if isinstance(image, Encoded) else image
-            end_phase("decode")

@@ -1,5 +1,6 @@
 """One loader's use of the wrappers around Pillow and torchvision."""
 
+import copy
 import threading
 import time
 import weakref
@@ -14,6 +15,7 @@ from lit_prefetch._adapters.patching import SharedPatches
 from lit_prefetch._adapters.torch_internals import collates_as_stock
 from lit_prefetch._adapters.torchvision_internals import functional
 from lit_prefetch._prefetch.deferred import Receiver
+from lit_prefetch._prefetch.profiler import ProfileRequest, SampleTimes, profiling
 from lit_prefetch._prefetch.source import BatchSource
 from lit_prefetch._utils.envelope import Envelope
 from lit_prefetch._utils.errors import log
@@ -66,6 +68,7 @@ class Fusing:
         key: int | None = None,
         cache: ImageCache | None = None,
         gpu_steps: frozenset[str] | None = None,
+        profile_request: ProfileRequest | None = None,
     ) -> None:
         self.enabled = enabled
         self.cache = cache
@@ -75,16 +78,18 @@ class Fusing:
         self._idle_fetches = 0
         self._is_in_worker = False
         self.stats = FusionStats()
+        self._profile_request = profile_request or ProfileRequest()
+        self._earlier_times = SampleTimes()
         self._key = id(self) if key is None else key
         self._lock = threading.Lock()
         self._releases: dict[SharedPatches, weakref.finalize[[], Fusing]] = {}
         self._spares: Spares | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Fusing, (self.enabled, self._key, self.cache, self.gpu_steps)
+        return Fusing, (self.enabled, self._key, self.cache, self.gpu_steps, self._profile_request)
 
     def for_worker(self) -> "Fusing":
-        fusing = Fusing(self.enabled, self._key, self.cache, self.gpu_steps)
+        fusing = Fusing(self.enabled, self._key, self.cache, self.gpu_steps, self._profile_request)
         fusing._is_in_worker = True
         return fusing
 
@@ -116,7 +121,29 @@ class Fusing:
 
     def caching(self) -> AbstractContextManager[None]:
         """Return the context in which built-in datasets find the loader's cache and its counters."""
-        return UsingCache(self.cache or current.cache, self.stats)
+        caching = UsingCache(self.cache or current.cache, self.stats)
+        return self._profiled(caching) if self._profile_request.is_open else caching
+
+    @contextmanager
+    def _profiled(self, caching: UsingCache) -> Iterator[None]:
+        began = time.perf_counter()
+        try:
+            with caching, profiling(lambda times: self.count(FusionStats(times=times))):
+                yield
+        finally:
+            self._profile_request.spend(time.perf_counter() - began)
+
+    def ask_for_profile(self) -> None:
+        """Profile the next few batches, wherever they load."""
+        with self._lock:
+            self._earlier_times = self.stats.times or self._earlier_times
+            self.stats.times = None
+        self._profile_request.ask()
+
+    def sample_times(self) -> SampleTimes:
+        """Return a copy of the latest profile. It is empty if there was none."""
+        with self._lock:
+            return copy.deepcopy(self.stats.times or self._earlier_times)
 
     def fetch(self, packer: Packer | None = None) -> AbstractContextManager[None]:
         """Return the context in which a user's code loads and collates a batch."""

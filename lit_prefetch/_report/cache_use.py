@@ -1,4 +1,4 @@
-"""What the report says about caches of decoded images: how they did, or which size would help."""
+"""What the report says about caches: how they did, or which size would help."""
 
 import math
 from collections.abc import Sequence, Sized
@@ -20,7 +20,7 @@ _MARGIN = 1.1
 
 def _rate(lookups: Lookups) -> str:
     total = lookups.hits + lookups.misses
-    return f"{lookups.hits / total:.0%} of {total:,} images"
+    return f"{lookups.hits / total:.0%} of {total:,} lookups"
 
 
 class CacheUse:
@@ -46,7 +46,7 @@ class CacheUse:
         now = cache.table.lookups()
         whole_run = now.since(self._at_start[cache])
         if not any(whole_run):
-            return "  The cache was not used: it answers the decoders of Pillow, OpenCV and torchvision.io."
+            return "  The cache was not used. It serves Pillow, OpenCV and torchvision.io, and cached functions."
         hits = _rate(whole_run)
         later = now.since(self._after_first_epoch.get(cache, now))
         if epochs > 1 and any(later):

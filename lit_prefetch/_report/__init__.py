@@ -1,0 +1,1 @@
+"""Measure the waits for data, and tell the user what would shorten them."""
