@@ -41,7 +41,7 @@ lock:
 		--custom-compile-command "make lock" --extra dev --extra tfrecord pyproject.toml .ci/pins/dev.in -o $(LOCK)
 
 bench: $(VENV)/.installed-dev
-	-$(VENV)/bin/pip install -q simplejpeg spdl turboloader
+	-$(VENV)/bin/pip install -q monai simplejpeg spdl turboloader
 	$(VENV)/bin/python -m benchmarks $(ARGS)
 
 # It installs nothing, so that it runs offline: PYTHON must have torchvision and Lightning.

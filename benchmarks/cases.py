@@ -42,7 +42,7 @@ TOKENS = {
     "litdata_tokens_workers": ("litdata_tokens", {"workers": 2}),
 }
 # These suites also give figures that are ratios already.
-FIGURES = ("gil", "gpu_host", "recorded", "storage", "cheap", "step")
+FIGURES = ("gil", "gpu_host", "recorded", "storage", "cheap", "step", "advice")
 
 
 class Comparison(NamedTuple):
@@ -144,6 +144,18 @@ SUITES = {
         Comparison("Tokens: litdata's TokensLoader", "ours_tokens", "litdata_tokens", 1),
         Comparison("Tokens: litdata with two workers", "ours_tokens", "litdata_tokens_workers", 1),
     ],
+    "media": [
+        *(
+            Comparison(f"cached, later epochs: {title}", f"cached:{name}", f"stock:{name}", 3, "later_epochs")
+            for title, name in (("audio", "audio"), ("video", "videos"), ("volumes", "scans"))
+        ),
+        Comparison("cached, later epochs: volumes, against MONAI", "cached:scans", "monai:scans", 1, "later_epochs"),
+        *(
+            Comparison(f"cached, first epoch: {title}", f"cached:{name}", f"stock:{name}", None, "first_epoch")
+            for title, name in (("audio", "audio"), ("video", "videos"), ("volumes", "scans"))
+        ),
+    ],
+    "advice": [],
     "step": [],
     "gil": [],
     "gpu_host": [],
@@ -170,6 +182,8 @@ def run(name, work, seconds):
             return cheap.fit(case, work, side == "ours")
         if case in (scripts := import_module("benchmarks.fused")).SCRIPTS:
             return scripts.measure(case, work, side)
+        if case in (media := import_module("benchmarks.media")).RECIPES:
+            return media.measure(case, work, side)
         return getattr(import_module("benchmarks.fit"), case)(work, side == "ours")
     if name in FIGURES:
         return import_module(f"benchmarks.{name}").measure(work)

@@ -150,7 +150,7 @@ def stock_latency(_, workers=WORKERS):
     return _stock(_Store(), workers)
 
 
-def _pss():
+def pss():
     me = psutil.Process()
     return sum(process.memory_full_info().pss for process in (me, *me.children(recursive=True))) / 2**20
 
@@ -162,14 +162,14 @@ def measure(make, work, seconds, **options):
     for number, _ in enumerate(loader):
         first = first or time.perf_counter() - began
         if number % 8 == 7 and number < 200:
-            memory = max(memory, _pss())
+            memory = max(memory, pss())
     # Memory is sampled slowly, and lets a loader run ahead: that lead must not count.
     for _ in loader if seconds > 1 and "folder" not in options else ():
         pass
     began, samples = time.perf_counter(), 0
     while (elapsed := time.perf_counter() - began) < seconds:
         samples += sum(len(batch[0]) for batch in loader)
-    return {"rate": samples / elapsed, "first_batch": first, "memory": max(memory, _pss())}
+    return {"rate": samples / elapsed, "first_batch": first, "memory": max(memory, pss())}
 
 
 def error_against_pillow(work, folder="photos"):

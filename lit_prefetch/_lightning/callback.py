@@ -52,7 +52,7 @@ class CallbackBase:
             device_transform: A function of a loader's batch, run once after the transfer; or a dict of
                 them by stage (train, val, test, predict).
             timeout: Seconds to wait for a batch before raising ``TimeoutError``.
-            report: Whether to say at the end of ``fit`` if data was the bottleneck.
+            report: Whether to say if data is the bottleneck: early in a run that waits, and at the end of each run.
             trace: Where to write a Chrome trace of load, copy, wait and step.
             fuse: Whether to wrap Pillow's and torchvision's functions while batches load. No byte changes.
             cache: Keep decoded images in memory, up to a size for each node such as ``"8GB"``. ``"auto"`` is half of

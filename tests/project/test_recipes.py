@@ -11,8 +11,9 @@ import pytest
 import torch
 from PIL import Image
 
+from tests import media
 from tests.datasets.formats import frame, write_tars
-from tests.helpers import ROOT, write_folder
+from tests.helpers import ROOT, run, write_folder
 from tests.storage.servers import s3_server
 
 pytestmark = pytest.mark.slow
@@ -21,22 +22,28 @@ SCRIPTS = dict(re.findall(r"^## (.*?)\n.*?```python\n(.*?)```", (ROOT / "docs/re
 FABRIC = SCRIPTS.pop("Fabric")
 RESUME = SCRIPTS.pop("Resume after a stop")
 PREDICT = SCRIPTS.pop("Label new photos")
+OTHER_LOOPS = [SCRIPTS.pop(title) for title in ("Accelerate", "Hugging Face's Trainer")]
+MEDIA = {
+    "Audio with a spectrogram": lambda: media.write_audio("audio", 4, seconds=3),
+    "Video clips": lambda: media.write_videos("videos", 4, 20, 48, 64),
+    "NIfTI volumes": lambda: media.write_scans("scans", 4, 66),
+}
 MODEL = SCRIPTS.pop("The model").replace("pretrained=True", "pretrained=False")
 
 
 @pytest.fixture
 def follow(monkeypatch, capsys, tmp_path):
-    def run(title):
+    def run_recipe(title):
         Path("classifier.py").write_text(MODEL)
         Path("recipe.py").write_text(SCRIPTS[title].replace("max_epochs=10", "max_epochs=1"))
         monkeypatch.syspath_prepend(tmp_path)
         runpy.run_path(str(tmp_path / "recipe.py"), run_name="__main__")
         assert "lit_prefetch: training was" in capsys.readouterr().out
 
-    return run
+    return run_recipe
 
 
-@pytest.mark.parametrize("title", [title for title in SCRIPTS if "bucket" not in title])
+@pytest.mark.parametrize("title", [title for title in SCRIPTS if "bucket" not in title and title not in MEDIA])
 def test_recipe(follow, title):
     for library in ("timm", "albumentations", "tokenizers", "pandas"):
         pytest.importorskip(library)
@@ -62,6 +69,29 @@ def test_recipe(follow, title):
     for name in ("train-0", "val-0"):
         np.arange(1100, dtype=np.uint16).tofile(f"tokens/{name}.bin")
     follow(title)
+
+
+@pytest.mark.parametrize("title", MEDIA)
+def test_a_cached_recipe_loads_each_file_once_and_reaches_stocks_weights(title, capsys, forked):
+    def weights(script):
+        Path("recipe.py").write_text(script.replace("max_epochs=10", "max_epochs=2"))
+        torch.manual_seed(0)
+        return runpy.run_path("recipe.py", run_name="__main__")["trainer"].lightning_module.state_dict()
+
+    MEDIA[title]()
+    ours = weights(SCRIPTS[title])
+    assert "100% of 4 lookups after the first epoch" in capsys.readouterr().out
+    stock = weights(re.sub(r"@lit_prefetch.cached|lit_prefetch.PrefetchCallback\(.*?\)", "", SCRIPTS[title]))
+    torch.testing.assert_close(ours, stock, rtol=0, atol=0)
+
+
+def test_accelerate_and_hugging_faces_trainer(with_transformers):
+    write_folder(Path("photos/train"), each=2)
+    Path("classifier.py").write_text(MODEL)
+    for number, script in enumerate(OTHER_LOOPS):
+        Path(f"recipe{number}.py").write_text(script.replace("EPOCHS = 10", "EPOCHS = 2").replace("224", "32"))
+    code = "import runpy; [runpy.run_path(f'recipe{number}.py', run_name='__main__') for number in range(2)]"
+    assert run("-c", code, env=with_transformers).stdout.count("100% of 4 lookups after the first epoch") == 2
 
 
 def test_shards_in_a_bucket(follow, folder, monkeypatch):
