@@ -4,7 +4,7 @@ import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sized
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 from types import FrameType
 from typing import Any, cast
 
@@ -281,8 +281,8 @@ class Prefetcher:
         stage: One of train, val, test and predict.
         timeout: Seconds to wait for a batch before raising ``TimeoutError``.
         fuse: Whether to wrap Pillow's and torchvision's functions while batches load. No byte changes.
-        cache: Keep decoded images in memory, up to a size for each node such as ``"8GB"``. ``"auto"`` is half of
-            the available memory. No byte changes.
+        cache: Keep decoded images and ``cached`` results in memory, up to a size for each node such as ``"8GB"``.
+            ``"auto"`` is half of the available memory. No byte changes.
         fabric: A launched ``lightning.Fabric``. The loader is sharded as by ``setup_dataloaders``, and each pass takes
             the next epoch.
         resume: Whether the state holds all that it takes to go on with an unbroken run's batches and random draws,
@@ -389,7 +389,7 @@ class Prefetcher:
         else:
             delattr(self._loader, name)
 
-    @property
+    @cached_property
     def stats(self) -> StageStats:
         return self._prefetch_waits.stats
 

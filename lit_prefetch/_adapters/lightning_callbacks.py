@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from lit_prefetch._adapters.libraries import has_base_named
+from lit_prefetch._adapters.lightning_internals import package
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
@@ -50,6 +51,32 @@ def prepare_for_loading(trainer: Trainer) -> None:
     """``SpikeDetection`` loads its running mean into an attribute that it does not have."""
     for callback in of_class(trainer, "SpikeDetection"):
         vars(callback).setdefault("running", getattr(callback, "running_mean", None))
+
+
+def finders(trainer: Trainer) -> list[tuple[Any, str]]:
+    """Return the callbacks that search for a setting and then train on, each with the name of its method for that."""
+    searches = {"LearningRateFinder": "lr_find", "BatchSizeFinder": "scale_batch_size"}
+    found = [(finder, search) for kind, search in searches.items() for finder in of_class(trainer, kind)]
+    return [(finder, search) for finder, search in found if not getattr(finder, "_early_exit", False)]
+
+
+def found_settings(trainer: Trainer) -> dict[str, dict[str, float]]:
+    """Return, by each finder's state key, the attributes that it sets on the module or the DataModule."""
+    parsing = package(trainer, ".utilities.parsing")
+    module = trainer.lightning_module
+    settings = {}
+    for finder, _ in finders(trainer):
+        given = getattr(finder, "_batch_arg_name", None) or getattr(finder, "_attr_name", None)
+        names = [given] if given else ["lr", "learning_rate"]
+        present = [name for name in names if parsing.lightning_hasattr(module, name)]
+        values = {name: parsing.lightning_getattr(module, name) for name in present}
+        settings[finder.state_key] = {name: value for name, value in values.items() if type(value) in (int, float)}
+    return settings
+
+
+def restore_found_settings(trainer: Trainer, settings: dict[str, float]) -> None:
+    for name, value in settings.items():
+        package(trainer, ".utilities.parsing").lightning_setattr(trainer.lightning_module, name, value)
 
 
 def keys_of_early_stops(trainer: Trainer) -> list[str]:

@@ -12,8 +12,9 @@ validation loop's ``reset``, and
 ``restore_callbacks``
 ``on_advance_start``, two                 ``resume=True``, or the
 ``on_advance_end``, ``restore_model``     DataModule
-Some hooks of checkpoint callbacks, and   The same, with a hook of the
-``WeightAveraging``'s swap                module's, or that callback
+Some hooks of checkpoint callbacks,       The same, with a hook of the
+``WeightAveraging``'s swap, and the       module's, or those callbacks
+finders' search
 ``register_signal_handlers``, the fit     Signals are held
 loop's ``run``, and the SIGTERM poll
 The epoch's ``reset``, ``on_run_start``   A resume in mid-epoch

@@ -55,8 +55,8 @@ class CallbackBase:
             report: Whether to say if data is the bottleneck: early in a run that waits, and at the end of each run.
             trace: Where to write a Chrome trace of load, copy, wait and step.
             fuse: Whether to wrap Pillow's and torchvision's functions while batches load. No byte changes.
-            cache: Keep decoded images in memory, up to a size for each node such as ``"8GB"``. ``"auto"`` is half of
-                the available memory. No byte changes.
+            cache: Keep decoded images and ``cached`` results in memory, up to a size for each node such as ``"8GB"``.
+                ``"auto"`` is half of the available memory. No byte changes.
             log: Whether to send the ``prefetch/*`` values to the trainer's loggers.
             resume: Whether checkpoints hold all that it takes to go on with an unbroken run's batches and random
                 draws, for any loader.

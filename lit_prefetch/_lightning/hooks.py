@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -203,12 +204,12 @@ class Hooks:
             self._meter.log(stage)
 
     def on_exception(self, trainer: Trainer, module: object, exception: BaseException) -> None:
-        try:
-            if isinstance(exception, KeyboardInterrupt | SystemExit):  # Ctrl-C, or another signal.
+        if isinstance(exception, KeyboardInterrupt | SystemExit):  # Ctrl-C, or another signal.
+            # The signal may have closed a pipe that we print to, and later callbacks have yet to save.
+            with suppress(Exception):
                 self._report.end(on_all_ranks=False)
                 self._report.show()
-        finally:
-            self._close_session(failed=True)
+        self._close_session(failed=True)
 
     def teardown(self, *_: object, stage: str) -> None:
         self._report.show()

@@ -206,6 +206,8 @@ class Session:
         for callback in lightning_callbacks.of_class(trainer, "WeightAveraging"):
             if hasattr(callback, lightning_callbacks.SWAP):
                 self._wrap(callback, lightning_callbacks.SWAP, checkpointing.averaged_weights.swap)
+        for finder, search in lightning_callbacks.finders(trainer):
+            self._wrap(finder, search, partial(checkpointing.search_unless_done, finder.state_key))
         checkpointing.start_saving()
 
     def _hold_signals(self, numbers: Collection[int]) -> None:

@@ -7,7 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -136,7 +136,8 @@ class HeldSignals:
             self._status.signal = self._status.signal or number
             self._waiting.add(number)
             if self._trainer.local_rank == 0:  # `print` must not be called while another `print` is interrupted.
-                os.write(2, b"\nStopping after this step or validation. A second signal stops at once.\n")
+                with suppress(OSError):  # Ctrl-C also ends the reader of a pipe, such as `tee`.
+                    os.write(2, b"\nStopping after this step or validation. A second signal stops at once.\n")
         elif time.monotonic() - self._first_stop_at > _ECHO_SECONDS:
             self._stop_at_once(number)
 

@@ -106,6 +106,7 @@ def _on_workers(stats: StageStats, loading: Loading, work: FusionStats, times: S
     if not hasattr(loading.loader, "num_workers"):
         return "load in parallel: give the dataset to a DataLoader with num_workers"
     workers = loading.workers
+    capabilities = loading.source.capabilities()
     cpus = auto_workers(loading.local_ranks)
     # Only the batches in which the wrappers acted were timed.
     timed_samples = stats.samples / max(1, stats.steps) * work.fetches
@@ -114,14 +115,16 @@ def _on_workers(stats: StageStats, loading: Loading, work: FusionStats, times: S
         return "set num_workers=0 unless the dataset edits its own data, as workers cost more than such cheap samples"
     if not workers and (are_cheap or (isinstance(loading.source, CursorSource) and loading.source.only_gathers())):
         return f"{NO_CHANGE}these samples are so cheap that workers would cost more than they save"
+    is_users_stream = capabilities.is_stream and not capabilities.has_cursor
+    condition = ", if the dataset gives each worker its own samples" if is_users_stream else ""
     if workers < cpus:
-        return f"raise num_workers from {workers} to {cpus}"
+        return f"raise num_workers from {workers} to {cpus}{condition}"
     busy_share = 1 - times.idle_seconds / times.total if times.total else 1.0
     # Threads may also be waiting for the GIL.
-    usable_cpus = cpus if loading.source.capabilities().has_processes else 1
+    usable_cpus = cpus if capabilities.has_processes else 1
     if workers < _MAX_WORKERS and workers * busy_share < _MOSTLY_IDLE * usable_cpus:
         wanted = min(_MAX_WORKERS, workers * min(4, math.ceil(1 / (1.01 - stats.wait_fraction))))
-        return f"raise num_workers from {workers} to {wanted}, as the workers mostly wait, and leave the CPUs idle"
+        return f"raise num_workers from {workers} to {wanted}{condition}, as the workers mostly wait"
     return None
 
 
@@ -142,8 +145,8 @@ def _on_slow_code(loading: Loading, times: SampleTimes, only_steps: bool) -> str
         if phase in _IMAGE_DECODING and loading.repeats and not has_cache:
             return f"pass cache='auto', as decoding {takes}"
         return "give each rank more CPUs and workers, as they are all busy"
-    is_users_function = phase not in (REST, phases.READ) and not phase.startswith(phases.DECODE_WITH)
-    code = phase if is_users_function else "loading the files"
+    is_loading = phase == phases.READ or phase.startswith(phases.DECODE_WITH)
+    code = "loading the files" if is_loading else "the dataset's own code" if phase == REST else phase
     if not loading.repeats:
         return f"speed up {code}, which {takes}"
     option = "" if has_cache else " and pass cache='auto'"

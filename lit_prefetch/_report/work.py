@@ -22,7 +22,7 @@ _WORDS = {
     phases.DECODE_AND_RESIZE: "decoding and resizing",
     phases.COLLATE: "collation",
     phases.FROM_CACHE: "copying from the cache",
-    REST: "the rest of the dataset",
+    REST: "the dataset's own code",
 }
 
 

@@ -25,7 +25,7 @@ from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop
 from lit_prefetch.images._context import FusionStats
 from lit_prefetch.images._datasets import Reception
-from tests.helpers import Numbers, Recorder, plain, run, trainer
+from tests.helpers import Numbers, Recorder, Stream, plain, run, trainer
 
 
 def loading_of(loader, **options):
@@ -68,7 +68,7 @@ def test_the_slowest_rank_and_the_gain():
     waits = {"a": 1, "buy disks": 7.5, "c": 2}
     ranks = [{"train": Finding(StageStats(steps=10, seconds=10, wait_seconds=waits[x]), x)} for x in waits]
     text = "\n".join(lines(ranks))
-    assert all(part in text for part in ("data-bound", "75%", "4.00x", "Rank 1", "buy disks"))
+    assert all(part in text for part in ("data-bound", "75%", "4.00x", "rank 1", "buy disks"))
 
 
 def small(image):
@@ -80,6 +80,7 @@ def small(image):
     [
         (lambda _: DataLoader([0], num_workers=2), 0.9, "persistent_workers"),
         (lambda _: DataLoader([0], num_workers=1), 0, "from 1 to 2"),
+        (lambda _: DataLoader(Stream(2)), 0, "each worker its own samples"),
         (lambda _: Loader(torch.arange(4), num_workers="auto"), 0, "workers would cost more than they save"),
         (lambda root: Loader(ImageFolder(root, small), num_workers=2), 0, "cache="),
         (lambda root: Loader(ImageFolder(root, small, "1GB"), num_workers=2), 0, "profile"),

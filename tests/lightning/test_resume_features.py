@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from lit_prefetch import PrefetchCallback
 from tests.helpers import Numbers, Recorder, trainer
-from tests.lightning.preemption import CALLBACKS, LOADERS, SCHEDULERS, Failed, Job, Killed, Stop, outcome
+from tests.lightning.preemption import CALLBACKS, LOADERS, SCHEDULERS, Failed, Job, Killed, Model, Stop, outcome
 from tests.lightning.test_exact_resume import SaveAfterSteps, fit, shuffled, warnings_of
 
 pytestmark = pytest.mark.filterwarnings("error:.*could not be restored")
@@ -188,6 +188,19 @@ def said_on_resume(job, stop, **options):
         job.fit("job", stop, callbacks=make(), **options)
     (warning,) = warnings_of(lambda: job.fit("job", callbacks=make(), **options), "could not be restored")
     return warning
+
+
+@pytest.mark.parametrize(
+    ("loader", "finder"),
+    [
+        ("DataLoader", lambda: stock.LearningRateFinder(num_training_steps=25)),
+        ("DataModule", lambda: stock.BatchSizeFinder(max_trials=1)),
+    ],
+)
+def test_a_finder_does_not_search_again(monkeypatch, loader, finder):
+    monkeypatch.setitem(CALLBACKS, "finder", lambda: [finder()])
+    monkeypatch.setattr(Model, "lr", 0.05, raising=False)
+    assert_resumes(Job(loader, callbacks="finder"), [Stop(TERM, "on_train_batch_start", 3)] * 2)
 
 
 def test_pruning_is_named():

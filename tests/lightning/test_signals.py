@@ -90,6 +90,17 @@ def test_a_scripts_own_handler_runs_after_the_step(number, trained):
     assert (calls, len(model.seen["train"])) == ([2], trained)
 
 
+def test_a_pipe_that_the_signal_has_closed_costs_no_checkpoint(monkeypatch):
+    def broken(*_, **__):
+        raise BrokenPipeError
+
+    monkeypatch.setattr(stopping.os, "write", broken)
+    monkeypatch.setattr("builtins.print", broken)
+    with pytest.raises(SIGTERMException):
+        Job("DataModule").fit("job", Stop(TERM, "on_before_backward", 2))
+    assert torch.load("job/on_exception.ckpt")["global_step"] == 2
+
+
 def test_without_the_option_ctrl_c_stops_at_once():
     model = Recorder()
     with pytest.raises(SystemExit):

@@ -233,6 +233,7 @@ class Checkpointing:
             "reload_epochs": snapshot.reload_epochs,
             "validation_workers": snapshot.validation_workers,
             "stopped_early": lightning_callbacks.keys_of_early_stops(trainer),
+            "found": lightning_callbacks.found_settings(trainer),
         }
 
     def _trainer_state(self, fit_loop: dict[str, Any], snapshot: Snapshot, batches_back: int) -> dict[str, Any]:
@@ -280,6 +281,15 @@ class Checkpointing:
             trainer.should_stop = True
             if trainer.is_global_zero:
                 log.warning("lit_prefetch: EarlyStopping had ended this run. To train further, remove that callback.")
+
+    def search_unless_done(self, key: str, stock: Callable[..., None], *args: object, **kwargs: object) -> None:
+        """Stands for a finder's search. The interrupted run has made it, and another would find something else."""
+        resumed = self._run.resume
+        is_repeated = resumed is not None and (not resumed.has_started or self.resumes_inside_epoch)
+        if resumed is not None and is_repeated and key in resumed.found:
+            lightning_callbacks.restore_found_settings(self._trainer, resumed.found[key])
+        else:
+            stock(*args, **kwargs)
 
     def align_loop(self) -> None:
         """At the start of training: make the loop go on from where the loaders do."""

@@ -53,6 +53,8 @@ class Resume:
             self.random_state = checkpoint[RANDOM_KEY]
             run_state.check_version(checkpoint[RANDOM_KEY])
             self.has_replays = options.resume and any(run_state.any_rank(checkpoint[RANDOM_KEY]).loaders)
+        # By the state key of each of Lightning's finders: the settings that it had found.
+        self.found: dict[str, dict[str, float]] = (self.random_state or {}).get("found", {})
         self.has_random_state = self.random_state is not None
         self._state_dicts: list[Any] = fit_loop["state_dict"].pop("combined_loader", [])
         if KEY in checkpoint:
