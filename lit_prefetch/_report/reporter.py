@@ -130,9 +130,7 @@ def lines(by_rank: list[dict[str, Finding]], work: Sequence[str] = ()) -> list[s
         text.append(f"  {_NAMES[stage].capitalize()} waited {told[stage].stats.wait_fraction:.0%} of its time.")
     text.append(f"  With no waiting the run would be {_gain([finding.stats for finding in told.values()])} as fast.")
     if len(by_rank) > 1:
-        text.append(
-            f"  Each wait is that of the rank that waited most. In {_NAMES[main]} that was rank {slowest[main]}."
-        )
+        text.append(f"  Each wait is the slowest rank's. In {_NAMES[main]}, rank {slowest[main]} was the slowest.")
     everyone = [finding.stats for findings in by_rank for finding in findings.values()]
     if replaced := sum(stats.replaced_samples for stats in everyone):
         text.append(f"  Bad samples replaced: {replaced}.")
