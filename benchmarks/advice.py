@@ -3,7 +3,6 @@
 Two are left out. `make gpu-check` times `decode="gpu"`, and no benchmark can add CPUs to its machine.
 """
 
-import os
 import time
 from unittest.mock import patch
 
@@ -34,11 +33,14 @@ class Made:
 
 
 class Serial:
+    batch_size = 8
+
     def __init__(self, dataset):
         self.dataset = dataset
 
     def __iter__(self):
-        return (self.dataset[index] for index in range(len(self.dataset)))
+        for start in range(0, len(self.dataset), self.batch_size):
+            yield torch.stack([self.dataset[start + row] for row in range(self.batch_size)])
 
 
 class Model(Steps):
@@ -79,10 +81,10 @@ def cases(work):
 
     return {
         "persistent_workers=True": lambda after: plain(
-            Made(16, compute), 2, 40, num_workers=2, persistent_workers=after
+            Made(8, compute), 2, 40, num_workers=2, persistent_workers=after
         ),
         "give the dataset to a DataLoader": lambda after: (
-            plain(Made(300, compute), 1) if after else (Serial(Made(300, compute)), 3, {})
+            plain(Made(400, compute), 8) if after else (Serial(Made(400, compute)), 3, {})
         ),
         "num_workers=0": lambda after: plain(
             Made(20_000, lambda index: small[0, 0, :4]), 16, **({"num_workers": 0} if after else KEPT)
@@ -111,7 +113,7 @@ def fit(loader, epochs, options):
     said = []
     with patch.object(report, "say", said.extend):
         rate = timed_fit(Model(int), loader, epochs=epochs, callbacks=[PrefetchCallback(**options)])["rate"]
-    return rate * getattr(loader, "batch_size", 1), said[-1]
+    return rate * loader.batch_size, said[-1]
 
 
 def without_the_kernel(make):
@@ -127,9 +129,8 @@ def measure(work):
     torch.set_num_threads(1)
     figures = {}
     for words, make in cases(work).items():
-        if os.environ.get("ONLY", "") in words:
-            before, advice = without_the_kernel(make) if "kernel" in words else fit(*make(False))
-            assert words in advice, f"expected {words!r}, and got {advice!r}"
-            after, _ = fit(*make(True))
-            figures[f"After the advice: {words}"] = after / before
+        before, advice = without_the_kernel(make) if "kernel" in words else fit(*make(False))
+        assert words in advice, f"expected {words!r}, and got {advice!r}"
+        after, _ = fit(*make(True))
+        figures[f"After the advice: {words}"] = after / before
     return figures

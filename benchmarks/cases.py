@@ -150,6 +150,7 @@ SUITES = {
             for title, name in (("audio", "audio"), ("video", "videos"), ("volumes", "scans"))
         ),
         Comparison("cached, later epochs: volumes, against MONAI", "cached:scans", "monai:scans", 1, "later_epochs"),
+        Comparison("The same, with copy_cache=False", "cached:scans", "monai_without_copies:scans", 1, "later_epochs"),
         *(
             Comparison(f"cached, first epoch: {title}", f"cached:{name}", f"stock:{name}", None, "first_epoch")
             for title, name in (("audio", "audio"), ("video", "videos"), ("volumes", "scans"))

@@ -18,7 +18,8 @@ from lit_prefetch import PrefetchCallback
 from tests import media
 from tests.helpers import ROOT
 
-EPOCHS = 4
+# A cached epoch is short, so more are timed.
+STOCK_EPOCHS, CACHED_EPOCHS = 3, 12
 # By name: the recipe's title, its dataset, its batch size, and what writes its files.
 RECIPES = {
     "audio": ("Audio with a spectrogram", "Recordings", 32, lambda: media.write_audio("audio", 512, seconds=10)),
@@ -34,13 +35,13 @@ def _recipe(title):
     return module
 
 
-def _with_monais_cache(recipe, dataset):
-    """The recipe's function fills a `CacheDataset`, which hands out the volumes without a copy."""
+def _with_monais_cache(recipe, dataset, copies):
+    """The recipe's function fills a `CacheDataset`. By default that copies each volume, so that it may be edited."""
     from monai.data import CacheDataset
     from monai.transforms import Lambda
 
     load = Lambda(recipe.load_volume, track_meta=False)
-    volumes = CacheDataset(dataset.paths, load, num_workers=2, progress=False, copy_cache=False)
+    volumes = CacheDataset(dataset.paths, load, num_workers=2, progress=False, copy_cache=copies)
     numbers = {path: number for number, path in enumerate(dataset.paths)}
     recipe.load_volume = lambda path: volumes[numbers[path]]
 
@@ -61,8 +62,8 @@ def _fit(name, side, checks):
     recipe = _recipe(title)
     began = time.perf_counter()
     dataset = getattr(recipe, kind)()
-    if side == "monai":
-        _with_monais_cache(recipe, dataset)
+    if side.startswith("monai"):
+        _with_monais_cache(recipe, dataset, copies=side == "monai")
     before_fit = time.perf_counter() - began
     facts = {}
     watch = LambdaCallback(
@@ -74,12 +75,13 @@ def _fit(name, side, checks):
     loader = DataLoader(dataset, batch_size, True, num_workers=2, persistent_workers=True)
     model = Model(checks)
     seed_everything(0, workers=True, verbose=False)
-    rates = timed_fit(model, loader, epochs=2 if checks else EPOCHS, callbacks=[*ours, watch])
+    epochs = STOCK_EPOCHS if side == "stock" else CACHED_EPOCHS
+    rates = timed_fit(model, loader, epochs=2 if checks else epochs, callbacks=[*ours, watch])
     return {**rates, "first_batch": before_fit + facts["first_batch"], "memory": facts["memory"]}, model.sums
 
 
 def measure(name, work, side):
-    """`side` is "stock", "cached" or "monai"."""
+    """`side` is "stock", "cached", "monai" or "monai_without_copies"."""
     torch.set_num_threads(1)
     os.chdir(work)
     if not os.path.exists(name):

@@ -6,6 +6,7 @@ import inspect
 import io
 import os
 import pickle
+import struct
 import threading
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from PIL import Image
 from lit_prefetch._adapters.libraries import object_named
 from lit_prefetch._utils.file_versions import STAMP, stamp_of, wait_until_settled
 from lit_prefetch.images._cache.cache import ImageCache, content_key, derived_key
+from lit_prefetch.images._cache.shared_table import LARGE_ALIGNMENT
 from lit_prefetch.images._context import UsingCache, current
 
 P = ParamSpec("P")
@@ -77,17 +79,17 @@ def cached(function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **kwargs)
         arguments = _Arguments(name, args, kwargs)
         key = derived_key(function_key(), arguments.facts)
-        found = cache.get_described(key)
-        cache.table.count(hits=found is not None, misses=found is None)
-        if found is not None:
-            return cast(R, _load(*found))
+        start = _find(cache, key)
+        cache.table.count(hits=start > 0, misses=start == 0)
+        if start:
+            return cast(R, _load(cache, start))
         arguments.wait_for_files()
         result = _call_hiding(cache, functools.partial(function, *args, **kwargs))
-        if not arguments.have_files_changed() and cache.table.get(key) is None:
-            cache.put_described(key, *_dump(name, result))
-        found = cache.get_described(key)
+        if not arguments.have_files_changed() and not _find(cache, key):
+            cache.put(key, *_dump(name, result))
+        start = _find(cache, key)
         # A copy in the first epoch too, so that all epochs get the same.
-        return result if found is None else cast(R, _load(*found))
+        return cast(R, _load(cache, start)) if start else result
 
     return wrapper
 
@@ -220,8 +222,8 @@ class _Pickler(pickle.Pickler):
         return NotImplemented
 
 
-def _dump(name: str, result: object) -> tuple[Any, ...]:
-    """Return a description, and then the buffers."""
+def _dump(name: str, result: object) -> list[Any]:
+    """Return the parts of a value: the number of pieces, their sizes, and then the pickle and each buffer, aligned."""
     file = io.BytesIO()
     buffers: list[pickle.PickleBuffer] = []
     try:
@@ -231,15 +233,24 @@ def _dump(name: str, result: object) -> tuple[Any, ...]:
             f"{name} is cached, but its result cannot be stored: {error}. "
             "Return arrays, tensors, Pillow images or plain values."
         ) from error
-    parts = [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
-    sizes = tuple(part.nbytes for part in parts)
-    return (sizes, b"".join(parts)) if len(parts) > _MAX_PARTS else (sizes, *parts)
+    pieces = [file.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    header = struct.pack(f"{1 + len(pieces)}q", len(pieces), *(piece.nbytes for piece in pieces))
+    parts: list[Any] = [part for piece in (header, *pieces) for part in (piece, bytes(-len(piece) % LARGE_ALIGNMENT))]
+    return [b"".join(parts)] if len(parts) > _MAX_PARTS else parts
 
 
-def _load(sizes: tuple[int, ...], data: memoryview) -> object:
-    start = sizes[0]
-    buffers = []
-    for size in sizes[1:]:
-        buffers.append(np.frombuffer(data, np.uint8, size, start).copy())
-        start += size
-    return pickle.loads(data[: sizes[0]], buffers=buffers)
+def _find(cache: ImageCache, key: bytes) -> int:
+    """Return where the value starts in the table, or 0."""
+    return cache.table.locate([key])[1][0]
+
+
+def _load(cache: ImageCache, start: int) -> object:
+    table = cache.table
+    (count,) = struct.unpack("q", table.copy(start, 8).data)
+    size = 8 * (1 + count)
+    pieces = []
+    for next_size in struct.unpack(f"{count}q", table.copy(start + 8, 8 * count).data):
+        start += size + -size % LARGE_ALIGNMENT
+        size = next_size
+        pieces.append(table.copy(start, size))
+    return pickle.loads(pieces[0].data, buffers=pieces[1:])

@@ -1,5 +1,6 @@
 import collections
 import functools
+import gc
 import os
 import pickle
 import threading
@@ -84,7 +85,7 @@ WAYS = {
     "DataModule": with_datamodule(num_workers=0),
     "threads": with_datamodule(num_workers=2, worker_type="thread"),
     "processes": with_datamodule(num_workers=2, worker_type="process"),
-    "Prefetcher": lambda cache: ([], Prefetcher(DataLoader(Rows(), 4, True, num_workers=1), cache=cache)),
+    "Prefetcher": lambda cache: ([], Prefetcher(DataLoader(Rows(), 4, True), cache=cache)),
 }
 
 
@@ -237,6 +238,26 @@ def test_nested_results_are_copies(cache):
         assert np.concatenate(got["many"]).tolist() == list(range(2000))
         got["pair"].first.zero_()
         got["pair"].second[0] *= 0
+
+
+@pytest.mark.parametrize("make", [np.arange, torch.arange])
+def test_a_large_result_is_a_copy_that_outlives_the_cache_and_holds_no_file(make):
+    def maps():
+        return Path("/proc/self/maps").read_text().count("lit_prefetch cache")
+
+    function, _ = counted(lambda: ["before", make(300_001), make(300_000)])
+    gc.collect()
+    with UsingCache(made := ImageCache("20MB")):
+        files, before = len(os.listdir("/proc/self/fd")), maps()
+        edited, kept = function(), function()[2][5:]
+        edited[1][:] = edited[2][:] = 0
+        assert function()[1].tolist() == list(range(300_001))
+        assert torch.as_tensor(edited[2]).data_ptr() % 64 == 0
+        assert len(os.listdir("/proc/self/fd")) == files
+        del edited
+        assert maps() == before + 1
+    made.clear()
+    assert kept.tolist() == list(range(5, 300_000))
 
 
 def test_a_full_cache_gives_the_results_all_the_same():

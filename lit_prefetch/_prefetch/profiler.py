@@ -160,11 +160,11 @@ def profiling(record: Callable[[SampleTimes], None]) -> Iterator[None]:
     finally:
         sys.setprofile(None)
     times = profiler.times
-    idle_seconds = time.perf_counter() - began - (time.thread_time() - began_cpu)
+    idle_share = 1 - (time.thread_time() - began_cpu) / (time.perf_counter() - began)
     for phase, seconds in list(times.seconds.items()):
         if phase == phases.START_UP or seconds <= 0:
             del times.seconds[phase]
-    times.idle_seconds = max(0.0, min(idle_seconds, times.total))
+    times.idle_seconds = max(0.0, idle_share) * times.total
     if profiler.is_complete:
         record(times)
 

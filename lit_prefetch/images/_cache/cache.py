@@ -107,10 +107,10 @@ class ImageCache:
                 size_text(available),
             )
 
-    def put_described(self, key: bytes, description: tuple[Any, ...], *data: object) -> bool:
-        """Store buffers as one, with a description, which is made of plain values."""
+    def put_described(self, key: bytes, description: tuple[Any, ...], data: object = b"") -> bool:
+        """Store a buffer with a description of it, which is made of plain values."""
         header = marshal.dumps(description)
-        return self.put(key, _LENGTH.pack(len(header)), header, *data)
+        return self.put(key, _LENGTH.pack(len(header)), header, data)
 
     def get_described(self, key: bytes) -> tuple[Any, memoryview] | None:
         value = self.table.get(key)

@@ -5,6 +5,7 @@ It is never stored, so its layout has no version.
 """
 
 import ctypes
+import functools
 import mmap
 import os
 import struct
@@ -14,6 +15,9 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 # The header, in words of 8 bytes.
 _NAME = 0
@@ -31,6 +35,10 @@ _FEWEST_BUCKETS = 4096
 # Before each value: its key, the offset of the next entry in its bucket, and its size.
 _ENTRY = struct.Struct("16sqq")
 _ALIGNMENT = 8
+# A value of this size is aligned as a new array is, and is copied by mapping its pages. That costs more for each page
+# that is used, but such a value is most often only cropped.
+LARGE = 1 << 21
+LARGE_ALIGNMENT = 64
 _FILE_NAME = "lit_prefetch cache"
 _CLOSE_ON_EXEC = 1  # Linux's MFD_CLOEXEC.
 
@@ -78,6 +86,34 @@ def _nameless_file() -> int:
             return descriptor
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    library = ctypes.CDLL(None)
+    library.mmap.restype = ctypes.c_ssize_t
+    library.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64)
+    library.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+    return library
+
+
+def _map_privately(descriptor: int, start: int, size: int) -> NDArray[np.uint8] | None:
+    """Not by Python's ``mmap``, which would hold a descriptor for each copy, and drop our lock as it closes that."""
+    before = start % mmap.ALLOCATIONGRANULARITY
+    protection = mmap.PROT_READ | mmap.PROT_WRITE
+    address = _c_library().mmap(None, before + size, protection, mmap.MAP_PRIVATE, descriptor, start - before)
+    if address == -1:
+        return None
+    pages = _Pages(address + before, size)
+    weakref.finalize(pages, _c_library().munmap, address, before + size).atexit = False
+    return np.asarray(pages)
+
+
+class _Pages:
+    """Every array on this memory keeps it alive."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self.__array_interface__ = {"version": 3, "data": (address, False), "shape": (size,), "typestr": "|u1"}
 
 
 def _header_word(descriptor: int, number: int) -> int:
@@ -177,6 +213,11 @@ class SharedTable:
         _, _, size = _ENTRY.unpack_from(memory, start - _ENTRY.size)
         return memory[start : start + size]
 
+    def copy(self, start: int, size: int) -> NDArray[np.uint8]:
+        """Return a copy of the bytes that ``locate`` has found. Of a large one, only edited pages take memory."""
+        mapped = _map_privately(self.descriptor, start, size) if size >= LARGE else None
+        return np.frombuffer(self._memory, np.uint8, size, start).copy() if mapped is None else mapped
+
     def locate(self, keys: Iterable[bytes]) -> tuple[memoryview, list[int]]:
         """Return the table's memory, and where in it each key's value starts: a multiple of 8, or 0 for none."""
         words = self._words
@@ -202,7 +243,8 @@ class SharedTable:
         return memory, starts
 
     def has_room(self, size: int) -> bool:
-        return self._words[_USED] + _ENTRY.size + size + _ALIGNMENT <= self._words[_BUDGET]
+        padding = _ALIGNMENT + (LARGE_ALIGNMENT if size >= LARGE else 0)
+        return self._words[_USED] + _ENTRY.size + size + padding <= self._words[_BUDGET]
 
     def put(self, key: bytes, *parts: Any) -> bool:
         """Store the bytes of these contiguous buffers as one value. Return whether there was room."""
@@ -210,6 +252,8 @@ class SharedTable:
         with self._exclusive():
             if not self.has_room(size):
                 return False
+            if size >= LARGE:
+                self._words[_USED] += -(self._start + self.used + _ENTRY.size) % LARGE_ALIGNMENT
             at = self._start + self.used
             self._words[_USED] += _ENTRY.size + size + -size % _ALIGNMENT
         head = _HEADS + int.from_bytes(key, "little") % self._buckets
