@@ -36,12 +36,13 @@ def _recipe(title):
 
 
 def _with_monais_cache(recipe, dataset, copies):
-    """The recipe's function fills a `CacheDataset`. By default that copies each volume, so that it may be edited."""
+    """The recipe's function fills a `CacheDataset`. By default that copies each volume for the next steps."""
     from monai.data import CacheDataset
     from monai.transforms import Lambda
 
-    load = Lambda(recipe.load_volume, track_meta=False)
-    volumes = CacheDataset(dataset.paths, load, num_workers=2, progress=False, copy_cache=copies)
+    # The plain function stands for the random crop, which the recipe's dataset does. With no such step, none is copied.
+    steps = [Lambda(recipe.load_volume, track_meta=False), lambda volume: volume]
+    volumes = CacheDataset(dataset.paths, steps, num_workers=2, progress=False, copy_cache=copies)
     numbers = {path: number for number, path in enumerate(dataset.paths)}
     recipe.load_volume = lambda path: volumes[numbers[path]]
 

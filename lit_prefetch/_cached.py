@@ -206,6 +206,8 @@ class _Pickler(pickle.Pickler):
     """It leaves the bytes of arrays and tensors out of the pickle, so that a hit copies them once."""
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and not value.size:  # numpy's own pickle changes its byte order.
+            return np.empty, (value.shape, value.dtype)
         if type(value) is np.ndarray and value.nbytes and not value.dtype.hasobject:
             axes = _axes_in_memory(value.strides)
             array = value.transpose(axes)

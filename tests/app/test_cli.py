@@ -175,7 +175,7 @@ def test_mode_index(cli, folder):
 
 def test_profile_check_and_preview(cli):
     output, _ = cli(*FOLDER, "mode=profile", "profile.seconds=0.05", "profile.workers=[0,1]")
-    assert all(word in output for word in ("Profiling", "inline", "process", "read", "decode", "transform", "collate"))
+    assert all(word in output for word in ("Profiling", "inline", "process", "read", "decode", "resize", "collate"))
     assert cli(*FOLDER, *re.search(r"Best: (.*)", output)[1].split())[1] is None
     assert cli(*FOLDER, "mode=preview")[1] is None and Image.open("preview.png").size == (200, 232)
     assert cli(*FOLDER, "mode=check")[1] is None

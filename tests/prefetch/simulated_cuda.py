@@ -115,7 +115,8 @@ class SimulatedCuda:
         cuda, self.favour, self.time = self, favour, 0.0
         self.side_streams, self.touched, self.free = [], set(), []
         self.live = self.most_live = self.blocks = self.pinned_bytes = self.pinning_copies = 0
-        self.live_events = self.events = 0
+        # The timed ones sample waits for `stats`. The others order the streams.
+        self.live_events = self.events = self.timed_events = 0
         # For each event that was waited for, how many weak references it had then.
         self.weak_references = []
         pinned = {}
@@ -145,6 +146,7 @@ class SimulatedCuda:
                 self.mark = Mark()
                 cuda.live_events += 1
                 cuda.events += 1
+                cuda.timed_events += enable_timing
 
             def __del__(self):
                 cuda.live_events -= 1

@@ -199,13 +199,13 @@ def test_containers_keep_their_types_and_the_source_is_untouched():
 def test_a_batch_takes_one_event(monkeypatch):
     cuda = SimulatedCuda(monkeypatch)
     kept = list(Prefetcher(batches(), "cuda:0"))  # Freeing a batch would make one of the allocator's.
-    assert cuda.events == len(kept) + 1  # A pass begins with a wait for the compute stream.
+    assert cuda.events - cuda.timed_events == len(kept) + 1  # A pass begins with a wait for the compute stream.
 
 
-def test_a_small_batch_takes_no_event_and_no_side_stream(monkeypatch):
+def test_a_small_batch_takes_no_event_of_its_own_and_no_side_stream(monkeypatch):
     cuda = SimulatedCuda(monkeypatch, small_batch_bytes=9)
     assert computed(cuda) == list(range(COUNT))
-    assert (cuda.events, cuda.side_streams) == (0, [])
+    assert (cuda.events - cuda.timed_events, cuda.side_streams) == (0, [])
 
 
 @pytest.mark.parametrize(("queued_work", "idle"), [(5.0, 0.0), (1.0, 2.0)])
