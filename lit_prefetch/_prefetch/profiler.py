@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import sys
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -57,11 +58,20 @@ class _Call(NamedTuple):
     holds_steps: bool = False
 
 
+class _EventCost(NamedTuple):
+    """The seconds that go into one call, or one return."""
+
+    # Python's work to tell the profiler. It would count against code that makes many small calls.
+    overhead: float = 0.0
+    # What is left without a profiler. The overhead is several times that and varies, so it could cancel such code.
+    least: float = 0.0
+
+
 class _Profiler:
     """The innermost call that has a phase gets the time."""
 
-    def __init__(self, seconds_an_event: float) -> None:
-        self._seconds_an_event = seconds_an_event
+    def __init__(self, cost: _EventCost) -> None:
+        self._cost = cost
         self.times = SampleTimes()
         self.is_complete = True
         self._calls = [_Call(None, REST, is_open=True)]
@@ -71,14 +81,14 @@ class _Profiler:
 
     def on_event(self, frame: FrameType, event: str, function: object) -> None:
         current = self._calls[-1]
-        self.times.seconds[current.phase] += time.perf_counter() - self._since
+        self.times.seconds[current.phase] += max(time.perf_counter() - self._since, self._cost.least)
         if event in ("call", "c_call"):
             if current.phase != phases.START_UP:
                 with suppress(Exception):  # It would be raised in the user's code.
                     self._enter(frame if event == "call" else None, function, current)
         elif current.owner is (frame if event == "return" else function):
             self._calls.pop()
-        self._since = time.perf_counter() + self._seconds_an_event
+        self._since = time.perf_counter() + self._cost.overhead
 
     def _enter(self, frame: FrameType | None, built_in: object, current: _Call) -> None:
         if frame is None:
@@ -128,21 +138,21 @@ class _Profiler:
 
 
 @functools.cache
-def _seconds_an_event() -> float:
-    """What Python spends on calling the profiler. It would count against code that makes many small calls."""
-
+def _event_cost(calls: int = 100) -> _EventCost:
     def nothing() -> None:
         pass
 
-    def trial(calls: int = 100) -> float:
-        profiler = _Profiler(0.0)
+    def profiled() -> float:
+        profiler = _Profiler(_EventCost())
         sys.setprofile(profiler.on_event)
         for _ in range(calls):
             nothing()
         sys.setprofile(None)
-        return profiler.times.total / (2 * calls)
+        return profiler.times.total
 
-    return min(trial() for _ in range(3))
+    least = min(timeit.repeat(nothing, number=calls, repeat=3)) / (2 * calls)
+    whole = min(profiled() for _ in range(3)) / (2 * calls)
+    return _EventCost(whole - least, least)
 
 
 @contextmanager
@@ -151,7 +161,7 @@ def profiling(record: Callable[[SampleTimes], None]) -> Iterator[None]:
     if sys.getprofile() is not None:
         yield
         return
-    profiler = _Profiler(_seconds_an_event())
+    profiler = _Profiler(_event_cost())
     began = time.perf_counter()
     began_cpu = time.thread_time()
     sys.setprofile(profiler.on_event)
@@ -161,9 +171,7 @@ def profiling(record: Callable[[SampleTimes], None]) -> Iterator[None]:
         sys.setprofile(None)
     times = profiler.times
     idle_share = 1 - (time.thread_time() - began_cpu) / (time.perf_counter() - began)
-    for phase, seconds in list(times.seconds.items()):
-        if phase == phases.START_UP or seconds <= 0:
-            del times.seconds[phase]
+    times.seconds.pop(phases.START_UP, None)
     times.idle_seconds = max(0.0, idle_share) * times.total
     if profiler.is_complete:
         record(times)

@@ -199,6 +199,19 @@ def test_profiling_changes_no_batch_and_leaves_another_profiler_alone(impatient)
         sys.setprofile(None)
 
 
+def many_small_calls():
+    return sum(number for number in range(2000))
+
+
+def test_code_of_many_small_calls_is_in_the_profile_though_the_overhead_was_overestimated(monkeypatch):
+    cost = profiler._event_cost()._replace(overhead=1e-3)
+    monkeypatch.setattr(profiler, "_event_cost", lambda: cost)
+    recorded = []
+    with profiler.profiling(recorded.append):
+        many_small_calls()
+    assert recorded[0].seconds["many_small_calls"] >= 2000 * cost.least > 0
+
+
 def test_compiled_code_ends_a_profile():
     recorded = []
     double = torch.compile(lambda value: 2 * value, backend="eager")
