@@ -109,18 +109,24 @@ def cases(work):
     }
 
 
-def fit(loader, epochs, options):
+def rate(loader, epochs, options, reports=False):
+    callback = PrefetchCallback(report=reports, **options)
+    return timed_fit(Model(int), loader, epochs=epochs, callbacks=[callback])["rate"] * loader.batch_size
+
+
+def advice_and_rate(make):
+    """The rate is from a fit without a report, whose profile would slow so short a run."""
     said = []
     with patch.object(report, "say", said.extend):
-        rate = timed_fit(Model(int), loader, epochs=epochs, callbacks=[PrefetchCallback(**options)])["rate"]
-    return rate * loader.batch_size, said[-1]
+        rate(*make(False), reports=True)
+    return said[-1], rate(*make(False))
 
 
 def without_the_kernel(make):
     cpu.cpu_backend.cache_clear()
     try:
         with patch.object(cpu, "load", side_effect=OSError("it was not built")):
-            return fit(*make(False))
+            return advice_and_rate(make)
     finally:
         cpu.cpu_backend.cache_clear()
 
@@ -129,8 +135,7 @@ def measure(work):
     torch.set_num_threads(1)
     figures = {}
     for words, make in cases(work).items():
-        before, advice = without_the_kernel(make) if "kernel" in words else fit(*make(False))
+        advice, before = without_the_kernel(make) if "kernel" in words else advice_and_rate(make)
         assert words in advice, f"expected {words!r}, and got {advice!r}"
-        after, _ = fit(*make(True))
-        figures[f"After the advice: {words}"] = after / before
+        figures[f"After the advice: {words}"] = rate(*make(True)) / before
     return figures

@@ -35,6 +35,7 @@ _PHASES = {
     "numpy.lib._npyio_impl": READ,
     "torch.serialization": READ,
     "PIL.Image.open": DECODE,
+    "PIL.Image.resize": RESIZE,
     "PIL.ImageFile.load": DECODE,
     "PIL.WebPImagePlugin": DECODE,
     "PIL.TiffImagePlugin._load_libtiff": DECODE,

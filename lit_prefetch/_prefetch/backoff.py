@@ -3,6 +3,7 @@
 Two threads that both run Python take turns at the GIL, and pay for every hand-over. No batch depends on the choice.
 """
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -57,6 +58,8 @@ class Backoff:
         self._began: tuple[float, float] | None = None
         self._load = (0.0, 0.0)
         self._uses_side_stream = False
+        # How long a step takes with nothing beside it, if the latest trial found that loading takes longer.
+        self._step_seconds = math.inf
 
     def begin_pass(self, has_workers: bool) -> None:
         self._has_workers = has_workers
@@ -78,6 +81,8 @@ class Backoff:
         self._load = (item.load_seconds, item.cpu_seconds + item.copy_seconds)
         self._uses_side_stream = item.event is not None
         was_read_inline = not was_read_ahead
+        if was_read_ahead:
+            item.least_wait = max(0.0, item.cpu_seconds - self._step_seconds)
         if was_read_inline != self.is_inline:  # It was not read in the way that is being measured.
             self._began = None
         if item.copy_seconds > max(_CHEAP_SECONDS, _MAX_COPY_SHARE * item.load_seconds) and not self.is_inline:
@@ -102,6 +107,7 @@ class Backoff:
                 self._consider_trial(median)
 
     def _consider_trial(self, threaded: _Step) -> None:
+        self._step_seconds = math.inf
         is_cheap = threaded.load_cpu < max(_CHEAP_SECONDS, _MIN_CPU_SHARE * threaded.wall)
         if self._uses_side_stream and is_cheap:  # The thread mostly sleeps, and the copy overlaps the step.
             self._decide(inline=False)
@@ -119,6 +125,9 @@ class Backoff:
         if max(inline.load_wall, inline.load_cpu) < HAND_OVER_SECONDS:
             self._decide(inline=True)
             return
+        step_seconds = inline.wall - inline.load_wall
+        if step_seconds < inline.load_cpu:
+            self._step_seconds = step_seconds
         # A shared machine's speed can change by half between two windows. The time for each second of CPU does not.
         threaded_wall_per_cpu = threaded.wall / max(threaded.cpu + threaded.load_cpu, 1e-9)
         inline_wall_per_cpu = inline.wall / max(inline.cpu, 1e-9)

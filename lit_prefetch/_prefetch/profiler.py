@@ -1,6 +1,7 @@
 """Where a sample's time goes. It follows the calls of one thread, and changes none of the user's objects."""
 
 import functools
+import math
 import multiprocessing
 import os
 import sys
@@ -23,6 +24,8 @@ REST = "dataset"
 _CALLS_OF_OBJECTS = ("__call__", "forward")
 # How much loading one request profiles, over all workers. Each that has begun a batch finishes it.
 _SECONDS_A_REQUEST = 0.2
+# Code of many small calls runs 30 times slower under a profiler. This many calls and returns cost about half a second.
+MAX_EVENTS_IN_A_RUN = 500_000
 
 
 @dataclass
@@ -70,8 +73,9 @@ class _EventCost(NamedTuple):
 class _Profiler:
     """The innermost call that has a phase gets the time."""
 
-    def __init__(self, cost: _EventCost) -> None:
+    def __init__(self, cost: _EventCost, max_events: float = math.inf) -> None:
         self._cost = cost
+        self._events_left = max_events
         self.times = SampleTimes()
         self.is_complete = True
         self._calls = [_Call(None, REST, is_open=True)]
@@ -88,6 +92,9 @@ class _Profiler:
                     self._enter(frame if event == "call" else None, function, current)
         elif current.owner is (frame if event == "return" else function):
             self._calls.pop()
+        self._events_left -= 1
+        if self._events_left <= 0:
+            sys.setprofile(None)
         self._since = time.perf_counter() + self._cost.overhead
 
     def _enter(self, frame: FrameType | None, built_in: object, current: _Call) -> None:
@@ -156,12 +163,12 @@ def _event_cost(calls: int = 100) -> _EventCost:
 
 
 @contextmanager
-def profiling(record: Callable[[SampleTimes], None]) -> Iterator[None]:
-    """Profile this thread's calls inside. Nothing is recorded under another profiler, or with compiled code."""
+def profiling(record: Callable[[SampleTimes], None], max_events: float = math.inf) -> Iterator[None]:
+    """Profile this thread's first calls inside. Nothing is recorded under another profiler, or with compiled code."""
     if sys.getprofile() is not None:
         yield
         return
-    profiler = _Profiler(_event_cost())
+    profiler = _Profiler(_event_cost(), max_events)
     began = time.perf_counter()
     began_cpu = time.thread_time()
     sys.setprofile(profiler.on_event)

@@ -94,8 +94,9 @@ class Timed(Iterator[Item]):
         if meter.trace is not None:
             meter.trace.add("wait", "loop", began, now)
         # A batch that was ready, or that took next to no time, cost only our own code's time.
-        if now - began > HAND_OVER_SECONDS and not item.queue_fill:
-            self._count_wait(now - began, is_first)
+        waited = now - began if now - began > HAND_OVER_SECONDS and not item.queue_fill else 0.0
+        if waited or item.least_wait:
+            self._count_wait(waited, item.least_wait, is_first)
         if item.error is not None:
             return item
         if is_first:
@@ -105,16 +106,17 @@ class Timed(Iterator[Item]):
         stats.retried_reads += item.retried_reads
         stats.replaced_samples += len(item.replaced)
         if item.load_seconds:
-            stats.hidden_seconds += max(0.0, item.load_seconds - (now - began))
+            stats.hidden_seconds += max(0.0, item.load_seconds - max(now - began, item.least_wait))
         if self._counts_steps:
             stats.steps += 1
             stats.fill_sum += item.queue_fill
         return item
 
-    def _count_wait(self, seconds: float, is_first: bool) -> None:
+    def _count_wait(self, seconds: float, least_seconds: float, is_first: bool) -> None:
         if self._gpu_waits is None:
             self._stats.add_wait(seconds, is_first)
-        else:
+        elif seconds:
             self._gpu_waits.end(seconds, is_first)
+        self._stats.add_wait(max(0.0, least_seconds - seconds), is_first=False)
         if self._meter.on_wait is not None:
             self._meter.on_wait(self._stage)

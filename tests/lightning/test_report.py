@@ -212,6 +212,14 @@ def test_code_of_many_small_calls_is_in_the_profile_though_the_overhead_was_over
     assert recorded[0].seconds["many_small_calls"] >= 2000 * cost.least > 0
 
 
+def test_a_profile_stops_at_its_limit_of_calls():
+    recorded = []
+    with profiler.profiling(recorded.append, max_events=1000):
+        many_small_calls()
+        assert sys.getprofile() is None
+    assert "many_small_calls" in recorded[0].seconds
+
+
 def test_compiled_code_ends_a_profile():
     recorded = []
     double = torch.compile(lambda value: 2 * value, backend="eager")

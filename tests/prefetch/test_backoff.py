@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from lit_prefetch import PrefetchCallback, PrefetchDataModule, Prefetcher
 from lit_prefetch._prefetch.backoff import Backoff
 from lit_prefetch._prefetch.source import Item
+from lit_prefetch._report.meter import Meter, Timed
 from tests.helpers import Drawing, Numbers, Recorder, seed_all, trainer
 
 pytestmark = pytest.mark.usefixtures("backing_off")
@@ -50,6 +51,29 @@ def test_the_choice(monkeypatch, load, step_cpu, threaded, inline, options, back
     count, told = inline_steps(monkeypatch, load, step_cpu, threaded, inline, **options)
     assert count > 270 if backs_off else count < 20
     assert told == is_told
+
+
+@pytest.mark.parametrize(("load", "step", "share"), [(20, 2, 0.9), (20, 10, 0.5), (10, 20, 0)])
+def test_a_step_that_waits_for_the_gil_counts_as_waiting_though_each_batch_is_ready(monkeypatch, load, step, share):
+    clock = {"wall": 0.0, "cpu": 0.0}
+    monkeypatch.setattr(time, "perf_counter", lambda: clock["wall"] / 1000)
+    monkeypatch.setattr(time, "thread_time", lambda: clock["cpu"] / 1000)
+    backoff = Backoff(None, lambda: None)
+
+    def items():
+        while True:
+            is_inline = backoff.step()
+            item = Item(None, load_seconds=load / 1000, cpu_seconds=load / 1000, queue_fill=1.0)
+            backoff.record(item, not is_inline)
+            yield item
+            clock["wall"] += load + step if is_inline else max(load, step)
+            clock["cpu"] += load + 1 if is_inline else 1
+
+    meter = Meter()
+    stats = meter.add_stage("train", torch.device("cpu"))
+    list(itertools.islice(Timed(items(), meter, "train"), 200))
+    assert not backoff.is_inline
+    assert stats.wait_fraction == pytest.approx(share, abs=0.06)
 
 
 def flip_at_random(monkeypatch):
