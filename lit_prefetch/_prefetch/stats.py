@@ -124,6 +124,12 @@ class GpuWaits:
             self._stats.add_wait(self._uncounted * self._idle / self._sampled, is_first=False)
             self._uncounted = 0.0
 
+    def end_pass(self) -> None:
+        """Keep no event. One that has not passed by now was behind other work, so the GPU was not idle."""
+        self.settle()
+        self._pending.clear()
+        self._before = None
+
     def _event(self) -> cuda.Event:
         return cuda.Event(torch.cuda.current_stream(self._device), timed=True)
 

@@ -11,6 +11,7 @@ from lit_prefetch._report.advice import Loading
 from lit_prefetch._report.cache_use import CacheUse
 from lit_prefetch._report.meter import Meter, Timed
 from lit_prefetch._report.reporter import Reporter, say
+from lit_prefetch._utils.iterators import followed_by
 from lit_prefetch._utils.ranks import has_several_ranks
 
 
@@ -34,7 +35,9 @@ class LoopReport:
         if self.stats.epochs:
             self.cache_use.record_epoch_end()
         self._meter.begin_epoch(self._stage)
-        return Timed(items, self._meter, self._stage)
+        timed = Timed(items, self._meter, self._stage)
+        gpu_waits = self._meter.gpu_waits.get(self._stage)
+        return timed if gpu_waits is None else followed_by(timed, gpu_waits.end_pass)
 
     def report(self) -> None:
         """Say nothing unless there were batches since the last call. A forked child has a copy, and says nothing."""

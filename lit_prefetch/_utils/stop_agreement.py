@@ -85,7 +85,7 @@ class StopAgreement:
         # Set the flag before reading the point. The training thread then sees the flag at any later point.
         self._has_proposed = True
         numbers = (self._point + ahead, *self._signals)
-        self._store.append(self._key, " ".join(map(str, numbers)) + "\n")
+        self._store.append(self._key, " ".join(f"{number:d}" for number in numbers) + "\n")
 
     def _wait_for_decision(self) -> Decision:
         deadline = time.monotonic() + _PATIENCE

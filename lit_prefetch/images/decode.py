@@ -25,7 +25,7 @@ from lit_prefetch.images._backends.triton.inputs import Jpeg, inspect_files
 from lit_prefetch.images._cache import encoders
 from lit_prefetch.images._cache.cache import content_key, derived_key
 from lit_prefetch.images._cache.decoders import remembered
-from lit_prefetch.images._context import UsingCache, current
+from lit_prefetch.images._context import current, stock_libraries
 from lit_prefetch.images._plan import Pixels, plan_of_views
 from lit_prefetch.images.view import MAX_PIXELS, View, exif_orientation, turned, upright
 
@@ -49,7 +49,8 @@ class Decoded(NamedTuple):
 @contextmanager
 def _pillow_errors(name: str) -> Iterator[None]:
     try:
-        with UsingCache(None):  # Our own callers cache the result, which must not be stored twice.
+        # The wrappers would hand the file back to us, and would cache a result that our callers cache too.
+        with stock_libraries():
             yield
     except DataError:
         raise

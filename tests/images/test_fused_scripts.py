@@ -17,9 +17,10 @@ from torchvision import datasets
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from lit_prefetch import PrefetchCallback, diagnose
+from lit_prefetch import PrefetchCallback, Prefetcher, diagnose
 from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._report.advice import advice
+from lit_prefetch.images import decode
 from tests.helpers import encode, picture, trainer
 from tests.images.spawned import set_label
 from tests.images.test_fuse import STATS, facts
@@ -289,6 +290,17 @@ def errors_in(batches):
 def test_a_damaged_file_raises_at_convert(as_stock):
     errors = errors_in(as_stock(Substituting))
     assert [bool(error) for error in errors] == [True] * 5 + [False] * 3
+
+
+def test_pillow_decodes_a_file_once_after_the_kernel_has_left_it(monkeypatch):
+    damaged = damaged_files()[5]
+    expected = Image.open(io.BytesIO(damaged)).convert("RGB").tobytes()
+    opened = []
+    stock = decode._open
+    monkeypatch.setattr(decode, "_open", lambda data: opened.append(data) or stock(data))
+    loader = DataLoader([damaged], None, collate_fn=lambda data: Image.open(io.BytesIO(data)).convert("RGB").tobytes())
+    assert list(Prefetcher(loader)) == [expected]
+    assert opened.count(damaged) <= 1
 
 
 @pytest.mark.parametrize("strict_afterwards", [False, True])

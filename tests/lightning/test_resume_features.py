@@ -205,7 +205,7 @@ def test_a_finder_does_not_search_again(monkeypatch, loader, finder):
 
 def test_pruning_is_named():
     def pruning():
-        return [stock.ModelPruning("l1_unstructured", amount=0.3, parameter_names=["weight"])]
+        return [stock.ModelPruning("l1_unstructured", amount=0.3, parameter_names=["bias"])]
 
     assert "ModelPruning's masks" in said_on_resume(Job(), Stop(TERM, "on_train_batch_start", 7), callbacks=pruning)
 

@@ -10,6 +10,7 @@ import torch
 from torchvision import tv_tensors
 
 from lit_prefetch import Loader, Prefetcher
+from lit_prefetch._prefetch import stats
 from lit_prefetch._prefetch.copying import pin
 from lit_prefetch._prefetch.cuda import Event
 from lit_prefetch._prefetch.stats import GpuWaits, StageStats
@@ -106,6 +107,7 @@ def test_samples_are_collated_into_pinned_memory(monkeypatch):
 
 def test_no_event_outlives_a_run_and_a_forked_child_destroys_none(monkeypatch):
     cuda, device = SimulatedCuda(monkeypatch), torch.device("cuda:0")
+    monkeypatch.setattr(stats, "_MAX_STEPS_TO_SAMPLE", 1)
     prefetcher = Prefetcher(batches(), device)
     assert len(list(prefetcher)) == COUNT
     gc.collect()

@@ -59,6 +59,9 @@ def test_no_cached_file_that_has_a_check_is_made_again():
 
 @pytest.mark.parametrize("name", checkpoints.SETUPS)
 def test_a_checkpoint_of_3291cf8_goes_on_as_the_unbroken_run(name):
+    torch.manual_seed(0)
+    if torch.nn.functional.dropout(torch.ones(6)).tolist() != [0, 0, 2, 0, 0, 0]:
+        pytest.skip("this torch's dropout draws other numbers than the one that wrote the checkpoint")
     unbroken, _ = checkpoints.fit(name)
     resumed, _ = checkpoints.fit(name, seed=1, ckpt_path=HERE / f"3291cf8/{name}.ckpt")
     assert resumed.seen["train"] == unbroken.seen["train"][checkpoints.STOP :]
