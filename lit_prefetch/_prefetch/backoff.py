@@ -80,9 +80,9 @@ class Backoff:
         """Call with each batch that was timed."""
         self._load = (item.load_seconds, item.cpu_seconds + item.copy_seconds)
         self._uses_side_stream = item.event is not None
-        was_read_inline = not was_read_ahead
         if was_read_ahead:
             item.least_wait = max(0.0, item.cpu_seconds - self._step_seconds)
+        was_read_inline = not was_read_ahead
         if was_read_inline != self.is_inline:  # It was not read in the way that is being measured.
             self._began = None
         if item.copy_seconds > max(_CHEAP_SECONDS, _MAX_COPY_SHARE * item.load_seconds) and not self.is_inline:

@@ -22,10 +22,10 @@ from lit_prefetch._utils.object_graph import own_attributes
 # All the time that no other phase has.
 REST = "dataset"
 _CALLS_OF_OBJECTS = ("__call__", "forward")
-# How much loading one request profiles, over all workers. Each that has begun a batch finishes it.
+# How much loading one request profiles, over all workers. It is checked between batches.
 _SECONDS_A_REQUEST = 0.2
-# Code of many small calls runs 30 times slower under a profiler. This many calls and returns cost about half a second.
-MAX_EVENTS_IN_A_RUN = 500_000
+# Code of many small calls runs 30 times slower under a profiler. This many calls and returns cost under a second.
+MAX_EVENTS_PER_BATCH = 500_000
 
 
 @dataclass
@@ -66,8 +66,8 @@ class _EventCost(NamedTuple):
 
     # Python's work to tell the profiler. It would count against code that makes many small calls.
     overhead: float = 0.0
-    # What is left without a profiler. The overhead is several times that and varies, so it could cancel such code.
-    least: float = 0.0
+    # The time without a profiler. No event counts for less, as subtracting a noisy overhead could leave nothing.
+    unprofiled: float = 0.0
 
 
 class _Profiler:
@@ -85,7 +85,7 @@ class _Profiler:
 
     def on_event(self, frame: FrameType, event: str, function: object) -> None:
         current = self._calls[-1]
-        self.times.seconds[current.phase] += max(time.perf_counter() - self._since, self._cost.least)
+        self.times.seconds[current.phase] += max(time.perf_counter() - self._since, self._cost.unprofiled)
         if event in ("call", "c_call"):
             if current.phase != phases.START_UP:
                 with suppress(Exception):  # It would be raised in the user's code.
@@ -157,14 +157,14 @@ def _event_cost(calls: int = 100) -> _EventCost:
         sys.setprofile(None)
         return profiler.times.total
 
-    least = min(timeit.repeat(nothing, number=calls, repeat=3)) / (2 * calls)
+    unprofiled = min(timeit.repeat(nothing, number=calls, repeat=3)) / (2 * calls)
     whole = min(profiled() for _ in range(3)) / (2 * calls)
-    return _EventCost(whole - least, least)
+    return _EventCost(whole - unprofiled, unprofiled)
 
 
 @contextmanager
 def profiling(record: Callable[[SampleTimes], None], max_events: float = math.inf) -> Iterator[None]:
-    """Profile this thread's first calls inside. Nothing is recorded under another profiler, or with compiled code."""
+    """Profile this thread, up to ``max_events``. Nothing is recorded under another profiler, or with compiled code."""
     if sys.getprofile() is not None:
         yield
         return

@@ -71,7 +71,7 @@ class Item:
     copy_seconds: float = 0.0
     # How full the queue was when this batch was asked for, from 0 to 1.
     queue_fill: float = 0.0
-    # The least time that this batch cost the loop. A step that waits for the GIL loses it with a full queue.
+    # A lower bound on the wait for this batch. It covers a step that waits for the GIL while the queue is full.
     least_wait: float = 0.0
 
     def raise_error(self) -> None:

@@ -93,8 +93,10 @@ class Timed(Iterator[Item]):
             meter.since = now
         if meter.trace is not None:
             meter.trace.add("wait", "loop", began, now)
+        waited = now - began
         # A batch that was ready, or that took next to no time, cost only our own code's time.
-        waited = now - began if now - began > HAND_OVER_SECONDS and not item.queue_fill else 0.0
+        if item.queue_fill or waited <= HAND_OVER_SECONDS:
+            waited = 0.0
         if waited or item.least_wait:
             self._count_wait(waited, item.least_wait, is_first)
         if item.error is not None:

@@ -209,7 +209,7 @@ def test_code_of_many_small_calls_is_in_the_profile_though_the_overhead_was_over
     recorded = []
     with profiler.profiling(recorded.append):
         many_small_calls()
-    assert recorded[0].seconds["many_small_calls"] >= 2000 * cost.least > 0
+    assert recorded[0].seconds["many_small_calls"] >= 2000 * cost.unprofiled > 0
 
 
 def test_a_profile_stops_at_its_limit_of_calls():

@@ -17,11 +17,17 @@ from tests.helpers import Drawing, Numbers, Recorder, seed_all, trainer
 pytestmark = pytest.mark.usefixtures("backing_off")
 
 
-def inline_steps(monkeypatch, load, step_cpu, threaded, inline, *, has_workers=False, slowdown=1.0):
-    """Return how many of 300 steps load inline, and whether the user is told. All times are milliseconds."""
-    clock, told, count = {"wall": 0.0, "cpu": 0.0}, [], 0
+def fake_clock(monkeypatch):
+    """Return the milliseconds of wall and CPU time, for the test to advance."""
+    clock = {"wall": 0.0, "cpu": 0.0}
     monkeypatch.setattr(time, "perf_counter", lambda: clock["wall"] / 1000)
     monkeypatch.setattr(time, "thread_time", lambda: clock["cpu"] / 1000)
+    return clock
+
+
+def inline_steps(monkeypatch, load, step_cpu, threaded, inline, *, has_workers=False, slowdown=1.0):
+    """Return how many of 300 steps load inline, and whether the user is told. All times are milliseconds."""
+    clock, told, count = fake_clock(monkeypatch), [], 0
     backoff = Backoff(None, lambda: told.append(True))
     backoff.begin_pass(has_workers)
     load_wall, load_cpu = load
@@ -55,9 +61,7 @@ def test_the_choice(monkeypatch, load, step_cpu, threaded, inline, options, back
 
 @pytest.mark.parametrize(("load", "step", "share"), [(20, 2, 0.9), (20, 10, 0.5), (10, 20, 0)])
 def test_a_step_that_waits_for_the_gil_counts_as_waiting_though_each_batch_is_ready(monkeypatch, load, step, share):
-    clock = {"wall": 0.0, "cpu": 0.0}
-    monkeypatch.setattr(time, "perf_counter", lambda: clock["wall"] / 1000)
-    monkeypatch.setattr(time, "thread_time", lambda: clock["cpu"] / 1000)
+    clock = fake_clock(monkeypatch)
     backoff = Backoff(None, lambda: None)
 
     def items():

@@ -15,7 +15,7 @@ from lit_prefetch._adapters.patching import SharedPatches
 from lit_prefetch._adapters.torch_internals import collates_as_stock
 from lit_prefetch._adapters.torchvision_internals import functional
 from lit_prefetch._prefetch.deferred import Receiver
-from lit_prefetch._prefetch.profiler import MAX_EVENTS_IN_A_RUN, ProfileRequest, SampleTimes, profiling
+from lit_prefetch._prefetch.profiler import MAX_EVENTS_PER_BATCH, ProfileRequest, SampleTimes, profiling
 from lit_prefetch._prefetch.source import BatchSource
 from lit_prefetch._utils.envelope import Envelope
 from lit_prefetch._utils.errors import log
@@ -128,7 +128,7 @@ class Fusing:
     def _profiled(self, caching: UsingCache) -> Iterator[None]:
         began = time.perf_counter()
         try:
-            with caching, profiling(lambda times: self.count(FusionStats(times=times)), MAX_EVENTS_IN_A_RUN):
+            with caching, profiling(lambda times: self.count(FusionStats(times=times)), MAX_EVENTS_PER_BATCH):
                 yield
         finally:
             self._profile_request.spend(time.perf_counter() - began)
