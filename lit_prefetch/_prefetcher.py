@@ -9,7 +9,6 @@ from types import FrameType
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 from lit_prefetch._adapters import accelerate, fabric_internals
@@ -78,7 +77,7 @@ class PrefetcherState:
     def _ranks(self) -> tuple[int, int]:
         if self._fabric is not None:
             return self._fabric.global_rank, self._fabric.world_size
-        return (dist.get_rank(), dist.get_world_size()) if ranks.has_several_ranks() else (0, 1)
+        return ranks.rank_and_world_size()
 
     # Passes
 
@@ -341,7 +340,7 @@ class Prefetcher:
         options = PipelineOptions(self._source.name, self._depths, transfer, device=self.device)
         self._reader = Reader(self._source, options, reception.receiver)
         self._prefetch_state = PrefetcherState(self._reader, self.device, fabric, resume)
-        world_size = dist.get_world_size() if ranks.has_several_ranks() else 1
+        _, world_size = ranks.rank_and_world_size()
         loading = Loading(self._loader, self._source, reception, world_size)
         self._prefetch_waits = LoopReport(stage, self.device, loading, check_bool("report", report))
         if report:

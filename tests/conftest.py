@@ -1,3 +1,9 @@
+# ruff: noqa: E402
+from tests.startup import machine
+
+# Lightning imports Triton, which reads its setting only then.
+machine.hide_gpus()
+
 import functools
 import gc
 import logging
@@ -18,10 +24,10 @@ from lit_prefetch._prefetch.backoff import Backoff
 from lit_prefetch._utils import limits
 from lit_prefetch.app.cli import main
 from tests.helpers import ROOT, python_path, write_folder, write_image_records
+from tests.images import quick_interpreter
 from tests.images.stand_ins import WithoutKernels, using
-from tests.startup import machine
 
-machine.hide_gpus()
+quick_interpreter.install()
 machine.show_two_cpus()
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Otherwise importing it asks the internet for a newer version.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"

@@ -18,7 +18,7 @@ from lit_prefetch._adapters import lightning_internals, lightning_signals, torch
 from lit_prefetch._lightning.run import Run
 from lit_prefetch._user_loader.worker_signals import workers_holding_signals
 from lit_prefetch._utils.errors import log
-from lit_prefetch._utils.stop_agreement import StopAgreement
+from lit_prefetch._utils.ranks import StopAgreement
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer

@@ -4,12 +4,11 @@ import copy
 import os
 from collections.abc import Callable, Sequence
 
-import torch
-
 from lit_prefetch._prefetch.source import Binding, Cursor
 from lit_prefetch._rng.sample import draw_seed
 from lit_prefetch._utils.errors import check_int
 from lit_prefetch._utils.keys import derive
+from lit_prefetch._utils.ranks import rank_and_world_size
 from lit_prefetch.samplers.mixture import PhaseLog
 from lit_prefetch.samplers.user_sampler import EpochWatch
 
@@ -47,12 +46,7 @@ class SeedAndRanks:
     @property
     def ranks(self) -> tuple[int, int]:
         """The rank and the world size."""
-        known = self._given_ranks or self.binding.ranks
-        if known is not None:
-            return known
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            return torch.distributed.get_rank(), torch.distributed.get_world_size()
-        return 0, 1
+        return self._given_ranks or self.binding.ranks or rank_and_world_size()
 
     @property
     def rank(self) -> int:

@@ -14,4 +14,6 @@ The other modules keep reading ahead from doing harm:
 - ``copying.py``: a source cannot overwrite a batch that waits.
 - ``fork_barrier.py`` and ``cuda.py``: a forked worker neither hangs nor aborts.
 - ``backoff.py``: a thread that makes the loop slower is not used.
+
+``deferred.py`` lets a tensor travel in a smaller form, and ``stats.py`` holds the waits.
 """

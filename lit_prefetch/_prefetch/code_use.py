@@ -5,8 +5,6 @@ It errs towards finding too much. A finding only ever makes us load on the train
 
 import dis
 import math
-import site
-import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -37,11 +35,11 @@ from lit_prefetch._utils.object_graph import (
     contents,
     is_a,
     is_proxy,
+    is_users_code,
     own_attributes,
     walk,
 )
 
-_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages(), "<frozen")
 _BUILT_IN_MEMBERS = (GetSetDescriptorType, MethodDescriptorType, WrapperDescriptorType)
 _WITHOUT_CODE = (torch.Tensor, np.ndarray)
 
@@ -59,11 +57,6 @@ class Use:
     assigned_attributes: set[str] = field(default_factory=set)
     # The modules that it names, such as `numpy.random`.
     modules: set[str] = field(default_factory=set)
-
-
-def is_users_code(file: str, namespace: dict[str, Any], home: str = "") -> bool:
-    package = str(namespace.get("__name__")).partition(".")[0]
-    return package == home or not (package == "lit_prefetch" or file.startswith(_LIBRARY_FOLDERS))
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from lit_prefetch._adapters import phases
 from lit_prefetch._loader.cursor_source import CursorSource
 from lit_prefetch._prefetch.deferred import Receiver
-from lit_prefetch._prefetch.profiler import REST, SampleTimes
 from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._report import cache_use
 from lit_prefetch._user_loader.fusing import data_loaders
 from lit_prefetch._utils import dataset_parts
 from lit_prefetch._utils.limits import auto_workers
+from lit_prefetch._utils.profiler import REST, SampleTimes
 from lit_prefetch._utils.traits import BUILT_IN
 from lit_prefetch.images._backends.cpu import cpu_backend, wanted_path
 from lit_prefetch.images._context import FusionStats, Operation

@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 
 import torch
-import torch.distributed as dist
 
 from lit_prefetch._prefetch.source import Item
 from lit_prefetch._report.advice import Loading
@@ -12,7 +11,7 @@ from lit_prefetch._report.cache_use import CacheUse
 from lit_prefetch._report.meter import Meter, Timed
 from lit_prefetch._report.reporter import Reporter, say
 from lit_prefetch._utils.iterators import followed_by
-from lit_prefetch._utils.ranks import has_several_ranks
+from lit_prefetch._utils.ranks import rank_and_world_size
 
 
 class LoopReport:
@@ -26,7 +25,8 @@ class LoopReport:
         self.reporter: Reporter | None = None
         self._pid = os.getpid()
         self._reported_steps = 0
-        if reports and not (has_several_ranks() and dist.get_rank()):
+        rank, _ = rank_and_world_size()
+        if reports and rank == 0:
             self.reporter = Reporter(self._meter.stats, lambda _: loading)
             self._meter.on_wait = self.reporter.on_wait
 

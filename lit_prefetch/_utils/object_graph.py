@@ -3,6 +3,8 @@
 import functools
 import gc
 import math
+import site
+import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -18,11 +20,17 @@ _ARRAYS = (torch.Tensor, np.ndarray)
 CONTAINERS = (list, tuple, dict)
 _MAX_ITEMS = 64
 MAX_OBJECTS = 2000
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages(), "<frozen")
 
 
 def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
     """As ``isinstance``, which would also ask a proxy for its ``__class__``."""
     return issubclass(type(value), kinds)
+
+
+def is_users_code(file: str, namespace: dict[str, Any], home: str = "") -> bool:
+    package = str(namespace.get("__name__")).partition(".")[0]
+    return package == home or not (package == "lit_prefetch" or file.startswith(_LIBRARY_FOLDERS))
 
 
 def class_member(value: object, name: str) -> object:

@@ -6,18 +6,19 @@ They use the job's own process group and store: a second group, over gloo, fails
 import math
 import pickle
 import sys
+import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from lit_prefetch._adapters.torch_internals import JOB_STORE, has, job_store
+from lit_prefetch._adapters.torch_internals import JOB_STORE, has, job_store, new_store_connection
 from lit_prefetch._utils.errors import log
 
 # A collective: it returns each rank's value, in rank order.
@@ -30,12 +31,23 @@ _POLL_SECONDS = 0.005
 # Torch's store refuses a value of over 8 MB.
 _CHUNK_BYTES = 4 << 20
 _YES = 1 << 24
+_SIGNAL_POLL_SECONDS = 0.02
+# A larger job polls less often, so that the store gets no more requests than from this many ranks.
+_RANKS_AT_FULL_RATE = 16
 
 _recent_work: deque[Any] = deque(maxlen=16)
 
 
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if has_process_group() else (0, 1)
+
+
 def has_several_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    return has_process_group() and dist.get_world_size() > 1
 
 
 def gather(value: object, group: "dist.ProcessGroup | None" = None) -> list[Any]:
@@ -232,3 +244,86 @@ class Collectives:
     def key_prefix(self) -> str:
         """The start of our keys in the store, which is the same on all ranks. The first use is a collective."""
         return str(self.gather(f"lit_prefetch/{uuid.uuid4()}")[0])
+
+
+class _Decision(NamedTuple):
+    point: int
+    signals: set[int]
+
+
+class StopAgreement:
+    """Ranks agree on one point at which to act on a signal. Until a signal comes, no rank waits for another.
+
+    All ranks pass the same points, but not at the same time.
+    When any rank has a signal, each proposes the first point that it is sure not to have passed. The latest one wins.
+    A thread makes the proposal, as the training thread may be in a collective with a rank that waits for the decision.
+    """
+
+    def __init__(self, prefix: str, signals: set[int]) -> None:
+        """``prefix`` is the same on all ranks. ``signals`` are this rank's, and its signal handler adds to them."""
+        self._prefix = prefix
+        self._signals = signals
+        # A connection serves one request at a time, and the training thread may be waiting in one.
+        self._store = new_store_connection()
+        self._world_size = dist.get_world_size()
+        self._poll_seconds = _SIGNAL_POLL_SECONDS * max(1, self._world_size / _RANKS_AT_FULL_RATE)
+        self._point = 0
+        # How many decisions have been acted on.
+        self._round = 0
+        self._has_proposed = False
+        self._decision: _Decision | None = None
+        self._lock = threading.Lock()
+        self._is_closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="lit_prefetch-signals", daemon=True)
+        self._thread.start()
+
+    @property
+    def _key(self) -> str:
+        return f"{self._prefix}/signals/{self._round}"
+
+    def pass_point(self) -> Collection[int]:
+        """Take out the signals that all ranks act on here. It raises ``RuntimeError`` if a rank is gone."""
+        self._point += 1
+        if not self._signals and not self._has_proposed:
+            return ()
+        with self._lock:
+            self._propose(ahead=0)
+            if self._decision is None:
+                self._decision = self._wait_for_decision()
+            decision = self._decision
+            if self._point < decision.point:
+                return ()
+            self._round += 1
+            self._has_proposed = False
+            self._decision = None
+            self._signals -= decision.signals
+            return decision.signals
+
+    def close(self) -> None:
+        self._is_closed.set()
+        self._thread.join(_PATIENCE)
+
+    def _watch(self) -> None:
+        with suppress(RuntimeError):  # The rank that held the store has ended.
+            while not self._is_closed.wait(self._poll_seconds):
+                with self._lock:
+                    if self._signals or self._store.check([self._key]):
+                        self._propose(ahead=1)
+
+    def _propose(self, ahead: int) -> None:
+        if self._has_proposed:
+            return
+        # Set the flag before reading the point. The training thread then sees the flag at any later point.
+        self._has_proposed = True
+        numbers = (self._point + ahead, *self._signals)
+        self._store.append(self._key, " ".join(f"{number:d}" for number in numbers) + "\n")
+
+    def _wait_for_decision(self) -> _Decision:
+        deadline = time.monotonic() + _PATIENCE
+        while len(lines := self._store.get(self._key).splitlines()) < self._world_size:
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"only {len(lines)} of {self._world_size} ranks answered within {_PATIENCE:g} s")
+            time.sleep(self._poll_seconds)
+        proposals = [list(map(int, line.split())) for line in lines]
+        signals = {number for _, *numbers in proposals for number in numbers}
+        return _Decision(max(point for point, *_ in proposals), signals)

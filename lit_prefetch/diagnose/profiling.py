@@ -11,11 +11,11 @@ from tqdm.auto import tqdm
 
 from lit_prefetch._loader.epochs import source_of
 from lit_prefetch._loader.loader import Loader
-from lit_prefetch._prefetch.profiler import SampleTimes, profiling
 from lit_prefetch._utils import dataset_parts
 from lit_prefetch._utils.errors import DataError
 from lit_prefetch._utils.limits import usable_cpus
 from lit_prefetch._utils.nesting import count_samples
+from lit_prefetch._utils.profiler import SampleTimes, profiling
 from lit_prefetch.dali import DaliTFRecords
 from lit_prefetch.datasets import ImageRecords
 from lit_prefetch.diagnose.sources import first_loader, is_datamodule, with_workers

@@ -11,8 +11,8 @@ from enum import Enum
 
 from PIL import Image
 
-from lit_prefetch._prefetch.profiler import SampleTimes
 from lit_prefetch._utils.batch_reader import Size
+from lit_prefetch._utils.profiler import SampleTimes
 from lit_prefetch.images._cache.cache import ImageCache
 from lit_prefetch.images._table import FloatOrigins
 

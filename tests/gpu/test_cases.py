@@ -14,6 +14,7 @@ import pytest
 
 from tests.gpu import SKIPPED
 from tests.helpers import ROOT
+from tests.scripts import run_script
 from tests.startup import machine
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -32,8 +33,8 @@ KNOWN_FAULTS = {
 }
 
 
-def run_on_the_real_machine(*arguments, **variables):
-    environment = {**machine.real_environment(), "PYTHONPATH": str(ROOT), **variables}
+def run_on_the_real_machine(*arguments):
+    environment = {**machine.real_environment(), "PYTHONPATH": str(ROOT)}
     return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, timeout=580)
 
 
@@ -51,7 +52,8 @@ def test_case(name, request):
         pytest.skip(f"needs {' and '.join(missing)}")
     if name in KNOWN_FAULTS and has_gpu():
         request.applymarker(pytest.mark.xfail(reason=KNOWN_FAULTS[name]))
-    done = run_on_the_real_machine("-m", f"tests.gpu.cases.{name}", TRY_ON_CPU="1")
+    script = ("-m", f"tests.gpu.cases.{name}")
+    done = run_on_the_real_machine(*script) if has_gpu() else run_script(*script, check=False, env={"TRY_ON_CPU": "1"})
     if done.returncode == SKIPPED:
         pytest.skip("the script cannot run with these libraries")
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from tests.helpers import run
+from tests.scripts import run_script
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("calls", "at_least"), [("probes", 290), ("sweep", 1200)])
 def test_each_call_gives_the_real_tensors_result(calls, at_least):
-    count, differing = json.loads(run("-m", "tests.images.lazy_probes", calls).stdout.splitlines()[-1])
+    count, differing = json.loads(run_script("-m", "tests.images.lazy_probes", calls).stdout.splitlines()[-1])
     assert count >= at_least
     assert differing == []

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from lit_prefetch import PrefetchCallback, PrefetchDataModule
 from tests.helpers import ROOT, Drawing, Recorder, encode, flat, free_port, ids, run, trainer, write_image_records
 from tests.samplers.cases import CASES, DEPEND_ON_WORLD_SIZE
+from tests.scripts import run_script
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +60,7 @@ def check_caches():
 def test_ddp(folder):
     write_two_columns()
     caches = ("node_cache", "two_columns", "callbacks_cache")
-    done = run(
+    done = run_script(
         SCRIPT, "ddp", 1, *caches, "callback", "exact", "padding", "streams", "fused", "without_lightnings_sampler"
     )
     check_caches()
@@ -89,7 +90,7 @@ def test_ddp(folder):
 
 def test_model_parallelism_and_agreement(folder):
     fsdp2 = ["fsdp2"] if hasattr(torch.cpu.Stream, "record_event") else []  # An older torch has none on the CPU.
-    run(SCRIPT, "ddp", 1, "exact", *fsdp2, "tensor_parallel", "agreement")
+    run_script(SCRIPT, "ddp", 1, "exact", *fsdp2, "tensor_parallel", "agreement")
     for kind in ("PrefetchDataModule", "DataLoader"):
         if fsdp2:
             assert both(f"fsdp2-{kind}", "train") == sorted(list(range(8)) * 2)
@@ -103,14 +104,14 @@ def test_model_parallelism_and_agreement(folder):
 
 def test_each_rank_decodes_its_own_files(folder):
     pytest.importorskip("triton")
-    done = run(SCRIPT, "ddp", 1, "decoding")
+    done = run_script(SCRIPT, "ddp", 1, "decoding")
     for expected, ours in zip(results("images-cpu"), results("images-gpu"), strict=True):
         assert (ours["train"], ours["weights"]) == (expected["train"], expected["weights"])
     assert "Images decoded on the GPU: 12 (100%). On the CPU: 0." in done.stdout
 
 
 def test_ddp_spawn():
-    run(SCRIPT, "ddp_spawn", 1, "callback", "exact")
+    run_script(SCRIPT, "ddp_spawn", 1, "callback", "exact")
     check_callback_and_exactness()
 
 
@@ -141,7 +142,7 @@ def check_token_budget():
 
 
 def test_every_sampler_resumes_on_two_ranks_and_on_one():
-    run(SCRIPT, "ddp", 1, "resume", "token_budget")
+    run_script(SCRIPT, "ddp", 1, "resume", "token_budget")
     check_token_budget()
     for name, case in CASES.items():
         unbroken = results(f"unbroken-{name}")
@@ -156,7 +157,7 @@ def test_every_sampler_resumes_on_two_ranks_and_on_one():
 
 
 def test_each_rank_resumes_with_its_own_draws():
-    run(SCRIPT, "ddp", 1, "exact_resume", "lone_checkpoint", "gathering", "with_fabric")
+    run_script(SCRIPT, "ddp", 1, "exact_resume", "lone_checkpoint", "gathering", "with_fabric")
     for name in ("inline", "workers", "datamodule"):
         for whole, rest in zip(results(f"whole-{name}"), results(f"rest-{name}"), strict=True):
             assert len(rest["train"]) == 17
@@ -192,6 +193,6 @@ def test_each_rank_resumes_with_its_own_draws():
 
 
 def test_a_last_batch_of_one_sample_that_batch_norm_refuses_names_the_options():
-    done = run(SCRIPT, "ddp", 1, "lone_sample", check=False)
+    done = run_script(SCRIPT, "ddp", 1, "lone_sample", check=False)
     assert sorted(path.name for path in Path().glob("trained*")) == ["trained with drop_last", "trained with pad_ranks"]
     assert re.search(r"more than 1 value per channel.*drop_last.*pad_ranks", done.stderr)

@@ -14,18 +14,19 @@ from torchvision.transforms import Compose
 
 from lit_prefetch import Loader, PrefetchCallback, PrefetchDataModule, Prefetcher
 from lit_prefetch._loader.epochs import source_of
-from lit_prefetch._prefetch import profiler
 from lit_prefetch._prefetch.deferred import Receiver
 from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._report import advice as advice_module
 from lit_prefetch._report import reporter
 from lit_prefetch._report.advice import Loading, advice
 from lit_prefetch._report.reporter import Finding, lines
+from lit_prefetch._utils import profiler
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop
 from lit_prefetch.images._context import FusionStats
 from lit_prefetch.images._datasets import Reception
-from tests.helpers import Numbers, Recorder, Stream, plain, run, trainer
+from tests.helpers import Numbers, Recorder, Stream, plain, trainer
+from tests.scripts import run_script
 
 
 def loading_of(loader, **options):
@@ -274,4 +275,4 @@ def test_a_prefetcher_has_stats_and_reports_when_asked(capsys):
 @pytest.mark.slow
 def test_a_prefetcher_that_is_never_closed_reports_at_exit():
     code = "import lit_prefetch, torch; list(loader := lit_prefetch.Prefetcher([torch.ones(2)] * 3, report=True))"
-    assert run("-c", code).stdout.count("lit_prefetch: training was") == 1
+    assert run_script("-c", code).stdout.count("lit_prefetch: training was") == 1

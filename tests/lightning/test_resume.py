@@ -12,8 +12,9 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lit_prefetch import CombinedSources, Loader, PrefetchCallback, PrefetchDataModule
 from lit_prefetch import samplers as s
-from tests.helpers import Numbers, Recorder, Stream, flat, nothing_left, run, trainer
+from tests.helpers import Numbers, Recorder, Stream, flat, nothing_left, trainer
 from tests.samplers.cases import CASES
+from tests.scripts import run_script
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -171,7 +172,7 @@ from tests.lightning.test_resume import fit, module
 kill = LambdaCallback(on_train_batch_start=lambda t, *_: t.global_step == 7 and os.kill(os.getpid(), signal.SIGKILL))
 fit(module(), enable_checkpointing=True, callbacks=[kill, ModelCheckpoint(".", "at-{step}", every_n_train_steps=3)])
 """
-    assert run("-c", code, check=False).returncode == -signal.SIGKILL
+    assert run_script("-c", code, check=False).returncode == -signal.SIGKILL
     unbroken, resumed = fit(module()), fit(module(), "at-step=6.ckpt")
     assert resumed.seen["train"] == unbroken.seen["train"][6:] and resumed.weights() == unbroken.weights()
 

@@ -18,9 +18,10 @@ from torch.utils.data import DataLoader
 from benchmarks.soak import signals as soak
 from lit_prefetch import PrefetchCallback, PrefetchDataModule
 from lit_prefetch._lightning import stopping
-from lit_prefetch._utils import stop_agreement
-from tests.helpers import Numbers, Recorder, nothing_left, run, trainer, until
+from lit_prefetch._utils.ranks import StopAgreement
+from tests.helpers import Numbers, Recorder, nothing_left, trainer, until
 from tests.lightning.preemption import Job, Stop, Stopper
+from tests.scripts import run_script
 
 TERM, INT = signal.SIGTERM, signal.SIGINT
 
@@ -176,10 +177,12 @@ def test_persistent_workers_can_be_terminated_after_the_fit():
 def agreements(monkeypatch):
     """Three ranks in one process, with the signals of each."""
     server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    monkeypatch.setattr(stop_agreement, "new_store_connection", lambda: dist.TCPStore("127.0.0.1", server.port))
+    monkeypatch.setattr(
+        "lit_prefetch._utils.ranks.new_store_connection", lambda: dist.TCPStore("127.0.0.1", server.port)
+    )
     monkeypatch.setattr(dist, "get_world_size", lambda: 3)
     signals = [set(), set(), set()]
-    ranks = [stop_agreement.StopAgreement("job", own) for own in signals]
+    ranks = [StopAgreement("job", own) for own in signals]
     yield ranks, signals
     for rank in ranks:
         rank.close()
@@ -204,7 +207,7 @@ def test_ranks_that_are_far_apart_act_at_one_point(agreements):
 def test_a_rank_that_is_gone_is_not_waited_for_long(agreements, monkeypatch):
     ranks, signals = agreements
     ranks[2].close()
-    monkeypatch.setattr(stop_agreement, "_PATIENCE", 0.5)
+    monkeypatch.setattr("lit_prefetch._utils.ranks._PATIENCE", 0.5)
     signals[0].add(TERM)
     with pytest.raises(RuntimeError, match="of 3 ranks answered"):
         ranks[0].pass_point()
@@ -263,7 +266,7 @@ for hook in ("on_before_backward", "on_validation_batch_end", "on_train_end"):
     two_forked_ranks_stop_together_and_resume(hook)
 ranks_exchange_nothing_between_steps()
 """
-    run("-c", code)
+    run_script("-c", code)
 
 
 @pytest.mark.slow

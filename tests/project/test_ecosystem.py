@@ -6,6 +6,7 @@ import pytest
 from lightning_utilities.core.imports import RequirementCache
 
 from tests.helpers import ROOT, run, write_image_records
+from tests.scripts import run_script
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +30,7 @@ fit(torch.utils.data.DataLoader(torch.ones(4, 1)))
 
 @pytest.mark.parametrize("package", ["lightning.pytorch", "pytorch_lightning"])
 def test_the_environment_variable_attaches_the_callback(package):
-    done = run("-c", UNCHANGED.format(package=package), env={"LIT_PREFETCH": "1"})
+    done = run_script("-c", UNCHANGED.format(package=package), env={"LIT_PREFETCH": "1"})
     assert "lit_prefetch: training was" in done.stdout
 
 
@@ -72,7 +73,9 @@ def test_lightning_cli_yaml(folder):
         },
     }
     Path("config.yaml").write_text(json.dumps(config))
-    done = run("-c", "from lightning.pytorch.cli import LightningCLI; LightningCLI()", "fit", "--config", "config.yaml")
+    done = run_script(
+        "-c", "from lightning.pytorch.cli import LightningCLI; LightningCLI()", "fit", "--config", "config.yaml"
+    )
     assert "lit_prefetch: training was" in done.stdout and list(
         Path().glob("lightning_logs/*/checkpoints/*step=6.ckpt")
     )
@@ -94,7 +97,7 @@ for precision in ("bf16-mixed", "16-true"):
     torch.testing.assert_close(*weights)
     print("finite", weights[0].isfinite().all().item())
 """
-    assert run("-c", code).stdout.count("finite True") == 2
+    assert run_script("-c", code).stdout.count("finite True") == 2
 
 
 @pytest.mark.parametrize("example", sorted(path.name for path in (ROOT / "examples").glob("*.py")))
@@ -107,10 +110,10 @@ def test_every_example_runs(example):
         pytest.importorskip("nvidia.dali")
     if "hydra" in example and sys.version_info >= (3, 14) and not RequirementCache("hydra-core>=1.4"):
         pytest.skip("on this Python, Hydra 1.3 cannot start any app that does not work around it")
-    done = run(ROOT / "examples" / example, *arguments.get(example, []))
+    done = run_script(ROOT / "examples" / example, *arguments.get(example, []))
     assert ("epoch 2: loss" if example == "plain_loop.py" else "lit_prefetch: training was") in done.stdout
 
 
 def test_a_short_soak():
-    done = run("-m", "benchmarks.soak", "--epochs", 20, "--stops", 0)
+    done = run_script("-m", "benchmarks.soak", "--epochs", 20, "--stops", 0)
     assert "flat" in done.stdout and all(fault in done.stdout for fault in ("error", "kill", "sigint", "sigterm"))

@@ -6,23 +6,46 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.gpu_check.__main__ import ITEMS, OUT_OF_TIME, WHOLE_RUN, run_in_time
+from benchmarks.gpu_check.__main__ import ITEMS, MARK, OUT_OF_TIME, WHOLE_RUN, run_in_time
 from tests.helpers import ROOT, run
+from tests.scripts import run_script
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.timeout(560)
-def test_the_gpu_check_runs_on_the_cpu_without_the_heavy_packages():
+@pytest.fixture
+def without_heavy_packages():
     for name in ("hydra", "omegaconf", "google_crc32c"):
         Path(f"{name}.py").write_text("raise ModuleNotFoundError('not installed')")
-    done = run("-m", "benchmarks.gpu_check", "--device", "cpu", timeout=550)
+
+
+def run_item(item, work):
+    return run_script("-m", "benchmarks.gpu_check", "--item", item, "--work", work, "--device", "cpu").stdout
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    """The first item makes the photos."""
+    folder = tmp_path_factory.mktemp("work")
+    run_item("common.machine", folder)
+    return folder
+
+
+@pytest.mark.parametrize("item", list(ITEMS)[1:])
+def test_each_item_runs_on_the_cpu(item, work, without_heavy_packages):
+    output = run_item(item, work)
+    assert MARK in output
+    assert (f'{MARK}{{"skipped"' in output) == (item in ("features.cuda_graph", "features.fsdp"))
+
+
+def test_the_result_file_says_that_a_run_on_the_cpu_proves_nothing(without_heavy_packages):
+    done = run("-m", "benchmarks.gpu_check", "--device", "cpu", "--only", "safety.races")
     results = json.loads(Path("gpu-check.json").read_text())
-    assert "proves nothing about a GPU" in results.pop("note") and "proves nothing" in done.stdout
-    skipped = {"features.cuda_graph", "features.fsdp"}
-    assert {item: result["status"] for item, result in results.items()} == {
-        item: "skipped" if item in skipped else "passed" for item in ITEMS
-    }
+    assert "proves nothing about a GPU" in results.pop("note")
+    assert "proves nothing" in done.stdout
+    assert {item: result["status"] for item, result in results.items()} == dict.fromkeys(
+        ("common.machine", "safety.races"), "passed"
+    )
 
 
 def test_the_resnet_figure_always_has_its_whole_limit():

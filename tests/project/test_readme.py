@@ -12,6 +12,7 @@ import pytest
 
 from lit_prefetch import PrefetchDataModule
 from tests.helpers import OFFLINE, ROOT, run, write_folder
+from tests.scripts import run_script
 
 pytestmark = pytest.mark.slow
 
@@ -70,7 +71,7 @@ from lit_prefetch.app.model import ConvNet
 model, loader = ConvNet(2), DataLoader(TensorDataset(torch.rand(4, 3, 16, 16), torch.zeros(4).long()), 2)
 """
     blocks = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
-    assert run("-c", given + "\n".join(blocks)).stdout.count("lit_prefetch: training was") == len(blocks) == 2
+    assert run_script("-c", given + "\n".join(blocks)).stdout.count("lit_prefetch: training was") == len(blocks) == 2
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import fsspec
 import pytest
 
 from lit_prefetch import Loader, PrefetchDataModule, read_image
-from lit_prefetch._storage import cache_cleanup, disk_cache, read_cache, retrying
+from lit_prefetch._storage import cache_cleanup, cached_reads, disk_cache, retrying
 from lit_prefetch._storage.retrying import StorageError
 from lit_prefetch._storage.store import Store
 from lit_prefetch.datasets import (
@@ -148,7 +148,7 @@ Store(disk_cache="8200B").read("{server.url}/photos/cat/0.jpg")
     path = "photos/cat/0.jpg"
     assert [Store(disk_cache="8200B").read(f"{server.url}/{path}") for _ in range(2)] == [Path(path).read_bytes()] * 2
     monkeypatch.setattr(cache_cleanup, "_IDLE_SECONDS", -1)
-    other, key = read_cache.ReadCache(8200, "other", lambda group: True), read_cache.Key("ab", "cd")
+    other, key = cached_reads.ReadCache(8200, "other", lambda group: True), cached_reads.Key("ab", "cd")
     other.put(key, b"new")
     assert other.get(key) == b"new" and not (tmp_path / "cache/reads-v1/records").exists()
 

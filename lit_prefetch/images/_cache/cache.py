@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
-import torch
 from torch.utils.data import get_worker_info
 from xxhash import xxh3_128_digest
 
 from lit_prefetch._adapters.torch_internals import JOB_STORE, has, job_store
 from lit_prefetch._utils.errors import log, parse_bytes
 from lit_prefetch._utils.limits import available_memory, size_text
+from lit_prefetch._utils.ranks import has_process_group
 from lit_prefetch.images._cache.shared_table import Address, SharedTable, new_table, table_at, table_of
 
 AUTO = "auto"
@@ -170,8 +170,7 @@ def share_with_node(cache: ImageCache, *, size_is_per_rank: bool) -> None:
 
     Entries are keyed by content, so it does no harm if ranks match caches of different datasets.
     """
-    distributed = torch.distributed
-    if cache.shared_by == os.getpid() or not (distributed.is_available() and distributed.is_initialized()):
+    if cache.shared_by == os.getpid() or not has_process_group():
         return
     if get_worker_info() is not None or not has(JOB_STORE):  # A worker's connection to the store is its parent's.
         return

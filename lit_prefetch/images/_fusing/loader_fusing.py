@@ -15,10 +15,10 @@ from lit_prefetch._adapters.patching import SharedPatches
 from lit_prefetch._adapters.torch_internals import collates_as_stock
 from lit_prefetch._adapters.torchvision_internals import functional
 from lit_prefetch._prefetch.deferred import Receiver
-from lit_prefetch._prefetch.profiler import MAX_EVENTS_PER_BATCH, ProfileRequest, SampleTimes, profiling
 from lit_prefetch._prefetch.source import BatchSource
 from lit_prefetch._utils.envelope import Envelope
 from lit_prefetch._utils.errors import log
+from lit_prefetch._utils.profiler import MAX_EVENTS_PER_BATCH, ProfileRequest, SampleTimes, profiling
 from lit_prefetch.images._backends.cpu import wanted_path
 from lit_prefetch.images._cache import decoders, encoders, pillow_loads
 from lit_prefetch.images._cache.cache import ImageCache

@@ -16,8 +16,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from lit_prefetch._adapters import phases
-from lit_prefetch._prefetch.code_use import is_users_code
-from lit_prefetch._utils.object_graph import own_attributes
+from lit_prefetch._utils.object_graph import is_users_code, own_attributes
 
 # All the time that no other phase has.
 REST = "dataset"
