@@ -3,12 +3,12 @@ defaults:
   - _self_
 
 _target_: lit_prefetch.app.data.image_folder
-# Holds train/ and val/, or class folders that val_fraction splits.
+# Holds train/, val/ and test/, or class folders that val_fraction splits.
 root: null
 val_fraction: 0.1
 image_size: 224
 # A null is taken from the checkpoint or the model, or else is the usual value for ImageNet.
-preprocess: {mean: null, std: null, crop_pct: null, interpolation: null}
+preprocess: {mean: null, std: null, crop_pct: null, crop_mode: null, interpolation: null}
 # policy is rand, trivial or auto. flip and erasing are probabilities.
 augment: {flip: 0.5, min_scale: 0.08, policy: null, color_jitter: 0.0, erasing: 0.0}
 # Memory for decoded training images: auto, or a size such as 8GB.

@@ -5,6 +5,7 @@ defaults:
 _target_: lit_prefetch.app.data.index_file
 path: null
 val_path: null
+test_path: null
 # In place of path, for sampler=mixture: +data.sources.NAME=FILE
 sources: {}
 fields: [img_path, prompt]
@@ -16,7 +17,7 @@ encoding: null
 header: null
 image_size: 224
 # A null is taken from the checkpoint or the model, or else is the usual value for ImageNet.
-preprocess: {mean: null, std: null, crop_pct: null, interpolation: null}
+preprocess: {mean: null, std: null, crop_pct: null, crop_mode: null, interpolation: null}
 # policy is rand, trivial or auto. flip and erasing are probabilities.
 augment: {flip: 0.5, min_scale: 0.08, policy: null, color_jitter: 0.0, erasing: 0.0}
 cache: null

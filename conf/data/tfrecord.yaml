@@ -6,9 +6,10 @@ _target_: lit_prefetch.app.data.tfrecord
 # Each is a path, a glob, a list or a list file.
 train_files: null
 val_files: null
+test_files: null
 image_size: 224
 # A null is taken from the checkpoint or the model, or else is the usual value for ImageNet.
-preprocess: {mean: null, std: null, crop_pct: null, interpolation: null}
+preprocess: {mean: null, std: null, crop_pct: null, crop_mode: null, interpolation: null}
 # policy is rand, trivial or auto. flip and erasing are probabilities.
 augment: {flip: 0.5, min_scale: 0.08, policy: null, color_jitter: 0.0, erasing: 0.0}
 image_key: image/encoded

@@ -98,8 +98,8 @@ class DatasetSource(CursorSource):
         self.name = f"Loader({type(settings.dataset).__name__})"
         self.settings = settings
         self.replaced_samples = 0
-        # Each as its source and its index.
-        self._bad_samples: set[tuple[str | None, str]] = set()
+        # By source and index.
+        self.bad_samples: dict[tuple[str | None, str], ReplacedSample] = {}
         self._make_parts()
 
     def _make_parts(self) -> None:
@@ -251,10 +251,10 @@ class DatasetSource(CursorSource):
 
     def _count_bad_sample(self, sample: ReplacedSample) -> None:
         key = (sample.source, str(sample.sample_index))
-        if key not in self._bad_samples:
+        if key not in self.bad_samples and not self.settings.replaces_any_sample:
             limit = self.settings.max_bad_samples
-            if len(self._bad_samples) >= limit:
+            if len(self.bad_samples) >= limit:
                 raise DataError(f"{sample.reason}: that is more than max_bad_samples={limit} bad samples")
-            self._bad_samples.add(key)
             log.warning("replaced a bad sample: %s", sample.reason)
+        self.bad_samples[key] = sample
         self.replaced_samples += 1

@@ -163,15 +163,16 @@ class MapStylePasses:
         return order.after(phases.ended), phases
 
     def _task(self, share: RankBatch, key: int, request: PassRequest) -> BatchTask:
+        settings = self._settings
         # With `persistent_workers=True` the user says that the data does not change.
         watch = request.watch
-        if isinstance(watch, ChangeWatch) and watch.is_open and self._settings.persistent_workers is not True:
-            watch.add(image_files(self._settings.datasets()[share.source], share.indices))
+        if isinstance(watch, ChangeWatch) and watch.is_open and settings.persistent_workers is not True:
+            watch.add(image_files(settings.datasets()[share.source], share.indices))
         return BatchTask(
             share,
             key,
             request.cursor.epoch,
-            replaces_bad_samples=request.training and self._settings.max_bad_samples > 0,
+            replaces_bad_samples=settings.replaces_any_sample or (request.training and settings.max_bad_samples > 0),
             advice="fix it or set max_bad_samples" if request.training else _ADVICE_FOR_EVALUATION,
             receiver=request.receiver,
         )

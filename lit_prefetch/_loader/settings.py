@@ -26,6 +26,8 @@ class Settings(WorkerOptions):
     shard_stream: bool | None
     fuse: bool
     pad_ranks: bool = False
+    # For the command's prediction, which drops the stand-ins' rows: replace any number of samples, and say nothing.
+    replaces_any_sample: bool = False
 
     def datasets(self) -> dict[str | None, Any]:
         """Return a ``Mixture``'s datasets by name, or else the one dataset under ``None``."""

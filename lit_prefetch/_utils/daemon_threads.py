@@ -1,6 +1,5 @@
 """Threads that never keep the process alive. Python waits at exit for those of a ``ThreadPoolExecutor``."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,7 +7,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
-from tqdm.auto import tqdm
+from lit_prefetch._utils.progress import with_progress
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -82,9 +81,8 @@ def map_ahead(function: Callable[[T], R], items: Iterable[T], threads: int, ahea
 
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T], title: str, threads: int = 16) -> list[R]:
-    """Map ``function`` over ``items`` on threads. A progress bar shows if that takes over two seconds."""
+    """Map ``function`` over ``items`` on threads. Progress shows if that takes over two seconds."""
     if len(items) < 2:
         return list(map(function, items))
-    quiet = os.environ.get("LOCAL_RANK", "0") != "0"
     results = map_ahead(function, items, threads, 16 * threads) if threads > 1 else map(function, items)
-    return list(tqdm(results, title, len(items), leave=False, delay=2, disable=quiet))
+    return list(with_progress(results, title, len(items), delay=2))

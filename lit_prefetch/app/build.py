@@ -1,7 +1,9 @@
 """Build a run's data and model. A value that the user sets comes first, then the checkpoint's, then the model's."""
 
 import re
+import shlex
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,8 @@ from omegaconf import DictConfig, OmegaConf
 
 from lit_prefetch._utils import dataset_parts
 from lit_prefetch._utils.errors import DataError, log
-from lit_prefetch.app.last import job_of
+from lit_prefetch.app import checkpoints, shapes
+from lit_prefetch.app.job import job_of, submission_of
 from lit_prefetch.app.redaction import Redaction
 from lit_prefetch.app.settings import Given, Settings, defaults_of, flattened
 from lit_prefetch.app.splits import Purpose, fingerprint_if_divided
@@ -142,20 +145,36 @@ class Builder:
         taken |= self._saved.data_settings
         return values | {key: value for key, value in taken.items() if key in values and key not in set_by_user}
 
+    @property
+    def _mode(self) -> str:
+        """The mode whose data is wanted."""
+        checked = OmegaConf.select(self._config, "check.mode") if self._config.mode == "check" else None
+        return str(checked or self._config.mode)
+
     def _purpose(self) -> Purpose:
-        mode = self._config.mode
-        scores_held_out_part = mode in ("validate", "test") and "data.val_fraction" not in self._given
-        return Purpose(mode, self._saved.classes or None, self._saved.divided if scores_held_out_part else None)
+        mode = self._mode
+        tells_sets_apart = mode == "test" or (mode == "validate" and "data.val_fraction" not in self._given)
+        is_of_other_data = self._has_checkpoint and self._saved.classes != list(shapes.CLASSES)
+        return Purpose(
+            mode,
+            self._saved.classes or None,
+            divides_only=self._saved.divided if tells_sets_apart else None,
+            refuses_demo=is_of_other_data and "data" not in self._given.typed,
+        )
 
     def _reads_no_labels(self) -> bool:
-        return self._config.mode == "predict" and self._is_built_in_model
+        return self._mode == "predict" and self._is_built_in_model
+
+    @property
+    def name_of_samples(self) -> str:
+        return "images" if self._data_settings else "samples"
 
     # Building
 
     def datamodule(self) -> LightningDataModule:
         arguments = self._data_arguments() if self._is_built_in_data else {}
         datamodule: LightningDataModule = instantiate(self._config.data, _partial_=True)(**arguments)
-        if self._saved.classes and self._config.mode != "predict":
+        if self._saved.classes and self._mode != "predict":
             for name in ("train", "val", "test"):
                 _check_numbering(getattr(datamodule, name, None), self._saved.classes)
         return datamodule
@@ -214,7 +233,20 @@ class Builder:
             divided=fingerprint_if_divided(getattr(datamodule, "train", None)),
             left_out=left_out,
             job=job_of(self._given, self._saved),
+            submission=submission_of(self._given),
         )
+
+    def export(self, model: Any, checkpoint: str, folder: Path) -> None:
+        """For ``model=timm``: write the checkpoint's weights as a folder that timm loads."""
+        if self._model_target != _TIMM:
+            return
+        from lit_prefetch.app import timm_model  # Here, as timm is an extra.
+
+        with checkpoints.local_copy(checkpoint) as file:
+            weights = checkpoints.load(file, checkpoint).get("state_dict")
+            if weights is not None:
+                timm_model.export(model, weights, self._data_settings, folder / "timm")
+                print(f"Weights for timm: {shlex.quote(f'local-dir:{folder}/timm')}")
 
     def explain(self) -> None:
         """Say which settings are not the config's, and which of the fit's are missing."""

@@ -8,6 +8,7 @@ import tempfile
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from fsspec.core import url_to_fs
@@ -20,7 +21,7 @@ from lit_prefetch.app.settings import Settings
 @contextmanager
 def local_copy(path: str) -> Iterator[str]:
     """Lightning unpickles anything from a web server, so it gets the very bytes that ``settings_in`` has checked."""
-    if path in ("best", "hpc") or path.startswith("registry:"):  # Lightning's own names for a run's checkpoints.
+    if path == "hpc" or path.startswith("registry:"):  # Lightning's own names for a run's checkpoints.
         yield path
         return
     if not files.is_url(path):
@@ -43,10 +44,10 @@ def local_copy(path: str) -> Iterator[str]:
         yield copy
 
 
-def settings_in(file: str, name: str, *, to_resume: bool) -> Settings:
+def load(file: str, name: str) -> dict[str, Any]:
     """Raise unless the whole checkpoint is tensors and plain values. ``name`` is for messages."""
     if not os.path.isfile(file):  # One of Lightning's names, or the folder of a sharded strategy.
-        return Settings()
+        return {}
     if not zipfile.is_zipfile(file):
         raise ValueError(f"{name} is not a checkpoint, or is cut short")
     try:
@@ -62,6 +63,11 @@ def settings_in(file: str, name: str, *, to_resume: bool) -> Settings:
         raise ValueError(f"{name} is not a checkpoint, or is damaged: {error}") from None
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
         raise ValueError(f"{name} is not a Lightning checkpoint: it has no state_dict")
-    if to_resume and "lr_schedulers" not in checkpoint:  # Lightning needs this key under every strategy.
+    return checkpoint
+
+
+def settings_in(file: str, name: str, *, to_resume: bool) -> Settings:
+    checkpoint = load(file, name)
+    if checkpoint and to_resume and "lr_schedulers" not in checkpoint:  # Lightning needs this key under every strategy.
         raise ValueError(f"{name} holds only weights (save_weights_only=True), so a fit cannot resume from it")
     return settings.read(checkpoint, name)

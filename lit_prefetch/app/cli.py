@@ -18,7 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from lit_prefetch import __version__
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._utils.errors import DataError
-from lit_prefetch.app.overrides import help_text, tidied, wrong_key
+from lit_prefetch.app.overrides import help_text, swept_keys, tidied, with_mode_to_check, wrong_key
 from lit_prefetch.app.redaction import Redaction, with_plain_folder_names
 
 _FLAGS_WITH_A_VALUE = (
@@ -76,7 +76,7 @@ def _short_message(error: BaseException) -> str | None:
     return str(error) if checked and isinstance(error, ValueError | TypeError | ImportError | OSError) else None
 
 
-def _run_job(config: DictConfig, redaction: Redaction) -> None:
+def _run_job(config: DictConfig, redaction: Redaction, swept: set[str]) -> None:
     redaction.record(config)
     redaction.hide_in_log_files()
     from lit_prefetch.app.run import run  # Here, so that --help does not wait for torch.
@@ -89,7 +89,7 @@ def _run_job(config: DictConfig, redaction: Redaction) -> None:
             logging.getLogger(name).handlers.clear()
             logging.getLogger(name).propagate = True
     try:
-        status = run(config)
+        status = run(config, swept)
     except Exception as error:
         message = _short_message(error)
         if message is None or os.environ.get("HYDRA_FULL_ERROR") == "1":
@@ -114,9 +114,11 @@ def _run_command(redaction: Redaction) -> None:
     if os.getcwd() not in sys.path:  # So that a _target_ can name a module in the working directory.
         sys.path.append(os.getcwd())
 
+    swept = swept_keys(sys.argv[1:])
+
     @hydra.main("pkg://lit_prefetch.conf", "config", version_base="1.3")
     def app(config: DictConfig) -> None:
-        _run_job(config, redaction)
+        _run_job(config, redaction, swept)
 
     # Hydra gives argparse a lazy object as a help text, which Python 3.14 checks at once.
     checks_help = hasattr(argparse.ArgumentParser, "_check_help")
@@ -125,7 +127,10 @@ def _run_command(redaction: Redaction) -> None:
 
 
 def main() -> None:
-    sys.argv[1:] = _flags_first(sys.argv[1:])
+    try:
+        sys.argv[1:] = _flags_first(with_mode_to_check(sys.argv[1:]))
+    except ValueError as error:
+        sys.exit(f"lit-prefetch: {error}")
     if "--version" in sys.argv:
         return print(f"lit-prefetch {__version__}")
     redaction = Redaction()

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from hydra.utils import instantiate
 
 from lit_prefetch._lightning.public_datamodule import PrefetchDataModule
 from lit_prefetch.app.preprocessing import ImageSize, Preprocessing
 from lit_prefetch.app.shapes import shapes_folder
-from lit_prefetch.app.splits import STORE_OPTIONS, Purpose, Splits, divided, of_folder
+from lit_prefetch.app.splits import NO_TEST_DATA, STORE_OPTIONS, Purpose, Splits, divided, of_folder
 from lit_prefetch.dali import DaliTFRecords
 from lit_prefetch.datasets import ImageTable, IndexFile, ParquetImages, TarImages, TFRecordImages, TokenFiles
 from lit_prefetch.datasets._patterns import Files
@@ -20,7 +20,8 @@ from lit_prefetch.samplers import Mixture, Shuffle
 
 _SPLITS = ("train", "val", "test", "predict")
 _LIMITS = ("max_pixels", "max_line", "max_sample", "max_row_group", "max_inflated", "max_shards")
-_FOR_FIT = Purpose()
+_FOR_ANY_MODE = Purpose()
+_SHARD_KEYS = ("train_files", "test_files", "GLOB")
 
 
 def _is_config(value: Any) -> bool:
@@ -64,18 +65,26 @@ def _datamodule(
     options = _build(options)
     configured = {name: options.pop(name, None) for name in _SPLITS}
     given = {name: split for name, split in configured.items() if split is not None}
-    has_data_to_evaluate = purpose.evaluates and ("val" in given or purpose.mode in given)
+    for name, split in given.items():
+        if isinstance(split, str):
+            raise ValueError(
+                f"data.{name} is for your own dataset, as in data.{name}._target_=my.Dataset; "
+                "for folders use data=image_folder data.root=FOLDER"
+            )
+    if "val" in given:
+        given.setdefault("predict", given["val"])
+    evaluated = purpose.mode if purpose.mode in ("test", "predict") else "val"
     if "train" in given:
         options["cache"] = cache
-    elif not has_data_to_evaluate:
-        built = dict(zip(_SPLITS, splits(), strict=False))
+    elif not (purpose.evaluates and evaluated in given):
+        found = splits()
+        built = {"train": found.train, "test": found.test, "predict": found.evaluated, evaluated: found.evaluated}
         if normalize is not None:
-            stages = [name for name in _SPLITS if name not in given and (name == "train" or "val" not in given)]
-            options.setdefault("device_transform", dict.fromkeys(stages, normalize))
+            options.setdefault("device_transform", dict.fromkeys(built.keys() - given.keys(), normalize))
         given = built | given
-    held_out = given.get("val")
-    options |= {"test": held_out, "predict": held_out} | given
-    return PrefetchDataModule(sampler=sampler, **options)
+    if purpose.mode == "test" and given.get("test") is None:
+        raise ValueError(NO_TEST_DATA.format("set data.test._target_"))
+    return PrefetchDataModule(sampler=sampler, **options, **given)
 
 
 def _required(name: str, value: object, example: str) -> Any:
@@ -94,25 +103,52 @@ def _preprocessing(image_size: ImageSize, options: dict[str, Any]) -> Preprocess
     return Preprocessing(image_size, options.pop("preprocess", None), options.pop("augment", None))
 
 
-def _files_to_evaluate(train_files: Files | None, val_files: Files | None, purpose: Purpose) -> Files | None:
-    """Prediction takes the one set of files that is given."""
-    return train_files if val_files is None and purpose.mode == "predict" else val_files
+class _Sources(NamedTuple):
+    """The files of each split. Any may be ``None``."""
+
+    train: Any
+    val: Any
+    test: Any
 
 
-def _needs_train(train_files: Files | None, purpose: Purpose, has_val: bool) -> bool:
-    """Evaluation reads a training set only for its classes."""
-    if purpose.evaluates and has_val:
-        return purpose.classes is None and train_files is not None
-    return True
+def _of_files(
+    sources: _Sources,
+    keys: tuple[str, str, str],
+    purpose: Purpose,
+    train_set: Callable[[Any, Sequence[Any] | None], Any],
+    eval_set: Callable[[Any, Sequence[Any] | None], Any],
+) -> Splits:
+    """``keys`` are those of the train and the test files, and an example of a value. The functions take classes too."""
+    train_key, test_key, example = keys
+    evaluated = sources.val
+    if purpose.mode == "test":
+        if sources.test is None:
+            raise ValueError(NO_TEST_DATA.format(f"add data.{test_key}={example}"))
+        evaluated = sources.test
+    elif purpose.mode == "predict":
+        evaluated = next((files for files in reversed(sources) if files is not None), None)
+    classes = purpose.classes
+    train = None
+    # Evaluation reads a training set only for its classes.
+    if not purpose.evaluates or evaluated is None or (classes is None and sources.train is not None):
+        train = train_set(_required(train_key, sources.train, example), classes)
+        classes = getattr(train, "classes", None)
+    test = eval_set(sources.test, classes) if sources.test is not None and purpose.takes_all else None
+    return Splits(train, None if evaluated is None else eval_set(evaluated, classes), test)
 
 
 def demo(
-    image_size: ImageSize = 32, cache: int | str | None = None, *, purpose: Purpose = _FOR_FIT, **options: Any
+    image_size: ImageSize = 32, cache: int | str | None = None, *, purpose: Purpose = _FOR_ANY_MODE, **options: Any
 ) -> Any:
     options.setdefault("augment", {"min_scale": 0.6})
     preprocessing = _preprocessing(image_size, options)
 
     def splits() -> Splits:
+        if purpose.refuses_demo:
+            raise ValueError(
+                "the checkpoint was not trained on the demo's shapes, which are the default data; "
+                "name your data, as in data=image_folder data.root=FOLDER, or add data=demo"
+            )
         root = shapes_folder() / "val" if purpose.mode == "predict" else shapes_folder()
         return of_folder(str(root), 0, preprocessing, purpose, cache)
 
@@ -125,7 +161,7 @@ def image_folder(
     image_size: ImageSize = 224,
     cache: int | str | None = None,
     *,
-    purpose: Purpose = _FOR_FIT,
+    purpose: Purpose = _FOR_ANY_MODE,
     **options: Any,
 ) -> Any:
     preprocessing = _preprocessing(image_size, options)
@@ -150,7 +186,8 @@ def index_file(
     image_size: ImageSize = 224,
     cache: int | str | None = None,
     *,
-    purpose: Purpose = _FOR_FIT,
+    test_path: str | None = None,
+    purpose: Purpose = _FOR_ANY_MODE,
     **options: Any,
 ) -> Any:
     preprocessing = _preprocessing(image_size, options)
@@ -172,16 +209,19 @@ def index_file(
             **storage,
         )
 
-    def splits() -> Splits:
-        evaluated = _files_to_evaluate(path, val_path, purpose)
-        val = None if evaluated is None else index(evaluated, preprocessing.eval_crop())
+    def train_set(files: Any, _: object) -> Any:
         if sources:
-            if path is not None:
-                raise ValueError("set data.path or data.sources, not both")
-            return {name: index(file, preprocessing.train_crop(), cache) for name, file in sources.items()}, val
-        if not _needs_train(path, purpose, val is not None):
-            return None, val
-        return index(_required("path", path, "FILE"), preprocessing.train_crop(), cache), val
+            return {name: index(file, preprocessing.train_crop(), cache) for name, file in sources.items()}
+        return index(files, preprocessing.train_crop(), cache)
+
+    def splits() -> Splits:
+        if sources and path is not None:
+            raise ValueError("set data.path or data.sources, not both")
+        if sources and purpose.mode == "predict" and val_path is None and test_path is None:
+            raise ValueError("predict takes one index; set data.path in place of data.sources")
+        given = _Sources(sources or path, val_path, test_path)
+        keys = ("path", "test_path", "FILE")
+        return _of_files(given, keys, purpose, train_set, lambda file, _: index(file, preprocessing.eval_crop()))
 
     datamodule = _datamodule(splits, purpose, options, cache, preprocessing.normalize())
     if sources and not isinstance(datamodule.sampler, Mixture):
@@ -211,28 +251,22 @@ def _shards(
     image_size: ImageSize = 224,
     cache: int | str | None = None,
     *,
-    purpose: Purpose = _FOR_FIT,
+    purpose: Purpose = _FOR_ANY_MODE,
+    test_files: Files | None = None,
     takes_classes: bool = False,
     **options: Any,
 ) -> Any:
     preprocessing = _preprocessing(image_size, options)
     storage = _storage(options)
 
-    def images(shards: Files, crop: Crop, classes: Sequence[Any] | None, **more: Any) -> Any:
+    def images(crop: Callable[[], Crop], shards: Files, classes: Sequence[Any] | None, **more: Any) -> Any:
         if takes_classes and classes:
             more["classes"] = classes
-        return kind(shards, crop, **storage, **more)
+        return kind(shards, crop(), **storage, **more)
 
-    def splits() -> Splits:
-        evaluated = _files_to_evaluate(train_files, val_files, purpose)
-        classes = purpose.classes
-        train = None
-        if _needs_train(train_files, purpose, evaluated is not None):
-            shards = _required("train_files", train_files, "GLOB")
-            train = images(shards, preprocessing.train_crop(), classes, cache=cache)
-            classes = getattr(train, "classes", None)
-        return train, None if evaluated is None else images(evaluated, preprocessing.eval_crop(), classes)
-
+    train_set = partial(images, preprocessing.train_crop, cache=cache)
+    eval_set = partial(images, preprocessing.eval_crop)
+    splits = partial(_of_files, _Sources(train_files, val_files, test_files), _SHARD_KEYS, purpose, train_set, eval_set)
     return _datamodule(splits, purpose, options, cache, preprocessing.normalize())
 
 
@@ -248,6 +282,7 @@ def table(
     *,
     table: str | None = None,
     val_table: str | None = None,
+    test_table: str | None = None,
     val_fraction: float = 0.1,
     path: str = "path",
     label: str | None = "label",
@@ -256,7 +291,7 @@ def table(
     encoding: str | None = None,
     image_size: ImageSize = 224,
     cache: int | str | None = None,
-    purpose: Purpose = _FOR_FIT,
+    purpose: Purpose = _FOR_ANY_MODE,
     **options: Any,
 ) -> Any:
     preprocessing = _preprocessing(image_size, options)
@@ -264,14 +299,22 @@ def table(
         ImageTable, path=path, label=label, root=root, suffix=suffix, encoding=encoding, **_storage(options)
     )
 
+    def train_set(file: str, classes: Sequence[Any] | None) -> Any:
+        return images(file, preprocessing.train_crop(), cache=cache, classes=classes)
+
+    def eval_set(file: str, classes: Sequence[Any] | None) -> Any:
+        return images(file, preprocessing.eval_crop(), classes=classes)
+
     def splits() -> Splits:
-        evaluated = _files_to_evaluate(table, val_table, purpose)
-        if not _needs_train(table, purpose, evaluated is not None):
-            return None, images(evaluated, preprocessing.eval_crop(), classes=purpose.classes)
-        file = _required("table", table, "FILE")
-        train = images(file, preprocessing.train_crop(), cache=cache, classes=purpose.classes)
-        val = partial(images, evaluated or table, preprocessing.eval_crop(), classes=train.classes)
-        return (train, val()) if evaluated else divided(train, val, val_fraction, purpose)
+        is_lone_table = val_table is None and test_table is None
+        # A lone table is the test data, unless the fit divided it. `divided` sees to that.
+        of_files = replace(purpose, mode="validate") if is_lone_table and purpose.mode == "test" else purpose
+        keys = ("table", "test_table", "FILE")
+        found = _of_files(_Sources(table, val_table, test_table), keys, of_files, train_set, eval_set)
+        if found.evaluated is not None or table is None:
+            return found
+        for_val = partial(eval_set, table, found.train.classes)
+        return divided(found.train, for_val, val_fraction, purpose)._replace(test=found.test)
 
     return _datamodule(splits, purpose, options, cache, preprocessing.normalize())
 
@@ -280,19 +323,17 @@ def token_files(
     *,
     train_files: Files | None = None,
     val_files: Files | None = None,
+    test_files: Files | None = None,
     length: int = 1024,
     dtype: str | None = None,
     cache: int | str | None = None,
-    purpose: Purpose = _FOR_FIT,
+    purpose: Purpose = _FOR_ANY_MODE,
     **options: Any,
 ) -> Any:
-    def splits() -> Splits:
-        evaluated = _files_to_evaluate(train_files, val_files, purpose)
-        val = None if evaluated is None else TokenFiles(evaluated, length, dtype=dtype)
-        if not _needs_train(train_files, purpose, val is not None):
-            return None, val
-        return TokenFiles(_required("train_files", train_files, "GLOB"), length, dtype=dtype), val
+    def tokens(files: Files, _: object) -> TokenFiles:
+        return TokenFiles(files, length, dtype=dtype)
 
+    splits = partial(_of_files, _Sources(train_files, val_files, test_files), _SHARD_KEYS, purpose, tokens, tokens)
     return _datamodule(splits, purpose, options, cache)
 
 
@@ -309,7 +350,8 @@ def dali_tfrecord(
     last_batch: str = "partial",
     graph: Any = None,
     *,
-    purpose: Purpose = _FOR_FIT,
+    test_files: Files | None = None,
+    purpose: Purpose = _FOR_ANY_MODE,
     **options: Any,
 ) -> Any:
     preprocessing = _preprocessing(image_size, options)
@@ -325,22 +367,25 @@ def dali_tfrecord(
         keys: dict[str, Any] = {"image_key": image_key, "label_key": label_key, "label_offset": label_offset}
         return DaliTFRecords(paths, num_threads=num_threads, **work, **keys, **more)
 
-    def splits() -> Splits:
-        evaluated = _files_to_evaluate(train_files, val_files, purpose)
-        val = None
-        if evaluated is not None:
-            val = loader(evaluated, preprocessing.eval_crop(), batch_size=options.get("eval_batch_size") or batch_size)
-        if not _needs_train(train_files, purpose, val is not None):
-            return None, val
+    def train_set(paths: Files, _: object) -> DaliTFRecords:
         usual = sampler is None or isinstance(sampler, Shuffle)
-        train = loader(
-            _required("train_files", train_files, "GLOB"),
+        return loader(
+            paths,
             preprocessing.train_crop(),
             batch_size=batch_size,
             last_batch="drop" if options.get("drop_last") else last_batch,
             max_bad_samples=options.get("max_bad_samples", 0),
             **({"shuffle": shuffle, "shuffle_buffer": shuffle_buffer} if usual else {"sampler": sampler}),
         )
-        return train, val
 
+    def eval_set(paths: Files, _: object) -> DaliTFRecords:
+        crop = preprocessing.eval_crop()
+        if not isinstance(crop, Crop):
+            raise ValueError(
+                "DALI cannot crop as timm does here; use data=tfrecord, "
+                "or set data.preprocess.crop_mode=null and a crop_pct up to 1"
+            )
+        return loader(paths, crop, batch_size=options.get("eval_batch_size") or batch_size)
+
+    splits = partial(_of_files, _Sources(train_files, val_files, test_files), _SHARD_KEYS, purpose, train_set, eval_set)
     return _datamodule(splits, purpose, options, options.get("cache"))

@@ -4,21 +4,23 @@ import difflib
 import re
 import textwrap
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
 from hydra import compose, initialize_config_module
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 MODES = {
     "fit": "train, or resume from ckpt_path=last or a file",
-    "validate": "score a checkpoint, with each class's accuracy and a confusion matrix",
+    "validate": "score ckpt_path=best, last or a file, with each class's accuracy and a confusion matrix",
     "test": "the same, on the test data",
     "predict": "write each image's path, class and score to predictions.csv",
     "profile": "measure the loader alone, and name the best workers",
-    "check": "load every sample once, and list the bad ones",
+    "check": "load every sample once, and list the bad ones; `check predict` reads what predict would",
     "preview": "save a picture of a batch as the model gets it",
     "index": "write an index beside each shard",
 }
@@ -68,6 +70,26 @@ def help_text() -> str:
 
 def key_of(override: str) -> str:
     return override.lstrip("+~").partition("=")[0]
+
+
+def swept_keys(overrides: Sequence[str]) -> set[str]:
+    """Return the keys that have several values. Hydra tells a sweep's job only its own."""
+    keys = set()
+    for override in overrides:
+        with suppress(HydraException):  # It is a flag, or Hydra is about to report it.
+            if OverridesParser.create().parse_override(override).is_sweep_override():
+                keys.add(key_of(override))
+    return keys
+
+
+def with_mode_to_check(arguments: list[str]) -> list[str]:
+    """In ``check predict``, the second word is the mode whose data is checked."""
+    words = [argument for argument in arguments if argument in MODES]
+    if len(set(words)) < 2:
+        return arguments
+    if len(words) > 2 or "check" not in words:
+        raise ValueError(f"give one mode, not {' and '.join(words)}")
+    return [f"check.mode={word}" if word in MODES and word != "check" else word for word in arguments]
 
 
 def tidied(override: str) -> str:

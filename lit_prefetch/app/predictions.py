@@ -2,21 +2,26 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
 
+from lit_prefetch._lightning.feeding.proxy import unwrap
+from lit_prefetch._loader.dataset_source import DatasetSource
+from lit_prefetch._loader.epochs import source_of
+from lit_prefetch._loader.loader import Loader
 from lit_prefetch._utils import dataset_parts, files, ranks
-from lit_prefetch._utils.errors import log
+from lit_prefetch._utils.errors import DataError, log
 from lit_prefetch._utils.urls import shown
 from lit_prefetch.app.classifier import Classifier
 from lit_prefetch.app.spreadsheet import write_csv
 
 # A spreadsheet has 16,384 columns.
 _MAX_VALUES = 16_000
+_MAX_NAMED = 20
 Columns = dict[str, list[Any]]
 
 
@@ -96,10 +101,31 @@ def _own_models_columns(predictions: Sequence[Any], batches: Sequence[Sequence[i
     }
 
 
+def _source_of(trainer: Trainer) -> DatasetSource | None:
+    """Return the source of the one ``Loader`` that is predicted from, if its samples have indices."""
+    loader = trainer.predict_dataloaders
+    if not isinstance(loader, Loader) or dataset_parts.is_stream(loader.dataset):
+        return None
+    return cast(DatasetSource, source_of(unwrap(loader)))
+
+
 class PredictionSaver(BasePredictionWriter):
     def __init__(self, path: str) -> None:
         super().__init__("epoch")
         self._path = Path(path).absolute()
+        self._failures_path = self._path.with_name(f"{self._path.stem}.failed.csv")
+
+    def on_predict_start(self, trainer: Trainer, pl_module: object) -> None:
+        source = _source_of(trainer)
+        if source is not None:
+            source.settings.replaces_any_sample = True
+        if trainer.is_global_zero:
+            self._failures_path.unlink(missing_ok=True)
+
+    def raise_for_failures(self) -> None:
+        """Call after the run. It goes by the file, as spawned ranks cannot change this object."""
+        if self._failures_path.exists():
+            raise DataError(f"some samples have no prediction, as they cannot be read; see {self._failures_path}")
 
     def write_on_epoch_end(
         self, trainer: Trainer, pl_module: object, predictions: Sequence[Any], batch_indices: Sequence[Any]
@@ -128,10 +154,24 @@ class PredictionSaver(BasePredictionWriter):
         if columns is None:
             columns = _own_models_columns(predictions, batches if indices else [])
         rows = _rows(indices, paths, columns)
+        source = _source_of(trainer)
+        failures = {} if source is None else {bad.sample_index: bad.reason for bad in source.bad_samples.values()}
         if trainer.world_size > 1:
-            rows = [row for part in ranks.gather_through_store("lit_prefetch/rows", rows) for row in part]
-        if trainer.is_global_zero:
-            self._write_table(rows)
+            parts = ranks.gather_through_store("lit_prefetch/rows", (rows, failures))
+            rows = [row for part, _ in parts for row in part]
+            failures = {index: reason for _, part in parts for index, reason in part.items()}
+        if not trainer.is_global_zero:
+            return
+        if failures:  # Another sample stood in for each, and has two rows.
+            rows = list({row.sample: row for row in rows}.values())
+            self._write_failures(dataset, failures)
+        self._write_table(rows)
+
+    def _write_failures(self, dataset: object, failures: dict[int, str]) -> None:
+        rows = [(shown(dataset_parts.sample_path(dataset, index) or ""), failures[index]) for index in sorted(failures)]
+        for _, reason in rows[:_MAX_NAMED]:
+            print(f"No prediction: {reason}")
+        write_csv(self._failures_path, ("path", "error"), rows)
 
     def _write_table(self, rows: list[_Row]) -> None:
         if all(row.sample is not None for row in rows):

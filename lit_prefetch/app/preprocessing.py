@@ -11,6 +11,9 @@ from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop
 from lit_prefetch.images.normalize import IMAGENET_MEAN, IMAGENET_STD
 
 _POLICIES = {"rand": "RandAugment", "trivial": "TrivialAugmentWide", "auto": "AutoAugment"}
+_CROP_MODES = ("center", "squash", "border")
+# Past 1, the image is padded. Some of timm's models ask for that.
+_MAX_CROP_PCT = 1.5
 _Keys = TypeVar("_Keys", "Preprocess", "Augment")
 ImageSize = int | Sequence[int]
 
@@ -28,10 +31,15 @@ class Preprocess:
     # The share of the resized image's shorter side that evaluation keeps. `None` is `CenterCrop`'s own.
     crop_pct: float | None = None
     interpolation: str = "bilinear"
+    # As in timm. `None` is `CenterCrop`, which differs from timm's `center` for an oblong size.
+    crop_mode: str | None = None
 
     def __post_init__(self) -> None:
         if self.crop_pct is not None:
-            check_between("data.preprocess.crop_pct", self.crop_pct, 0.01, 1)
+            check_between("data.preprocess.crop_pct", self.crop_pct, 0.01, _MAX_CROP_PCT)
+        if self.crop_mode not in (None, *_CROP_MODES):
+            modes = ", ".join(_CROP_MODES)
+            raise ValueError(f"data.preprocess.crop_mode must be {modes} or null, not {self.crop_mode!r}")
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,29 @@ class AugmentedCrop(RandomResizedCrop):
         return self.steps(images[0])
 
 
+class TimmCrop:
+    """timm's own transform for evaluation, up to the bytes. It serves the cases that ``CenterCrop`` lacks."""
+
+    thread_safe = True
+
+    def __init__(self, size: tuple[int, int], preprocess: Preprocess, mean: Sequence[float]) -> None:
+        try:
+            from timm.data import create_transform
+        except ImportError:
+            raise ImportError("data.preprocess.crop_mode, and a crop_pct past 1, need the extra `timm`") from None
+        self.steps = create_transform(
+            (3, *size),
+            interpolation=preprocess.interpolation,
+            mean=tuple(mean),
+            crop_pct=preprocess.crop_pct,
+            crop_mode=preprocess.crop_mode,
+            normalize=False,
+        )
+
+    def __call__(self, image: object) -> Any:
+        return self.steps(image)
+
+
 class Preprocessing:
     def __init__(
         self, image_size: ImageSize, preprocess: Mapping[str, Any] | None, augment: Mapping[str, Any] | None
@@ -83,6 +114,13 @@ class Preprocessing:
         self.image_size = image_size
         self.preprocess = _from_config(Preprocess, "data.preprocess", preprocess)
         self.augment = _from_config(Augment, "data.augment", augment)
+
+    @classmethod
+    def of_settings(cls, settings: Mapping[str, Any]) -> "Preprocessing":
+        """``settings`` has dotted keys, as in a checkpoint."""
+        prefix = "preprocess."
+        preprocess = {key.removeprefix(prefix): value for key, value in settings.items() if key.startswith(prefix)}
+        return cls(settings["image_size"], preprocess, None)
 
     def train_crop(self) -> RandomResizedCrop:
         options: dict[str, Any] = {
@@ -94,8 +132,13 @@ class Preprocessing:
             return AugmentedCrop(self.image_size, self._steps_after_crop(), **options)
         return RandomResizedCrop(self.image_size, **options)
 
-    def eval_crop(self) -> CenterCrop:
+    def eval_crop(self) -> Any:
         crop = CenterCrop(self.image_size, interpolation=self.preprocess.interpolation)
+        height, width = crop.size
+        mode = self.preprocess.crop_mode
+        is_centre_crop = mode is None or (mode == "center" and height == width)
+        if not is_centre_crop or (self.preprocess.crop_pct or 0) > 1:
+            return TimmCrop(crop.size, self.preprocess, self.normalize().mean)
         if self.preprocess.crop_pct is not None:
             crop.resize = math.floor(min(crop.size) / self.preprocess.crop_pct)
         return crop

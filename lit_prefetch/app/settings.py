@@ -3,7 +3,7 @@
 It is plain data. A name in it is compared with the config's, and is never imported.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -33,8 +33,11 @@ def defaults_of(group: str, target: object) -> dict[str, Any]:
 
 
 class Given:
-    def __init__(self, config: DictConfig, overrides: Sequence[str]) -> None:
-        self.typed = set(map(key_of, overrides))
+    def __init__(self, config: DictConfig, overrides: Sequence[str], swept: Collection[str] = ()) -> None:
+        self.texts = {key_of(override): override.partition("=")[2] for override in overrides}
+        self.typed = set(self.texts)
+        # The keys that this run's sweep varies.
+        self.swept = self.typed.intersection(swept) - {"ckpt_path", "mode"}
         defaults = {"seed": packaged("config")["seed"], "data": packaged("loader/default")}
         values: dict[str, Any] = {"seed": config.seed}
         for group in ("data", "model", "sampler"):
@@ -53,7 +56,7 @@ class Given:
 
 
 KEY = "lit_prefetch_settings"
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -71,13 +74,15 @@ class Settings:
     left_out: list[str] = field(default_factory=list)
     # A hash of each value that tells this job from others, by its key.
     job: dict[str, str] = field(default_factory=dict)
+    # A hash of the SLURM job and its command, or an empty text. Version 1 has none.
+    submission: str = ""
 
 
 def read(checkpoint: Mapping[str, Any], path: str) -> Settings:
     if KEY not in checkpoint:
         return _of_earlier_release(checkpoint.get("hyper_parameters"))
     values = dict(checkpoint[KEY])
-    if values.pop("version", None) != VERSION:
+    if values.pop("version", None) not in (1, VERSION):
         raise ValueError(f"{path} was written by a later release of lit_prefetch; upgrade it")
     return Settings(**values)
 

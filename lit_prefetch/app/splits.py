@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,19 +24,33 @@ from lit_prefetch.images.crops import Crop
 
 STORE_OPTIONS = ("storage_options", "retries", "read_timeout", "disk_cache")
 _VAL_FOLDERS = ("val", "valid", "validation")
-# A training set, and the data that is scored or predicted. Either may be `None`.
-Splits = tuple[Any, Any]
+NO_TEST_DATA = "there is no test data; {}. To score the validation data, use validate"
+
+
+class Splits(NamedTuple):
+    train: Any = None
+    # What the mode scores or labels. In a fit it is the validation data.
+    evaluated: Any = None
+    # Only for a purpose that `takes_all`. It may be a function that builds the dataset.
+    test: Any = None
 
 
 @dataclass(frozen=True)
 class Purpose:
     """What the data is loaded for."""
 
-    mode: str = "fit"
+    # The default is for a user's own app, which may run any mode.
+    mode: str = "any"
     # A checkpoint's classes, by which labels are numbered.
     classes: Sequence[str] | None = None
     # If set, `val_fraction` applies only to the data with this fingerprint, and any other data is scored whole.
     divides_only: str | None = None
+    # Whether the run has a checkpoint of other data, and has not asked for the demo's.
+    refuses_demo: bool = False
+
+    @property
+    def takes_all(self) -> bool:
+        return self.mode != "fit" and not self.evaluates
 
     @property
     def evaluates(self) -> bool:
@@ -62,22 +77,21 @@ def divided(train: ImageFolder | ImageTable, for_val: Callable[[], Any], fractio
         raise ValueError("data.val_fraction needs one column of labels; set data.val_table")
     labelled = train.targets != UNLABELLED
     if not labelled.any():
-        return train, for_val()
+        return Splits(train, for_val())
     rows: Any = np.arange(len(train))
-    if purpose.divides_only not in (None, train._hash_of_samples()):
-        log.info(
-            "Scoring all %d labelled images, as they are not the set that the fit divided. Any that it trained on "
-            "count too.",
-            labelled.sum(),
-        )
-        return None, Subset(for_val(), rows[labelled])
+    is_the_fits = purpose.divides_only in (None, train._hash_of_samples())
+    if purpose.mode == "test" and is_the_fits and purpose.divides_only is not None:
+        raise DataError(NO_TEST_DATA.format("these images are those that the fit trained and validated on"))
+    if purpose.mode == "test" or not is_the_fits:
+        log.info("Scoring all %d labelled images. Any that the fit trained on count too.", labelled.sum())
+        return Splits(None, Subset(for_val(), rows[labelled]))
     held = _held_out(train.targets, fraction)
     trained = labelled & ~held
     if trained.all():
-        return train, None
+        return Splits(train)
     if purpose.evaluates:
         log.info("Scoring the %d of %d images that data.val_fraction=%s holds out.", held.sum(), len(rows), fraction)
-    return Subset(train, rows[trained]), Subset(for_val(), rows[held]) if held.any() else None
+    return Splits(Subset(train, rows[trained]), Subset(for_val(), rows[held]) if held.any() else None)
 
 
 def fingerprint_if_divided(train: object) -> str:
@@ -125,11 +139,26 @@ def of_folder(
 
     if purpose.mode == "predict":
         limits = {key: value for key, value in storage.items() if key not in STORE_OPTIONS}
-        return None, _every_image(store, root, eval_crop, classes or subfolders(store, train_root), **limits)
+        return Splits(None, _every_image(store, root, eval_crop, classes or subfolders(store, train_root), **limits))
     is_val_a_class = not has_train and any(name in (classes or ()) for name in _VAL_FOLDERS)
-    if purpose.evaluates and classes and val_root is not None and not is_val_a_class:
-        return None, ImageFolder(val_root, eval_crop, classes=classes, **storage)
+    has_val = val_root is not None and not is_val_a_class
+    test_root = files.join(root, "test")
+    has_test = "test" in inside and (has_train or bool(classes and "test" not in classes))
+    if purpose.mode == "test" and not has_test and (has_train or (has_val and classes)):
+        raise DataError(NO_TEST_DATA.format(f"{root} has no folder test/"))
+    if purpose.mode == "test" and has_test:
+        known = classes or subfolders(store, train_root)
+        return Splits(None, ImageFolder(test_root, eval_crop, classes=known, **storage))
+    if purpose.evaluates and classes and val_root is not None and has_val:
+        return Splits(None, ImageFolder(val_root, eval_crop, classes=classes, **storage))
+
     train = ImageFolder(train_root, preprocessing.train_crop(), cache, classes=classes, **storage)
     if has_train and val_root is not None:
-        return train, ImageFolder(val_root, eval_crop, classes=train.classes, **storage)
-    return divided(train, lambda: ImageFolder(train_root, eval_crop, classes=classes, **storage), fraction, purpose)
+        splits = Splits(train, ImageFolder(val_root, eval_crop, classes=train.classes, **storage))
+    else:
+        splits = divided(
+            train, partial(ImageFolder, train_root, eval_crop, classes=classes, **storage), fraction, purpose
+        )
+    if has_test and purpose.takes_all:
+        return splits._replace(test=partial(ImageFolder, test_root, eval_crop, classes=train.classes, **storage))
+    return splits

@@ -1,8 +1,10 @@
 """``model=timm``: a classifier from timm, with the preprocessing that its weights were trained with."""
 
 import difflib
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,15 +12,20 @@ from torch import nn
 from torch.nn import functional
 
 from lit_prefetch.app.classifier import Classifier
-from lit_prefetch.app.preprocessing import ImageSize, check_between
+from lit_prefetch.app.preprocessing import ImageSize, Preprocessing, check_between
 
 try:
     import timm
     import timm.data
     import timm.optim
+    from safetensors.torch import save_file
     from torchvision.transforms import v2
 except ImportError as error:
     raise ImportError(f"model=timm needs the extra `timm` ({error}); run: pip install timm") from None
+
+_USUAL_CROP_PCT = 0.875
+# The other keys of a model's config describe the weights that the fit began with.
+_KEPT_IN_EXPORT = "first_conv classifier fixed_input_size input_size mean std interpolation crop_pct crop_mode".split()
 
 
 def _timm_name(name: str) -> str:
@@ -57,7 +64,8 @@ def data_settings(name: str) -> dict[str, Any]:
         "image_size": height if height == width else [height, width],
         "preprocess.mean": list(wanted["mean"]),
         "preprocess.std": list(wanted["std"]),
-        "preprocess.crop_pct": min(1.0, wanted["crop_pct"]),
+        "preprocess.crop_pct": wanted["crop_pct"],
+        "preprocess.crop_mode": wanted["crop_mode"],
         "preprocess.interpolation": wanted["interpolation"],
     }
 
@@ -87,6 +95,8 @@ class TimmClassifier(Classifier):
         if has_other_size and _pretrained_config(name).get("fixed_input_size"):
             options["img_size"] = image_size
         super().__init__(_create(name, **options), num_classes, lr, classes)
+        # What it takes to build the network again, besides its name and its number of classes.
+        self.net_arguments = {key: options[key] for key in ("in_chans", "img_size") if key in options}
         self.save_hyperparameters()
         self.weight_decay = weight_decay
         self.label_smoothing = label_smoothing
@@ -103,3 +113,33 @@ class TimmClassifier(Classifier):
         # timm leaves biases and normalisation layers without weight decay.
         optimizer: torch.optim.Optimizer = timm.optim.create_optimizer_v2(self.net, "adamw", self.lr, self.weight_decay)
         return optimizer
+
+
+def export(model: TimmClassifier, weights: Mapping[str, torch.Tensor], data: Mapping[str, Any], folder: Path) -> None:
+    """Write what ``timm.create_model("local-dir:FOLDER", pretrained=True)`` loads. ``data`` is as in a checkpoint."""
+    net: Any = model.net
+    config: dict[str, Any] = {"num_classes": model.num_classes}
+    if data:
+        preprocessing = Preprocessing.of_settings(data)
+        crop = preprocessing.train_crop()
+        normalize = preprocessing.normalize()
+        config |= {
+            "input_size": [3, *crop.size],
+            "mean": list(normalize.mean),
+            "std": list(normalize.std),
+            "interpolation": preprocessing.preprocess.interpolation,
+            "crop_pct": preprocessing.preprocess.crop_pct or _USUAL_CROP_PCT,
+            "crop_mode": preprocessing.preprocess.crop_mode or "center",
+        }
+    usual = {key: value for key, value in net.pretrained_cfg.items() if key in _KEPT_IN_EXPORT}
+    description = {
+        "architecture": net.pretrained_cfg["architecture"],
+        "num_classes": model.num_classes,
+        "label_names": [model.class_name(label) for label in range(model.num_classes)],
+        "model_args": model.net_arguments,
+        "pretrained_cfg": usual | config,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    of_net = {name.removeprefix("net."): value for name, value in weights.items() if name.startswith("net.")}
+    save_file({name: value.contiguous().clone() for name, value in of_net.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(description, indent=2))

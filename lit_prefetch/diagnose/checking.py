@@ -3,13 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tqdm.auto import tqdm
-
 from lit_prefetch._loader.combined import CombinedSources
 from lit_prefetch._loader.loader import Loader
 from lit_prefetch._rng.sample import Indexed
 from lit_prefetch._utils import dataset_parts
 from lit_prefetch._utils.limits import auto_workers
+from lit_prefetch._utils.progress import with_progress
 from lit_prefetch._utils.traits import THREAD_SAFE
 from lit_prefetch.diagnose.sources import has_split, loaders_of
 
@@ -100,7 +99,7 @@ def check(
             if not any(dataset is other for other in seen):
                 seen.append(dataset)
                 total = None if dataset_parts.is_stream(dataset) else len(dataset)
-                errors = tqdm(_errors(dataset), f"Checking {split}", total, disable=not progress, leave=False)
+                errors = with_progress(_errors(dataset), f"Checking {split}", total) if progress else _errors(dataset)
                 for index, error in enumerate(errors):
                     if error is not None:
                         bad.append(BadSample(split, index, dataset_parts.sample_path(dataset, index), error))

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from torch.utils.data import DataLoader
-from tqdm.auto import tqdm
 
 from lit_prefetch._loader.epochs import source_of
 from lit_prefetch._loader.loader import Loader
@@ -16,6 +15,7 @@ from lit_prefetch._utils.errors import DataError
 from lit_prefetch._utils.limits import usable_cpus
 from lit_prefetch._utils.nesting import count_samples
 from lit_prefetch._utils.profiler import SampleTimes, profiling
+from lit_prefetch._utils.progress import with_progress
 from lit_prefetch.dali import DaliTFRecords
 from lit_prefetch.datasets import ImageRecords
 from lit_prefetch.diagnose.sources import first_loader, is_datamodule, with_workers
@@ -161,7 +161,7 @@ def profile(
     if 0 in counts and not is_dali:
         settings.insert(0, ("inline", 0))
     trials = []
-    for kind, count in tqdm(settings, "Profiling", disable=not progress, leave=False):
+    for kind, count in with_progress(settings, "Profiling", len(settings)) if progress else settings:
         trial = with_workers(loader, 1 if is_dali else count, kind if kind == "process" else "thread")
         if isinstance(trial, DaliTFRecords):
             trial.num_threads = count

@@ -37,6 +37,14 @@ def rows_of(path):
         return list(csv.DictReader(file))
 
 
+def written(output, name):
+    return re.search(rf"Wrote (.*{name})", output)[1]
+
+
+def images_scored(output):
+    return sum(int(row["images"]) for row in rows_of(written(output, "class_accuracy.csv")))
+
+
 def write_colours(root, names=("blue", "green", "red"), each=20):
     rng = np.random.default_rng(0)
     for name in names:
@@ -100,3 +108,12 @@ class Model(LightningModule):
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), 0.1)
+
+
+class Scored(Model):
+    def __init__(self, scores):
+        super().__init__()
+        self.scores = scores
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", float(self.scores[self.current_epoch % len(self.scores)]), batch_size=1)

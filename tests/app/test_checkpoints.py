@@ -1,5 +1,4 @@
 import os
-import re
 import shutil
 from pathlib import Path
 
@@ -16,9 +15,11 @@ from tests.app.jobs import (
     TINY,
     TWO_RANKS,
     checkpoint_in,
+    images_scored,
     rows_of,
     score,
     write_colours,
+    written,
 )
 from tests.datasets.formats import frame, write_parquet, write_tars
 from tests.helpers import ROOT, write_folder
@@ -28,14 +29,6 @@ pytestmark = pytest.mark.slow
 
 LAST = ["ckpt_path=last", *QUIET]
 SETTINGS = "lit_prefetch_settings"
-
-
-def written(output, name):
-    return re.search(rf"Wrote (.*{name})", output)[1]
-
-
-def images_scored(output):
-    return sum(int(row["images"]) for row in rows_of(written(output, "class_accuracy.csv")))
 
 
 def edited(path, edit):
@@ -175,7 +168,7 @@ def test_opening_a_checkpoint_runs_no_code_that_it_names(cli, tmp_path, monkeypa
 
 def test_files_that_are_no_checkpoints_of_this_release_get_a_short_message(cli):
     path = checkpoint_in(cli(*FOLDER)[0])
-    assert "upgrade" in cli(*FOLDER, edited(path, lambda checkpoint: checkpoint[SETTINGS].update(version=2)))[1]
+    assert "upgrade" in cli(*FOLDER, edited(path, lambda checkpoint: checkpoint[SETTINGS].update(version=3)))[1]
     torch.save({"weight": torch.ones(1)}, "weights.pt")
     assert "not a Lightning checkpoint" in cli(*FOLDER, "ckpt_path=weights.pt")[1]
 

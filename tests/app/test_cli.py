@@ -135,8 +135,10 @@ def test_train_and_val_folders_or_a_fraction(tmp_path, with_val):
 
 def test_modes_from_a_checkpoint(cli):
     shutil.copy(checkpoint_in(cli(*FOLDER)[0]), "model.ckpt")
+    write_folder(Path("others"), each=2)
     for mode, expected in (("validate", "val_top1"), ("test", "test_top1"), ("predict", "predictions.pt")):
-        output, status = cli(*FOLDER, f"mode={mode}", "ckpt_path=model.ckpt")
+        data = ["data.root=others"] if mode == "test" else []
+        output, status = cli(*FOLDER, *data, f"mode={mode}", "ckpt_path=model.ckpt")
         assert status is None and expected in output
     saved = torch.load("predictions.pt")
     assert saved["indices"] == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]] and saved["predictions"][0].shape == (4,)
@@ -204,6 +206,10 @@ def test_profile_check_and_preview(cli):
         (["model._target_=no.Such"], "no.Such"),
         (["mode=train"], "fit, validate"),
         (["mode=test"], "ckpt_path"),
+        (["fit", "predict"], "give one mode"),
+        (["mode=check", "check.mode=preview"], "check.mode must be"),
+        (["data=demo", "data.train=photos"], "data.train is for your own dataset"),
+        (["data.preprocess.crop_mode=fit"], "center, squash, border"),
         (["flip=0"], "did you mean data.augment.flip"),
         (["data.augment.flip=2"], "data.augment.flip must be a number from 0 to 1"),
         (["data.augment.policy=best"], "rand, trivial, auto"),

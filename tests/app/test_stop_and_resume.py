@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -151,12 +152,54 @@ def test_last_without_a_checkpoint_is_an_error(cli, mode):
     assert "ckpt_path=last finds no checkpoint in" in cli(mode, *FOLDER, "ckpt_path=last")[1]
 
 
-def test_each_job_of_a_sweep_resumes_its_own_checkpoint(cli):
-    sweep = ["--multirun", *FOLDER, "model.width=4,8"]
-    cli(*sweep, "hydra.sweep.dir=sweeps/${now:%Y}/first")
-    output, status = cli(*sweep, "hydra.sweep.dir=sweeps/${now:%Y}/second", "ckpt_path=last")
+def resumed_jobs(output):
+    """The folder of the checkpoint that each job of a sweep took."""
+    return re.findall(r"(?:last is|goes on from) .*?sweeps/\d+/(\w+/\d)/", output)
+
+
+def sweep_of(name, *overrides):
+    return ["--multirun", *FOLDER, f"hydra.sweep.dir=sweeps/${{now:%Y}}/{name}", *overrides]
+
+
+@pytest.mark.parametrize("varied", ["trainer.accumulate_grad_batches=1,4", "data.num_workers=0,1", "model.lr=0.01,0.1"])
+def test_any_key_that_a_sweep_varies_tells_its_jobs_apart(cli, varied):
+    cli(*sweep_of("first", varied))
+    output, status = cli(*sweep_of("second", varied, "trainer.max_epochs=2", "ckpt_path=last"))
     assert status is None
-    assert [line.partition("first/")[2][0] for line in output.splitlines() if "last is" in line] == ["0", "1"]
+    assert resumed_jobs(output) == ["first/0", "first/1"]
+    assert resumed_jobs(cli("validate", *sweep_of("scores", varied, "ckpt_path=last"))[0]) == ["second/0", "second/1"]
+    alone = [*FOLDER, "hydra.sweep.dir=sweeps/${now:%Y}", varied.partition(",")[0], "ckpt_path=last"]
+    assert resumed_jobs(cli(*alone)[0]) == ["second/0"]
+
+
+def test_a_job_that_its_sweep_had_not_reached_starts_from_the_beginning(cli):
+    cli(*sweep_of("first", "trainer.accumulate_grad_batches=1,2"))
+    output, status = cli(*sweep_of("second", "trainer.accumulate_grad_batches=1,2,4", "ckpt_path=last"))
+    assert status is None
+    assert resumed_jobs(output) == ["first/0", "first/1"]
+    assert output.count("starts from the beginning") == 1
+
+
+def test_a_requeued_job_goes_on_from_its_own_checkpoint(cli, monkeypatch):
+    def as_job(number, restarts, *more):
+        monkeypatch.setenv("SLURM_JOB_ID", str(number))
+        monkeypatch.setenv("SLURM_RESTART_COUNT", str(restarts))
+        return cli(*JOB, signal_at(signal.SIGTERM, call=7), *more)
+
+    own = checkpoint_in(as_job(11, 0)[0])
+    assert "goes on from" not in as_job(11, 0, "trainer.accumulate_grad_batches=2")[0]
+    assert "goes on from" not in as_job(12, 1)[0]
+    output, status = as_job(11, 1)
+    assert status is None
+    assert f"goes on from {own}" in output
+    assert_same_weights(output, cli(*JOB)[0])
+
+
+def test_a_requeued_sweep_goes_on_in_each_job(cli, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "11")
+    cli(*sweep_of("first", "trainer.accumulate_grad_batches=1,4"))
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert resumed_jobs(cli(*sweep_of("second", "trainer.accumulate_grad_batches=1,4"))[0]) == ["first/0", "first/1"]
 
 
 def test_a_new_learning_rate_on_resume_gets_a_warning(cli):

@@ -1,3 +1,5 @@
+import json
+import re
 import shutil
 import signal
 import sys
@@ -44,7 +46,12 @@ def test_the_whole_job_with_a_pretrained_model(cli):
     shutil.rmtree("outputs")  # Each checkpoint has 130 MB.
 
 
-def test_size_and_normalisation_are_the_models(cli, monkeypatch):
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"crop_mode": "squash"}, {"crop_mode": "border"}, {"crop_pct": 1.15}, {"input_size": [3, 96, 160]}],
+    ids=str,
+)
+def test_evaluation_gets_what_timms_own_transform_gives(cli, monkeypatch, changes):
     from lit_prefetch.app.timm_model import TimmClassifier
 
     seen = []
@@ -52,17 +59,37 @@ def test_size_and_normalisation_are_the_models(cli, monkeypatch):
     monkeypatch.setattr(TimmClassifier, "_evaluate", lambda *args: seen.append(args[1][0]) or step(*args))
     shutil.copytree("photos", "both/train")
     shutil.copytree("photos", "both/val")
+    config = timm.get_pretrained_cfg("test_resnet.r160_in1k").to_dict(remove_source=True) | changes
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps({"architecture": "test_resnet", "pretrained_cfg": config}))
+    name = f"local-dir:{Path('model').absolute()}"
     data = ["data=image_folder", "data.root=both"]
-    cli(*data, *UNTRAINED, "model.name=test_vit.r160_in1k")
+    cli(*data, *UNTRAINED, f"model.name={name}")
     cli("validate", *data, "ckpt_path=last")
 
-    config = timm.data.resolve_model_data_config(timm.create_model("test_vit.r160_in1k"))
-    assert (config["input_size"], config["mean"]) == ((3, 160, 160), (0.5, 0.5, 0.5))
+    config = timm.data.resolve_model_data_config(timm.create_model(name))
+    assert config["mean"] == [0.5, 0.5, 0.5]
     transform = timm.data.create_transform(**config)
     expected = torch.stack([transform(Image.open(path)) for path in sorted(Path("both/val").glob("*/*"))])
     assert len(seen) == 3
     for images in seen:
         torch.testing.assert_close(images, expected)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [["model.name=test_vit", "data.image_size=32"], ["model.name=test_resnet", "data.preprocess.crop_mode=squash"]],
+)
+def test_timm_loads_the_best_weights_and_gives_the_commands_predictions(cli, model):
+    fit, _ = cli(*PHOTOS, *UNTRAINED, *model, "trainer.max_epochs=3", "data.preprocess.mean=0.3")
+    cli("predict", *PHOTOS, *QUIET, "ckpt_path=best")
+    rows = rows_of("predictions.csv")
+
+    net = timm.create_model(re.search(r"Weights for timm: (.*)", fit)[1], pretrained=True).eval()
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(net))
+    scores, labels = net(torch.stack([transform(Image.open(row["path"])) for row in rows])).softmax(1).max(1)
+    assert [net.pretrained_cfg["label_names"][label] for label in labels] == [row["class"] for row in rows]
+    assert scores.tolist() == pytest.approx([float(row["score"]) for row in rows], abs=1e-5)
 
 
 def test_a_transformer_is_built_for_a_typed_size(cli):

@@ -1,0 +1,120 @@
+"""Keep the checkpoint with the best validation score beside the last one, also across resumes."""
+
+import math
+import re
+import shutil
+from collections.abc import Mapping
+from typing import Any
+
+import fsspec
+from fsspec.core import url_to_fs
+from lightning.pytorch import Callback, Trainer
+
+from lit_prefetch._utils import files
+
+_NAME = re.compile(r"best-epoch=\d+-step=\d+(-v\d+)?\.ckpt$")
+
+
+def is_named_best(path: str) -> bool:
+    return _NAME.search(path) is not None
+
+
+def _is_file(path: str) -> bool:
+    store, name = url_to_fs(path)
+    return bool(store.isfile(name))
+
+
+def _exists(path: str) -> bool:
+    store, name = url_to_fs(path)
+    return bool(store.exists(name))
+
+
+def _beside(file: str, other: str) -> str:
+    """Return the path that ``other`` has if its folder was moved to that of ``file``."""
+    return files.beside(file, re.split(r"[/\\]", other)[-1])
+
+
+def best_of(checkpoint: Mapping[str, Any], path: str) -> str | None:
+    """Return the best checkpoint of the fit that wrote this one: ours, or that of a user's ``ModelCheckpoint``."""
+    for state in checkpoint.get("callbacks", {}).values():
+        if isinstance(state, Mapping) and state.get("monitor") and state.get("best_model_path"):
+            stored = state["best_model_path"]
+            return next(filter(_exists, (_beside(path, stored), stored)), None)
+    return None
+
+
+class KeepBest(Callback):
+    """``ModelCheckpoint`` forgets its best score when a run resumes in another folder, as the command's runs do.
+
+    Args:
+        is_required: Whether it is an error if a validation does not log ``monitor``.
+        resumed_from: The checkpoint that the fit goes on from.
+    """
+
+    def __init__(self, monitor: str, mode: str, is_required: bool, resumed_from: str | None) -> None:
+        if mode not in ("min", "max"):
+            raise ValueError(f"best.mode must be min or max, not {mode!r}")
+        self._monitor = monitor
+        self._mode = mode
+        self._is_required = is_required
+        self._resumed_from = resumed_from
+        self._score: float | None = None
+        self._path = ""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"monitor": self._monitor, "mode": self._mode, "score": self._score, "best_model_path": self._path}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if (state_dict["monitor"], state_dict["mode"]) == (self._monitor, self._mode):
+            self._score = state_dict["score"]
+            self._path = state_dict["best_model_path"]
+
+    def on_train_start(self, trainer: Trainer, pl_module: object) -> None:
+        """Copy the earlier runs' best checkpoint here. This run never removes a file of theirs."""
+        earlier = self._path
+        if not earlier or self._resumed_from is None:
+            return
+        source = next(filter(_is_file, (_beside(self._resumed_from, earlier), earlier)), None)
+        self._path = _beside(files.join(_folder(trainer), "any.ckpt"), earlier)
+        if trainer.is_global_zero and source is not None and not _exists(self._path):
+            with fsspec.open(source, "rb") as old, fsspec.open(self._path, "wb") as new:
+                shutil.copyfileobj(old, new)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: object) -> None:
+        if trainer.sanity_checking or getattr(trainer, "fast_dev_run", False):
+            return
+        value = trainer.callback_metrics.get(self._monitor)
+        if value is None:
+            if self._is_required:
+                logged = ", ".join(trainer.callback_metrics) or "nothing"
+                raise ValueError(f"best.monitor={self._monitor} is not logged; the model logs {logged}")
+            return
+        score = trainer.strategy.broadcast(float(value))
+        if not self._is_better(score):
+            return
+        replaced = self._path
+        self._score = score
+        self._path = trainer.strategy.broadcast(_new_path(trainer))
+        trainer.save_checkpoint(self._path, weights_only=False)
+        if replaced:
+            trainer.strategy.remove_checkpoint(replaced)
+
+    def _is_better(self, score: float) -> bool:
+        if math.isnan(score):
+            return False
+        return self._score is None or (score > self._score if self._mode == "max" else score < self._score)
+
+
+def _folder(trainer: Trainer) -> str:
+    return str(getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir)
+
+
+def _new_path(trainer: Trainer) -> str:
+    """Jobs may share a folder, so it is the name of no file there."""
+    stem = files.join(_folder(trainer), f"best-epoch={trainer.current_epoch}-step={trainer.global_step}")
+    path = f"{stem}.ckpt"
+    version = 0
+    while _exists(path):
+        version += 1
+        path = f"{stem}-v{version}.ckpt"
+    return path
