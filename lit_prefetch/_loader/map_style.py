@@ -11,7 +11,7 @@ from lit_prefetch._loader.workers.pool import WorkerPool
 from lit_prefetch._loader.workers.tasks import BatchTask, Failure
 from lit_prefetch._prefetch.deferred import Receiver, resolve
 from lit_prefetch._prefetch.source import Cursor, Item, PassRequest
-from lit_prefetch._utils.iterators import close, in_blocks, started
+from lit_prefetch._utils.iterators import close, started
 from lit_prefetch._utils.keys import derive
 from lit_prefetch._utils.ranks import Gather
 from lit_prefetch._utils.traits import BUILT_IN, has_trait
@@ -26,8 +26,6 @@ from lit_prefetch.samplers.user_sampler import UserSampler
 _HASHED_INDICES = 16
 # How many steps the ranks compare, to see that a user's sampler gives them one order.
 _COMPARED_STEPS = 4
-# Small batches are planned many at a time, while the code for that is in the CPU's cache.
-_SAMPLES_IN_BLOCK = 1024
 _ADVICE_FOR_EVALUATION = "fix or remove it, as evaluation samples are never replaced"
 
 
@@ -128,7 +126,8 @@ class MapStylePasses:
         key = derive(spec.seed, "sample", cursor.epoch, request.training, rank if shards_itself else "all")
 
         order, phases = self._continued(plan.order, cursor)
-        for_tasks, for_items = itertools.tee(self._shares(plan, order, request))
+        shares = ((step.share(spec.rank, spec.world_size), step) for step in self._steps(plan, order, request))
+        for_tasks, for_items = itertools.tee(shares)
         tasks = (self._task(share, key, request) for share, _ in for_tasks)
         results = pool.run(tasks, derive(key, "workers", rank))
         self._running_plans.append(plan)
@@ -176,13 +175,6 @@ class MapStylePasses:
             advice="fix it or set max_bad_samples" if request.training else _ADVICE_FOR_EVALUATION,
             receiver=request.receiver,
         )
-
-    def _shares(self, plan: _EpochPlan, order: Order, request: PassRequest) -> Iterator[tuple[RankBatch, GlobalBatch]]:
-        spec = plan.spec
-        shares = ((step.share(spec.rank, spec.world_size), step) for step in self._steps(plan, order, request))
-        if not self._settings.sampler._is_pure_function():
-            return shares
-        return in_blocks(shares, max(1, _SAMPLES_IN_BLOCK // spec.batch_size))
 
     def _steps(self, plan: _EpochPlan, order: Order, request: PassRequest) -> Iterator[GlobalBatch]:
         """Return the steps that the pass will take. This is a collective if the sampler is a user's."""

@@ -33,11 +33,11 @@ class _Access(NamedTuple):
 
 
 def _torch_access(get: Callable[[], torch.Tensor], set_state: Callable[[torch.Tensor], object], seed: Any) -> _Access:
-    def get_bytes() -> bytes:
-        state = get()
-        return ctypes.string_at(state.data_ptr(), state.nbytes)  # Going through numpy is slower.
-
-    return _Access(get_bytes, lambda state: set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)), seed)
+    return _Access(
+        lambda: get().numpy().tobytes(),
+        lambda state: set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
+        seed,
+    )
 
 
 def _without_arrays(state: object) -> object:

@@ -39,8 +39,3 @@ def followed_by(items: Iterator[T], at_end: Callable[[], None]) -> Iterator[T]:
         yield from ()
 
     return itertools.chain(items, end())
-
-
-def in_blocks(items: Iterator[T], count: int) -> Iterator[T]:
-    """Give the same items, but take ``count`` of them at a time."""
-    return itertools.chain.from_iterable(iter(lambda: list(itertools.islice(items, count)), []))

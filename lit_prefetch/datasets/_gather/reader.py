@@ -118,9 +118,6 @@ class GatherReader:
     def _gather_each(self, parts: Any, indices: Indices, by_row: bool) -> object:
         if isinstance(parts, dict):
             return {key: self._gather(part, indices, by_row) for key, part in parts.items()}
-        if all(_is_plain_tensor(part) and part.is_cpu for part in parts):  # The common case, with one index tensor.
-            rows = torch.from_numpy(indices)
-            return [part.index_select(0, rows) for part in parts]
         return [self._gather(part, indices, by_row) for part in parts]
 
     def _gather_tensor(self, tensor: torch.Tensor, indices: Indices) -> torch.Tensor:
