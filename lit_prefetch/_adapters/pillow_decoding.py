@@ -70,7 +70,7 @@ def decoder_settings(image: Any) -> tuple[object, ...]:
     """Return all that decides the decoders' pixels, besides the file."""
     # JPEG 2000 has a file descriptor among its arguments, after the codec, the reduction and the layers.
     tiles = [(*tile[:3], tile[3][:3]) if tile[0] == "jpeg2k" else tuple(tile) for tile in image.tile or ()]
-    options = (image.decoderconfig, image.decodermaxblock, ImageFile.LOAD_TRUNCATED_IMAGES)
+    options = (image.decoderconfig, image.decodermaxblock, ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS)
     return type(image).__name__, image.mode, image.size, image.tell(), tiles, options
 
 
@@ -159,8 +159,8 @@ class _Recorded:
     def get_next(self) -> Any:
         return self._frame(self._decoder.get_next())
 
-    def get_frame(self, number: int) -> Any:
-        return self._frame(self._decoder.get_frame(number))
+    def get_frame(self, *arguments: object) -> Any:
+        return self._frame(self._decoder.get_frame(*arguments))
 
 
 class _Replayed:
@@ -206,11 +206,14 @@ def _run(
         attributes["_decoder"] = stand_in(lambda: own_decoder)
     try:
         with _decoders_from(stand_in):
-            return load(image)
+            result = load(image)
     finally:
-        attributes.pop("load_end", None)
-        if own_decoder is not None:
+        has_missed_end = attributes.pop("load_end", None) is not None
+        if own_decoder is not None and "_decoder" in attributes:
             attributes["_decoder"] = own_decoder
+    if has_missed_end:  # As for WebP and AVIF since Pillow 13.1.
+        after_decoders()
+    return result
 
 
 def record(image: Any, load: Load, answers: list[object], after_decoders: Callable[[], None]) -> object:

@@ -38,6 +38,19 @@ SKIPPED_FUNCTIONS: tuple[tuple[object, str], ...] = (
 class _NoPixels(NamedTuple):
     mode: str
     size: tuple[int, int]
+    readonly: int = 0
+
+    def crop(self, box: tuple[int, int, int, int]) -> tuple[int, int, int, int]:
+        return box
+
+
+_ANY_PIXELS = _NoPixels("RGB", (1, 1))
+
+
+def rounded_box(image: Any, box: object) -> tuple[int, int, int, int]:
+    """Return the box that ``crop`` would cut, or raise its error. Versions of Pillow round a half differently."""
+    rounded: tuple[int, int, int, int] = image._crop(_ANY_PIXELS, box)
+    return rounded
 
 
 def is_pillows_own(function: object) -> bool:
@@ -67,7 +80,9 @@ def unread_jpeg(image: Any) -> bytes | None:
     """The whole file of a grey or colour JPEG that is just as ``Image.open`` left it, with no ``draft`` made."""
     if type(image) not in JPEG_CLASSES or image.mode not in ("RGB", "L"):
         return None
-    if image.tile != [("jpeg", (0, 0, *image.size), 0, (image.mode, ""))] or vars(image).get(CORE) is not None:
+    # Since Pillow 13.1, a tile of the whole image has no extents.
+    whole = ([("jpeg", extents, 0, (image.mode, ""))] for extents in ((0, 0, *image.size), None))
+    if image.tile not in whole or vars(image).get(CORE) is not None:
         return None
     file = image.fp
     if image.decoderconfig or not isinstance(file, io.BufferedReader | io.BytesIO | io.FileIO):

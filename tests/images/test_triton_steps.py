@@ -85,7 +85,7 @@ def test_a_resize_with_many_outputs_or_many_taps(interpolation):
 
 def test_flat_images_and_narrow_ranges():
     steps = [[Stretch("autocontrast")], [Stretch("equalize")], [Blend("contrast", 0.3)]]
-    for low, high in [(0, 1), (255, 256), (7, 9), (3, 100)]:
+    for low, high in [(0, 1), (255, 256), (7, 9), (0, 26), (3, 100), (9, 231)]:
         pixels = np.random.default_rng(0).integers(low, high, (70, 61, 3), np.uint8)
         assert np.array_equal(through_the_kernels(pixels, steps), through_pillow(pixels, steps))
 
@@ -123,6 +123,13 @@ def test_the_self_check_names_the_kinds_that_are_exact(monkeypatch):
     assert gpu.gpu_steps(Poisoned()) == KINDS - {"hue"}
     monkeypatch.setattr(Poisoned, "launch", lambda *_, **__: None)
     assert "self-check failed" in gpu.gpu_steps(Poisoned())
+
+
+def test_the_self_check_notices_the_arithmetic_of_another_pillow(monkeypatch):
+    in_integers, rounding = jobs._stretches_in_integers(), jobs._blend_rounding()
+    monkeypatch.setattr(jobs, "_stretches_in_integers", lambda: not in_integers)
+    monkeypatch.setattr(jobs, "_blend_rounding", lambda: 0.5 - rounding)
+    assert KINDS - gpu.gpu_steps(Poisoned()) == {"autocontrast", "brightness", "contrast", "colour", "filter"}
 
 
 @pytest.mark.parametrize("batch_size", [2, 200])

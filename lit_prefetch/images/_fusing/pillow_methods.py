@@ -10,7 +10,7 @@ from typing import Any
 
 from PIL import Image, ImageFilter
 
-from lit_prefetch._adapters.pillow_internals import is_own_filter_class
+from lit_prefetch._adapters.pillow_internals import is_own_filter_class, rounded_box
 from lit_prefetch.images._augmentations import AFFINE_KINDS, Affine, Blend, Blur, Kernel, shift, transposition
 from lit_prefetch.images._context import Fetch, Operation
 from lit_prefetch.images._fusing import deferred, opened_files
@@ -115,9 +115,9 @@ def crop(fetch: Fetch, image: Image.Image, box: Any) -> Image.Image | None:
     is_in_memory = type(image) is Image.Image and lazy_of(image) is None
     if is_in_memory or not _is_sequence(box, 4):
         return None
-    left, top, right, bottom = map(int, map(round, box))  # numpy may round to a float.
+    left, top, right, bottom = rounded_box(image, box)
     size = (bottom - top, right - left)
-    if min(size) < 1 or (Image.MAX_IMAGE_PIXELS is not None and size[0] * size[1] > Image.MAX_IMAGE_PIXELS):
+    if min(size) < 1:
         return None
     width, height = image.size
     if left < 0 or top < 0 or right > width or bottom > height:

@@ -204,7 +204,7 @@ def _table_of_statistics(job: tl.tensor, buffers: tl.tensor, c: tl.tensor, TILE:
             sums += grey(tl.load(image + start + lanes, mask=start + lanes < area, other=0))
             start += TILE
         mean = (2 * tl.sum(sums.to(tl.int64)) + area) // (2 * area)
-        table = mix(mean.to(tl.int32), levels, _float(job + PARAMETERS))
+        table = mix(mean.to(tl.int32), levels, _float(job + PARAMETERS), _float(job + PARAMETERS + 1))
     elif opcode == AUTOCONTRAST:
         lows = tl.full([TILE], 255, tl.int32)
         highs = tl.zeros_like(lanes)
@@ -215,8 +215,11 @@ def _table_of_statistics(job: tl.tensor, buffers: tl.tensor, c: tl.tensor, TILE:
             start += TILE
         low = tl.min(lows)
         high = tl.max(highs)
-        scale = 255.0 / tl.maximum(high - low, 1).to(tl.float64)
-        table = tl.where(high > low, to_byte(levels.to(tl.float64) * scale - low.to(tl.float64) * scale), levels)
+        span = tl.maximum(high - low, 1)
+        scale = 255.0 / span.to(tl.float64)
+        in_doubles = to_byte(levels.to(tl.float64) * scale - low.to(tl.float64) * scale)
+        in_integers = tl.minimum(tl.maximum(levels - low, 0) * 255 // span, 255)
+        table = tl.where(high > low, tl.where(tl.load(job + PARAMETERS) != 0, in_integers, in_doubles), levels)
     else:
         counts = tl.zeros_like(levels)
         while start < area:
@@ -276,12 +279,12 @@ def run_jobs(
             elif opcode == TABLE:
                 result = look_up(pixel, (words + tl.load(numbers)).to(tl.pointer_type(tl.uint8)))
             elif opcode == BRIGHTNESS:
-                result = blend(tl.zeros_like(pixel), pixel, _float(numbers))
+                result = blend(tl.zeros_like(pixel), pixel, _float(numbers), _float(numbers + 1))
             elif opcode == COLOUR:
-                result = blend(grey(pixel) * 0x010101, pixel, _float(numbers))
+                result = blend(grey(pixel) * 0x010101, pixel, _float(numbers), _float(numbers + 1))
             elif opcode == FILTER:
-                filtered = _filter(image, at % width, at // width, width, height, numbers + 1)
-                result = blend(filtered, pixel, _float(numbers))
+                filtered = _filter(image, at % width, at // width, width, height, numbers + 2)
+                result = blend(filtered, pixel, _float(numbers), _float(numbers + 1))
             else:
                 result = turn_hue(pixel, tl.load(numbers))
         else:

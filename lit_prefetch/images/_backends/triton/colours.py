@@ -26,15 +26,15 @@ def grey(pixel: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def mix(other: tl.tensor, level: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    return to_byte(other.to(tl.float32) + factor * (level - other).to(tl.float32))
+def mix(other: tl.tensor, level: tl.tensor, factor: tl.tensor, rounding: tl.tensor) -> tl.tensor:
+    return to_byte(other.to(tl.float32) + factor * (level - other).to(tl.float32) + rounding)
 
 
 @triton.jit
-def blend(other: tl.tensor, pixel: tl.tensor, factor: tl.tensor) -> tl.tensor:
+def blend(other: tl.tensor, pixel: tl.tensor, factor: tl.tensor, rounding: tl.tensor) -> tl.tensor:
     result = tl.zeros_like(pixel)
     for c in tl.static_range(3):
-        result |= mix(channel(other, c), channel(pixel, c), factor) << (8 * c)
+        result |= mix(channel(other, c), channel(pixel, c), factor, rounding) << (8 * c)
     return result
 
 

@@ -4,6 +4,7 @@ A job is one pass over one image. Round r runs the r-th job of every row that ha
 depends only on the longest chain. Each row has two buffers of scratch memory, and its jobs write to them in turn.
 """
 
+import functools
 import math
 import pickle
 import struct
@@ -12,6 +13,7 @@ from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images._augmentations import (
@@ -79,16 +81,17 @@ def _job_format(parameters: str) -> struct.Struct:
 _FORMATS = {
     # Whether it runs down, its filter's radius, the inputs of an output, and where its weights go among the buffers.
     Opcode.RESIZE: _job_format("4i"),
-    Opcode.AUTOCONTRAST: _job_format(""),
+    # Whether it works in integers.
+    Opcode.AUTOCONTRAST: _job_format("i"),
     Opcode.EQUALIZE: _job_format(""),
-    # The factor.
-    Opcode.CONTRAST: _job_format("f"),
-    Opcode.BRIGHTNESS: _job_format("f"),
-    Opcode.COLOUR: _job_format("f"),
+    # The factor, and what is added before the result is cut to a byte.
+    Opcode.CONTRAST: _job_format("2f"),
+    Opcode.BRIGHTNESS: _job_format("2f"),
+    Opcode.COLOUR: _job_format("2f"),
     # The word at which the table begins.
     Opcode.TABLE: _job_format("i"),
-    # The factor, the offset and nine weights.
-    Opcode.FILTER: _job_format("11f"),
+    # Those two, the offset and nine weights.
+    Opcode.FILTER: _job_format("12f"),
     # The shift.
     Opcode.HUE: _job_format("i"),
     # Whether it runs down, how far the box reaches, the weight of a pixel inside it, and of one just outside.
@@ -147,6 +150,18 @@ def fits_fixed_point(step: Affine) -> bool:
     across = abs(a) * width + abs(b) * height + abs(c)
     down = abs(d) * width + abs(e) * height + abs(f)
     return max(across, down) < _FIXED_POINT_LIMIT
+
+
+@functools.cache
+def _blend_rounding() -> float:
+    """Pillow 13.1 rounds a blend, and earlier versions cut it."""
+    return 0.5 * Image.blend(Image.new("L", (1, 1), 0), Image.new("L", (1, 1), 1), 0.75).tobytes()[0]
+
+
+@functools.cache
+def _stretches_in_integers() -> bool:
+    """Before Pillow 13.1, autocontrast works in doubles, which take the top of this range to 254."""
+    return ImageOps.autocontrast(Image.frombytes("L", (2, 1), bytes([0, 25]))).tobytes()[1] == 255
 
 
 def _box(deviation: float) -> tuple[int, int, int]:
@@ -219,7 +234,7 @@ class _Compiler:
         if isinstance(step, LookUp):
             return [(Opcode.TABLE, [self._put(step.table)])]
         if isinstance(step, Stretch):
-            return [(_OPCODES[step.kind], ())]
+            return [(_OPCODES[step.kind], [_stretches_in_integers()] if step.kind == "autocontrast" else [])]
         if isinstance(step, Hue):
             return [(Opcode.HUE, [step.shift])]
         if isinstance(step, Blur):
@@ -228,9 +243,10 @@ class _Compiler:
             return [(Opcode.BOX, (0, *across))] * 3 + [(Opcode.BOX, (1, *down))] * 3
         assert isinstance(step, Blend)
         if step.kernel is None:
-            return [(_OPCODES[step.kind], [step.factor])]
+            return [(_OPCODES[step.kind], [step.factor, _blend_rounding()])]
         weights: Any = np.array(step.kernel.weights, np.float32) / np.float32(step.kernel.divisor)
-        return [(Opcode.FILTER, (step.factor, float(np.float32(step.kernel.offset)) + 0.5, *weights.tolist()))]
+        offset = float(np.float32(step.kernel.offset)) + 0.5
+        return [(Opcode.FILTER, (step.factor, _blend_rounding(), offset, *weights.tolist()))]
 
     def add(self, number: int, row: RowPlan, capacity: int) -> None:
         first_buffer = source = self._scratch_pixels

@@ -8,7 +8,7 @@ import operator
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from lit_prefetch._utils.batch_reader import Size
 from lit_prefetch.images._augmentations import Affine, Blend, Hue, LookUp, Resize, Step, Stretch, shift
@@ -127,13 +127,21 @@ def equalize(fetch: Fetch, image: Image.Image) -> Image.Image | None:
     return recorded(fetch, image, Stretch("equalize"))
 
 
+@functools.cache
+def _expand_keeps_info() -> bool:
+    """It does since Pillow 13.1."""
+    image = Image.new("L", (1, 1))
+    image.info["key"] = 1
+    return bool(ImageOps.expand(image, 1).info)
+
+
 def expand(fetch: Fetch, image: Image.Image, border: Any = 0, fill: Any = 0) -> Image.Image | None:
     sides = border * (4 // len(border)) if type(border) is tuple and len(border) in (2, 4) else (border,) * 4
     left, top, right, bottom = map(operator.index, sides)
     if min(left, top, right, bottom) < 0 or fill is None:
         return None
     size = (top + image.height + bottom, left + image.width + right)
-    return recorded(fetch, image, shift(size, -top, -left, rgb_of(fill)), keeps_info=False)
+    return recorded(fetch, image, shift(size, -top, -left, rgb_of(fill)), keeps_info=_expand_keeps_info())
 
 
 def adjust_hue(fetch: Fetch, img: Image.Image, hue_factor: float) -> Image.Image | None:
