@@ -176,6 +176,9 @@ class DatasetSource(CursorSource):
 
     def deliver(self, item: Item | None) -> None:
         if item is not None:
+            if item.replaced and self.settings.replaces_any_sample:
+                self.bad_samples |= {(sample.source, str(sample.sample_index)): sample for sample in item.replaced}
+                item.replaced = ()
             for sample in item.replaced:
                 self._count_bad_sample(sample)
             if item.extra is not None:
@@ -251,10 +254,10 @@ class DatasetSource(CursorSource):
 
     def _count_bad_sample(self, sample: ReplacedSample) -> None:
         key = (sample.source, str(sample.sample_index))
-        if key not in self.bad_samples and not self.settings.replaces_any_sample:
+        if key not in self.bad_samples:
             limit = self.settings.max_bad_samples
             if len(self.bad_samples) >= limit:
                 raise DataError(f"{sample.reason}: that is more than max_bad_samples={limit} bad samples")
+            self.bad_samples[key] = sample
             log.warning("replaced a bad sample: %s", sample.reason)
-        self.bad_samples[key] = sample
         self.replaced_samples += 1

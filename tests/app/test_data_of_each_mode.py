@@ -104,6 +104,7 @@ def test_predict_labels_all_but_the_damaged_photos_and_fails(cli, more):
     output, status = cli(*predict)
     assert "predictions.failed.csv" in status
     assert str(damaged) in output
+    assert "replaced" not in output
     assert [row["path"] for row in rows_of("predictions.failed.csv")] == [str(damaged)]
     assert len(whole) == 40
     assert [list(row.values())[:2] for row in rows_of("predictions.csv")] == [r for r in whole if r[0] != str(damaged)]
