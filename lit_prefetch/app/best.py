@@ -11,6 +11,7 @@ from fsspec.core import url_to_fs
 from lightning.pytorch import Callback, Trainer
 
 from lit_prefetch._utils import files
+from lit_prefetch.app import checkpoints
 
 _NAME = re.compile(r"best-epoch=\d+-step=\d+(-v\d+)?\.ckpt$")
 
@@ -34,9 +35,11 @@ def _beside(file: str, other: str) -> str:
     return files.beside(file, re.split(r"[/\\]", other)[-1])
 
 
-def best_of(checkpoint: Mapping[str, Any], path: str) -> str | None:
-    """Return the best checkpoint of the fit that wrote this one: ours, or that of a user's ``ModelCheckpoint``."""
-    for state in checkpoint.get("callbacks", {}).values():
+def best_beside(path: str) -> str | None:
+    """Return the best checkpoint of the fit that wrote this one: ours, or else that of a user's ``ModelCheckpoint``."""
+    with checkpoints.local_copy(path) as file:
+        states = checkpoints.load(file, path).get("callbacks", {})
+    for state in (states.get(KeepBest.__name__), *states.values()):
         if isinstance(state, Mapping) and state.get("monitor") and state.get("best_model_path"):
             stored = state["best_model_path"]
             return next(filter(_exists, (_beside(path, stored), stored)), None)

@@ -14,7 +14,7 @@ from lit_prefetch._adapters import libraries, lightning_internals
 from lit_prefetch._utils import files
 from lit_prefetch._utils.errors import log
 from lit_prefetch.app import checkpoints
-from lit_prefetch.app.best import best_of, is_named_best
+from lit_prefetch.app.best import best_beside, is_named_best
 from lit_prefetch.app.job import conflicts, differing_keys, job_of, keys_that_choose, submission_of, was_requeued
 from lit_prefetch.app.settings import Given, Settings
 
@@ -66,6 +66,8 @@ def _with_settings(paths: list[str], to_resume: bool) -> Iterator[tuple[str, Set
             with checkpoints.local_copy(path) as file:
                 yield path, checkpoints.settings_in(file, path, to_resume=to_resume)
         except ValueError as error:
+            if not to_resume and path == paths[0]:  # The scores of an older file would pass for this one's.
+                raise
             log.warning("The search for a checkpoint skips a file: %s", error)
 
 
@@ -112,8 +114,6 @@ def _to_evaluate(paths: list[str], given: Given) -> str:
     for path, job in jobs.items():
         if not conflicts(given, job, keys):
             return path
-    if not jobs:
-        return paths[0]
     raise ValueError(f"no checkpoint is of a job with this {', '.join(sorted(keys))}; name a file in ckpt_path")
 
 
@@ -135,8 +135,7 @@ def _last(places: list[_RunFolder], given: Given, mode: str) -> str | None:
 
 
 def _best(last: str) -> str:
-    with checkpoints.local_copy(last) as file:
-        best = best_of(checkpoints.load(file, last), last)
+    best = best_beside(last)
     if best is None:
         raise FileNotFoundError(f"ckpt_path=best finds no best checkpoint beside {last}; use ckpt_path=last")
     return best

@@ -1,7 +1,7 @@
 """Run the mode that a config names."""
 
 import shlex
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from lit_prefetch._lightning.public_datamodule import PrefetchDataModule
 from lit_prefetch._utils import dataset_parts
 from lit_prefetch._utils.errors import check_int
 from lit_prefetch.app import checkpoints
-from lit_prefetch.app.best import KeepBest, best_of
+from lit_prefetch.app.best import KeepBest, best_beside
 from lit_prefetch.app.build import Builder
 from lit_prefetch.app.class_report import ClassReport
 from lit_prefetch.app.classifier import Classifier
@@ -105,8 +105,9 @@ def _report_fit(trainer: Any, builder: Builder, model: Any) -> None:
     if not last:
         return
     print(f"Checkpoint: {shlex.quote(last)}")
-    with checkpoints.local_copy(last) as file:
-        best = best_of(checkpoints.load(file, last), last)
+    best = None
+    with suppress(ValueError):  # A user's model has put more than data in its checkpoints.
+        best = best_beside(last)
     if best not in (None, last):
         print(f"Best checkpoint: {shlex.quote(best)}")
     builder.export(model, best or last, _output_folder())

@@ -117,3 +117,8 @@ class Scored(Model):
 
     def validation_step(self, batch, batch_idx):
         self.log("val_loss", float(self.scores[self.current_epoch % len(self.scores)]), batch_size=1)
+
+
+class WithAnObject(Model):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["folder"] = Path("photos")

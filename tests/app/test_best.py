@@ -59,3 +59,9 @@ def test_best_is_that_of_the_users_own_checkpoint_callback(cli):
 def test_without_validation_there_is_no_best_checkpoint(cli):
     cli(*FOLDER, OWN_MODEL, "data.val_fraction=0")
     assert "no best checkpoint" in cli("predict", *PHOTOS, *QUIET, OWN_MODEL, "ckpt_path=best")[1]
+
+
+def test_a_fit_whose_checkpoints_hold_more_than_data_ends_well(cli):
+    output, status = cli(*FOLDER, "model._target_=tests.app.jobs.WithAnObject")
+    assert status is None
+    assert len(files_beside(checkpoint_in(output))) == 2

@@ -120,11 +120,12 @@ def test_last_takes_its_own_jobs_checkpoint_and_never_guesses(cli):
     assert f"last is {wide}" in cli("validate", *PHOTOS, "ckpt_path=last")[0]
 
 
-def test_last_skips_a_file_that_is_cut_short(cli):
+def test_only_a_fit_skips_a_last_file_that_is_cut_short(cli):
     whole = Path(checkpoint_in(cli(*FOLDER)[0]))
     cut = whole.with_name("cut.ckpt")
     cut.write_bytes(whole.read_bytes()[:1000])
     os.utime(cut, (time.time() + 9,) * 2)
+    assert "cut short" in cli("validate", *FOLDER, "ckpt_path=last")[1]
     output, _ = cli(*FOLDER, "ckpt_path=last")
     assert "skips a file" in output
     assert f"last is {whole}" in output
