@@ -162,7 +162,9 @@ def sweep_of(name, *overrides):
     return ["--multirun", *FOLDER, f"hydra.sweep.dir=sweeps/${{now:%Y}}/{name}", *overrides]
 
 
-@pytest.mark.parametrize("varied", ["trainer.accumulate_grad_batches=1,4", "data.num_workers=0,1", "model.lr=0.01,0.1"])
+@pytest.mark.parametrize(
+    "varied", ["trainer.accumulate_grad_batches=1,4", "data.num_workers=0,1", "model.lr=0.01,0.1", "model.width=4,8"]
+)
 def test_any_key_that_a_sweep_varies_tells_its_jobs_apart(cli, varied):
     cli(*sweep_of("first", varied))
     output, status = cli(*sweep_of("second", varied, "trainer.max_epochs=2", "ckpt_path=last"))

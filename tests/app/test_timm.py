@@ -46,12 +46,8 @@ def test_the_whole_job_with_a_pretrained_model(cli):
     shutil.rmtree("outputs")  # Each checkpoint has 130 MB.
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [{}, {"crop_mode": "squash"}, {"crop_mode": "border"}, {"crop_pct": 1.15}, {"input_size": [3, 96, 160]}],
-    ids=str,
-)
-def test_evaluation_gets_what_timms_own_transform_gives(cli, monkeypatch, changes):
+def check_evaluation_against_timm(cli, monkeypatch, name):
+    """Return timm's data config for the model."""
     from lit_prefetch.app.timm_model import TimmClassifier
 
     seen = []
@@ -59,21 +55,35 @@ def test_evaluation_gets_what_timms_own_transform_gives(cli, monkeypatch, change
     monkeypatch.setattr(TimmClassifier, "_evaluate", lambda *args: seen.append(args[1][0]) or step(*args))
     shutil.copytree("photos", "both/train")
     shutil.copytree("photos", "both/val")
-    config = timm.get_pretrained_cfg("test_resnet.r160_in1k").to_dict(remove_source=True) | changes
-    Path("model").mkdir()
-    Path("model/config.json").write_text(json.dumps({"architecture": "test_resnet", "pretrained_cfg": config}))
-    name = f"local-dir:{Path('model').absolute()}"
     data = ["data=image_folder", "data.root=both"]
     cli(*data, *UNTRAINED, f"model.name={name}")
     cli("validate", *data, "ckpt_path=last")
 
     config = timm.data.resolve_model_data_config(timm.create_model(name))
-    assert config["mean"] == [0.5, 0.5, 0.5]
     transform = timm.data.create_transform(**config)
     expected = torch.stack([transform(Image.open(path)) for path in sorted(Path("both/val").glob("*/*"))])
     assert len(seen) == 3
     for images in seen:
         torch.testing.assert_close(images, expected)
+    return config
+
+
+def test_size_and_normalisation_are_the_models(cli, monkeypatch):
+    config = check_evaluation_against_timm(cli, monkeypatch, "test_vit.r160_in1k")
+    assert (config["input_size"], config["mean"]) == ((3, 160, 160), (0.5, 0.5, 0.5))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"crop_mode": "squash"}, {"crop_mode": "border"}, {"crop_pct": 1.15}, {"input_size": [3, 96, 160]}],
+    ids=str,
+)
+def test_evaluation_gets_what_timms_own_transform_gives(cli, monkeypatch, changes):
+    saved = timm.get_pretrained_cfg("test_resnet.r160_in1k").to_dict(remove_source=True) | changes
+    Path("model").mkdir()
+    Path("model/config.json").write_text(json.dumps({"architecture": "test_resnet", "pretrained_cfg": saved}))
+    config = check_evaluation_against_timm(cli, monkeypatch, f"local-dir:{Path('model').absolute()}")
+    assert config["mean"] == [0.5, 0.5, 0.5]
 
 
 @pytest.mark.parametrize(
