@@ -208,10 +208,10 @@ def _run(
         with _decoders_from(stand_in):
             result = load(image)
     finally:
-        has_missed_end = attributes.pop("load_end", None) is not None
+        skipped_load_end = attributes.pop("load_end", None) is not None
         if own_decoder is not None and "_decoder" in attributes:
             attributes["_decoder"] = own_decoder
-    if has_missed_end:  # As for WebP and AVIF since Pillow 13.1.
+    if skipped_load_end:  # As for WebP and AVIF since Pillow 13.1.
         after_decoders()
     return result
 

@@ -41,6 +41,7 @@ class _NoPixels(NamedTuple):
     readonly: int = 0
 
     def crop(self, box: tuple[int, int, int, int]) -> tuple[int, int, int, int]:
+        """Hand ``rounded_box`` the box that Pillow asks for."""
         return box
 
 
@@ -80,9 +81,9 @@ def unread_jpeg(image: Any) -> bytes | None:
     """The whole file of a grey or colour JPEG that is just as ``Image.open`` left it, with no ``draft`` made."""
     if type(image) not in JPEG_CLASSES or image.mode not in ("RGB", "L"):
         return None
-    # Since Pillow 13.1, a tile of the whole image has no extents.
-    whole = ([("jpeg", extents, 0, (image.mode, ""))] for extents in ((0, 0, *image.size), None))
-    if image.tile not in whole or vars(image).get(CORE) is not None:
+    with_extents = [("jpeg", (0, 0, *image.size), 0, (image.mode, ""))]
+    without_extents = [("jpeg", None, 0, (image.mode, ""))]  # Since Pillow 13.1.
+    if image.tile not in (with_extents, without_extents) or vars(image).get(CORE) is not None:
         return None
     file = image.fp
     if image.decoderconfig or not isinstance(file, io.BufferedReader | io.BytesIO | io.FileIO):

@@ -3,7 +3,7 @@
 import math
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import fsspec
@@ -30,9 +30,17 @@ def _exists(path: str) -> bool:
     return bool(store.exists(name))
 
 
-def _beside(file: str, other: str) -> str:
-    """Return the path that ``other`` has if its folder was moved to that of ``file``."""
-    return files.beside(file, re.split(r"[/\\]", other)[-1])
+def _base_name(path: str) -> str:
+    """The path may be of another operating system."""
+    return re.split(r"[/\\]", path)[-1]
+
+
+def _find(stored: str, checkpoint: str, exists: Callable[[str], bool]) -> str | None:
+    """Find a file whose path ``checkpoint`` has stored. Their folder may have been moved since."""
+    moved = files.beside(checkpoint, _base_name(stored))
+    if exists(moved):
+        return moved
+    return stored if exists(stored) else None
 
 
 def best_beside(path: str) -> str | None:
@@ -41,8 +49,7 @@ def best_beside(path: str) -> str | None:
         states = checkpoints.load(file, path).get("callbacks", {})
     for state in (states.get(KeepBest.__name__), *states.values()):
         if isinstance(state, Mapping) and state.get("monitor") and state.get("best_model_path"):
-            stored = state["best_model_path"]
-            return next(filter(_exists, (_beside(path, stored), stored)), None)
+            return _find(state["best_model_path"], path, _exists)
     return None
 
 
@@ -77,8 +84,8 @@ class KeepBest(Callback):
         earlier = self._path
         if not earlier or self._resumed_from is None:
             return
-        source = next(filter(_is_file, (_beside(self._resumed_from, earlier), earlier)), None)
-        self._path = _beside(files.join(_folder(trainer), "any.ckpt"), earlier)
+        source = _find(earlier, self._resumed_from, _is_file)
+        self._path = files.join(_folder(trainer), _base_name(earlier))
         if trainer.is_global_zero and source is not None and not _exists(self._path):
             with fsspec.open(source, "rb") as old, fsspec.open(self._path, "wb") as new:
                 shutil.copyfileobj(old, new)
@@ -105,7 +112,9 @@ class KeepBest(Callback):
     def _is_better(self, score: float) -> bool:
         if math.isnan(score):
             return False
-        return self._score is None or (score > self._score if self._mode == "max" else score < self._score)
+        if self._score is None:
+            return True
+        return score > self._score if self._mode == "max" else score < self._score
 
 
 def _folder(trainer: Trainer) -> str:

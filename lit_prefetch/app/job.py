@@ -91,8 +91,10 @@ def differing_keys(jobs: list[Job]) -> list[str]:
 def submission_of(given: Given) -> str:
     """Return what is the same in each run of this command in one SLURM job. Without SLURM it is empty."""
     number = os.environ.get("SLURM_JOB_ID")
+    if not number:
+        return ""
     typed = sorted((key, _hash(text)) for key, text in given.texts.items() if "storage_options" not in key)
-    return _hash((number, typed, sorted(job_of(given).items()))) if number else ""
+    return _hash((number, typed, sorted(job_of(given).items())))
 
 
 def was_requeued() -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fsspec.core import url_to_fs
 from hydra.core.hydra_config import HydraConfig
@@ -31,10 +31,16 @@ class _RunFolder(NamedTuple):
     is_dated: bool
 
 
+def _unresolved_dir(node: object) -> str:
+    values: Any = OmegaConf.to_container(node, resolve=False)
+    return str(values["dir"])
+
+
 def _places(trainer: Trainer) -> list[_RunFolder]:
     """Return the folders below which this command's earlier runs have saved."""
     config = HydraConfig.get()
-    of_run, of_sweep = (str(cast(Any, OmegaConf.to_container(node))["dir"]) for node in (config.run, config.sweep))
+    of_run = _unresolved_dir(config.run)
+    of_sweep = _unresolved_dir(config.sweep)
     is_dated = "${now:" in (of_sweep if libraries.is_hydra_multirun() else of_run)
     root = (trainer.loggers[0].save_dir if trainer.loggers else None) or trainer.default_root_dir
     folders = [getattr(callback, "dirpath", None) or root for callback in trainer.checkpoint_callbacks] or [root]
@@ -84,7 +90,9 @@ def _to_resume(paths: list[str], given: Given) -> str | None:
         jobs[path] = settings.job
     if not jobs:
         raise ValueError(f"ckpt_path=last can resume none of the checkpoints, such as {paths[0]}")
-    fitting = [path for path, job in jobs.items() if not conflicts(given, job) and (job or not given.swept)]
+    fitting = [path for path, job in jobs.items() if not conflicts(given, job)]
+    if given.swept:  # A checkpoint without a job would fit every job of the sweep.
+        fitting = [path for path in fitting if jobs[path]]
     if not fitting:
         if given.swept:
             return None
@@ -141,15 +149,14 @@ def _best(last: str) -> str:
     return best
 
 
-def _of_this_submission(places: list[_RunFolder], given: Given) -> str | None:
-    submission = submission_of(given)
+def _of_submission(places: list[_RunFolder], submission: str) -> str | None:
     saved = _with_settings(_newest_first(places), to_resume=True)
     return next((path for path, settings in saved if settings.submission == submission), None)
 
 
 def _search(trainer: Trainer, given: Given, mode: str, name: str | None) -> str | None:
-    if mode == "fit" and was_requeued() and submission_of(given):
-        own = _of_this_submission(_places(trainer), given)
+    if mode == "fit" and was_requeued() and (submission := submission_of(given)):
+        own = _of_submission(_places(trainer), submission)
         if own is not None:
             log.info("SLURM has requeued this job, so it goes on from %s", own)
             return own

@@ -12,6 +12,9 @@ from lightning.pytorch.callbacks import ProgressBar
 
 from lit_prefetch._utils.errors import log
 from lit_prefetch._utils.progress import ProgressLines, progress_log
+from lit_prefetch.app.splits import SPLITS_OF
+
+_USES = {"train": "to train on", "val": "to validate on", "test": "to test on", "predict": "to label"}
 
 
 def _log_file() -> str | None:
@@ -109,13 +112,7 @@ def _dataset_of(source: object) -> object:
 
 def say_what_was_found(datamodule: LightningDataModule, mode: str, classes: list[str], noun: str) -> None:
     """``noun`` is the plural for the samples. A split without a length is left out."""
-    uses = {
-        "fit": {"train": "to train on", "val": "to validate on"},
-        "validate": {"val": "to validate on"},
-        "test": {"test": "to test on"},
-        "predict": {"predict": "to label"},
-    }[mode]
-    counts = {use: _count(getattr(datamodule, name, None)) for name, use in uses.items()}
+    counts = {_USES[name]: _count(getattr(datamodule, name, None)) for name in SPLITS_OF[mode]}
     parts = [f"{count:,} {noun} {use}" for use, count in counts.items() if count is not None]
     if parts:
         in_classes = f", in {len(classes):,} classes" if classes and mode == "fit" else ""

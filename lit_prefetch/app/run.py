@@ -27,11 +27,11 @@ from lit_prefetch.app.overrides import MODES, key_of, refuse_unread
 from lit_prefetch.app.predictions import PredictionSaver
 from lit_prefetch.app.progress import logging_progress, say_what_was_found
 from lit_prefetch.app.settings import Given, SettingsIO
+from lit_prefetch.app.splits import SPLITS_OF
 from lit_prefetch.app.stopping import SaveOnStop, exiting_on_signals
 from lit_prefetch.diagnose.sources import has_split
 
-_SPLITS_OF = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
-_TRAINER_MODES = tuple(_SPLITS_OF)
+_TRAINER_MODES = tuple(SPLITS_OF)
 _TRAINER_COUNTS = ("max_epochs", "max_steps", "num_nodes", "accumulate_grad_batches", "log_every_n_steps")
 
 
@@ -55,7 +55,7 @@ def _diagnose(config: DictConfig, datamodule: LightningDataModule) -> int:
     elif config.mode == "preview":
         print(f"Wrote {diagnose.preview(datamodule, **instantiate(config.preview, _convert_='all'))}")
     else:
-        wanted = _SPLITS_OF.get(OmegaConf.select(config, "check.mode"), ("train", "val", "test", "predict"))
+        wanted = SPLITS_OF.get(OmegaConf.select(config, "check.mode"), ("train", "val", "test", "predict"))
         datamodule.prepare_data()
         splits = [split for split in wanted if has_split(datamodule, split)]
         if not splits:
@@ -85,12 +85,12 @@ def _check(config: DictConfig) -> None:
 def _keep_best(config: DictConfig, trainer: Any, model: object, resumed_from: str | None) -> None:
     """By default not if the user's own checkpoint callback follows a score, or saves only weights."""
     monitor = OmegaConf.select(config, "best.monitor")
-    is_users_job = any(
+    user_chooses_checkpoints = any(
         getattr(callback, option, None)
         for callback in trainer.checkpoint_callbacks
         for option in ("monitor", "save_weights_only")
     )
-    if not trainer.checkpoint_callbacks or (is_users_job and monitor is None):
+    if not trainer.checkpoint_callbacks or (user_chooses_checkpoints and monitor is None):
         return
     usual = ("val_top1", "max") if isinstance(model, Classifier) else ("val_loss", "min")
     mode = OmegaConf.select(config, "best.mode")

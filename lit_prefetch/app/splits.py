@@ -22,6 +22,7 @@ from lit_prefetch.datasets._images.files import Names, PathRecords
 from lit_prefetch.datasets.image_folder import files_under, images_among, subfolders
 from lit_prefetch.images.crops import Crop
 
+SPLITS_OF = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 STORE_OPTIONS = ("storage_options", "retries", "read_timeout", "disk_cache")
 _VAL_FOLDERS = ("val", "valid", "validation")
 NO_TEST_DATA = "there is no test data; {}. To score the validation data, use validate"
@@ -79,10 +80,11 @@ def divided(train: ImageFolder | ImageTable, for_val: Callable[[], Any], fractio
     if not labelled.any():
         return Splits(train, for_val())
     rows: Any = np.arange(len(train))
-    is_the_fits = purpose.divides_only in (None, train._hash_of_samples())
-    if purpose.mode == "test" and is_the_fits and purpose.divides_only is not None:
+    is_same_data = purpose.divides_only is not None and purpose.divides_only == train._hash_of_samples()
+    is_other_data = purpose.divides_only is not None and not is_same_data
+    if purpose.mode == "test" and is_same_data:
         raise DataError(NO_TEST_DATA.format("these images are those that the fit trained and validated on"))
-    if purpose.mode == "test" or not is_the_fits:
+    if purpose.mode == "test" or is_other_data:
         log.info("Scoring all %d labelled images. Any that the fit trained on count too.", labelled.sum())
         return Splits(None, Subset(for_val(), rows[labelled]))
     held = _held_out(train.targets, fraction)

@@ -37,7 +37,7 @@ def _probes() -> list[tuple[Step, ...]]:
 def _rows_are_equal(finish: Finish, device: torch.device, rows: list[RowPlan], dtype: torch.dtype) -> list[bool]:
     rng = np.random.default_rng(0)
     # The top of the image has any colours, and its bottom few values. Neither has the full range.
-    # Over this one, autocontrast gives 14 other values in doubles than in integers.
+    # From 9 to 230, autocontrast in doubles and in integers differ in 14 values.
     pixels = rng.integers(9, 231, (*_SIZE, 3), np.uint8)
     pixels[_SIZE[0] // 2 :] = pixels[_SIZE[0] // 2 :] // 100 * 100 + 10
     views = torch.from_numpy(pixels.reshape(-1))

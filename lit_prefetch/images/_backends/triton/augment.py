@@ -219,7 +219,8 @@ def _table_of_statistics(job: tl.tensor, buffers: tl.tensor, c: tl.tensor, TILE:
         scale = 255.0 / span.to(tl.float64)
         in_doubles = to_byte(levels.to(tl.float64) * scale - low.to(tl.float64) * scale)
         in_integers = tl.minimum(tl.maximum(levels - low, 0) * 255 // span, 255)
-        table = tl.where(high > low, tl.where(tl.load(job + PARAMETERS) != 0, in_integers, in_doubles), levels)
+        stretched = tl.where(tl.load(job + PARAMETERS) != 0, in_integers, in_doubles)
+        table = tl.where(high > low, stretched, levels)
     else:
         counts = tl.zeros_like(levels)
         while start < area:

@@ -84,13 +84,13 @@ _FORMATS = {
     # Whether it works in integers.
     Opcode.AUTOCONTRAST: _job_format("i"),
     Opcode.EQUALIZE: _job_format(""),
-    # The factor, and what is added before the result is cut to a byte.
+    # The factor, and what is added before the result is truncated to a byte.
     Opcode.CONTRAST: _job_format("2f"),
     Opcode.BRIGHTNESS: _job_format("2f"),
     Opcode.COLOUR: _job_format("2f"),
     # The word at which the table begins.
     Opcode.TABLE: _job_format("i"),
-    # Those two, the offset and nine weights.
+    # The two of a blend, the offset and nine weights.
     Opcode.FILTER: _job_format("12f"),
     # The shift.
     Opcode.HUE: _job_format("i"),
@@ -154,14 +154,16 @@ def fits_fixed_point(step: Affine) -> bool:
 
 @functools.cache
 def _blend_rounding() -> float:
-    """Pillow 13.1 rounds a blend, and earlier versions cut it."""
-    return 0.5 * Image.blend(Image.new("L", (1, 1), 0), Image.new("L", (1, 1), 1), 0.75).tobytes()[0]
+    """Return what to add to a blend before it is truncated. Pillow 13.1 rounds, and earlier versions truncate."""
+    three_quarters = Image.blend(Image.new("L", (1, 1), 0), Image.new("L", (1, 1), 1), 0.75)
+    return 0.5 if three_quarters.getpixel((0, 0)) == 1 else 0.0
 
 
 @functools.cache
 def _stretches_in_integers() -> bool:
     """Before Pillow 13.1, autocontrast works in doubles, which take the top of this range to 254."""
-    return ImageOps.autocontrast(Image.frombytes("L", (2, 1), bytes([0, 25]))).tobytes()[1] == 255
+    stretched = ImageOps.autocontrast(Image.frombytes("L", (2, 1), bytes([0, 25])))
+    return stretched.getpixel((1, 0)) == 255
 
 
 def _box(deviation: float) -> tuple[int, int, int]:
@@ -234,7 +236,9 @@ class _Compiler:
         if isinstance(step, LookUp):
             return [(Opcode.TABLE, [self._put(step.table)])]
         if isinstance(step, Stretch):
-            return [(_OPCODES[step.kind], [_stretches_in_integers()] if step.kind == "autocontrast" else [])]
+            if step.kind == "autocontrast":
+                return [(Opcode.AUTOCONTRAST, [_stretches_in_integers()])]
+            return [(_OPCODES[step.kind], ())]
         if isinstance(step, Hue):
             return [(Opcode.HUE, [step.shift])]
         if isinstance(step, Blur):
