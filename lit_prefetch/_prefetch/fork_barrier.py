@@ -4,18 +4,23 @@ A child forked while another thread holds a lock (torch's generator, a logger, a
 that lock closed and hangs. So loading threads work inside ``with working``, and every fork waits for them.
 """
 
+import atexit
 import gc
 import logging  # noqa: F401  Fork hooks run newest first, and ours must run before logging takes its lock.
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from lit_prefetch._utils.errors import warn
+from lit_prefetch._utils.ranks import has_process_group
 
 # An item that has run for this long is taken to be blocked on I/O, and is not waited for.
 _PATIENCE = 5.0
+_POLL_SECONDS = 0.001
 
 
 class _Gate:
@@ -90,7 +95,34 @@ class _Gate:
 working = _Gate()
 waiting = working.waiting
 
+
+def _wait_for_gloo() -> None:
+    """Let gloo's threads finish with the last collective, whoever made it.
+
+    They enter Python to free its tensors, and take a lock of the interpreter as they do.
+    Before Python 3.12, a child that is forked at that moment waits for the lock for ever.
+    A process that is exiting at that moment aborts.
+    """
+    if not has_process_group():
+        return
+    deadline = time.monotonic() + _PATIENCE
+    while _is_gloo_awake() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+
+
+def _is_gloo_awake() -> bool:
+    for path in Path("/proc/self/task").glob("*/stat"):
+        with suppress(OSError):  # The thread has ended.
+            _, is_gloo, fields = path.read_bytes().partition(b"(pt_gloo_runloop) ")
+            if is_gloo and not fields.startswith(b"S"):
+                return True
+    return False
+
+
+atexit.register(_wait_for_gloo)
 if hasattr(os, "register_at_fork"):
+    if sys.version_info < (3, 12):
+        os.register_at_fork(before=_wait_for_gloo)
     os.register_at_fork(before=working.pause, after_in_parent=working.resume, after_in_child=working.after_fork)
 
 

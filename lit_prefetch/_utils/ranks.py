@@ -9,7 +9,6 @@ import sys
 import threading
 import time
 import uuid
-from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import cached_property
@@ -35,8 +34,6 @@ _SIGNAL_POLL_SECONDS = 0.02
 # A larger job polls less often, so that the store gets no more requests than from this many ranks.
 _RANKS_AT_FULL_RATE = 16
 
-_recent_work: deque[Any] = deque(maxlen=16)
-
 
 def has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
@@ -54,35 +51,9 @@ def gather(value: object, group: "dist.ProcessGroup | None" = None) -> list[Any]
     """Return each rank's value, in rank order. Unlike a ``RankExchange``, this is a collective."""
     if not has_several_ranks():
         return [value]
-    if "gloo" in dist.get_backend(group):
-        return _gather_over_gloo(value, group)
     values: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(values, value, group)
     return values
-
-
-def _gather_over_gloo(value: object, group: "dist.ProcessGroup | None") -> list[Any]:
-    """As ``all_gather_object``, which gives no ``Work`` to keep."""
-
-    def all_gather(own: torch.Tensor) -> list[torch.Tensor]:
-        tensors = [torch.empty_like(own) for _ in range(dist.get_world_size(group))]
-        _finish(dist.all_gather(tensors, own, group, async_op=True))
-        return tensors
-
-    data = pickle.dumps(value)
-    size = max(map(int, all_gather(torch.tensor([len(data)], device="cpu"))))
-    padded = torch.frombuffer(bytearray(data.ljust(size)), dtype=torch.uint8)
-    return [pickle.loads(tensor.numpy().tobytes()) for tensor in all_gather(padded)]
-
-
-def _finish(work: Any) -> None:
-    """Wait for a collective, and keep it, so that gloo's thread is not the one to free its tensors.
-
-    That thread would enter Python to do so, and take a lock of the interpreter. Before Python 3.12, a worker that is
-    forked at that moment waits for the lock for ever. Our collectives often come just before the workers start.
-    """
-    _recent_work.append(work)
-    work.wait()
 
 
 def gather_through_store(topic: str, value: object) -> list[Any]:
@@ -205,10 +176,7 @@ class Collectives:
             self._last_topic = f"{self.key_prefix}/last"
 
     def last_gather(self, value: object) -> list[Any]:
-        """Gather on rank 0 alone, and not through the process group, as the process may be about to exit.
-
-        Gloo's thread needs the GIL to free a collective's tensors. Asking for it during the exit aborts the process.
-        """
+        """Gather on rank 0 alone, through the store, so that no other rank waits."""
         return [value] if self._last_topic is None else gather_through_store(self._last_topic, value)
 
     def is_first(self) -> bool:
@@ -219,7 +187,7 @@ class Collectives:
         """Whether any rank says yes, and whether all do."""
         if self._device.type == "cpu" or not has(JOB_STORE):
             count = torch.tensor([int(yes)], device=self._device)
-            _finish(dist.all_reduce(count, async_op=True))
+            dist.all_reduce(count)
             total = int(count.item())
         else:
             total = self._count_on_hosts(yes)

@@ -1,8 +1,7 @@
 """Each function runs on every rank of a job, and compares a `Prefetcher` with Accelerate's own loader."""
 
-import json
+import faulthandler
 import multiprocessing
-import traceback
 from pathlib import Path
 
 import pytest
@@ -202,11 +201,8 @@ CHECKS = [
 
 if __name__ == "__main__":
     multiprocessing.set_start_method("fork", force=True)
-    results = {}
+    faulthandler.dump_traceback_later(150, exit=True)
+    # A failed check ends the job. A rank that went on to the next one would wait for the others for ever.
     for check in CHECKS:
-        try:
-            check()
-            results[check.__name__] = "passed"
-        except (Exception, pytest.fail.Exception):
-            results[check.__name__] = traceback.format_exc()
-    Path(f"results-{new_accelerator().process_index}.json").write_text(json.dumps(results))
+        check()
+    Path(f"passed-{new_accelerator().process_index}").touch()

@@ -1,6 +1,5 @@
 """Accelerate keeps its state for the whole process, so the checks of `on_accelerate.py` run in jobs of their own."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -15,7 +14,4 @@ def test_accelerate_and_hugging_faces_trainer(ranks, folder, with_transformers):
     where = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     launcher = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *where] if ranks > 1 else []
     run(*launcher, "-m", "tests.user_loader.on_accelerate", env=with_transformers)
-    for rank in range(ranks):
-        results = json.loads(Path(f"results-{rank}.json").read_text())
-        assert results
-        assert {name: result for name, result in results.items() if result != "passed"} == {}
+    assert len(list(Path().glob("passed-*"))) == ranks
