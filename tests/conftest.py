@@ -29,6 +29,7 @@ from tests.images.stand_ins import WithoutKernels, using
 
 quick_interpreter.install()
 machine.show_two_cpus()
+machine.wait_less_for_workers()
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"  # Otherwise importing it asks the internet for a newer version.
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["LITDATA_DISABLE_VERSION_CHECK"] = os.environ["HF_DATASETS_OFFLINE"] = "1"

@@ -218,12 +218,21 @@ def python_path(*folders):
     return {"PYTHONPATH": os.pathsep.join(map(str, (*folders, ROOT / "tests/startup")))}
 
 
-def run(*arguments, check=True, env=None, timeout=170, **options):
-    environment = {**os.environ, **python_path(ROOT), **(env or {})}
-    command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout, **options)
-    assert not check or done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+def environment_with(changes):
+    return {**os.environ, **python_path(ROOT), **(changes or {})}
+
+
+def checked(done):
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
     return done
+
+
+def run(*arguments, check=True, env=None, timeout=170, **options):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=environment_with(env), timeout=timeout, **options
+    )
+    return checked(done) if check else done
 
 
 def free_port():

@@ -11,14 +11,14 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from tests.helpers import ROOT, python_path
+from tests.helpers import ROOT, checked, environment_with
 
 
 @functools.cache
 def _warm_python():
     command = [sys.executable, ROOT / "tests/startup/warm_python.py"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    server = subprocess.Popen(command, text=True, env={**os.environ, **python_path(ROOT)}, **pipes)
+    server = subprocess.Popen(command, text=True, env=environment_with(None), **pipes)
     atexit.register(server.communicate)
     return server
 
@@ -27,7 +27,7 @@ def run_script(*arguments, check=True, env=None):
     """As `helpers.run`, for a script that does not depend on what is imported before it, or on how that is set up."""
     server = _warm_python()
     arguments = list(map(str, arguments))
-    environment = {**os.environ, **python_path(ROOT), **(env or {})}
+    environment = environment_with(env)
     with tempfile.TemporaryDirectory() as folder:
         if arguments[0] == "-c":
             Path(folder, "script.py").write_text(f"import sys; sys.path[0] = ''\n{arguments[1]}")
@@ -46,5 +46,4 @@ def run_script(*arguments, check=True, env=None):
             server.stdout.readline()
             raise
         done = subprocess.CompletedProcess(arguments, status, *(Path(path).read_text() for path in outputs))
-    assert not check or done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
-    return done
+    return checked(done) if check else done

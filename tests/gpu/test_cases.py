@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.gpu import SKIPPED
-from tests.helpers import ROOT
+from tests.helpers import ROOT, checked
 from tests.scripts import run_script
 from tests.startup import machine
 
@@ -28,9 +28,6 @@ ONLY_ON_A_GPU = {
     "small_steps_are_slower_and_called_data_bound",
     "timm_loader_on_its_own_stream",
 }
-KNOWN_FAULTS = {
-    "small_steps_are_slower_and_called_data_bound": "each step has a fixed cost",
-}
 
 
 def run_on_the_real_machine(*arguments):
@@ -44,16 +41,14 @@ def has_gpu():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_case(name, request):
+def test_case(name):
     if name in ONLY_ON_A_GPU and not has_gpu():
         pytest.skip("needs a GPU")
     missing = [library for library in LIBRARIES.get(name, ()) if importlib.util.find_spec(library) is None]
     if missing:
         pytest.skip(f"needs {' and '.join(missing)}")
-    if name in KNOWN_FAULTS and has_gpu():
-        request.applymarker(pytest.mark.xfail(reason=KNOWN_FAULTS[name]))
     script = ("-m", f"tests.gpu.cases.{name}")
     done = run_on_the_real_machine(*script) if has_gpu() else run_script(*script, check=False, env={"TRY_ON_CPU": "1"})
     if done.returncode == SKIPPED:
         pytest.skip("the script cannot run with these libraries")
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
+    checked(done)

@@ -19,6 +19,13 @@ def show_two_cpus():
     os.environ["SLURM_CPUS_ON_NODE"] = "2"  # It comes before the count of the machine's CPUs.
 
 
+def wait_less_for_workers():
+    """A `DataLoader` that the garbage collector frees cannot reach its workers, and waits this long for each."""
+    from torch.utils.data import _utils
+
+    _utils.MP_STATUS_CHECK_INTERVAL = 1.0
+
+
 def real_environment():
     """Return the variables with which a new process sees the real GPUs and CPUs."""
     hiding = ("CUDA_VISIBLE_DEVICES", "SLURM_CPUS_ON_NODE", "PYTHONPATH", "TRITON_INTERPRET")

@@ -10,6 +10,7 @@ import runpy
 import sys
 
 import lightning.pytorch  # noqa: F401
+import machine
 
 
 def request_of_this_child():
@@ -40,5 +41,6 @@ def run(arguments, folder, environment, outputs):
         runpy.run_path(os.path.abspath(arguments[0]), run_name="__main__")
 
 
+machine.wait_less_for_workers()
 gc.freeze()
 run(**request_of_this_child())
