@@ -15,7 +15,7 @@ OLDER_PILLOWS := 10.3.0 11.3.0
 KERNEL := lit_prefetch/images/_backends/c
 BUILT_FROM := pyproject.toml setup.py $(wildcard $(KERNEL)/*.[ch])
 
-.PHONY: run test test-fast lint lock bench gpu-check soak fuzz wheel test-aarch64 test-matrix $(MATRIX)
+.PHONY: run test test-fast lint docs lock bench gpu-check soak fuzz wheel test-aarch64 test-matrix $(MATRIX)
 
 run: $(VENV)/.installed
 	$(VENV)/bin/lit-prefetch $(ARGS)
@@ -33,6 +33,10 @@ lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 	for source in $(KERNEL)/*.c; do $(CC) -O2 -Wall -Wextra -Werror -c -o /dev/null $$source || exit 1; done
+
+# The site goes to build/site. It is made without importing the package, so it has a small environment of its own.
+docs: .venv-docs/.installed
+	.venv-docs/bin/mkdocs build
 
 lock:
 	$(PYTHON) -m venv .venv-lock
@@ -75,6 +79,11 @@ $(MATRIX): test-%: .venv-%/.pinned
 	$(PYTHON_$*) -m venv .venv-$*
 	.venv-$*/bin/pip install -q -c $< -e ".[dev,tfrecord]"
 	-.venv-$*/bin/pip install -q -c $< -e ".[dali-cuda13]"
+	touch $@
+
+.venv-docs/.installed: .ci/pins/docs.txt
+	$(PYTHON) -m venv .venv-docs
+	.venv-docs/bin/pip install -q -r $<
 	touch $@
 
 $(VENV)/.installed: $(BUILT_FROM)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from tests.helpers import example, framed
+from tests.helpers import encode, example, framed
 
 AT_LEAST = 1024
 RELEASE = "699903e"
@@ -27,6 +27,20 @@ def _copy(photos, root, count):
         data = photos[number % len(photos)].read_bytes()
         comment = b"\xff\xfe\x00\x08%06d" % number
         (root / "all" / f"{number:06}.jpg").write_bytes(data[:2] + comment + data[2:])
+
+
+def _write_pngs(photos, root, count, convert):
+    """As `_copy`. Decoders ignore the number that follows the end of each file."""
+    (root / "all").mkdir(parents=True)
+    files = [encode(convert(Image.open(photo)), "PNG") for photo in photos]
+    for number in range(count):
+        (root / "all" / f"{number:06}.png").write_bytes(files[number % len(files)] + b"%06d" % number)
+
+
+def _mask(photo):
+    """Large regions of eight classes."""
+    regions = photo.convert("L").resize((6, 6)).resize(photo.size)
+    return regions.point(lambda value: value // 32)
 
 
 def _mosaic(photos, rng):
@@ -63,6 +77,8 @@ def prepare(source, work):
     # A small set is repeated, so that an epoch is more than its start and end.
     count = -(-AT_LEAST // len(photos)) * len(photos) // 64 * 64
     _copy(photos, work / "photos", count)
+    _write_pngs(photos, work / "png", count, lambda photo: photo.convert("RGB"))
+    _write_pngs(photos, work / "masks", count, _mask)
     _link(photos, work / "tenfold", 10 * count)
     names = sorted(path.relative_to(work) for path in (work / "photos/all").iterdir())
     (work / "index.csv").write_text("".join(f"{name},a photo\n" for name in names))

@@ -9,6 +9,7 @@ from lightning.pytorch import seed_everything
 from PIL import Image, ImageOps
 from torch.utils.data import DataLoader
 from torchvision import transforms as t
+from torchvision import tv_tensors
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
@@ -46,6 +47,20 @@ class OpenCvPhotos(Photos):
 
         pixels = cv2.cvtColor(cv2.imread(str(self.paths[index])), cv2.COLOR_BGR2RGB)
         return self.transform(image=pixels)["image"], 0
+
+
+class PhotosWithMasks(Photos):
+    def __getitem__(self, index):
+        path = self.paths[index]
+        mask = tv_tensors.Mask(Image.open(path.parents[2] / "masks/all" / f"{path.stem}.png"))
+        return self.transform(Image.open(path).convert("RGB"), mask)
+
+
+class PhotosWithBoxes(Photos):
+    def __getitem__(self, index):
+        image = Image.open(self.paths[index]).convert("RGB")
+        boxes = tv_tensors.BoundingBoxes([[5, 5, 40, 30]], format="XYXY", canvas_size=(image.height, image.width))
+        return self.transform(image, {"boxes": boxes, "labels": torch.tensor([1])})
 
 
 class SmallArrays:
@@ -101,6 +116,20 @@ def _tensor_steps(root):
     return _loader(ImageFolder(root, v2.Compose([*steps, v2.Normalize(*STATISTICS)])))
 
 
+def _segmentation(root):
+    steps = [v2.RandomResizedCrop(256), v2.RandomHorizontalFlip(), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
+    return _loader(PhotosWithMasks(root, v2.Compose([*steps, v2.Normalize(*STATISTICS)])))
+
+
+def _as_lists(samples):
+    return tuple(zip(*samples, strict=True))
+
+
+def _detection(root):
+    steps = [v2.RandomHorizontalFlip(), v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.ToPureTensor()]
+    return DataLoader(PhotosWithBoxes(root, v2.Compose(steps)), 8, True, collate_fn=_as_lists, **WORKERS)
+
+
 def _hugging_face(root):
     from datasets import Dataset
     from datasets import Image as ImageColumn
@@ -133,6 +162,9 @@ SCRIPTS = {
     "hugging_face_images": _hugging_face,
     "phone_photos": lambda root: DataLoader(PhonePhotos(root.with_name("phone"), CLASSIC), 8, True, **WORKERS),
     "web_dataset": _web_dataset,
+    "png": lambda root: _loader(Photos(root.with_name("png"), CLASSIC)),
+    "segmentation": _segmentation,
+    "detection": _detection,
 }
 # Our dataset is fused under any loader, so it is compared with torchvision's.
 STOCK_SCRIPTS = SCRIPTS | {"our_dataset": SCRIPTS["classic"]}
@@ -147,7 +179,7 @@ class Model(Steps):
         tensors = leaves(batch)
         if self.checks:
             self.sums.append([(x.dtype, x.stride(), zlib.crc32(x.numpy().tobytes())) for x in tensors])
-        return self.layer(tensors[0][:, 0, 0, :4]).sum()
+        return self.layer(tensors[0][..., 0, 0, :4]).sum()
 
 
 def _callbacks(side):

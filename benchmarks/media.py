@@ -1,7 +1,6 @@
 """The recipes for audio, video and volumes: a data-bound fit with `cached`, without it, and with MONAI's cache."""
 
 import os
-import re
 import sys
 import time
 import zlib
@@ -20,18 +19,17 @@ from tests.helpers import ROOT
 
 # A cached epoch is short, so more are timed.
 STOCK_EPOCHS, CACHED_EPOCHS = 3, 12
-# By name: the recipe's title, its dataset, its batch size, and what writes its files.
+# By name: the recipe's file, its dataset, its batch size, and what writes its files.
 RECIPES = {
-    "audio": ("Audio with a spectrogram", "Recordings", 32, lambda: media.write_audio("audio", 512, seconds=10)),
-    "videos": ("Video clips", "Clips", 8, lambda: media.write_videos("videos", 96, 50, 240, 320)),
-    "scans": ("NIfTI volumes", "Scans", 4, lambda: media.write_scans("scans", 48, 128)),
+    "audio": ("audio.py", "Recordings", 32, lambda: media.write_audio("audio", 512, seconds=10)),
+    "videos": ("video.py", "Clips", 8, lambda: media.write_videos("videos", 96, 50, 240, 320)),
+    "scans": ("volumes.py", "Scans", 4, lambda: media.write_scans("scans", 48, 128)),
 }
 
 
-def _recipe(title):
-    text = (ROOT / "docs/recipes.md").read_text()
+def _recipe(file):
     module = sys.modules["recipe"] = ModuleType("recipe")
-    exec(re.search(rf"^## {title}\n.*?```python\n(.*?)```", text, re.S | re.M)[1], vars(module))
+    exec((ROOT / "examples/recipes" / file).read_text(), vars(module))
     return module
 
 
@@ -59,8 +57,8 @@ class Model(Steps):
 
 
 def _fit(name, side, checks):
-    title, kind, batch_size, _ = RECIPES[name]
-    recipe = _recipe(title)
+    file, kind, batch_size, _ = RECIPES[name]
+    recipe = _recipe(file)
     began = time.perf_counter()
     dataset = getattr(recipe, kind)()
     if side.startswith("monai"):

@@ -229,9 +229,8 @@ def checked(done):
 
 def run(*arguments, check=True, env=None, timeout=170, **options):
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(
-        command, capture_output=True, text=True, env=environment_with(env), timeout=timeout, **options
-    )
+    environment = environment_with(env)
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout, **options)
     return checked(done) if check else done
 
 

@@ -46,14 +46,14 @@ class CallbackBase:
     ) -> None:
         """
         Args:
-            depth: The most batches that each loader holds on the host. ``None`` sets no bound.
-            device_depth: The most batches that each loader holds on the device.
+            depth: The most batches that each loader holds on the host. ``None`` sets no bound, and 0 reads inline.
+            device_depth: The most batches that each loader holds ready on the device. Up to three more are in use.
             transfer: Whether to move batches early. If not, Lightning moves them.
             device_transform: A function of a loader's batch, run once after the transfer; or a dict of
                 them by stage (train, val, test, predict).
             timeout: Seconds to wait for a batch before raising ``TimeoutError``.
             report: Whether to say if data is the bottleneck: early in a run that waits, and at the end of each run.
-            trace: Where to write a Chrome trace of load, copy, wait and step.
+            trace: Where to write a Chrome trace of load, copy, wait and step. Rank n writes ``NAME.rankn.json``.
             fuse: Whether to wrap Pillow's and torchvision's functions while batches load. No byte changes.
             cache: Keep decoded images and ``cached`` results in memory, up to a size for each node such as ``"8GB"``.
                 ``"auto"`` is half of the available memory. No byte changes.

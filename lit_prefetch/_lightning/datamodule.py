@@ -71,6 +71,9 @@ class DataModuleBase:
     """Builds a ``Loader`` for each split, sharded by the trainer's strategy, and prefetches from it.
 
     It needs no callback beside it, and a run resumes from any checkpoint at the next batch.
+
+    A function for a split is called once, in ``setup``. A list or dict of datasets means what it means to Lightning, or
+    with ``Mixture`` holds the sources. Wrap a dict of tensors in a ``StackDataset``.
     """
 
     trainer: "Trainer | None"
@@ -121,17 +124,19 @@ class DataModuleBase:
             val: As ``train``.
             test: As ``train``.
             predict: As ``train``.
-            batch_size: For each rank.
+            batch_size: For each rank. ``None`` gives single samples.
             eval_batch_size: The default is ``batch_size``.
             sampler: The order of ``train``. The default is ``Shuffle``.
             drop_last: Whether training drops a short last step. Evaluation never does.
             seed: The default is ``seed_everything``'s, or else one that rank 0 draws.
             num_workers: A number, or ``"auto"`` for this rank's share of the CPUs.
-            worker_type: ``"thread"``, ``"process"``, or ``"auto"``: threads where all code is known to be thread-
-                safe.
+            worker_type: ``"thread"``, ``"process"``, or ``"auto"``: threads where all code is known to be
+                thread-safe.
             collate_fn: The default is the dataset's own ``collate_fn``, or else torch's.
             max_bad_samples: How many training samples may fail and be replaced, on each rank.
-            overlap_epochs: Whether to load the first batches of validation and of the next epoch early.
+            overlap_epochs: Whether to load the first batches of validation and of the next epoch early. It takes a
+                built-in dataset or ``persistent_workers=True``. It is off for streams, torch samplers, a dataset with
+                ``set_epoch``, remote image files, reloaded loaders and a ``device_transform`` of your own.
             depth: As in ``PrefetchCallback``.
             device_depth: As in ``PrefetchCallback``.
             transfer: As in ``PrefetchCallback``.
@@ -148,7 +153,7 @@ class DataModuleBase:
             persistent_workers: As in ``Loader``.
             batch_sampler: In place of ``sampler`` and ``batch_size``, for ``train``.
             pad_ranks: Whether to repeat samples as ``DistributedSampler`` does, so that all ranks get equally many.
-                Prediction never does.
+                Prediction, streams and samplers that make whole batches never do.
             eval_batch_sampler: In place of ``eval_batch_size``, for all splits but ``train``. If they differ in
                 length, give a function that makes one from a dataset.
             decode: As in ``PrefetchCallback``.

@@ -280,6 +280,9 @@ class CombinedSources(EpochLoader):
     A dict batch keeps its keys, a tuple's fields are its positions, and any other batch is one field with
     the source's name. A pass ends with the shortest source.
 
+    A clash of names is an error. ``fields`` and ``batch_size`` consume no batch, and ``reset()`` starts the epoch
+    again. Give the loaders one ``seed`` of their own to keep their samples aligned.
+
     Args:
         sources: Loaders, in a dict by name or in a list.
         rename: For each source, by name or position, a map from its fields to new names.

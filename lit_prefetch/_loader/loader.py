@@ -55,6 +55,9 @@ class Loader(EpochLoader):
     Each pass takes the next epoch, unless ``set_epoch`` chose one. After each batch, ``batch_indices``
     holds its sample indices and ``batch_padding`` how many of them only repeat another rank's.
 
+    ``state_dict`` and ``load_state_dict`` resume it. After a batch's error you may go on to the next batch. ``close()``
+    or the end of a ``with`` block ends its workers.
+
     Args:
         dataset: A dataset, an iterable dataset, or a dict of datasets for ``Mixture``.
         batch_size: For each rank. ``None`` gives single samples.
@@ -76,7 +79,8 @@ class Loader(EpochLoader):
         pin_memory_device: Accepted and ignored, as in recent versions of torch.
         in_order: Accepted and ignored: batches always come in order.
         worker_type: ``"auto"`` is threads for built-in datasets and transforms, and else processes.
-        seed: The default is ``generator``'s, or ``seed_everything``'s, or a draw from torch's generator.
+        seed: The default is ``generator``'s, or ``seed_everything``'s, or a draw from torch's generator. Several
+            ranks must agree, so they take 0 in place of that draw.
         rank: The default is the trainer's, or else ``torch.distributed``'s.
         world_size: The number of ranks. Give it together with ``rank``.
         max_bad_samples: How many different samples may fail and be replaced before that is an error.

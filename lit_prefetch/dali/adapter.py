@@ -128,6 +128,9 @@ class _IteratorSource(CursorSource):
 class DaliIterator(EpochLoader):
     """Serves a ``DALIGenericIterator`` as lists in the order of its ``output_map``, with int64 labels.
 
+    The iterator needs ``reader_name``, ``pad_last_batch=True`` and ``LastBatchPolicy.FILL``. The padding is trimmed. A
+    resume reads through the skipped batches.
+
     Args:
         source: The iterator; or better ``source(shard_id=, num_shards=, device_id=, seed=)``, a function that builds
             one. That is called for each pass, so the shard and device come from the trainer, the loader pickles, and

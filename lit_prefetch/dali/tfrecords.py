@@ -131,6 +131,9 @@ class _DecodingSource(DatasetSource):
 class DaliTFRecords(Loader):
     """``[images, labels]`` batches as from ``TFRecordImages``, decoded on the GPU where there is one.
 
+    Records, order and crops come from a ``Loader``, because DALI's reader checks no CRC, reads no gzip and cannot seek.
+    After a resume in mid-epoch, the random operators of a ``graph`` draw other numbers.
+
     Args:
         files: As in ``TFRecordImages``.
         transform: A ``RandomResizedCrop`` or a ``CenterCrop``, which DALI carries out.

@@ -90,6 +90,9 @@ class ImageFolder(ImageRecords):
 
     A folder that holds images and no subfolder is unlabelled, and each label is -1.
 
+    It reads JPEG, PNG, WebP, AVIF, BMP, GIF, TIFF, PNM, TGA and JPEG 2000 files. HEIC needs ``pillow-heif``, and JPEG
+    XL ``pillow-jxl-plugin``. Other files, hidden ones and folders such as ``__MACOSX`` are skipped.
+
     Args:
         root: A local folder or a URL.
         transform: A built-in crop, or any function of a Pillow image. Without one, the image is a uint8

@@ -90,6 +90,13 @@ class IndexFile(ImageRecords):
     Only the offsets of the records are kept in memory. The path is in the field ``img_path``, or else in
     the first field.
 
+    The last field may contain the delimiter, and spaces around a field are dropped. An index that is replaced during a
+    run is an error.
+
+    A ``.json`` index is ``{"index_level": L, "list": [...]}``. At level 1 the list holds records: lines, lists or
+    dicts. At level 2 it names text files of records. Each further level, up to 8, adds a layer of files that name
+    files. A name is relative to the file that holds it.
+
     Args:
         path: A text, CSV, TSV, JSON Lines or JSON file, local or a URL.
         fields: The names of each record's fields, in the order of the columns unless a header names them.

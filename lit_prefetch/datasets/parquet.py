@@ -29,6 +29,9 @@ class ParquetRecords(BuiltIn):
 
     In a batch each column of numbers keeps its type, and a column of lists of numbers is one tensor.
 
+    Ragged lists need ``pad_collate``. A null among floats is a NaN, and any other null is ``None``.
+    ``records_per_group`` has the size of each row group.
+
     Args:
         files: A path, a folder, a glob, a brace pattern, a list of these, or a ``.txt`` file that names them.
         transform: A function of the dict.

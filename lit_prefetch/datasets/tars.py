@@ -26,6 +26,8 @@ class TarRecords(BuiltIn):
 
     ``cls`` members become numbers, ``txt`` text and ``json`` its value. All others stay bytes: nothing is unpickled.
 
+    Members with the same name up to the first dot are one sample. A gzip shard is inflated once into the cache folder.
+
     Args:
         files: A path, a folder, a glob, a brace pattern such as ``train-{000..127}.tar``, a list of these, or a
             ``.txt`` file that names them. Local or fsspec; plain or gzip.

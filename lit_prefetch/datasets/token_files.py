@@ -162,6 +162,8 @@ class TokenFiles(BuiltIn):
 
     Windows follow one another without overlap, and none spans two files. The rest of each file is left out.
 
+    A file that is written to or touched after the dataset was built is an error.
+
     Args:
         files: A local path, a folder, a glob, a brace pattern, a list of these, or a ``.txt`` file that names them.
         length: The tokens in a window. For inputs and their shifted targets, take one more than the model's context.

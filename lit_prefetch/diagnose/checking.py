@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class BadSample(NamedTuple):
     """A sample that cannot be loaded.
 
-    Args:
+    Attributes:
         split: The split that holds it.
         number: Its index in the dataset, or its position in a stream.
         path: Where it comes from, if the dataset says.

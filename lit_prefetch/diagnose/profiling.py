@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 class Trial:
     """One setting, as measured.
 
-    Args:
+    Attributes:
         worker_type: Inline, thread or process.
         num_workers: How many there were.
         samples_per_second: The speed.
@@ -46,7 +46,7 @@ class Trial:
 class Profile:
     """What ``profile`` found. Print it for a table.
 
-    Args:
+    Attributes:
         trials: Each setting that was tried.
         phases: The seconds that a sample spends on one thread in reading, in decoding, in each step of a transform, in
             each function of yours and in collation. ``dataset`` has the rest.

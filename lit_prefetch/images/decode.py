@@ -240,6 +240,9 @@ def read_image(
 ) -> NDArray[Any]:
     """Read an image, whatever its name says, into an array of height x width x channels.
 
+    Deeper images are scaled to 8 bits. CMYK goes through its ICC profile, but RGB profiles and PNG gamma are not
+    applied. A file that Pillow refuses is a ``DataError``.
+
     Args:
         source: A path, an fsspec URL, bytes or a binary file.
         mode: A Pillow mode or ``"BGR"``. The array is uint8, but for Pillow's ``I`` and ``F`` modes.

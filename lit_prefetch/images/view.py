@@ -69,7 +69,7 @@ FILTERS = {
 class View(NamedTuple):
     """Resize a box of the upright image to ``scaled``, keep ``size`` of that, and perhaps flip it.
 
-    Args:
+    Attributes:
         top: With ``left``, ``height`` and ``width``, the box. The filter sees nothing outside it.
         left: See ``top``.
         height: See ``top``.

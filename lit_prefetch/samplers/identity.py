@@ -16,6 +16,8 @@ class Identity(Sampler):
     An epoch goes round the identities until every sample is served. An identity with too few samples
     repeats them, and a round's last step is filled with other identities, or dropped with ``drop_last``.
 
+    Unlabelled samples are left out, with a warning. Each rank needs a batch's worth of identities.
+
     Args:
         samples_per_identity: How many samples of each identity a batch holds.
         labels: Each sample's identity. The default is the dataset's ``targets`` or ``labels``.

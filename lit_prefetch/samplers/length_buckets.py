@@ -95,6 +95,8 @@ class LengthBuckets(Sampler):
     Under 10% of an epoch is padding. Each epoch has new batches, and the same number of them. The loader's
     ``batch_size`` is not used.
 
+    Rare lengths get small batches, as little padding comes before a full budget. A longer sample is an error.
+
     Args:
         lengths: Each sample's number of tokens. ``None`` takes the dataset's ``lengths``.
         max_tokens: The budget of one rank's batch, padding included.

@@ -61,6 +61,8 @@ class Mixture(Sampler):
 
     Each source runs on from epoch to epoch, and is reshuffled when it runs out. It also does if the weights change.
 
+    To change the weights, resume with others, or set ``data.sampler`` and use ``reload_dataloaders_every_n_epochs``.
+
     Args:
         weights: Each source's share of the steps, by name. They need not sum to 1.
         samplers: A sampler for any of the sources. The default is ``Shuffle``.
