@@ -88,8 +88,12 @@ def built(split: object) -> Any:
     return map_split(lambda value, _: built(value()) if is_factory(value) else value, split)
 
 
-def dataset_lengths(split: object) -> list[int]:
-    """Return the length of each dataset in a split that has one."""
+def sources_of(split: object) -> list[object]:
     sources: list[object] = []
     map_split(lambda source, _: sources.append(source), split)
-    return [len(source) for source in sources if isinstance(source, Sized) and is_dataset(source)]
+    return sources
+
+
+def dataset_lengths(split: object) -> list[int]:
+    """Return the length of each dataset in a split that has one."""
+    return [len(source) for source in sources_of(split) if isinstance(source, Sized) and is_dataset(source)]

@@ -10,6 +10,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
+from lit_prefetch._lightning.splits import sources_of
 from lit_prefetch._utils.errors import log
 from lit_prefetch._utils.progress import ProgressLines, progress_log
 from lit_prefetch.app.splits import SPLITS_OF
@@ -100,7 +101,7 @@ class LogProgress(Callback):
 
 
 def _count(split: object) -> int | None:
-    datasets = list(split.values()) if isinstance(split, dict) else [split]
+    datasets = sources_of(split)
     sized = [dataset for dataset in map(_dataset_of, datasets) if isinstance(dataset, Sized)]
     return sum(map(len, sized)) if len(sized) == len(datasets) else None
 

@@ -1,8 +1,9 @@
 """``ShardSet``: the tar, TFRecord or Parquet files of a dataset, and the index by which each is read."""
 
 import os
+from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import Generic, Protocol, TypeVar
 
@@ -23,7 +24,7 @@ from lit_prefetch.datasets.records import Place
 T = TypeVar("T")
 
 
-class IndexedShard:
+class IndexedShard(ABC):
     """``plain`` is the file that is read: the shard itself, or its inflated copy.
 
     Args:
@@ -50,6 +51,15 @@ class IndexedShard:
             cached = self._store.derived(self.path, kind, lambda file: file.write(dump(scan())))
             index = load(files.read(cached))
         return scan() if index is None else index
+
+    @abstractmethod
+    def write_index(self) -> str:
+        """Write the index beside the shard, and return its path."""
+
+
+def write_indexes(shards: Sequence[IndexedShard]) -> list[str]:
+    # One thread, as a shard may be given twice.
+    return in_parallel(lambda shard: shard.write_index(), shards, "Writing indexes", threads=1)
 
 
 MAX_SHARDS = 1_000_000

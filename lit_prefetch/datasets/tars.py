@@ -11,7 +11,7 @@ from lit_prefetch._storage.store import READ_TIMEOUT, RETRIES, Store
 from lit_prefetch._utils.traits import TraitOf
 from lit_prefetch.datasets._base import BuiltIn, Transform
 from lit_prefetch.datasets._patterns import Files
-from lit_prefetch.datasets._shards import MAX_INFLATED, MAX_SAMPLE, MAX_SHARDS
+from lit_prefetch.datasets._shards import MAX_INFLATED, MAX_SAMPLE, MAX_SHARDS, write_indexes
 from lit_prefetch.datasets._tar.samples import TarImageRecords, TarShards
 from lit_prefetch.datasets.image_records import ImageRecords
 from lit_prefetch.images.view import MAX_PIXELS
@@ -76,7 +76,7 @@ class TarRecords(BuiltIn):
         self.__shards.store.read_ahead(self.__shards.spans(indices, _all))
 
     def write_indexes(self) -> list[str]:
-        return [shard.write_index() for shard in self.__shards.all]
+        return write_indexes(self.__shards.all)
 
     def sample_path(self, index: int) -> str:
         return self.__shards.where(index)
@@ -129,7 +129,7 @@ class TarImages(ImageRecords):
         self.records_per_file = shards.records_per_file
 
     def write_indexes(self) -> list[str]:
-        return [shard.write_index() for shard in self.__shards.all]
+        return write_indexes(self.__shards.all)
 
     @cached_property
     def targets(self) -> NDArray[Any]:

@@ -4,9 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from lit_prefetch import PrefetchDataModule
 from lit_prefetch._utils import progress
+from lit_prefetch.app.progress import say_what_was_found
 from tests.app.jobs import FOLDER, PHOTOS, TWO_RANKS
-from tests.helpers import run
+from tests.helpers import Numbers, run, write_image_records
 
 pytestmark = pytest.mark.slow
 
@@ -40,3 +42,19 @@ def test_a_terminal_gets_the_bar_and_its_log_file_the_lines(folder):
     assert "Epoch 0" in output
     assert not re.search(EPOCH_LINE, output)
     assert re.findall(EPOCH_LINE, log_files()) == ["0"]
+
+
+def test_reading_a_table_and_writing_indexes_get_lines(cli, monkeypatch):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    cli("check", "data=index_file", "data.path=index.txt")
+    write_image_records("more", range(3))
+    cli("index", "data=tfrecord", "data.train_files=[records,more]")
+    assert "Reading blocks of a table: 1" in log_files()
+    assert "Writing indexes: 2 of 2" in log_files()
+
+
+def test_the_samples_of_several_datasets_are_counted(caplog):
+    data = PrefetchDataModule([Numbers(5), Numbers(7)], {"a": Numbers(1), "b": Numbers(2)})
+    with caplog.at_level("INFO", "lit_prefetch"):
+        say_what_was_found(data, "fit", [], "samples")
+    assert "Found 12 samples to train on and 3 samples to validate on." in caplog.text

@@ -1,5 +1,6 @@
 """Backends that take the GPU's place, for tests and benchmarks of what lies around the kernels."""
 
+import os
 from contextlib import contextmanager
 from unittest.mock import patch
 
@@ -9,6 +10,7 @@ import torch
 from lit_prefetch.images import _datasets
 from lit_prefetch.images._augmentations import KINDS
 from lit_prefetch.images._backends import gpu
+from lit_prefetch.images._backends.cpu import cpu_backend
 from lit_prefetch.images._backends.pillow import finish_rows
 from lit_prefetch.images._deferred import files
 
@@ -23,6 +25,16 @@ def using(backend):
         patch.object(files, "gpu_backend", lambda _: backend),
     ):
         yield backend
+
+
+@contextmanager
+def on_the_cpu(path):
+    with patch.dict(os.environ, LIT_PREFETCH_KERNEL=path):
+        cpu_backend.cache_clear()
+        try:
+            yield
+        finally:
+            cpu_backend.cache_clear()
 
 
 class WithoutKernels:

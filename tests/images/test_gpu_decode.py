@@ -5,15 +5,13 @@ Slow tests run the kernels under Triton's interpreter. The others put Pillow in 
 
 import copy
 import functools
-import os
 import pickle
 import random
 import shutil
 import sys
 from collections import Counter
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
-from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -49,7 +47,7 @@ from lit_prefetch.images._deferred import file_packer
 from tests.datasets.formats import frame, write_parquet, write_tars
 from tests.helpers import write_image_records
 from tests.images import fuzz, jpegs
-from tests.images.stand_ins import using
+from tests.images.stand_ins import on_the_cpu, using
 from tests.images.test_fuse import facts
 from tests.images.test_tuned_path import folder_of
 from tests.storage.servers import FileServer
@@ -112,16 +110,6 @@ def read(loader, decode, epochs=1, **options):
     for fusing in batches._source.fusings:
         counts.update(fusing.stats.cpu_images, gpu=fusing.stats.gpu_images)
     return found, counts
-
-
-@contextmanager
-def on_the_cpu(path):
-    with patch.dict(os.environ, LIT_PREFETCH_KERNEL=path):
-        cpu_backend.cache_clear()
-        try:
-            yield
-        finally:
-            cpu_backend.cache_clear()
 
 
 def assert_equal_on_both(make_loader, against_pillow=False, **options):

@@ -29,9 +29,8 @@ from lit_prefetch.images._fusing.recording import crop_draws, self_check, steps
 from tests.helpers import encode, picture, seed_all, until
 from tests.images import jpegs, scripts
 from tests.images.scripts import CLASSIC, FLOATS, SMALL, Files
-from tests.images.test_gpu_decode import on_the_cpu
+from tests.images.stand_ins import on_the_cpu
 
-pytest.importorskip("triton", "3.6")
 pytestmark = pytest.mark.usefixtures("forked", "without_kernels")
 PHOTOS = [encode(picture(40 + number, 64 - number, number)) for number in range(12)]
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from lit_prefetch._storage.retrying import file_changed
 from lit_prefetch._utils.errors import DataError
+from lit_prefetch._utils.progress import with_progress
 from lit_prefetch.datasets._table.dialect import TableOptions
 from lit_prefetch.datasets._table.layout import find_layout, names_all, plain_name, too_few_fields
 from lit_prefetch.datasets._table.records import Record, RecordReader, two_lines
@@ -55,7 +56,7 @@ class DelimitedFile:
         with open(self._text.readable, "rb") as blocks, open(self._text.readable, "rb") as file:
             progress = _Progress(self._text.start)
             reader = RecordReader(self._text, file, self.layout.dialect, self._options.path_at)
-            for data in self._blocks(blocks):
+            for data in with_progress(self._blocks(blocks), "Reading blocks of a table", None, delay=2):
                 if len(data) > self._text.max_line:
                     self._check_lengths(data, progress.number)
                 rows = self._rows_of(data, progress, reader, fields)
