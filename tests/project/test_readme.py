@@ -108,11 +108,10 @@ def test_each_step_of_the_tutorial_gives_stocks_weights(monkeypatch, tmp_path, c
     assert capsys.readouterr().out.count("lit_prefetch: training was") == len(lines) == 3
 
 
-def test_links_lead_somewhere():
+def test_links_to_our_files_lead_somewhere():
     for page in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")):
-        for target, anchor in re.findall(
-            r"\w`?\]\(([^)#]*)#?([^)]*)\)", re.sub(r"(?s)```.*?```", "", page.read_text())
-        ):
+        prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+        for target, anchor in re.findall(r"\w`?\]\((?!https://)([^)#]*)#?([^)]*)\)", prose):
             path = page.parent / (target or page.name)
             assert os.path.exists(path), f"{page.name}: {target}"
             titles = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else [""]
