@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from hydra.utils import instantiate
 
 from lit_prefetch._lightning.public_datamodule import PrefetchDataModule
+from lit_prefetch._prefetch.transfer import STAGES
 from lit_prefetch.app.preprocessing import ImageSize, Preprocessing
 from lit_prefetch.app.shapes import shapes_folder
 from lit_prefetch.app.splits import NO_TEST_DATA, STORE_OPTIONS, Purpose, Splits, divided, of_folder
@@ -18,7 +19,6 @@ from lit_prefetch.images import Normalize
 from lit_prefetch.images.crops import Crop
 from lit_prefetch.samplers import Mixture, Shuffle
 
-_SPLITS = ("train", "val", "test", "predict")
 _LIMITS = ("max_pixels", "max_line", "max_sample", "max_row_group", "max_inflated", "max_shards")
 _FOR_ANY_MODE = Purpose()
 _SHARD_KEYS = ("train_files", "test_files", "GLOB")
@@ -63,7 +63,7 @@ def _datamodule(
     """
     sampler = _sampler(options.pop("sampler", None))
     options = _build(options)
-    configured = {name: options.pop(name, None) for name in _SPLITS}
+    configured = {name: options.pop(name, None) for name in STAGES}
     given = {name: split for name, split in configured.items() if split is not None}
     for name, split in given.items():
         if isinstance(split, str):

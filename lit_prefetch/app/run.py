@@ -15,6 +15,7 @@ from lit_prefetch._lightning.datamodule import refuse_multirun_with_subprocesses
 from lit_prefetch._lightning.public_callback import PrefetchCallback
 from lit_prefetch._lightning.public_datamodule import PrefetchDataModule
 from lit_prefetch._lightning.splits import sources_of
+from lit_prefetch._prefetch.transfer import STAGES
 from lit_prefetch._utils import dataset_parts
 from lit_prefetch._utils.errors import check_int
 from lit_prefetch.app import checkpoints
@@ -32,13 +33,12 @@ from lit_prefetch.app.splits import SPLITS_OF
 from lit_prefetch.app.stopping import SaveOnStop, exiting_on_signals
 from lit_prefetch.diagnose.sources import has_split
 
-_SPLITS = ("train", "val", "test", "predict")
 _TRAINER_MODES = tuple(SPLITS_OF)
 _TRAINER_COUNTS = ("max_epochs", "max_steps", "num_nodes", "accumulate_grad_batches", "log_every_n_steps")
 
 
 def _write_indexes(datamodule: LightningDataModule) -> int:
-    datasets = {id(source): source for name in _SPLITS for source in sources_of(getattr(datamodule, name, None))}
+    datasets = {id(source): source for name in STAGES for source in sources_of(getattr(datamodule, name, None))}
     hooks = [hook for dataset in datasets.values() for hook in dataset_parts.hooks(dataset, "write_indexes")]
     written = [path for hook in hooks for path in hook()]
     if not written:
@@ -53,7 +53,7 @@ def _diagnose(config: DictConfig, datamodule: LightningDataModule) -> int:
     elif config.mode == "preview":
         print(f"Wrote {diagnose.preview(datamodule, **instantiate(config.preview, _convert_='all'))}")
     else:
-        wanted = SPLITS_OF.get(OmegaConf.select(config, "check.mode"), _SPLITS)
+        wanted = SPLITS_OF.get(OmegaConf.select(config, "check.mode"), STAGES)
         datamodule.prepare_data()
         splits = [split for split in wanted if has_split(datamodule, split)]
         if not splits:

@@ -24,8 +24,8 @@ class TFRecords(BuiltIn):
     A feature is an int64 array, a float32 array or a list of bytes, even if it has one value. A feature
     list is a list of those.
 
-    A feature list that has a feature's name is under ``feature_lists/NAME``. Both CRCs are checked on every read. A
-    DALI index at ``FILE.idx`` is used if it matches.
+    If a feature and a feature list have the same name, the list's key is ``feature_lists/NAME``. Both CRCs are checked
+    on every read. A DALI index at ``FILE.idx`` is used if it matches.
 
     Args:
         files: A path, a folder, a glob, a brace pattern, a list of these, or a ``.txt``, ``.list`` or ``.lst``

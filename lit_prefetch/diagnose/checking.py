@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lit_prefetch._loader.combined import CombinedSources
 from lit_prefetch._loader.loader import Loader
+from lit_prefetch._prefetch.transfer import STAGES
 from lit_prefetch._rng.sample import Indexed
 from lit_prefetch._utils import dataset_parts
 from lit_prefetch._utils.limits import auto_workers
@@ -91,7 +92,7 @@ def check(
     """
     if splits is None:
         datamodule.prepare_data()
-        splits = [split for split in ("train", "val", "test", "predict") if has_split(datamodule, split)]
+        splits = [split for split in STAGES if has_split(datamodule, split)]
     bad: list[BadSample] = []
     seen: list[Any] = []
     for split in splits:

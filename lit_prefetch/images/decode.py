@@ -240,7 +240,7 @@ def read_image(
 ) -> NDArray[Any]:
     """Read an image, whatever its name says, into an array of height x width x channels.
 
-    Deeper images are scaled to 8 bits. CMYK goes through its ICC profile, but RGB profiles and PNG gamma are not
+    Images of 16 or 32 bits are scaled to 8. CMYK goes through its ICC profile, but RGB profiles and PNG gamma are not
     applied. A file that Pillow refuses is a ``DataError``.
 
     Args:

@@ -4,16 +4,13 @@ import importlib
 import inspect
 import os
 import re
-import runpy
 import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
-import torch
 
 from tests.helpers import OFFLINE, ROOT, run, write_folder
-from tests.images.stand_ins import WithoutKernels, using
 from tests.scripts import run_script
 
 pytestmark = pytest.mark.slow
@@ -86,26 +83,6 @@ def test_every_public_name_is_listed_and_each_argument_described(module):
         text = f"{inspect.getdoc(thing)}\n{inspect.getdoc(thing.__init__)}"
         assert f"::: lit_prefetch{module}.{name}\n" in listed, name
         assert not [a for a in inspect.signature(thing).parameters if not re.search(rf"^ *{a}:", text, re.M)], name
-
-
-def test_each_step_of_the_tutorial_gives_stocks_weights(monkeypatch, tmp_path, capsys, forked):
-    pytest.importorskip("timm")
-    write_folder(Path("photos/train"), each=2)
-    model = (ROOT / "examples/recipes/classifier.py").read_text()
-    Path("classifier.py").write_text(model.replace("pretrained=True", "pretrained=False"))
-    monkeypatch.syspath_prepend(tmp_path)
-    script, *lines = re.findall(r"```python\n(.*?)\n```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
-    stock_line = "trainer = L.Trainer(max_epochs=3)"
-
-    def weights(line):
-        Path("train.py").write_text("import lit_prefetch\n" + script.replace(stock_line, line).replace("224", "64"))
-        return runpy.run_path("train.py", run_name="__main__")["trainer"].lightning_module.state_dict()
-
-    expected = weights(stock_line)
-    for line in lines:
-        with using(WithoutKernels()):
-            torch.testing.assert_close(weights(line), expected, rtol=0, atol=0)
-    assert capsys.readouterr().out.count("lit_prefetch: training was") == len(lines) == 3
 
 
 def test_links_to_our_files_lead_somewhere():

@@ -1,4 +1,4 @@
-"""Each script of examples/recipes, on small files of the names that it reads."""
+"""Each script of examples/recipes and the tutorial's, on small files of the names that it reads."""
 
 import math
 import re
@@ -17,6 +17,7 @@ from PIL import Image
 from tests import media
 from tests.datasets.formats import frame, write_tars
 from tests.helpers import ROOT, run, write_folder
+from tests.images.stand_ins import WithoutKernels, using
 from tests.storage.servers import s3_server
 
 pytestmark = pytest.mark.slow
@@ -190,6 +191,25 @@ def test_shards_in_a_bucket(follow, folder, monkeypatch):
             monkeypatch.setenv(name, value)
         monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         follow("bucket")
+
+
+def test_each_step_of_the_tutorial_gives_stocks_weights(monkeypatch, tmp_path, capsys, forked):
+    pytest.importorskip("timm")
+    write_folder(Path("photos/train"), each=2)
+    Path("classifier.py").write_text(MODEL)
+    monkeypatch.syspath_prepend(tmp_path)
+    script, *lines = re.findall(r"```python\n(.*?)\n```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL)
+    stock_line = "trainer = L.Trainer(max_epochs=3)"
+
+    def weights(line):
+        Path("train.py").write_text("import lit_prefetch\n" + script.replace(stock_line, line).replace("224", "64"))
+        return runpy.run_path("train.py", run_name="__main__")["trainer"].lightning_module.state_dict()
+
+    expected = weights(stock_line)
+    for line in lines:
+        with using(WithoutKernels()):
+            torch.testing.assert_close(weights(line), expected, rtol=0, atol=0)
+    assert capsys.readouterr().out.count("lit_prefetch: training was") == len(lines) == 3
 
 
 def test_fabric_goes_on_to_the_same_weights(monkeypatch, tmp_path):

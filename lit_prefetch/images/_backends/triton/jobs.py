@@ -90,7 +90,7 @@ _FORMATS = {
     Opcode.COLOUR: _job_format("2f"),
     # The word at which the table begins.
     Opcode.TABLE: _job_format("i"),
-    # The two of a blend, the offset and nine weights.
+    # A blend's factor and rounding, then the offset and nine weights.
     Opcode.FILTER: _job_format("12f"),
     # The shift.
     Opcode.HUE: _job_format("i"),
