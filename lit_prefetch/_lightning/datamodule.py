@@ -19,6 +19,7 @@ from lit_prefetch._loader.loader import Loader, check_workers
 from lit_prefetch._loader.position import global_seed
 from lit_prefetch._prefetch.source import Binding
 from lit_prefetch._prefetch.stats import StageStats
+from lit_prefetch._prefetch.transfer import STAGES
 from lit_prefetch._prefetcher import Prefetcher
 from lit_prefetch._rng.sample import draw_seed
 from lit_prefetch._utils.dataset_parts import check_classes, is_stream
@@ -32,7 +33,6 @@ from lit_prefetch.samplers.user_sampler import AnySampler, as_sampler
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
 
-_SPLITS = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 _SAVED = ("batch_size", "eval_batch_size", "drop_last", "seed", "num_workers", "worker_type", "max_bad_samples")
 
 # With these classes named, LightningCLI can override one argument of a dataset.
@@ -220,7 +220,7 @@ class DataModuleBase:
 
     def setup(self, stage: str | None = None) -> None:
         self._join()
-        for name in _SPLITS.get(stage or "", ("train", "val", "test", "predict")):
+        for name in splits.SPLITS_OF.get(stage or "", STAGES):
             self._split(name)
 
     def train_dataloader(self) -> Any:

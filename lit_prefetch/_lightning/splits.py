@@ -14,6 +14,8 @@ from lit_prefetch._loader.epochs import EpochLoader
 from lit_prefetch._prefetcher import Prefetcher
 from lit_prefetch._utils.errors import warn
 
+# By the trainer's method.
+SPLITS_OF = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 _SAMPLE_TYPES = (torch.Tensor, np.ndarray, np.generic, str, bytes, Mapping, list, tuple)
 
 

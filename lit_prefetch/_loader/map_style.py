@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sized
+from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from lit_prefetch._loader.position import EpochProgress, SeedAndRanks
@@ -11,7 +13,7 @@ from lit_prefetch._loader.workers.pool import WorkerPool
 from lit_prefetch._loader.workers.tasks import BatchTask, Failure
 from lit_prefetch._prefetch.deferred import Receiver, resolve
 from lit_prefetch._prefetch.source import Cursor, Item, PassRequest
-from lit_prefetch._utils.iterators import close, started
+from lit_prefetch._utils.iterators import close, in_blocks, started
 from lit_prefetch._utils.keys import derive
 from lit_prefetch._utils.ranks import Gather
 from lit_prefetch._utils.traits import BUILT_IN, has_trait
@@ -19,13 +21,14 @@ from lit_prefetch.datasets._identity import image_files
 from lit_prefetch.samplers import Identity, Mixture, Weighted
 from lit_prefetch.samplers.columns import has_unlabelled_samples
 from lit_prefetch.samplers.mixture import MixedOrder, Phases
-from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, PaddedForRanks, RankBatch
+from lit_prefetch.samplers.order import EpochSpec, Flat, GlobalBatch, Order, PaddedForRanks
 from lit_prefetch.samplers.user_sampler import UserSampler
 
 # How many indices go into an order's hash. It is part of the stored format.
 _HASHED_INDICES = 16
 # How many steps the ranks compare, to see that a user's sampler gives them one order.
 _COMPARED_STEPS = 4
+_STEPS_PLANNED_AT_ONCE = 16
 _ADVICE_FOR_EVALUATION = "fix or remove it, as evaluation samples are never replaced"
 
 
@@ -42,6 +45,15 @@ class _EpochPlan(NamedTuple):
     order: Order
     # The spec by which the ranks take their shares of the order.
     spec: EpochSpec
+
+
+class _Step(NamedTuple):
+    """What is known of this rank's batch before it is loaded."""
+
+    task: BatchTask
+    transform_seed: int
+    after: Cursor
+    is_uneven: bool
 
 
 class MapStylePasses:
@@ -126,26 +138,31 @@ class MapStylePasses:
         key = derive(spec.seed, "sample", cursor.epoch, request.training, rank if shards_itself else "all")
 
         order, phases = self._continued(plan.order, cursor)
-        shares = ((step.share(spec.rank, spec.world_size), step) for step in self._steps(plan, order, request))
-        for_tasks, for_items = itertools.tee(shares)
-        tasks = (self._task(share, key, request) for share, _ in for_tasks)
+        steps = self._rank_steps(self._global_steps(plan, order, request), spec, key, request)
+        if self._settings.sampler._is_pure_function():
+            steps = in_blocks(steps, _STEPS_PLANNED_AT_ONCE)
+        for_tasks, for_items = itertools.tee(steps)
+        tasks: Iterator[BatchTask] = map(attrgetter("task"), for_tasks)
+        # With `persistent_workers=True` the user says that the data does not change.
+        if isinstance(request.watch, ChangeWatch) and self._settings.persistent_workers is not True:
+            tasks = map(partial(self._watch_files, request.watch), tasks)
         results = pool.run(tasks, derive(key, "workers", rank))
         self._running_plans.append(plan)
         try:
             yield None
-            for step, (loaded, (share, whole)) in enumerate(zip(results, for_items, strict=False), cursor.step + 1):
+            for loaded, step in zip(results, for_items, strict=False):
                 if isinstance(loaded, Failure):
                     yield Item(None, error=loaded.error)
                     continue
                 resolves = loaded.has_deferred and request.receiver is Receiver.HOST
                 yield Item(
                     resolve(loaded.take_data()) if resolves else loaded.take_data(),
-                    seed=derive(key, "device", share.position) if request.has_transform else 0,
-                    state=Cursor(cursor.epoch, cursor.lap, step, whole.after),
-                    samples=len(share.indices),
+                    seed=step.transform_seed,
+                    state=step.after,
+                    samples=len(step.task.batch.indices),
                     indices=loaded.indices,
-                    padding=share.padding,
-                    is_uneven=whole.is_uneven(spec.world_size),
+                    padding=step.task.batch.padding,
+                    is_uneven=step.is_uneven,
                     extra=phases,
                     replaced=loaded.replaced,
                     retried_reads=loaded.retried_reads,
@@ -161,22 +178,28 @@ class MapStylePasses:
         phases = self._progress.phase_log.phases.going_on(order.blend, cursor.epoch, cursor.step)
         return order.after(phases.ended), phases
 
-    def _task(self, share: RankBatch, key: int, request: PassRequest) -> BatchTask:
+    def _rank_steps(
+        self, steps: Iterator[GlobalBatch], spec: EpochSpec, key: int, request: PassRequest
+    ) -> Iterator[_Step]:
         settings = self._settings
-        # With `persistent_workers=True` the user says that the data does not change.
-        watch = request.watch
-        if isinstance(watch, ChangeWatch) and watch.is_open and settings.persistent_workers is not True:
-            watch.add(image_files(settings.datasets()[share.source], share.indices))
-        return BatchTask(
-            share,
-            key,
-            request.cursor.epoch,
-            replaces_bad_samples=settings.replaces_any_sample or (request.training and settings.max_bad_samples > 0),
-            advice="fix it or set max_bad_samples" if request.training else _ADVICE_FOR_EVALUATION,
-            receiver=request.receiver,
-        )
+        cursor = request.cursor
+        replaces = settings.replaces_any_sample or (request.training and settings.max_bad_samples > 0)
+        advice = "fix it or set max_bad_samples" if request.training else _ADVICE_FOR_EVALUATION
+        for number, step in enumerate(steps, cursor.step + 1):
+            share = step.share(spec.rank, spec.world_size)
+            yield _Step(
+                BatchTask(share, key, cursor.epoch, replaces, advice, request.receiver),
+                derive(key, "device", share.position) if request.has_transform else 0,
+                Cursor(cursor.epoch, cursor.lap, number, step.after),
+                step.is_uneven(spec.world_size),
+            )
 
-    def _steps(self, plan: _EpochPlan, order: Order, request: PassRequest) -> Iterator[GlobalBatch]:
+    def _watch_files(self, watch: ChangeWatch, task: BatchTask) -> BatchTask:
+        if watch.is_open:
+            watch.add(image_files(self._settings.datasets()[task.batch.source], task.batch.indices))
+        return task
+
+    def _global_steps(self, plan: _EpochPlan, order: Order, request: PassRequest) -> Iterator[GlobalBatch]:
         """Return the steps that the pass will take. This is a collective if the sampler is a user's."""
         cursor = request.cursor
         steps = order.walk(cursor.step, cursor.position)

@@ -58,6 +58,7 @@ class Backoff:
         self._began: tuple[float, float] | None = None
         self._load = (0.0, 0.0)
         self._uses_side_stream = False
+        self._queue_fill = 0.0
         # How long a step takes with nothing beside it, if the latest trial found that loading takes longer.
         self._step_seconds = math.inf
 
@@ -83,7 +84,11 @@ class Backoff:
         if was_read_ahead:
             item.least_wait = max(0.0, item.cpu_seconds - self._step_seconds)
         was_read_inline = not was_read_ahead
-        if was_read_inline != self.is_inline:  # It was not read in the way that is being measured.
+        is_read_as_measured = was_read_inline == self.is_inline
+        # A step that empties the queue is quick only because its loading is put off.
+        is_queue_draining = item.queue_fill < self._queue_fill
+        self._queue_fill = item.queue_fill
+        if is_queue_draining or not is_read_as_measured:
             self._began = None
         if item.copy_seconds > max(_CHEAP_SECONDS, _MAX_COPY_SHARE * item.load_seconds) and not self.is_inline:
             self._decide(inline=True)

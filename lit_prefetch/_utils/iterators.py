@@ -31,6 +31,11 @@ def started(generator: Iterator[T | None]) -> Iterator[T]:
     return cast(Iterator[T], generator)
 
 
+def in_blocks(items: Iterator[T], size: int) -> Iterator[T]:
+    """Take ``size`` items at once. Between two steps the CPU's caches are cold, and Python is several times slower."""
+    return itertools.chain.from_iterable(iter(lambda: list(itertools.islice(items, size)), []))
+
+
 def followed_by(items: Iterator[T], at_end: Callable[[], None]) -> Iterator[T]:
     """Unlike a generator, the result costs no Python call for an item, and goes on after an error."""
 

@@ -10,10 +10,9 @@ from typing import Any
 from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 
-from lit_prefetch._lightning.splits import sources_of
+from lit_prefetch._lightning.splits import SPLITS_OF, sources_of
 from lit_prefetch._utils.errors import log
 from lit_prefetch._utils.progress import ProgressLines, progress_log
-from lit_prefetch.app.splits import SPLITS_OF
 
 _USES = {"train": "to train on", "val": "to validate on", "test": "to test on", "predict": "to label"}
 

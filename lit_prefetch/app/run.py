@@ -14,7 +14,7 @@ from lit_prefetch import diagnose
 from lit_prefetch._lightning.datamodule import refuse_multirun_with_subprocesses
 from lit_prefetch._lightning.public_callback import PrefetchCallback
 from lit_prefetch._lightning.public_datamodule import PrefetchDataModule
-from lit_prefetch._lightning.splits import sources_of
+from lit_prefetch._lightning.splits import SPLITS_OF, sources_of
 from lit_prefetch._prefetch.transfer import STAGES
 from lit_prefetch._utils import dataset_parts
 from lit_prefetch._utils.errors import check_int
@@ -29,7 +29,6 @@ from lit_prefetch.app.overrides import MODES, key_of, refuse_unread
 from lit_prefetch.app.predictions import PredictionSaver
 from lit_prefetch.app.progress import logging_progress, say_what_was_found
 from lit_prefetch.app.settings import Given, SettingsIO
-from lit_prefetch.app.splits import SPLITS_OF
 from lit_prefetch.app.stopping import SaveOnStop, exiting_on_signals
 from lit_prefetch.diagnose.sources import has_split
 

@@ -22,7 +22,6 @@ from lit_prefetch.datasets._images.files import Names, PathRecords
 from lit_prefetch.datasets.image_folder import files_under, images_among, subfolders
 from lit_prefetch.images.crops import Crop
 
-SPLITS_OF = {"fit": ("train", "val"), "validate": ("val",), "test": ("test",), "predict": ("predict",)}
 STORE_OPTIONS = ("storage_options", "retries", "read_timeout", "disk_cache")
 _VAL_FOLDERS = ("val", "valid", "validation")
 NO_TEST_DATA = "there is no test data; {}. To score the validation data, use validate"

@@ -59,6 +59,19 @@ def test_the_choice(monkeypatch, load, step_cpu, threaded, inline, options, back
     assert told == is_told
 
 
+def test_steps_that_only_empty_a_full_queue_are_no_gain_of_the_threads(monkeypatch):
+    clock = fake_clock(monkeypatch)
+    backoff = Backoff(None, lambda: None)
+    for step in range(40):
+        is_inline = backoff.step()
+        fill = 0.0 if is_inline else max(0.0, 1 - step / 4)
+        backoff.record(Item(None, load_seconds=0.001, cpu_seconds=0.001, queue_fill=fill), not is_inline)
+        # The thread gets no turn while the queue has batches. After that it competes with the step.
+        clock["wall"] += 2 if is_inline else 1 if fill else 2.3
+        clock["cpu"] += 2 if is_inline else 1
+    assert backoff.is_inline
+
+
 @pytest.mark.parametrize(("load", "step", "share"), [(20, 2, 0.9), (20, 10, 0.5), (10, 20, 0)])
 def test_a_step_that_waits_for_the_gil_counts_as_waiting_though_each_batch_is_ready(monkeypatch, load, step, share):
     clock = fake_clock(monkeypatch)

@@ -26,29 +26,37 @@ from lit_prefetch.datasets.token_files import TokenFiles
 _FEW_INDICES = 128
 
 
+_KNOWN_CLASSES = (Subset, ConcatDataset, StackDataset, TensorDataset, TokenFiles, ParquetRecords)
+
+
 def can_gather(dataset: Any, with_users_classes: bool = True) -> bool:
     """A user's class counts if its ``__getitem__`` only looks up rows of its arrays."""
-    inner = _inner_datasets(dataset)
-    if inner is not None:
-        return all(can_gather(part, with_users_classes) for part in inner)
-    if reads_as(dataset, ParquetRecords):
-        return dataset.transform is None and dataset._parquet_rows().can_gather
+    kind = _known_class(dataset)
+    if kind is ParquetRecords:
+        return dataset.transform is None and bool(dataset._parquet_rows().can_gather)
+    if kind is TokenFiles or _is_plain_tensor(dataset) or _is_plain_array(dataset):
+        return True
+    if kind is not None:
+        return all(can_gather(part, with_users_classes) for part in _inner_datasets(dataset, kind))
     if ArrowDataset.is_one(dataset):
         return hugging_face.can_gather(ArrowDataset(dataset))
-    if _is_plain_tensor(dataset) or _is_plain_array(dataset) or reads_as(dataset, TokenFiles):
-        return True
     traced = trace(dataset) if with_users_classes else None
     return traced is not None and traced.arrays is not None
 
 
-def _inner_datasets(dataset: Any) -> Iterable[object] | None:
-    if reads_as(dataset, Subset):
-        return [dataset.dataset]
-    if reads_as(dataset, TensorDataset):
-        return list(dataset.tensors)
-    if reads_as(dataset, ConcatDataset) or reads_as(dataset, StackDataset):
-        return list(dataset.datasets.values() if isinstance(dataset.datasets, dict) else dataset.datasets)
+def _known_class(dataset: object) -> type | None:
+    """Return the one of ``_KNOWN_CLASSES`` whose own code reads the dataset's samples."""
+    for kind in type(dataset).__mro__:
+        if kind in _KNOWN_CLASSES and reads_as(dataset, kind):
+            return kind
     return None
+
+
+def _inner_datasets(dataset: Any, kind: type) -> Iterable[object]:
+    if kind is Subset:
+        return [dataset.dataset]
+    parts = dataset.tensors if kind is TensorDataset else dataset.datasets
+    return list(parts.values() if isinstance(parts, dict) else parts)
 
 
 def _is_plain_tensor(value: Any) -> bool:
@@ -92,19 +100,20 @@ class GatherReader:
         if _is_plain_array(dataset):
             # Indexing keeps the order of the source's dimensions in memory, and stacking does not.
             return torch.from_numpy(np.ascontiguousarray(dataset[indices]))
-        if reads_as(dataset, Subset):
+        kind = _known_class(dataset)
+        if kind is Subset:
             return self._gather(dataset.dataset, _looked_up(dataset.indices, indices), by_row)
-        if reads_as(dataset, ConcatDataset):
+        if kind is ConcatDataset:
             shares = Parts(np.diff([0, *dataset.cumulative_sizes])).shares(indices)
             batches = [self._gather(dataset.datasets[share.part], share.indices, by_row=True) for share in shares]
             return _joined(batches, batch_order(shares))
-        if reads_as(dataset, StackDataset):
+        if kind is StackDataset:
             return self._gather_each(dataset.datasets, indices, by_row)
-        if reads_as(dataset, TensorDataset):
+        if kind is TensorDataset:
             return self._gather_each(dataset.tensors, indices, by_row)
-        if reads_as(dataset, TokenFiles):
+        if kind is TokenFiles:
             return dataset._token_windows().gather(indices)
-        if reads_as(dataset, ParquetRecords) and can_gather(dataset):
+        if kind is ParquetRecords and can_gather(dataset):
             return dataset._parquet_rows().gather(indices)
         if ArrowDataset.is_one(dataset):
             return self._from_hugging_face(dataset, indices, by_row)
