@@ -12,10 +12,13 @@ MATRIX := test-oldest test-torch-2.11 test-newest
 # The property tests also run on these, where this Python has a wheel of them.
 OLDER_PILLOWS := 10.3.0 11.3.0
 
+# Huge pages halve the cost of a fork, and the tests make thousands. Only glibc reads this setting.
+HUGE_PAGES := GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864
+
 KERNEL := lit_prefetch/images/_backends/c
 BUILT_FROM := pyproject.toml setup.py $(wildcard $(KERNEL)/*.[ch])
 
-.PHONY: run test test-fast lint docs lock bench gpu-check soak fuzz wheel test-aarch64 test-matrix $(MATRIX)
+.PHONY: run test test-all test-fast lint docs lock bench gpu-check soak fuzz wheel test-aarch64 test-matrix $(MATRIX)
 
 run: $(VENV)/.installed
 	$(VENV)/bin/lit-prefetch $(ARGS)
@@ -23,10 +26,13 @@ run: $(VENV)/.installed
 # Many tests start a new Python. Where writing bytecode is turned off, each would compile the package again.
 test: $(VENV)/.installed-dev
 	$(VENV)/bin/python -m compileall -q lit_prefetch benchmarks
-	$(VENV)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(HUGE_PAGES) $(VENV)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+test-all:
+	$(MAKE) test ARGS="--all $(ARGS)"
 
 test-fast: $(VENV)/.installed-dev
-	$(VENV)/bin/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+	$(HUGE_PAGES) $(VENV)/bin/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .
@@ -72,7 +78,7 @@ test-aarch64:
 test-matrix: $(MATRIX)
 
 $(MATRIX): test-%: .venv-%/.pinned
-	.venv-$*/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(HUGE_PAGES) .venv-$*/bin/python -m pytest -n 2 --dist worksteal --all $(ARGS)
 
 # DALI has no wheel for every Python. Without it, its tests skip.
 .venv-%/.pinned: .ci/pins/%.txt $(BUILT_FROM)

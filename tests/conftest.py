@@ -23,10 +23,13 @@ from torch.utils.data import BatchSampler, DataLoader
 from lit_prefetch._prefetch.backoff import Backoff
 from lit_prefetch._utils import limits
 from lit_prefetch.app.cli import main
+from tests import selection
+from tests.app import quick_hydra
 from tests.helpers import ROOT, python_path, write_folder, write_image_records
 from tests.images import quick_interpreter
 from tests.images.stand_ins import WithoutKernels, using
 
+quick_hydra.install()
 quick_interpreter.install()
 machine.show_two_cpus()
 machine.wait_less_for_workers()
@@ -42,6 +45,17 @@ else:
 multiprocessing.set_forkserver_preload(["torch", "lightning.pytorch"])
 # Otherwise each of thousands of trainers reads the metadata of all installed packages again.
 registry.entry_points = functools.cache(registry.entry_points)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the cases that tests/selection.py leaves out")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        left_out = selection.left_out(items)
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():
@@ -131,7 +145,7 @@ def folder(tmp_path):
     return write_folder(tmp_path / "photos")
 
 
-@pytest.fixture(params=["10.3.0", "11.3.0"])
+@pytest.fixture(params=["10.3.0", selection.extra("11.3.0")])
 def older_pillow(request):
     """A version of Pillow, and the environment in which a new process imports it."""
     folder = Path(sys.prefix, f"pillow-{request.param}")

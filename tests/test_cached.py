@@ -20,6 +20,7 @@ from lit_prefetch import PrefetchCallback, PrefetchDataModule, Prefetcher, cache
 from lit_prefetch.images._cache.cache import ImageCache
 from lit_prefetch.images._context import UsingCache
 from tests.helpers import Recorder, free_port, picture, plain, run, seed_all, trainer
+from tests.selection import extra
 
 Pair = collections.namedtuple("Pair", "first second")
 
@@ -82,6 +83,7 @@ WAYS = {
     "callback": with_callback(),
     "workers": with_callback(num_workers=2),
     "spawned workers": with_callback(num_workers=1, multiprocessing_context="spawn"),
+    "workers of a fork server": with_callback(num_workers=1, multiprocessing_context="forkserver"),
     "DataModule": with_datamodule(num_workers=0),
     "threads": with_datamodule(num_workers=2, worker_type="thread"),
     "processes": with_datamodule(num_workers=2, worker_type="process"),
@@ -89,7 +91,7 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", [pytest.param(way, marks=[pytest.mark.slow] * ("spawn" in way)) for way in WAYS])
+@pytest.mark.parametrize("way", [extra(way) if "spawn" in way else way for way in WAYS])
 def test_each_sample_is_loaded_once_and_the_batches_are_equal(way):
     def fit(cache, way):
         seed_all(0)

@@ -51,6 +51,7 @@ LOADERS = {
 
 @pytest.mark.parametrize("with_fabric", [True, False])
 @pytest.mark.parametrize("name", LOADERS)
+@pytest.mark.each_value_once
 def test_a_state_from_after_any_batch(name, with_fabric):
     options = {"fabric": Fabric(accelerator="cpu")} if with_fabric else {"device": "cpu"}
     seed_all(0)

@@ -7,13 +7,14 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import run
+from tests.selection import extra
 
 pytestmark = pytest.mark.slow
 
 SOME = [
     ("torch", "_worker_loop"),
-    ("torch", "_remove_worker_pids"),
-    ("torch", "_data_queue"),
+    extra("torch", "_remove_worker_pids"),
+    extra("torch", "_data_queue"),
     ("torch", "collate_tensor_fn"),
     ("lightning", "_combined_loader"),
     ("lightning", "dump_checkpoint"),
@@ -51,5 +52,5 @@ def test_training_goes_on(package, name, expected, tmp_path):
     if "prefetching is off" in messages or "resuming at the next batch is off" in messages:
         found["resumed"] = expected["resumed"]
     assert found == expected
-    if (package, name) in SOME:
+    if name not in OTHERS.get(package, "").split():
         assert messages.count(" is off, as ") == 1

@@ -10,6 +10,7 @@ import torch
 from lit_prefetch._lightning import stopping
 from tests.app.jobs import FOLDER, PHOTOS, QUIET, TWO_RANKS, checkpoint_in, signal_at, weights_in
 from tests.helpers import run, write_folder
+from tests.selection import extra
 
 pytestmark = pytest.mark.slow
 
@@ -25,10 +26,10 @@ def assert_same_weights(first, second):
     ("number", "hook", "call", "steps"),
     [
         (signal.SIGTERM, "on_train_batch_start", 3, 3),
-        (signal.SIGINT, "on_before_optimizer_step", 7, 7),
+        extra(signal.SIGINT, "on_before_optimizer_step", 7, 7),
         (signal.SIGINT, "on_fit_start", 1, 1),
         (signal.SIGTERM, "on_validation_batch_start", 1, 5),
-        (signal.SIGTERM, "on_train_epoch_end", 1, 5),
+        extra(signal.SIGTERM, "on_train_epoch_end", 1, 5),
         (signal.SIGTERM, "on_train_batch_start", 10, 10),
     ],
 )
@@ -163,7 +164,13 @@ def sweep_of(name, *overrides):
 
 
 @pytest.mark.parametrize(
-    "varied", ["trainer.accumulate_grad_batches=1,4", "data.num_workers=0,1", "model.lr=0.01,0.1", "model.width=4,8"]
+    "varied",
+    [
+        "trainer.accumulate_grad_batches=1,4",
+        "data.num_workers=0,1",
+        extra("model.lr=0.01,0.1"),
+        extra("model.width=4,8"),
+    ],
 )
 def test_any_key_that_a_sweep_varies_tells_its_jobs_apart(cli, varied):
     cli(*sweep_of("first", varied))

@@ -28,6 +28,13 @@ ONLY_ON_A_GPU = {
     "small_steps_are_slower_and_called_data_bound",
     "timm_loader_on_its_own_stream",
 }
+SLOW_ON_THE_CPU = {
+    "compiled_transform_fails_beside_a_compiling_step",
+    "exit",
+    "fused_bytes",
+    "two_ranks_on_one_gpu",
+    "wrong_label_loses_the_logs",
+}
 
 
 def run_on_the_real_machine(*arguments):
@@ -41,9 +48,11 @@ def has_gpu():
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_case(name):
+def test_case(name, pytestconfig):
     if name in ONLY_ON_A_GPU and not has_gpu():
         pytest.skip("needs a GPU")
+    if name in SLOW_ON_THE_CPU and not has_gpu() and not pytestconfig.getoption("--all"):
+        pytest.skip("needs a GPU, or --all")
     missing = [library for library in LIBRARIES.get(name, ()) if importlib.util.find_spec(library) is None]
     if missing:
         pytest.skip(f"needs {' and '.join(missing)}")

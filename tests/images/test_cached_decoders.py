@@ -20,6 +20,7 @@ from lit_prefetch.images._fusing.loader_fusing import Fusing
 from tests.helpers import encode, picture, run
 from tests.images import chains, every_format
 from tests.images.test_fuse import facts
+from tests.selection import extra
 
 # Their frames come from one decoder that must see each of them in turn.
 ANIMATED = {"AVIF frames", "WEBP frames"}
@@ -47,7 +48,7 @@ def saved(name, seed=0, size=(90, 120)):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("fuse", [True, False])
+@pytest.mark.parametrize("fuse", [True, extra(False)])
 def test_every_format_of_pillow(fuse):
     whole = {name for name in every_format.files() if "," not in name}
     of_plugins = {name for name in whole if not Image.SAVE[name.split()[0]].__module__.startswith("PIL.")}

@@ -50,6 +50,7 @@ from tests.images import fuzz, jpegs
 from tests.images.stand_ins import on_the_cpu, using
 from tests.images.test_fuse import facts
 from tests.images.test_tuned_path import folder_of
+from tests.selection import extra
 from tests.storage.servers import FileServer
 
 pytest.importorskip("triton", "3.6")
@@ -122,7 +123,7 @@ def assert_equal_on_both(make_loader, against_pillow=False, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("transform", "loader"), [("random", "threads"), ("own", "DataLoader with workers")])
+@pytest.mark.parametrize(("transform", "loader"), [extra("random", "threads"), ("own", "DataLoader with workers")])
 def test_every_kind_of_file_through_the_kernels(tmp_path, transform, loader):
     rng = np.random.default_rng(0)
     files = jpegs.for_the_gpu(rng, 21, 27) + [data for data, _ in jpegs.for_the_cpu(rng)]
@@ -157,6 +158,7 @@ def test_every_real_image(real_data, without_kernels):
 
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.each_value_once
 def test_each_transform_under_each_loader(mixed, without_kernels, transform, loader):
     # The last batch has one sample.
     counts = assert_equal_on_both(lambda: LOADERS[loader](ImageFolder(mixed, TRANSFORMS[transform]), 27, True))
@@ -289,6 +291,7 @@ def test_a_cached_file_that_changes_is_read_again(folder, without_kernels):
         "fraction",
     ],
 )
+@pytest.mark.each_value_once
 def test_errors_are_those_of_the_cpu(folder, without_kernels, fault, loader):
     path = folder / "dog/2.jpg"
     data, options, transform = path.read_bytes(), {}, CenterCrop(8)
@@ -354,6 +357,7 @@ def test_workers_send_no_more_files_than_a_small_shared_memory_holds(folder, wit
         transforms.Compose([transforms.Resize((8, 8)), transforms.ToTensor()]),
     ],
 )
+@pytest.mark.each_value_once
 def test_a_part_whose_transform_needs_pixels_is_done_on_the_cpu(folder, without_kernels, other, loader):
     data = Subset(ConcatDataset([ImageFolder(folder, CenterCrop(8)), ImageFolder(folder, other)]), [0, 13, 14, 2])
     expected, _ = read(LOADERS[loader](data, 4), "cpu")
@@ -418,7 +422,7 @@ def test_the_loader_still_gives_tensors_to_anyone_else(folder, without_kernels):
             assert facts([list(loader)]) == found
 
 
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", [extra("spawn"), "forkserver"])
 @pytest.mark.slow
 def test_workers_that_are_not_forked(folder, without_kernels, method):
     data = ImageFolder(folder, RandomResizedCrop(8))

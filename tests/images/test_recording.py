@@ -30,6 +30,7 @@ from tests.helpers import encode, picture, seed_all, until
 from tests.images import jpegs, scripts
 from tests.images.scripts import CLASSIC, FLOATS, SMALL, Files
 from tests.images.stand_ins import on_the_cpu
+from tests.selection import extra
 
 pytestmark = pytest.mark.usefixtures("forked", "without_kernels")
 PHOTOS = [encode(picture(40 + number, 64 - number, number)) for number in range(12)]
@@ -201,6 +202,7 @@ def test_images_in_memory_leave_their_augmentations_to_the_gpu_unless_they_are_t
     ids=lambda value: str(getattr(value, "keys", lambda: value)()),
 )
 @pytest.mark.parametrize("kind", [DataLoader, functools.partial(Loader, seed=0, worker_type="process")])
+@pytest.mark.each_value_once
 def test_collation(kind, options, on_the_gpu):
     stats = compare(lambda: kind(Files(PHOTOS), **{"batch_size": 4, "num_workers": 1, **options}))
     assert made_on_the_gpu(stats) == on_the_gpu
@@ -226,6 +228,7 @@ def test_tensors_that_a_dataset_keeps_and_edits():
 
 @pytest.mark.parametrize("open_file", [scripts.opened, scripts.opened_upright, scripts.opened_and_edited])
 @pytest.mark.parametrize("cache", [None, "10MB"])
+@pytest.mark.each_value_once
 def test_every_kind_of_file(open_file, cache):
     rng = np.random.default_rng(0)
     files = [
@@ -356,7 +359,7 @@ def test_a_stream_whose_workers_end_with_samples_left_over():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+@pytest.mark.parametrize("method", [extra("spawn"), "forkserver"])
 def test_workers_that_are_not_forked(method):
     make_loader = loader_of(Files(PHOTOS), multiprocessing_context=method, persistent_workers=True)
     assert made_on_the_gpu(compare(make_loader)) == 24

@@ -27,6 +27,7 @@ from tests.images import jpegs
 from tests.images.stand_ins import using
 from tests.images.test_fuse import facts
 from tests.images.views import random_view
+from tests.selection import extra
 
 pytest.importorskip("triton", "3.6")
 from lit_prefetch.images._backends.triton import backend, resize
@@ -178,7 +179,7 @@ def test_the_launches_do_not_depend_on_the_batch_size_or_the_views(batch_size):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gpu", [75, 80, 90])
+@pytest.mark.parametrize("gpu", [extra(75), extra(80), 90])
 def test_every_launch_compiles_to_exact_arithmetic(gpu, tmp_path):
     """The interpreter accepts code that the compiler refuses, and shows no fused or approximate operation."""
     done = run(

@@ -24,6 +24,7 @@ from tests.images import chains, scripts
 from tests.images.stand_ins import using
 from tests.images.test_recording import compare
 from tests.images.test_triton_backend import OnlyAllocating, Poisoned
+from tests.selection import extra
 
 pytestmark = pytest.mark.usefixtures("forked")
 SAME_BYTES = torch.arange(256, dtype=torch.uint8).repeat(3)
@@ -76,7 +77,7 @@ def test_a_hue_shift_of_many_colours():
     assert np.array_equal(through_the_kernels(colours, steps, augment_tile=1 << 18), through_pillow(colours, steps))
 
 
-@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("interpolation", [extra("bilinear"), "bicubic"])
 def test_a_resize_with_many_outputs_or_many_taps(interpolation):
     pixels = np.array(picture(3, 900))
     steps = [[Resize((3, width), interpolation), Resize((3, 40), interpolation)] for width in (1, 37, 899, 1700)]

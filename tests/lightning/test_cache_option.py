@@ -19,6 +19,7 @@ from lit_prefetch.images import RandomResizedCrop
 from tests.helpers import Numbers, Recorder, picture, trainer
 from tests.images.test_fuse import facts
 from tests.lightning.test_fusing import KEPT, WORKERS, Model, Own, Streamed, classic, fit, fixed, folder_of, simclr
+from tests.selection import extra
 
 pytestmark = pytest.mark.usefixtures("forked")
 ALL_HIT = "Cache hits: 50% of 24 lookups, and 100% of 12 lookups after the first epoch."
@@ -34,7 +35,7 @@ SCRIPTS = {
     "persistent workers": (folder_of, KEPT),
     "no workers": (lambda root: folder_of(root, fixed()), {}),
     "fresh workers of a fork server": (folder_of, {"num_workers": 1, "multiprocessing_context": "forkserver"}),
-    "spawned workers": (folder_of, {"num_workers": 1, "multiprocessing_context": "spawn"}),
+    "spawned workers": extra(folder_of, {"num_workers": 1, "multiprocessing_context": "spawn"}),
     "two views": (simclr, KEPT),
     "stream": (Streamed, {**WORKERS, "shuffle": False}),
     "OpenCV": (lambda root: OpenCv(root, None), WORKERS),

@@ -141,6 +141,7 @@ def test_a_script_trains_as_without_the_callback(without_kernels, capsys):
 
 @pytest.mark.parametrize(("first", "second"), [("cpu", "gpu"), ("gpu", "cpu"), ("gpu", "gpu")])
 @pytest.mark.parametrize("kind", ["DataModule", "DataModule stream", "DataLoader", "stream", "stateful"])
+@pytest.mark.each_value_once
 def test_a_script_resumes_with_the_other_setting(without_kernels, capsys, kind, first, second):
     saving = ModelCheckpoint(".", "{step}", every_n_train_steps=4, save_top_k=-1)
     whole = fit(*script(kind, first), saving, enable_checkpointing=True)

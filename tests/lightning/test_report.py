@@ -27,6 +27,7 @@ from lit_prefetch.images._context import FusionStats
 from lit_prefetch.images._datasets import Reception
 from tests.helpers import Numbers, Recorder, Stream, plain, trainer
 from tests.scripts import run_script
+from tests.selection import extra
 
 
 def loading_of(loader, **options):
@@ -159,9 +160,8 @@ class Blurred(Numbers):
     [
         lambda: DataLoader(Blurred(16)),
         lambda: DataLoader(Blurred(16), num_workers=1),
-        pytest.param(
-            lambda: DataLoader(Blurred(32), num_workers=1, multiprocessing_context="spawn"), marks=pytest.mark.slow
-        ),
+        lambda: DataLoader(Blurred(32), num_workers=1, multiprocessing_context="forkserver"),
+        extra(lambda: DataLoader(Blurred(32), num_workers=1, multiprocessing_context="spawn")),
         lambda: PrefetchDataModule(Blurred(24), batch_size=1, num_workers=1, worker_type="thread"),
         lambda: PrefetchDataModule(Blurred(24), batch_size=1, num_workers=1, worker_type="process"),
     ],

@@ -33,7 +33,7 @@ def upward_imports(layer, tree):
 def test_the_image_modules_have_no_import_cycle_even_for_types():
     modules = {f"lit_prefetch.{name[:-3].replace('/', '.')}": TREES[name] for name in TREES if name[:7] == "images/"}
     imports = {
-        module: {other for other in modules for name in our_imports(tree) if f"{name}.".startswith(f"{other}.")}
+        module: {other for name in our_imports(tree) for other in modules if f"{name}.".startswith(f"{other}.")}
         for module, tree in modules.items()
     }
     order = list(graphlib.TopologicalSorter(imports).static_order())

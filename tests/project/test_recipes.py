@@ -32,7 +32,7 @@ MEDIA = {
     "video": lambda: media.write_videos("videos", 4, 20, 48, 64),
     "volumes": lambda: media.write_scans("scans", 4, 66),
 }
-MODEL = SCRIPTS.pop("classifier").replace("pretrained=True", "pretrained=False")
+MODEL = SCRIPTS.pop("classifier").replace('"resnet18", pretrained=True', '"test_resnet"')
 
 
 def has_each_photo(batch):

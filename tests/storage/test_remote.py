@@ -63,6 +63,7 @@ def epoch(data, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", [503, "reset", "short"])
 @pytest.mark.parametrize("name", DATASETS)
+@pytest.mark.each_value_once
 def test_transient_errors_change_no_batch(server, name, fault):
     failures = itertools.cycle([fault, None, None, fault, None])
     server.fault = lambda *_: next(failures)
@@ -101,6 +102,7 @@ def test_a_permanent_error_names_the_url_and_the_cause_and_is_no_bad_sample(serv
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["thread", "process"])
 @pytest.mark.parametrize("name", ["folder", "tar", "tfrecord", "table", "index"])
+@pytest.mark.each_value_once
 def test_a_sample_costs_one_request_and_the_disk_cache_saves_later_ones(server, name, kind):
     data = DATASETS[name](server.url, disk_cache="1GB")
     data._hash_of_samples()

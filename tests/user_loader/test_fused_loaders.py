@@ -90,6 +90,7 @@ def for_a_device(loader):
 @pytest.mark.parametrize("kind", [DataLoader, Loader])
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("version", ["v1", "v1 in place", "v2"])
+@pytest.mark.each_value_once
 def test_images_stay_bytes_for_the_device(folder, kind, workers, version):
     to_floats = {
         "v1": [v1.ToTensor(), v1.Normalize(*STATS), v1.Normalize([1], [3])],
