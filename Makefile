@@ -12,8 +12,12 @@ MATRIX := test-oldest test-torch-2.11 test-newest
 # The property tests also run on these, where this Python has a wheel of them.
 OLDER_PILLOWS := 10.3.0 11.3.0
 
-# Huge pages halve the cost of a fork, and the tests make thousands. Only glibc reads this setting.
-HUGE_PAGES := GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864
+# The tests fork thousands of times, and glibc's huge pages halve the cost of that.
+# Many start a new Python, which would compile every module again where writing bytecode is turned off.
+TEST_ENV := GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864 PYTHONDONTWRITEBYTECODE=
+
+# These are most of the lock file's bytes. They are unpacked while the other packages download.
+LARGE_PACKAGES := '^(nvidia-|torch=|triton=)'
 
 KERNEL := lit_prefetch/images/_backends/c
 BUILT_FROM := pyproject.toml setup.py $(wildcard $(KERNEL)/*.[ch])
@@ -23,16 +27,14 @@ BUILT_FROM := pyproject.toml setup.py $(wildcard $(KERNEL)/*.[ch])
 run: $(VENV)/.installed
 	$(VENV)/bin/lit-prefetch $(ARGS)
 
-# Many tests start a new Python. Where writing bytecode is turned off, each would compile the package again.
 test: $(VENV)/.installed-dev
-	$(VENV)/bin/python -m compileall -q lit_prefetch benchmarks
-	$(HUGE_PAGES) $(VENV)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(TEST_ENV) $(VENV)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-all:
 	$(MAKE) test ARGS="--all $(ARGS)"
 
 test-fast: $(VENV)/.installed-dev
-	$(HUGE_PAGES) $(VENV)/bin/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+	$(TEST_ENV) $(VENV)/bin/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(VENV)/bin/ruff check .
@@ -78,7 +80,7 @@ test-aarch64:
 test-matrix: $(MATRIX)
 
 $(MATRIX): test-%: .venv-%/.pinned
-	$(HUGE_PAGES) .venv-$*/bin/python -m pytest -n 2 --dist worksteal --all $(ARGS)
+	$(TEST_ENV) .venv-$*/bin/python -m pytest -n 2 --dist worksteal --all $(ARGS)
 
 # DALI has no wheel for every Python. Without it, its tests skip.
 .venv-%/.pinned: .ci/pins/%.txt $(BUILT_FROM)
@@ -97,14 +99,12 @@ $(VENV)/.installed: $(BUILT_FROM)
 	$(VENV)/bin/pip install -q -e .
 	touch $@
 
-# The second install uses no index, so it fails if pyproject.toml needs a package that the lock file lacks.
-# compileall is faster than pip here: it uses all cores, and skips the libraries' own tests.
-# Its status is ignored, because some libraries ship files that only a newer Python can compile.
+# The editable install uses no index, so it fails if pyproject.toml needs a package that the lock file lacks.
 $(VENV)/.installed-dev: $(BUILT_FROM) $(LOCK) .ci/pins/transformers.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install -q --no-compile --no-deps -r $(LOCK)
+	grep -E $(LARGE_PACKAGES) $(LOCK) | $(VENV)/bin/pip install -q --no-compile --no-deps -r /dev/stdin & \
+	grep -Ev $(LARGE_PACKAGES) $(LOCK) | $(VENV)/bin/pip install -q --no-compile --no-deps -r /dev/stdin && wait $$!
 	$(VENV)/bin/pip install -q --no-index --no-build-isolation -e ".[dev,tfrecord]"
-	$(VENV)/bin/python -W ignore -m compileall -qq -j 0 -x "/tests/" $(VENV)/lib || true
 	$(VENV)/bin/pip install -q -U --no-compile --no-deps --target $(VENV)/transformers -r .ci/pins/transformers.txt
 	-for version in $(OLDER_PILLOWS); do \
 		$(VENV)/bin/pip install -q -U --no-deps --only-binary :all: --target $(VENV)/pillow-$$version pillow==$$version; \

@@ -143,21 +143,21 @@ from lit_prefetch.datasets import IndexFile
 def private_memory(_):
     return psutil.Process().memory_full_info().uss
 options = {"num_workers": 2, "collate_fn": private_memory, "multiprocessing_context": "fork"}
-print(list(Loader(IndexFile("big.txt"), 5000, True, **options)))
+print(list(Loader(IndexFile("big.txt"), 2000, True, **options)))
 """
 
 
 @pytest.mark.slow
 def test_records_cost_no_objects_and_workers_memory_stays_flat():
-    path = write("big.txt", "".join(f"images/{n:08}.jpg,prompt number {n}\n" for n in range(500_000)))
+    path = write("big.txt", "".join(f"images/{n:08}.jpg,prompt number {n}\n" for n in range(200_000)))
     IndexFile(path)  # The scan is slow to trace, and the cache gives the same arrays.
     tracemalloc.start()
     data = IndexFile(path)
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    assert held < 16 * 500_000 and data[-1]["prompt"] == "prompt number 499999"
+    assert held < 16 * 200_000 and data[-1]["prompt"] == "prompt number 199999"
     sizes = json.loads(run("-c", PRIVATE_MEMORY_OF_WORKERS).stdout)
-    assert len(sizes) == 100 and max(sizes[-10:]) - max(sizes[:10]) < 4 << 20
+    assert len(sizes) == 100 and max(sizes[-10:]) - max(sizes[:10]) < 8 * 200_000
 
 
 def test_a_file_that_loses_a_line_never_gives_shifted_records():

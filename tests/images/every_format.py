@@ -1,6 +1,6 @@
 """Files of every format that Pillow can write, used in many ways, with and without a cache. Nothing may differ.
 
-Usage: python -m tests.images.every_format [ROUNDS OF RANDOM CHAINS]
+Usage: python -m tests.images.every_format [ROUNDS OF RANDOM CHAINS] [PART OF THE FILES' NAMES]
 """
 
 import functools
@@ -192,12 +192,14 @@ def compare(name, source, fuse=True, size="10MB"):
     return hits
 
 
-def compare_all(fuse=True):
+def compare_all(fuse=True, only=""):
     """Give the names of the whole files that the cache answered for, from memory and from disk."""
     answered = set()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "image")
         for name, data in files().items():
+            if only not in name:
+                continue
             path.write_bytes(data)
             if fuse and " RGB" in name:
                 compare(name, data, fuse, "2kB")  # This holds what is noted about a file, but not its pixels.
@@ -208,7 +210,9 @@ def compare_all(fuse=True):
 
 
 if __name__ == "__main__":
-    answered = compare_all()
+    only = sys.argv[2] if sys.argv[2:] else ""
+    names = {name for name in files() if only in name}
+    answered = compare_all(only=only)
     chains.compare(int(sys.argv[1]) if sys.argv[1:] else 2000, cache=ImageCache("100MB"))
-    print(f"Pillow {PIL.__version__} agrees on {len(files())} files.")
-    print("Never answered:", sorted(name for name in files().keys() - answered if "," not in name))
+    print(f"Pillow {PIL.__version__} agrees on {len(names)} files.")
+    print("Never answered:", sorted(name for name in names - answered if "," not in name))

@@ -62,9 +62,10 @@ def test_random_chains_of_calls():
 
 
 @pytest.mark.slow
-def test_an_older_pillow(older_pillow):
+@pytest.mark.parametrize("files", [" RGB", extra("")])
+def test_an_older_pillow(older_pillow, files):
     version, env = older_pillow
-    text = run("-m", "tests.images.every_format", 600, env=env).stdout
+    text = run("-m", "tests.images.every_format", 600, files, env=env).stdout
     assert f"Pillow {version} agrees" in text
     assert "'PNG RGB'" not in text
 

@@ -1,4 +1,4 @@
-"""A Python that has imported Lightning, and forks to run each script. That saves the script five seconds.
+"""A Python that has imported Lightning, and forks to run each script. That saves the script three seconds.
 
 It reads one request a line, and answers with the child's pid and then with its exit status.
 """
