@@ -27,7 +27,7 @@ BUILT_FROM := pyproject.toml setup.py $(wildcard $(KERNEL)/*.[ch])
 run: $(VENV)/.installed
 	$(VENV)/bin/lit-prefetch $(ARGS)
 
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-dev $(VENV)/.installed-beside
 	$(TEST_ENV) $(VENV)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 test-all:
@@ -99,14 +99,21 @@ $(VENV)/.installed: $(BUILT_FROM)
 	$(VENV)/bin/pip install -q -e .
 	touch $@
 
-# The editable install uses no index, so it fails if pyproject.toml needs a package that the lock file lacks.
-$(VENV)/.installed-dev: $(BUILT_FROM) $(LOCK) .ci/pins/transformers.txt
+$(VENV)/.installed-lock: $(LOCK)
 	$(PYTHON) -m venv $(VENV)
 	grep -E $(LARGE_PACKAGES) $(LOCK) | $(VENV)/bin/pip install -q --no-compile --no-deps -r /dev/stdin & \
 	grep -Ev $(LARGE_PACKAGES) $(LOCK) | $(VENV)/bin/pip install -q --no-compile --no-deps -r /dev/stdin && wait $$!
+	touch $@
+
+# It uses no index, so it fails if pyproject.toml needs a package that the lock file lacks.
+$(VENV)/.installed-dev: $(VENV)/.installed-lock $(BUILT_FROM)
 	$(VENV)/bin/pip install -q --no-index --no-build-isolation -e ".[dev,tfrecord]"
+	touch $@ $(VENV)/.installed
+
+# Each of these has a folder of its own, which only some tests put on their path.
+$(VENV)/.installed-beside: $(VENV)/.installed-lock .ci/pins/transformers.txt
 	$(VENV)/bin/pip install -q -U --no-compile --no-deps --target $(VENV)/transformers -r .ci/pins/transformers.txt
 	-for version in $(OLDER_PILLOWS); do \
 		$(VENV)/bin/pip install -q -U --no-deps --only-binary :all: --target $(VENV)/pillow-$$version pillow==$$version; \
 	done
-	touch $@ $(VENV)/.installed
+	touch $@

@@ -1,9 +1,10 @@
-"""Which cases `make test` runs. It has at least one case of each test, and `--all` adds the others.
+"""Which cases `make test` runs. `--all` adds the others.
 
-- An `extra` case repeats the test's claim on one more input.
+- An `extra` case repeats, on one more input, a claim that another case checks.
 - Of a test that is marked `each_value_once`, enough combinations run to use each value of each argument.
 """
 
+import os
 from collections import defaultdict
 
 import pytest
@@ -11,6 +12,13 @@ import pytest
 
 def extra(*values):
     return pytest.param(*values, marks=pytest.mark.extra)
+
+
+def seeds(count):
+    """For a test that draws its input. Half are extra, and `LIT_PREFETCH_TEST_ROUNDS` replaces the count."""
+    if rounds := os.environ.get("LIT_PREFETCH_TEST_ROUNDS"):
+        return range(int(rounds))
+    return [seed if seed < count // 2 else extra(seed) for seed in range(count)]
 
 
 def _values(item):

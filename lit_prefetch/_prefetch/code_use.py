@@ -7,7 +7,7 @@ import dis
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -64,6 +64,13 @@ def _with_nested(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _with_nested(constant)
+
+
+@lru_cache(maxsize=1024)
+def _named_operations(code: CodeType) -> tuple[tuple[str, str], ...]:
+    """Return each instruction that has a name, with that name. Every pass reads the same code again."""
+    instructions = dis.get_instructions(code)
+    return tuple((each.opname, each.argval) for each in instructions if isinstance(each.argval, str))
 
 
 def _slot_or_member(value: object, member: Any) -> object:
@@ -168,8 +175,7 @@ class _Search:
         self.use.names.update(names)
         self.use.variables.update(outer.co_freevars)
         found = []
-        for instruction in (instruction for code in codes for instruction in dis.get_instructions(code)):
-            operation, name = instruction.opname, instruction.argval
+        for operation, name in (pair for code in codes for pair in _named_operations(code)):
             if operation == "LOAD_GLOBAL":
                 self.use.variables.add(name)
                 found.append(namespace.get(name))

@@ -14,6 +14,7 @@ from lit_prefetch import Loader
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import RandomResizedCrop
 from tests.helpers import OFFLINE, ROOT, python_path, run, write_folder
+from tests.selection import extra
 
 pytestmark = pytest.mark.slow
 
@@ -58,7 +59,9 @@ def test_without_the_means_to_build_the_kernel_the_pixels_are_the_same(
     assert pixels == str([zlib.crc32(images.numpy().tobytes()) for images, _ in batches])
 
 
-@pytest.mark.parametrize(("origin", "options"), [("wheel", []), ("git", ["trainer=ddp", "--config-name", "config"])])
+@pytest.mark.parametrize(
+    ("origin", "options"), [("wheel", []), extra("git", ["trainer=ddp", "--config-name", "config"])]
+)
 def test_an_installed_copy_trains_and_validates(tmp_path, source, origin, options):
     if origin == "wheel":
         run("-m", "pip", "wheel", *OFFLINE, "-w", "wheels", source)

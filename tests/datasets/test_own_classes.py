@@ -1,4 +1,4 @@
-"""A user's class that only looks up rows is read in whole batches. Any other is called for each sample."""
+"""A user's class that only looks up and converts rows is read in whole batches. Any other is called for each sample."""
 
 import numpy as np
 import pytest
@@ -55,9 +55,10 @@ LOOKUPS = {
     "dict": lambda self, i: {"y": self.y[i], "x": self.x[i]},
     "alone": lambda self, i: self.y[i],
     "optional transform": optional_transform,
+    "converted": lambda self, i: (torch.tensor(self.y[i], dtype=torch.float32), int(self.y[i])),
 }
 COMPUTED = {
-    "converted": lambda self, i: (torch.tensor(self.y[i], dtype=torch.float32), int(self.y[i])),
+    "converted twice": lambda self, i: self.x[i].long().float(),
     "scaled": lambda self, i: self.x[i].double() / 255,
     "another row": lambda self, i: (self.x[i], self.x[(i + 1) % 12]),
     "a constant": lambda self, i: (self.x[i], 7),
@@ -90,6 +91,61 @@ def test_the_batches_are_a_dataloaders(name, wrap):
     data = table_with({**LOOKUPS, **COMPUTED}[name])
     assert (trace(data).arrays is not None) == (name in LOOKUPS)
     assert list(map(described, Loader(wrap(data), 5))) == list(map(described, DataLoader(wrap(data), 5)))
+
+
+CONVERSIONS = [
+    "torch.from_numpy(row)",
+    "torch.from_numpy(row).float()",
+    "torch.from_numpy(row).long()",
+    "torch.tensor(row)",
+    "torch.tensor(row).float()",
+    "torch.tensor(row, torch.long)",
+    "torch.tensor(row, dtype=torch.float)",
+    "torch.tensor(row, dtype=torch.float16)",
+    "torch.tensor(row, dtype=np.float32)",
+    "torch.tensor(row, requires_grad=True)",
+    "torch.as_tensor(row)",
+    "torch.as_tensor(row, dtype=torch.int64)",
+    "torch.as_tensor(row, dtype=torch.long).float()",
+    "row.float()",
+    "row.long()",
+    "int(row)",
+    "int(row).float()",
+    "int(torch.tensor(row))",
+]
+
+
+def awkward_columns(dtype):
+    """Numbers, rows and rows of one number, each as an array and as a tensor."""
+    if np.dtype(dtype).kind == "f":
+        values = [0.1, -0.0, 2**24 + 1, 1 + 2**-24 + 2**-50, -2.5, 1e-42, 1e300, np.inf] * 3
+    else:
+        values = [0, 1, -1, 255, 2**24 + 1, 2**31 - 1, 2**60 + 2**36 + 1, -(2**63)] * 3
+    numbers = np.array(values).astype(dtype)
+    for array in (numbers[:12], numbers.reshape(12, 2), numbers[:12, None]):
+        yield from (array, torch.from_numpy(array))
+
+
+def outcome(loader):
+    try:
+        return [(batch.dtype, batch.shape, batch.requires_grad, batch.detach().numpy().tobytes()) for batch in loader]
+    except Exception as error:
+        return type(error)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("conversion", CONVERSIONS)
+def test_a_conversion_gives_a_dataloaders_bytes_or_error_for_every_type(conversion):
+    data = table_with(eval(f"lambda self, i: {conversion.replace('row', 'self.x[i]')}"))
+    for dtype in "bool uint8 int8 int16 int32 int64 uint16 uint64 float16 float32 float64".split():
+        for data.x in awkward_columns(dtype):
+            assert outcome(Loader(data, 5)) == outcome(DataLoader(data, 5)), data.x
+
+
+def test_a_conversion_follows_the_default_device():
+    data = table_with(lambda self, i: torch.tensor(self.y[i]))
+    with torch.device("meta"):
+        assert [batch.is_meta for batch in Loader(data, 12, seed=0)] == [True]
 
 
 @pytest.mark.parametrize("name", OTHERS)

@@ -30,8 +30,11 @@ ONLY_ON_A_GPU = {
 }
 SLOW_ON_THE_CPU = {
     "compiled_transform_fails_beside_a_compiling_step",
+    "cuda_graphs_with_new_shapes",
+    "draws_on_the_gpu_differ_from_stock",
     "exit",
     "fused_bytes",
+    "resume",
     "two_ranks_on_one_gpu",
     "wrong_label_loses_the_logs",
 }

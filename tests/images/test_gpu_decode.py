@@ -123,7 +123,8 @@ def assert_equal_on_both(make_loader, against_pillow=False, **options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("transform", "loader"), [extra("random", "threads"), ("own", "DataLoader with workers")])
+@pytest.mark.parametrize(("transform", "loader"), [("random", "threads"), ("own", "DataLoader with workers")])
+@pytest.mark.extra
 def test_every_kind_of_file_through_the_kernels(tmp_path, transform, loader):
     rng = np.random.default_rng(0)
     files = jpegs.for_the_gpu(rng, 21, 27) + [data for data, _ in jpegs.for_the_cpu(rng)]

@@ -121,8 +121,9 @@ def launch(name, data, method="fit", checkpoint=None, **options):
 
 
 def callback():
-    for name, callbacks in (("stock", []), ("callback", [PrefetchCallback()])):
-        launch(name, DataLoader(Numbers(14), 2, True), callbacks=callbacks)
+    # Forking gives stock's results too, and sooner.
+    launch("stock", DataLoader(Numbers(14), 2, True), strategy=STRATEGY.replace("spawn", "fork"))
+    launch("callback", DataLoader(Numbers(14), 2, True), callbacks=[PrefetchCallback()])
 
 
 def fused():

@@ -5,7 +5,6 @@ lists: our shuffles and draws are other numbers, and a stream's short batches ar
 """
 
 import collections
-import os
 import random
 
 import numpy as np
@@ -18,6 +17,7 @@ from torch.utils import data
 from lit_prefetch import Loader, PrefetchCallback, PrefetchDataModule
 from lit_prefetch.samplers import Sequential
 from tests.helpers import Recorder, nothing_left, trainer
+from tests.selection import seeds
 
 Pair = collections.namedtuple("Pair", "x y")
 SAMPLES = [
@@ -126,7 +126,7 @@ def fit(seed, how):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(int(os.environ.get("LIT_PREFETCH_TEST_ROUNDS", 20))))
+@pytest.mark.parametrize("seed", seeds(20))
 @pytest.mark.usefixtures("forked")
 def test_the_batches_are_stocks(seed):
     with nothing_left():

@@ -90,6 +90,7 @@ def test_the_callback(folder, without_kernels, capsys, kind, workers):
 
 @pytest.mark.parametrize(("first", "second"), [("cpu", "gpu"), ("gpu", "cpu"), ("gpu", "gpu")])
 @pytest.mark.parametrize("kind", ["DataModule", "DataLoader"])
+@pytest.mark.each_value_once
 def test_a_run_resumes_with_the_other_setting(folder, without_kernels, kind, first, second):
     def arguments(decode):
         if kind == "DataModule":

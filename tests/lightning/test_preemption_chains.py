@@ -1,12 +1,12 @@
 """Any chain of stops ends on the unbroken run's weights. `LIT_PREFETCH_TEST_ROUNDS=1000` draws more chains."""
 
-import os
 import random
 import signal
 
 import pytest
 
 from tests.lightning.preemption import Failed, Killed, Stop, draw_job
+from tests.selection import seeds
 
 # By hook: about how often a fit calls it.
 HOOKS = {
@@ -35,7 +35,7 @@ def draw_stop(rng):
     return Stop(cause, hook, 1 if rng.random() < 0.3 else rng.randint(1, HOOKS[hook]))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("LIT_PREFETCH_TEST_ROUNDS", 40))))
+@pytest.mark.parametrize("seed", seeds(40))
 def test_a_chain_of_stops(seed):
     rng = random.Random(seed)
     job = draw_job(rng)

@@ -270,6 +270,7 @@ ranks_exchange_nothing_between_steps()
 
 
 @pytest.mark.slow
+@pytest.mark.extra
 def test_a_real_job_on_two_ranks_is_stopped_from_outside():
     job = Job("workers", "plateau on validation", "averaging")
     seconds = soak.stop_and_resume("Lightning's launcher, two ranks", job, random.Random(0), most_stops=1)

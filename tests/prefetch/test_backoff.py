@@ -105,6 +105,7 @@ def flip_at_random(monkeypatch):
 
 @pytest.mark.parametrize("dataset", [Numbers, Drawing])
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.each_value_once
 def test_a_fit_is_stocks_however_often_the_choice_changes(monkeypatch, dataset, workers):
     flip_at_random(monkeypatch)
     results = []

@@ -18,7 +18,7 @@ from lit_prefetch._utils.dataset_parts import items_at, reads_as
 from lit_prefetch._utils.keys import Indices
 from lit_prefetch._utils.shares import Parts, batch_order
 from lit_prefetch.datasets._gather import hugging_face
-from lit_prefetch.datasets._gather.tracing import Tracer, trace
+from lit_prefetch.datasets._gather.tracing import Converted, Tracer, trace
 from lit_prefetch.datasets.parquet import ParquetRecords
 from lit_prefetch.datasets.token_files import TokenFiles
 
@@ -30,7 +30,7 @@ _KNOWN_CLASSES = (Subset, ConcatDataset, StackDataset, TensorDataset, TokenFiles
 
 
 def can_gather(dataset: Any, with_users_classes: bool = True) -> bool:
-    """A user's class counts if its ``__getitem__`` only looks up rows of its arrays."""
+    """A user's class counts if its ``__getitem__`` only looks up rows of its arrays, and converts them."""
     kind = _known_class(dataset)
     if kind is ParquetRecords:
         return dataset.transform is None and bool(dataset._parquet_rows().can_gather)
@@ -100,6 +100,8 @@ class GatherReader:
         if _is_plain_array(dataset):
             # Indexing keeps the order of the source's dimensions in memory, and stacking does not.
             return torch.from_numpy(np.ascontiguousarray(dataset[indices]))
+        if type(dataset) is Converted:
+            return self._gather_converted(dataset, indices)
         kind = _known_class(dataset)
         if kind is Subset:
             return self._gather(dataset.dataset, _looked_up(dataset.indices, indices), by_row)
@@ -128,6 +130,12 @@ class GatherReader:
         if isinstance(parts, dict):
             return {key: self._gather(part, indices, by_row) for key, part in parts.items()}
         return [self._gather(part, indices, by_row) for part in parts]
+
+    def _gather_converted(self, column: Converted, indices: Indices) -> object:
+        if not torch.empty(0).is_cpu:  # Some of the conversions would move their row to the default device.
+            raise CannotGather
+        rows: Any = self._gather(column.array, indices)
+        return rows if column.dtype is None else rows.to(column.dtype)
 
     def _gather_tensor(self, tensor: torch.Tensor, indices: Indices) -> torch.Tensor:
         if tensor.is_cpu:

@@ -1,4 +1,4 @@
-"""Find out whether a user's ``__getitem__`` does nothing but look up rows of the dataset's own arrays.
+"""Find out whether a user's ``__getitem__`` does nothing but look up rows of its own arrays, and convert them.
 
 The method runs once on stand-ins, with no builtins and with no globals but stand-ins for torch and numpy. So it can
 have no effect, and anything that the stand-ins do not know ends the trace.
@@ -7,6 +7,7 @@ have no effect, and anything that the stand-ins do not know ends the trace.
 import dis
 import functools
 import operator
+from dataclasses import dataclass
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, NoReturn
 
@@ -20,12 +21,27 @@ from lit_prefetch._utils.object_graph import class_member, own_attributes
 _FUNCTIONS = "tensor as_tensor from_numpy array asarray Tensor FloatTensor LongTensor".split()
 _METHODS = frozenset("float long int half double to astype clone copy item reshape view squeeze unsqueeze".split())
 _DTYPES = "float float16 float32 float64 long int32 int64 uint8".split()
-_BUILTINS = ("int", "float")
 _CONSTANTS = (type(None), bool, int, float, str)
+# By result: the types from which torch converts a whole batch just as it does one row, or one number.
+_SMALL_INTEGERS = ("uint8", "int8", "int16", "int32")
+_EXACT_SOURCES = {
+    None: (*_SMALL_INTEGERS, "int64", "bool", "float16", "float32", "float64"),
+    torch.float32: (*_SMALL_INTEGERS, "bool", "float32", "float64"),
+    torch.int64: (*_SMALL_INTEGERS, "int64"),
+}
+
+
+@dataclass(frozen=True)
+class Converted:
+    """An array whose rows become tensors. Without a ``dtype`` they keep theirs."""
+
+    array: Any
+    dtype: torch.dtype | None
 
 
 class Traced(NamedTuple):
-    # The array whose row is the sample, or a tuple or a dict of those. It is `None` if the method computes with rows.
+    # The array whose row is the sample, or a tuple or a dict of those. Each may be `Converted`.
+    # It is `None` if the method computes with rows.
     arrays: Any
 
 
@@ -50,17 +66,54 @@ class _Computed:
 
 _INDEX = _Computed()
 _compute = _INDEX._compute
-_LIBRARY = dict.fromkeys([*_FUNCTIONS, *_DTYPES], _compute)
 
 
-class _Row(_Computed):
+class _Lookup(_Computed):
+    """Stands for what was taken from an array: all of it, a row, or a row as a Python number."""
+
     def __init__(self, array: object) -> None:
         vars(self)["array"] = array
 
 
-class _Array(_Row):
+class _Row(_Lookup):
+    def float(self) -> _Computed:
+        return _Computed() if type(self.array) is np.ndarray else _as_tensor(self, dtype=torch.float32)
+
+    def long(self) -> _Computed:
+        return _Computed() if type(self.array) is np.ndarray else _as_tensor(self, dtype=torch.int64)
+
+
+class _Array(_Lookup):
     def __getitem__(self, index: object) -> _Computed:  # type: ignore[override]
         return _Row(self.array) if index is _INDEX else _Computed()
+
+
+def _as_tensor(row: object, *others: object, dtype: Any = None, **options: object) -> _Computed:
+    if type(row) is not _Row or others or options:
+        return _Computed()
+    source = row.array if type(row.array) is Converted else Converted(row.array, None)
+    is_exact = str(source.array.dtype).removeprefix("torch.") in _EXACT_SOURCES.get(dtype, ())
+    if not is_exact or source.dtype is not None or getattr(source.array, "requires_grad", False):
+        return _Computed()
+    return _Row(Converted(source.array, dtype))
+
+
+def _from_numpy(row: object) -> _Computed:
+    is_array = type(row) is _Row and type(row.array) is np.ndarray and row.array.ndim > 1
+    return _as_tensor(row) if is_array else _Computed()
+
+
+def _int(row: object, *others: object) -> _Computed:
+    """Default collation makes ``int64`` of Python's integers."""
+    converted = _as_tensor(row, *others, dtype=torch.int64)
+    is_number = type(converted) is _Row and converted.array.array.ndim == 1
+    return _Lookup(converted.array) if is_number else _Computed()
+
+
+_NUMPY = dict.fromkeys([*_FUNCTIONS, *_DTYPES], _compute)
+_TORCH = _NUMPY | {"tensor": _as_tensor, "as_tensor": _as_tensor, "from_numpy": _from_numpy}
+_TORCH |= {name: getattr(torch, name) for name in ("float", "float32", "long", "int64")}
+_BUILTINS = {"int": _int, "float": _compute}
 
 
 class _Self:
@@ -98,19 +151,19 @@ def _stand_ins_for_globals(method: FunctionType) -> dict[str, Any]:
     for name in method.__code__.co_names:
         value = method.__globals__.get(name)
         if value is torch or value is np:
-            stand_ins[name] = SimpleNamespace(**_LIBRARY)
+            stand_ins[name] = SimpleNamespace(**(_TORCH if value is torch else _NUMPY))
         elif name in _BUILTINS and name not in method.__globals__:
-            stand_ins[name] = _compute
+            stand_ins[name] = _BUILTINS[name]
     return stand_ins
 
 
 def _arrays_of(sample: object) -> object:
-    if type(sample) is _Row:
+    if type(sample) is _Row or type(sample) is _Lookup:
         return sample.array
     if type(sample) not in (tuple, list, dict) or not sample:
         return None
     rows: Any = sample.values() if isinstance(sample, dict) else sample
-    if not all(type(row) is _Row for row in rows):
+    if not all(type(row) in (_Row, _Lookup) for row in rows):
         return None
     arrays = tuple(row.array for row in rows)
     return dict(zip(sample, arrays, strict=True)) if isinstance(sample, dict) else arrays
