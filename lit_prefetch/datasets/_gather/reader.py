@@ -3,6 +3,7 @@
 The containers are walked for each batch, so a change to any of them shows at once.
 """
 
+import array
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -21,10 +22,6 @@ from lit_prefetch.datasets._gather import hugging_face
 from lit_prefetch.datasets._gather.tracing import Converted, Tracer, trace
 from lit_prefetch.datasets.parquet import ParquetRecords
 from lit_prefetch.datasets.token_files import TokenFiles
-
-# Up to this many, Python goes over a list sooner than a call of numpy returns.
-_FEW_INDICES = 128
-
 
 _KNOWN_CLASSES = (Subset, ConcatDataset, StackDataset, TensorDataset, TokenFiles, ParquetRecords)
 
@@ -153,13 +150,13 @@ def _rows(tensor: torch.Tensor, indices: Indices) -> torch.Tensor:
     return tensor.index_select(0, rows.to(tensor.device, non_blocking=tensor.is_cuda))
 
 
-def _as_indices(values: Sequence[object] | NDArray[Any]) -> Indices:
+def _as_indices(values: Sequence[Any] | NDArray[Any]) -> Indices:
     """Only the dataset can make sense of any other key than a row's number."""
+    if type(values) is list and type(values[0]) is int:
+        # This raises for any other key too, and is quicker.
+        return np.frombuffer(array.array("Q", values), np.int64)
     indices = np.asarray(values)
-    if indices.ndim != 1 or indices.dtype.kind not in "iu":
-        raise CannotGather
-    lowest: Any = min(values) if len(indices) <= _FEW_INDICES else indices.min()  # type: ignore[type-var]
-    if lowest < 0:
+    if indices.ndim != 1 or indices.dtype.kind not in "iu" or indices.min() < 0:
         raise CannotGather
     return indices.astype(np.int64, copy=False)
 
