@@ -16,9 +16,6 @@ OLDER_PILLOWS := 10.3.0 11.3.0
 # Many start a new Python, which would compile every module again where writing bytecode is turned off.
 TEST_ENV := GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864 PYTHONDONTWRITEBYTECODE=
 
-# These are most of the lock file's bytes. They are unpacked while the other packages download.
-LARGE_PACKAGES := '^(nvidia-|torch=|triton=)'
-
 KERNEL := lit_prefetch/images/_backends/c
 BUILT_FROM := pyproject.toml setup.py $(wildcard $(KERNEL)/*.[ch])
 
@@ -99,10 +96,10 @@ $(VENV)/.installed: $(BUILT_FROM)
 	$(VENV)/bin/pip install -q -e .
 	touch $@
 
+# pip uses one core, so three run at once. In reverse order the largest packages, triton and torch, start early.
 $(VENV)/.installed-lock: $(LOCK)
 	$(PYTHON) -m venv $(VENV)
-	grep -E $(LARGE_PACKAGES) $(LOCK) | $(VENV)/bin/pip install -q --no-compile --no-deps -r /dev/stdin & \
-	grep -Ev $(LARGE_PACKAGES) $(LOCK) | $(VENV)/bin/pip install -q --no-compile --no-deps -r /dev/stdin && wait $$!
+	grep -v '^#' $(LOCK) | sort -r | tr '\n' '\0' | xargs -0 -P 3 -n 35 $(VENV)/bin/pip install -q --no-compile --no-deps
 	touch $@
 
 # It uses no index, so it fails if pyproject.toml needs a package that the lock file lacks.

@@ -41,7 +41,10 @@ def source(tmp_path):
 
 @pytest.mark.parametrize(
     ("lacking", "expected_path"),
-    [("compiler", "without the native kernel"), ("headers", r"^the native kernel \(.*\), without its JPEG decoder")],
+    [
+        ("compiler", "without the native kernel"),
+        extra("headers", r"^the native kernel \(.*\), without its JPEG decoder"),
+    ],
     ids=["compiler", "headers"],
 )
 def test_without_the_means_to_build_the_kernel_the_pixels_are_the_same(
