@@ -107,11 +107,11 @@ def comparisons():
         ours = partial(fit, Linear, partial(module, own, batch_size=size, num_workers=0))
         stock = partial(fit, Linear, partial(DataLoader, own, size, shuffle=True))
         yield f"Own rows through the DataModule, num_workers=0, batches of {size} (target 0.95)", ours, stock
-    for done, kind in (("converted", ConvertedRows), ("scaled", ScaledRows)):
+    for treatment, kind in (("converted", ConvertedRows), ("scaled", ScaledRows)):
         own = kind(*(column.numpy() for column in rows(800 * 64)))
         ours = partial(fit, Linear, partial(module, own, batch_size=64, num_workers=0))
         stock = partial(fit, Linear, partial(DataLoader, own, 64, shuffle=True))
-        yield f"Own rows that are {done}, num_workers=0, batches of 64 (target 0.95)", ours, stock
+        yield f"Own rows that are {treatment}, num_workers=0, batches of 64 (target 0.95)", ours, stock
     for kind, channels, augments in (("grey", 1, False), ("colour", 3, False), ("augmented colour", 3, True)):
         for workers in (0, 1):
             loader = partial(DataLoader, Pictures(channels, augments), IMAGE_BATCH, shuffle=True, num_workers=workers)

@@ -247,18 +247,20 @@ def test_a_large_result_is_a_copy_that_outlives_the_cache_and_holds_no_file(make
     def maps():
         return Path("/proc/self/maps").read_text().count("lit_prefetch cache")
 
-    def files():
-        return sum("lit_prefetch cache" in os.path.realpath(path) for path in Path("/proc/self/fd").iterdir())
+    def open_files():
+        links = list(Path("/proc/self/fd").iterdir())
+        return {(link.name, os.path.realpath(link)) for link in links if link.is_symlink()}
 
     function, _ = counted(lambda: ["before", make(300_001), make(300_000)])
     gc.collect()
     with UsingCache(made := ImageCache("20MB")):
-        files_before, before = files(), maps()
+        files, before = open_files(), maps()
         edited, kept = function(), function()[2][5:]
         edited[1][:] = edited[2][:] = 0
         assert function()[1].tolist() == list(range(300_001))
         assert torch.as_tensor(edited[2]).data_ptr() % 64 == 0
-        assert files() == files_before > 0
+        assert open_files() <= files  # An earlier test's threads may close theirs meanwhile.
+        assert not any("lit_prefetch cache" in target for _, target in files - open_files())
         del edited
         assert maps() == before + 1
     made.clear()

@@ -77,7 +77,7 @@ class Run:
                 for process in self.everyone():
                     process.kill()
                 self.fail(f"it did not {what} within {seconds:g} s")
-            time.sleep(0.05)
+            time.sleep(0.01)
 
     def fail(self, why):
         raise Problem(f"{why}\n{(self.folder / 'log.txt').read_text()[-3000:]}")

@@ -187,11 +187,14 @@ class MapStylePasses:
         advice = "fix it or set max_bad_samples" if request.training else _ADVICE_FOR_EVALUATION
         for number, step in enumerate(steps, cursor.step + 1):
             share = step.share(spec.rank, spec.world_size)
+            task = BatchTask(
+                share, key, cursor.epoch, replaces_bad_samples=replaces, advice=advice, receiver=request.receiver
+            )
             yield _Step(
-                BatchTask(share, key, cursor.epoch, replaces, advice, request.receiver),
-                derive(key, "device", share.position) if request.has_transform else 0,
-                Cursor(cursor.epoch, cursor.lap, number, step.after),
-                step.is_uneven(spec.world_size),
+                task,
+                transform_seed=derive(key, "device", share.position) if request.has_transform else 0,
+                after=Cursor(cursor.epoch, cursor.lap, number, step.after),
+                is_uneven=step.is_uneven(spec.world_size),
             )
 
     def _watch_files(self, watch: ChangeWatch, task: BatchTask) -> BatchTask:

@@ -32,14 +32,9 @@ class _Access(NamedTuple):
     seed: Callable[[int], object]
 
 
-def _bytes_of(state: torch.Tensor) -> bytes:
-    """It takes half the time of a detour through numpy."""
-    return ctypes.string_at(state.data_ptr(), state.nbytes)
-
-
 def _torch_access(get: Callable[[], torch.Tensor], set_state: Callable[[torch.Tensor], object], seed: Any) -> _Access:
     return _Access(
-        lambda: _bytes_of(get()),
+        lambda: get().numpy().tobytes(),
         lambda state: set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
         seed,
     )

@@ -33,7 +33,8 @@ def started(generator: Iterator[T | None]) -> Iterator[T]:
 
 def in_blocks(items: Iterator[T], size: int) -> Iterator[T]:
     """Take ``size`` items at once. Between two steps the CPU's caches are cold, and Python is several times slower."""
-    return itertools.chain.from_iterable(iter(lambda: list(itertools.islice(items, size)), []))
+    while block := list(itertools.islice(items, size)):
+        yield from block
 
 
 def followed_by(items: Iterator[T], at_end: Callable[[], None]) -> Iterator[T]:

@@ -30,7 +30,8 @@ OTHERS = {
     "PIL": "_new _crop _exclusive_fp",
     "torchvision": "_KERNEL_REGISTRY _must_return_subclass",
 }
-ALL = [*SOME, *((package, name) for package, names in OTHERS.items() for name in names.split())]
+OTHER_PAIRS = [(package, name) for package, names in OTHERS.items() for name in names.split()]
+ALL = [*SOME, *OTHER_PAIRS]
 
 
 def train_with(package, name, folder):
@@ -52,5 +53,5 @@ def test_training_goes_on(package, name, expected, tmp_path):
     if "prefetching is off" in messages or "resuming at the next batch is off" in messages:
         found["resumed"] = expected["resumed"]
     assert found == expected
-    if name not in OTHERS.get(package, "").split():
+    if (package, name) not in OTHER_PAIRS:
         assert messages.count(" is off, as ") == 1

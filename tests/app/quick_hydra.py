@@ -8,8 +8,7 @@ from hydra._internal.hydra import Hydra
 from omegaconf import _utils, base, grammar_parser
 
 from lit_prefetch.app import cli
-
-GROUPS = ("data", "sampler", "model", "trainer")
+from lit_prefetch.app.overrides import _GROUPS
 
 
 def _parse_each_text_once():
@@ -32,23 +31,24 @@ def _compose_once_a_command():
     """Hydra composes the config to find `hydra.mode`, which no test sets. We do so to find a wrong key."""
     Hydra.get_mode = lambda *_, **__: None
     stock_wrong_key = cli.wrong_key
-    right = set()
+    accepted = set()
 
     def wrong_key(overrides):
-        pairs = (override.partition("=")[::2] for override in overrides)
-        keys = frozenset((key, value) if key in GROUPS else key for key, value in pairs)
-        if any(keys <= known and _choices(keys) == _choices(known) for known in right):
+        keys = frozenset(map(_without_plain_value, overrides))
+        if keys in accepted:
             return None
         advice = stock_wrong_key(overrides)
         if advice is None:
-            right.add(keys)
+            accepted.add(keys)
         return advice
 
     cli.wrong_key = wrong_key
 
 
-def _choices(keys):
-    return {key for key in keys if isinstance(key, tuple)}
+def _without_plain_value(override):
+    """Only a group's value decides which keys exist."""
+    key = override.partition("=")[0]
+    return override if key in _GROUPS else key
 
 
 def install():

@@ -138,7 +138,8 @@ def outcome(loader):
 def test_a_conversion_gives_a_dataloaders_bytes_or_error_for_every_type(conversion):
     data = table_with(eval(f"lambda self, i: {conversion.replace('row', 'self.x[i]')}"))
     for dtype in "bool uint8 int8 int16 int32 int64 uint16 uint64 float16 float32 float64".split():
-        for data.x in awkward_columns(dtype):
+        for column in awkward_columns(dtype):
+            data.x = column
             assert outcome(Loader(data, 5)) == outcome(DataLoader(data, 5)), data.x
 
 

@@ -153,7 +153,7 @@ def _rows(tensor: torch.Tensor, indices: Indices) -> torch.Tensor:
 def _as_indices(values: Sequence[Any] | NDArray[Any]) -> Indices:
     """Only the dataset can make sense of any other key than a row's number."""
     if type(values) is list and type(values[0]) is int:
-        # This raises for any other key too, and is quicker.
+        # The quicker way. "Q" is an unsigned integer, so a negative index or any other key raises.
         return np.frombuffer(array.array("Q", values), np.int64)
     indices = np.asarray(values)
     if indices.ndim != 1 or indices.dtype.kind not in "iu" or indices.min() < 0:

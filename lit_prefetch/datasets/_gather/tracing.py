@@ -69,7 +69,7 @@ _compute = _INDEX._compute
 
 
 class _Lookup(_Computed):
-    """Stands for what was taken from an array: all of it, a row, or a row as a Python number."""
+    """Stands for something that was taken from ``array``, which may be ``Converted``."""
 
     def __init__(self, array: object) -> None:
         vars(self)["array"] = array
@@ -77,10 +77,19 @@ class _Lookup(_Computed):
 
 class _Row(_Lookup):
     def float(self) -> _Computed:
-        return _Computed() if type(self.array) is np.ndarray else _as_tensor(self, dtype=torch.float32)
+        return self._cast(torch.float32)
 
     def long(self) -> _Computed:
-        return _Computed() if type(self.array) is np.ndarray else _as_tensor(self, dtype=torch.int64)
+        return self._cast(torch.int64)
+
+    def _cast(self, dtype: torch.dtype) -> _Computed:
+        if type(self.array) is np.ndarray:  # Only a tensor has these methods.
+            return _Computed()
+        return _as_tensor(self, dtype=dtype)
+
+
+class _Integer(_Lookup):
+    """``int(row)``. Default collation makes ``int64`` of it."""
 
 
 class _Array(_Lookup):
@@ -92,8 +101,10 @@ def _as_tensor(row: object, *others: object, dtype: Any = None, **options: objec
     if type(row) is not _Row or others or options:
         return _Computed()
     source = row.array if type(row.array) is Converted else Converted(row.array, None)
-    is_exact = str(source.array.dtype).removeprefix("torch.") in _EXACT_SOURCES.get(dtype, ())
-    if not is_exact or source.dtype is not None or getattr(source.array, "requires_grad", False):
+    is_cast_already = source.dtype is not None
+    needs_gradients = getattr(source.array, "requires_grad", False)
+    source_type = str(source.array.dtype).removeprefix("torch.")
+    if is_cast_already or needs_gradients or source_type not in _EXACT_SOURCES.get(dtype, ()):
         return _Computed()
     return _Row(Converted(source.array, dtype))
 
@@ -104,10 +115,11 @@ def _from_numpy(row: object) -> _Computed:
 
 
 def _int(row: object, *others: object) -> _Computed:
-    """Default collation makes ``int64`` of Python's integers."""
-    converted = _as_tensor(row, *others, dtype=torch.int64)
-    is_number = type(converted) is _Row and converted.array.array.ndim == 1
-    return _Lookup(converted.array) if is_number else _Computed()
+    tensor = _as_tensor(row, *others, dtype=torch.int64)
+    if type(tensor) is not _Row:
+        return _Computed()
+    column: Converted = tensor.array
+    return _Integer(column) if column.array.ndim == 1 else _Computed()
 
 
 _NUMPY = dict.fromkeys([*_FUNCTIONS, *_DTYPES], _compute)
@@ -158,12 +170,12 @@ def _stand_ins_for_globals(method: FunctionType) -> dict[str, Any]:
 
 
 def _arrays_of(sample: object) -> object:
-    if type(sample) is _Row or type(sample) is _Lookup:
+    if type(sample) is _Row or type(sample) is _Integer:
         return sample.array
     if type(sample) not in (tuple, list, dict) or not sample:
         return None
     rows: Any = sample.values() if isinstance(sample, dict) else sample
-    if not all(type(row) in (_Row, _Lookup) for row in rows):
+    if not all(type(row) in (_Row, _Integer) for row in rows):
         return None
     arrays = tuple(row.array for row in rows)
     return dict(zip(sample, arrays, strict=True)) if isinstance(sample, dict) else arrays
