@@ -19,7 +19,6 @@ from lit_prefetch._prefetch.cuda import on_device
 from lit_prefetch._prefetch.pipeline import Depths, PipelineOptions
 from lit_prefetch._prefetch.reader import Chain, Pass, ReadAhead, Reader
 from lit_prefetch._prefetch.source import BatchSource, Binding, Item, OwnIterator, PassRequest
-from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._prefetch.transfer import (
     STAGES,
     DeviceTransform,
@@ -30,6 +29,7 @@ from lit_prefetch._prefetch.transfer import (
 )
 from lit_prefetch._report.advice import Loading
 from lit_prefetch._report.plain_loop import LoopReport
+from lit_prefetch._report.stats import StageStats
 from lit_prefetch._rng.generators import Generators, States
 from lit_prefetch._user_loader.replay import run_state
 from lit_prefetch._user_loader.replay.replay import Replay, StateDict

@@ -277,12 +277,19 @@ class _RandomModule(ModuleType):
         return torch.default_generator
 
 
-def route_seeding(generator: object) -> None:
-    """Choose what ``torch.manual_seed`` and ``torch.set_rng_state`` act on."""
+class _ClassPatch(Patch):
+    def _read(self) -> object:
+        return type(self._owner)
+
+
+def seeding_patches(generator: object) -> list[Patch]:
+    """With these, ``torch.manual_seed`` and ``torch.set_rng_state`` act on ``generator``."""
     if not has(SEEDING):
-        return
-    torch.random.__class__ = ModuleType if generator is torch.default_generator else _RandomModule
-    vars(torch.random)["default_generator"] = generator
+        return []
+    return [
+        _ClassPatch(torch.random, "__class__", _RandomModule),
+        Patch(vars(torch.random), "default_generator", generator),
+    ]
 
 
 def is_innermost_mode(mode: object) -> bool:

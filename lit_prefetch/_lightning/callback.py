@@ -9,7 +9,7 @@ from lit_prefetch._lightning.hooks import STEP_HOOKS
 from lit_prefetch._lightning.options import Options
 from lit_prefetch._lightning.session import Session
 from lit_prefetch._lightning.stopping import end_as_spawned_ranks_did
-from lit_prefetch._prefetch.stats import StageStats
+from lit_prefetch._report.stats import StageStats
 from lit_prefetch._utils.errors import check_bool, with_hints
 from lit_prefetch.images._cache.cache import cache_from
 from lit_prefetch.images._datasets import check_decode

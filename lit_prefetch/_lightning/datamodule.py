@@ -18,9 +18,9 @@ from lit_prefetch._loader.epochs import EpochLoader, source_of
 from lit_prefetch._loader.loader import Loader, check_workers
 from lit_prefetch._loader.position import global_seed
 from lit_prefetch._prefetch.source import Binding
-from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._prefetch.transfer import STAGES
 from lit_prefetch._prefetcher import Prefetcher
+from lit_prefetch._report.stats import StageStats
 from lit_prefetch._rng.sample import draw_seed
 from lit_prefetch._utils.dataset_parts import check_classes, is_stream
 from lit_prefetch._utils.errors import FROM_DATALOADER, DataError, check_bool, check_int, warn, with_hints

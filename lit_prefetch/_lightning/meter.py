@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._adapters.lightning_internals import LoopSlot
 from lit_prefetch._prefetch.source import Item
-from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._report.meter import Meter, Timed
+from lit_prefetch._report.stats import StageStats
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer

@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Protocol
 
 from lit_prefetch._prefetch.pipeline import Depths
-from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._prefetch.transfer import Transform, transforms_by_stage
+from lit_prefetch._report.stats import StageStats
 from lit_prefetch.images._cache.cache import ImageCache
 
 # These options are no attributes of an owner.

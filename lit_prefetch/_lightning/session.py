@@ -23,10 +23,10 @@ from lit_prefetch._lightning.run import Run
 from lit_prefetch._lightning.stopping import STOP_SIGNALS, HeldSignals, can_hold_signals
 from lit_prefetch._lightning.transforms_only import TransformsOnly
 from lit_prefetch._prefetch.fork_barrier import paused
-from lit_prefetch._prefetch.stats import Trace
 from lit_prefetch._utils import files
 from lit_prefetch._utils.errors import explain, log
 from lit_prefetch._utils.ranks import check_shapes_for_all_gather
+from lit_prefetch._utils.trace import Trace
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -233,7 +233,7 @@ class DatasetSource(CursorSource):
         return None if self._is_stream else self._map_style.order_hash(cursor)
 
     def only_gathers(self) -> bool:
-        return all(entry.reader.cost() is ReadCost.GATHER for entry in self.pool().fetcher.entries.values())
+        return all(entry.cost() is ReadCost.GATHER for entry in self.pool().fetcher.entries.values())
 
     def batches_of_indices(self) -> Iterator[list[Any]]:
         if self._is_stream:

@@ -16,7 +16,7 @@ from lit_prefetch._loader.workers.readers import entries_of
 from lit_prefetch._prefetch.source import Binding
 from lit_prefetch._utils.dataset_parts import all_parts_have
 from lit_prefetch._utils.traits import TRAITS
-from lit_prefetch.datasets._gather.reader import can_gather
+from lit_prefetch.datasets._gather.gatherer import can_gather
 from lit_prefetch.images._cache.cache import ImageCache
 from lit_prefetch.images._fusing.loader_fusing import Fusing
 

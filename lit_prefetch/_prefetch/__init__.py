@@ -10,10 +10,10 @@ Start with these, in this order:
 
 The other modules keep reading ahead from doing harm:
 
-- ``draw_watch.py`` and ``code_use.py``: random draws keep their order.
+- ``draw_watch.py``: random draws keep their order.
 - ``copying.py``: a source cannot overwrite a batch that waits.
 - ``fork_barrier.py`` and ``cuda.py``: a forked worker neither hangs nor aborts.
 - ``backoff.py``: a thread that makes the loop slower is not used.
 
-``deferred.py`` lets a tensor travel in a smaller form, and ``stats.py`` holds the waits.
+``deferred.py`` lets a tensor travel in a smaller form. ``background.py`` is the producer alone, for any iterable.
 """

@@ -5,8 +5,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar, cast
 
-from lit_prefetch._prefetch.code_use import makes_new_batches
-from lit_prefetch._prefetch.copying import CannotCopy, own_copy
+from lit_prefetch._prefetch.copying import CannotCopy, makes_new_batches, own_copy
 from lit_prefetch._prefetch.producer import Producer
 from lit_prefetch._utils.errors import check_int, check_timeout, describe, log
 

@@ -12,8 +12,9 @@ from typing import NamedTuple
 import torch
 
 from lit_prefetch._prefetch.source import Item
-from lit_prefetch._prefetch.stats import HAND_OVER_SECONDS
 
+# About what it costs to pass a batch from one thread to another. No loader could remove a shorter wait.
+HAND_OVER_SECONDS = 0.00025
 # How many steps make one measurement.
 _WINDOW = 5
 # How many steps pass before a decision is tested again. The number doubles each time.

@@ -3,29 +3,32 @@
 import dataclasses
 from collections import UserDict, deque
 from collections.abc import Mapping
-from enum import Enum
 from functools import partial
-from numbers import Number
-from pathlib import PurePath
 from typing import Any, TypeGuard
 
 import numpy as np
 import torch
+from torch.utils import data
 
-from lit_prefetch._adapters import libraries
+from lit_prefetch._adapters import libraries, torch_internals
 from lit_prefetch._prefetch.deferred import is_deferred
 from lit_prefetch._utils.nesting import has_method, map_leaves
-from lit_prefetch._utils.object_graph import own_attributes, tensors_inside
-
-# These never change, and hold no tensor.
-CONSTANTS = (
-    *(str, bytes, Number, type(None), Enum, PurePath, range, slice),
-    *(np.number, np.bool_, np.datetime64, np.timedelta64, torch.dtype, torch.device),
-)
+from lit_prefetch._utils.object_graph import CONSTANTS, own_attributes, tensors_inside
 
 
 class CannotCopy(Exception):
     """Its message names the part of the batch that we have no safe way to copy."""
+
+
+def makes_new_batches(loader: Any) -> bool:
+    """Whether a batch is sure to share no memory that the loader writes to again."""
+    if type(loader) in (list, tuple, range):
+        return True
+    if not torch_internals.iterates_as_data_loader(loader):
+        return False
+    if loader.num_workers or (loader.collate_fn is data.default_collate and loader.batch_sampler is not None):
+        return True
+    return loader.collate_fn is data.default_convert and type(loader.dataset) in (list, tuple)
 
 
 def is_dense(value: object) -> TypeGuard[torch.Tensor]:

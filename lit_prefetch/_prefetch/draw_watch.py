@@ -1,25 +1,28 @@
 """Keep a loader that is read ahead from drawing random numbers at another moment than it would without us.
 
 The step draws from the same global generators, so the order of the draws decides every number. A loader that draws is
-therefore read on the training thread. Three things show that it does:
+therefore read on the training thread. Four things show that it does:
 
-1. The first batch is read *in turn*: the consumer waits for it, and the generators' states are compared.
-2. A thread that is about to draw from torch waits until the consumer asks for its batch.
-3. numpy and ``random`` offer no such hook. So reading ahead ends as soon as any code draws from them.
+1. Its code holds a generator, or names that of numpy or ``random``.
+2. The first batch is read *in turn*: the consumer waits for it, and the generators' states are compared.
+3. A thread that is about to draw from torch waits until the consumer asks for its batch.
+4. numpy and ``random`` offer no such hook. So reading ahead ends as soon as any code draws from them.
 """
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 
 from lit_prefetch._prefetch import fork_barrier
-from lit_prefetch._rng.generators import TORCH, Generators, changed
+from lit_prefetch._rng.generators import TORCH, Generators, changed, is_generator
 from lit_prefetch._rng.torch_modes import BeforeDraws
+from lit_prefetch._utils.code_use import names_global_generators, use_of_loader
 from lit_prefetch._utils.errors import warn
+from lit_prefetch._utils.object_graph import is_proxy
 
 T = TypeVar("T")
 
@@ -29,6 +32,14 @@ OTHERS_DRAW = "the run draws from the global generator of numpy or `random`, whi
 _BATCHES_IN_TURN = 3
 # A thread that waits for its turn amid a batch could hold a lock that the step needs.
 _LONGEST_WAIT = 600.0
+
+
+def may_draw(code: Iterable[object]) -> bool:
+    """Whether the code holds a generator or names a global one, however rarely it draws."""
+    use = use_of_loader(code)
+    if names_global_generators(use):
+        return True
+    return any(not is_proxy(value) and is_generator(value) for value in use.objects.values())
 
 
 class DrawWatch:

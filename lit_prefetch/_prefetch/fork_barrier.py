@@ -23,7 +23,7 @@ _PATIENCE = 5.0
 _POLL_SECONDS = 0.001
 
 
-class _Gate:
+class _Barrier:
     def __init__(self) -> None:
         self.reset()
 
@@ -75,7 +75,7 @@ class _Gate:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Leave the gate while waiting for another loading thread. Otherwise that thread could be paused for ever."""
+        """Count as idle while waiting for another loading thread. Otherwise that one could be paused for ever."""
         me = threading.get_ident()
         was_working = me in self._working
         pauses = self._pausing.count(me)
@@ -92,7 +92,7 @@ class _Gate:
                 self.__enter__()
 
 
-working = _Gate()
+working = _Barrier()
 waiting = working.waiting
 
 

@@ -16,10 +16,10 @@ from lit_prefetch._prefetch.copying import CannotCopy, out_of_shared_memory, own
 from lit_prefetch._prefetch.draw_watch import DrawWatch
 from lit_prefetch._prefetch.producer import Producer
 from lit_prefetch._prefetch.source import Capabilities, Item
-from lit_prefetch._prefetch.stats import Trace
 from lit_prefetch._prefetch.transfer import Transfer
 from lit_prefetch._utils.errors import check_int, check_timeout
 from lit_prefetch._utils.iterators import close
+from lit_prefetch._utils.trace import Trace
 
 # The step's batch, and the one that Lightning may hold in reserve.
 _BATCHES_IN_USE = 2

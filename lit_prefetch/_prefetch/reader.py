@@ -8,9 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from lit_prefetch._prefetch.backoff import Backoff
-from lit_prefetch._prefetch.code_use import may_draw
 from lit_prefetch._prefetch.deferred import Receiver
-from lit_prefetch._prefetch.draw_watch import DRAWS, DrawWatch
+from lit_prefetch._prefetch.draw_watch import DRAWS, DrawWatch, may_draw
 from lit_prefetch._prefetch.pipeline import Pipeline, PipelineOptions
 from lit_prefetch._prefetch.producer import Producer
 from lit_prefetch._prefetch.source import BatchSource, Item, OwnIterator, PassRequest

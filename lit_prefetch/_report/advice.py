@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from lit_prefetch._adapters import phases
 from lit_prefetch._loader.cursor_source import CursorSource
 from lit_prefetch._prefetch.deferred import Receiver
-from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._report import cache_use
+from lit_prefetch._report.stats import StageStats
 from lit_prefetch._user_loader.fusing import data_loaders
 from lit_prefetch._utils import dataset_parts
 from lit_prefetch._utils.limits import auto_workers

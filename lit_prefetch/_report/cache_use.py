@@ -5,7 +5,7 @@ from collections.abc import Sequence, Sized
 from contextlib import suppress
 from weakref import WeakKeyDictionary
 
-from lit_prefetch._prefetch.stats import StageStats
+from lit_prefetch._report.stats import StageStats
 from lit_prefetch._utils.limits import available_memory, size_text
 from lit_prefetch.images._cache.cache import ImageCache
 from lit_prefetch.images._cache.shared_table import Lookups

@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from lit_prefetch._prefetch.backoff import HAND_OVER_SECONDS
 from lit_prefetch._prefetch.source import Item
-from lit_prefetch._prefetch.stats import HAND_OVER_SECONDS, GpuWaits, StageStats, Trace
+from lit_prefetch._report.stats import GpuWaits, StageStats
 from lit_prefetch._utils.nesting import count_samples
+from lit_prefetch._utils.trace import Trace
 
 
 class Meter:

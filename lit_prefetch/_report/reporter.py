@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._report.advice import NO_CHANGE, Loading, advice, cache_advice, decode_advice
+from lit_prefetch._report.stats import StageStats
 from lit_prefetch._report.work import time_lines, work_lines
 from lit_prefetch._utils.errors import log
 

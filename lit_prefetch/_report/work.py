@@ -4,8 +4,8 @@ import math
 
 from lit_prefetch._adapters import phases
 from lit_prefetch._prefetch.deferred import Receiver
-from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._report.advice import Loading
+from lit_prefetch._report.stats import StageStats
 from lit_prefetch._user_loader.fusing import data_loaders
 from lit_prefetch._utils.errors import log
 from lit_prefetch._utils.profiler import REST, SampleTimes

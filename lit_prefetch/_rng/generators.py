@@ -33,11 +33,12 @@ class _Access(NamedTuple):
 
 
 def _torch_access(get: Callable[[], torch.Tensor], set_state: Callable[[torch.Tensor], object], seed: Any) -> _Access:
-    return _Access(
-        lambda: get().numpy().tobytes(),
-        lambda state: set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
-        seed,
-    )
+    return _Access(get, lambda state: set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)), seed)
+
+
+def as_states(raw: Mapping[str, Any]) -> States:
+    """Take the result of ``capture_raw``."""
+    return {name: state.numpy().tobytes() if type(state) is torch.Tensor else state for name, state in raw.items()}
 
 
 def _without_arrays(state: object) -> object:
@@ -185,6 +186,10 @@ class Generators:
         return set(self._named)
 
     def capture(self) -> States:
+        return as_states(self.capture_raw())
+
+    def capture_raw(self) -> dict[str, object]:
+        """For states that will seldom be used. Torch's stay tensors, as converting them takes longer than reading."""
         return {name: access.get() for name, access in self._named.items()}
 
     def restore(self, states: States) -> None:

@@ -5,7 +5,6 @@ with the model's, differently in every run.
 """
 
 import functools
-import os
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -18,6 +17,7 @@ from torch.nn import functional, init
 from torch.overrides import TorchFunctionMode
 
 from lit_prefetch._adapters import torch_internals
+from lit_prefetch._adapters.patching import Patch, SharedPatches
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -86,13 +86,13 @@ class _ThreadMode(TorchFunctionMode):
     def __enter__(self) -> "Self":
         self._outer = this_thread.mode
         this_thread.mode = self
-        _router.acquire()
+        _routing.acquire()
         TorchFunctionMode.__enter__(self)
         return self
 
     def __exit__(self, *error: Any) -> None:
         TorchFunctionMode.__exit__(self, *error)
-        _router.release()
+        _routing.release()
         this_thread.mode = self._outer
 
 
@@ -178,39 +178,6 @@ class _Router:
     the private generator, and must leave the model's alone. Other threads get torch's own.
     """
 
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._users = 0
-
-    def acquire(self) -> None:
-        with self._lock:
-            self._users += 1
-            if self._users == 1:
-                self._guard_accelerators(True)
-            torch_internals.route_seeding(self)
-
-    def release(self) -> None:
-        with self._lock:
-            self._users -= 1
-            if self._users == 0:
-                self._guard_accelerators(False)
-                torch_internals.route_seeding(torch.default_generator)
-
-    def _guard_accelerators(self, on: bool) -> None:
-        """``torch.manual_seed`` seeds these too, and they are the model's."""
-
-        def guarded(real: Callable[[int], None]) -> Callable[[int], None]:
-            return functools.wraps(real)(
-                lambda seed: real(seed) if this_thread.mode is None else this_thread.mode.seed_devices(seed, real)
-            )
-
-        for owner, name in _SEEDERS:
-            now = getattr(owner, name)
-            setattr(owner, name, guarded(now) if on else getattr(now, "__wrapped__", now))
-
-    def after_fork(self) -> None:
-        self._lock = threading.RLock()
-
     def __getattr__(self, name: str) -> Any:
         return getattr(this_thread.mode.generator(_CPU) if this_thread.mode else torch.default_generator, name)
 
@@ -223,9 +190,28 @@ _SEEDERS = [
     (torch.xpu, "manual_seed_all"),
 ]
 this_thread = _Thread()
-_router = _Router()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_router.after_fork)
+
+
+@functools.lru_cache(maxsize=8)
+def _guarded(seed_devices: Callable[[int], None]) -> Callable[[int], None]:
+    """``torch.manual_seed`` seeds the accelerators too, and their generators are the model's."""
+
+    @functools.wraps(seed_devices)
+    def guarded(seed: int) -> None:
+        if this_thread.mode is None:
+            seed_devices(seed)
+        else:
+            this_thread.mode.seed_devices(seed, seed_devices)
+
+    return guarded
+
+
+def _routing_patches() -> list[Patch]:
+    guards = [Patch(owner, name, _guarded(getattr(owner, name))) for owner, name in _SEEDERS]
+    return [*guards, *torch_internals.seeding_patches(_Router())]
+
+
+_routing = SharedPatches(_routing_patches)
 
 
 def call_outside_mode(function: Callable[..., T], *args: object) -> T:

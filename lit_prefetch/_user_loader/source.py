@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from lit_prefetch._adapters import accelerate, dali_internals, libraries, torch_internals
+from lit_prefetch._adapters import libraries, torch_internals
 from lit_prefetch._adapters.torch_internals import WorkerIterator
-from lit_prefetch._prefetch.code_use import batches_before_next_draw, loading_code, makes_new_batches, own_samplers
+from lit_prefetch._prefetch.copying import makes_new_batches
 from lit_prefetch._prefetch.producer import explain_if_read_ahead
 from lit_prefetch._prefetch.source import (
     Binding,
@@ -24,7 +24,8 @@ from lit_prefetch._prefetch.source import (
     is_stateful,
 )
 from lit_prefetch._rng.torch_modes import PrivateRandom
-from lit_prefetch._user_loader.fusing import UserLoaderFusing, data_loaders
+from lit_prefetch._user_loader import inspection
+from lit_prefetch._user_loader.fusing import UserLoaderFusing
 from lit_prefetch._user_loader.replay.own_state import AnyReplay, OwnStateReplay
 from lit_prefetch._user_loader.replay.recording import Recording
 from lit_prefetch._user_loader.replay.replay import RecordedLoader, Replay
@@ -36,46 +37,6 @@ from lit_prefetch._utils.iterators import length_of
 from lit_prefetch._utils.keys import derive, digest, key_at
 from lit_prefetch.images._cache.cache import ImageCache
 from lit_prefetch.images._fusing.loader_fusing import FusingSource
-
-
-def _iter_only_returns_self(loader: object) -> bool:
-    """A second pass over such a loader goes on from the first. An ``__iter__`` that names nothing cannot rewind."""
-    if not hasattr(loader, "__next__"):
-        return False
-    method = getattr(type(loader), "__iter__", None)
-    return not inspect.isfunction(method) or not method.__code__.co_names
-
-
-def _reads_ahead(loader: object) -> bool:
-    return dali_internals.is_iterator(loader) or getattr(type(loader), "reads_ahead", False) is True
-
-
-def _is_plain(loader: object) -> bool:
-    is_data_loader = torch_internals.iterates_as_data_loader(loader) or libraries.is_torchdatas_loader(loader)
-    return is_data_loader or type(loader) in (list, tuple, range)
-
-
-def _inline_reason(loader: object) -> str | None:
-    if libraries.is_xla_loader(loader):
-        return "each of its batches ends the XLA device's step"
-    if accelerate.is_in_pass() and not _is_plain(loader):
-        return "it may read a loader of Accelerate's, whose flags for the last batch must not run ahead"
-    return "it reads ahead by itself" if _reads_ahead(loader) else None
-
-
-def _has_one_iterator(loader: object) -> bool:
-    if hasattr(loader, "__next__") or is_stateful(loader):
-        return True
-    # A wrapper, such as timm's, may not pass on the attributes of the DataLoader inside it.
-    return any(getattr(inner, "persistent_workers", False) for inner in (loader, *data_loaders(loader)))
-
-
-def _outer_code(loader: object) -> tuple[object, ...]:
-    """Return the loader if it has code of its own, as a wrapper or a subclass does."""
-    if type(loader) in (list, tuple, range) or torch_internals.iterates_as_data_loader(loader):
-        return ()
-    # A search does not enter a DataLoader, so it is given a subclass's method.
-    return (type(loader).__iter__,) if isinstance(loader, data.DataLoader) else (loader,)
 
 
 class LazyIterator:
@@ -100,9 +61,9 @@ class UserSource(FusingSource):
         self.name = describe(loader)
         self.is_torchdatas = libraries.is_torchdatas_loader(loader)
         self._loader = loader
-        self._reads_ahead = _reads_ahead(loader)
-        self._one_shot = _iter_only_returns_self(loader)
-        self._shares_iterator = _has_one_iterator(loader) and not self._one_shot
+        self._reads_ahead = inspection.reads_ahead(loader)
+        self._one_shot = inspection.iter_only_returns_self(loader)
+        self._shares_iterator = inspection.has_one_iterator(loader) and not self._one_shot
         self._fusing = UserLoaderFusing(loader, self._reads_ahead)
         self.fusings = () if self._reads_ahead else (self._fusing.fusing,)
         self._resume = UserLoaderResume(loader, self._fusing)
@@ -112,14 +73,15 @@ class UserSource(FusingSource):
     def capabilities(self) -> Capabilities:
         loader = self._loader
         inner = [] if self._reads_ahead else self._fusing.inner_loaders
-        user_code = (*_outer_code(loader), *(code for one in inner for code in loading_code(one)))
-        samplers = tuple(sampler for one in inner for sampler in own_samplers(one))
+        inner_code = [code for one in inner for code in inspection.loading_code(one)]
+        user_code = (*inspection.outer_code(loader), *inner_code)
+        samplers = tuple(sampler for one in inner for sampler in inspection.own_samplers(one))
         return Capabilities(
             has_cursor=False,
             stateful=is_stateful(loader),
             is_stream=isinstance(getattr(loader, "dataset", None), data.IterableDataset),
             changes_by_epoch=True,
-            inline_reason=_inline_reason(loader),
+            inline_reason=inspection.inline_reason(loader),
             one_shot=self._one_shot,
             shares_iterator=self._shares_iterator,
             runs_user_code=not getattr(loader, "num_workers", 0),
@@ -229,7 +191,8 @@ class UserSource(FusingSource):
         liveness.watch(iterator)
         has_failed = False
         batches_read = 0
-        most_ahead = min(map(batches_before_next_draw, self._fusing.inner_loaders), default=math.inf) - first
+        draws_after = map(inspection.batches_before_next_draw, self._fusing.inner_loaders)
+        most_ahead = min(draws_after, default=math.inf) - first
         try:
             while (item := read()) is not None:
                 if item.error is not None:

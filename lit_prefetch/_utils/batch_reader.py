@@ -108,8 +108,6 @@ class PartialBatch:
     buffer: BatchBuffer | None
     # What may defer the batch's images. Only the reader and the hooks that made it know its class.
     packer: Any = None
-    # A gather sets this in place of `samples`.
-    collated: Any = None
 
 
 class BatchReader(Protocol):

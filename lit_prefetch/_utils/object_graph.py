@@ -8,13 +8,21 @@ import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from enum import Enum
 from itertools import islice
+from numbers import Number
+from pathlib import PurePath
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+# These never change, and hold no tensor.
+CONSTANTS = (
+    *(str, bytes, Number, type(None), Enum, PurePath, range, slice),
+    *(np.number, np.bool_, np.datetime64, np.timedelta64, torch.dtype, torch.device),
+)
 _ENDS = (str, bytes, int, float, type(None), type, ModuleType)
 _ARRAYS = (torch.Tensor, np.ndarray)
 CONTAINERS = (list, tuple, dict)

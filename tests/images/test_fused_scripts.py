@@ -18,8 +18,8 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from lit_prefetch import PrefetchCallback, Prefetcher, diagnose
-from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._report.advice import advice
+from lit_prefetch._report.stats import StageStats
 from lit_prefetch.images import decode
 from tests.helpers import encode, picture, trainer
 from tests.images.spawned import set_label

@@ -341,6 +341,27 @@ def test_normalization(mean, std, native):
     assert bool(done) == native
 
 
+@pytest.mark.parametrize(
+    ("mean", "std", "is_ours"),
+    [
+        ((0.1307,), (0.3081,), True),
+        ([-0.0], [-3], True),
+        (torch.tensor([0.1], dtype=torch.float64), np.array([1e-20]), True),
+        (0.5, 0.5, False),
+        ([0.5], [0], False),
+        (*STATS, False),
+    ],
+)
+def test_normalization_of_a_grey_image(mean, std, is_ours):
+    floats = torch.randn(1, 37, 41)
+    floats[0, 0, :4] = torch.tensor([-0.0, 0.0, float("inf"), 1e-42])
+    for image in (floats, floats.mT, floats[:, ::2, 1:], floats.permute(1, 2, 0).contiguous().permute(2, 0, 1)):
+        stats = both_ways(lambda image=image: (v1.functional.normalize(image, mean, std), image))
+        assert bool(stats.done[Operation.NORMALIZE]) == is_ours
+    for other in (floats.half(), floats.double(), floats.long(), floats[0], floats[None]):
+        assert not both_ways(lambda other=other: v1.functional.normalize(other, mean, std)).done[Operation.NORMALIZE]
+
+
 def test_a_gradient_and_a_resizable_result():
     def graded():
         return v1.functional.normalize(torch.ones(3, 4, 4, requires_grad=True), *STATS).grad_fn is not None

@@ -18,9 +18,9 @@ from torchvision import transforms
 from lit_prefetch import Loader, PrefetchCallback, PrefetchDataModule, Prefetcher, PrefetchWarning, paused
 from lit_prefetch._prefetch import cuda as our_cuda
 from lit_prefetch._prefetch.deferred import Receiver
-from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._prefetch.transfer import Transfer
 from lit_prefetch._report.advice import Loading, decode_advice
+from lit_prefetch._report.stats import StageStats
 from lit_prefetch.datasets import ImageFolder, ImageRecords
 from lit_prefetch.images import CenterCrop, Normalize, RandomResizedCrop, Views
 from lit_prefetch.images._backends import self_check

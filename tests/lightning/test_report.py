@@ -15,11 +15,11 @@ from torchvision.transforms import Compose
 from lit_prefetch import Loader, PrefetchCallback, PrefetchDataModule, Prefetcher
 from lit_prefetch._loader.epochs import source_of
 from lit_prefetch._prefetch.deferred import Receiver
-from lit_prefetch._prefetch.stats import StageStats
 from lit_prefetch._report import advice as advice_module
 from lit_prefetch._report import reporter
 from lit_prefetch._report.advice import Loading, advice
 from lit_prefetch._report.reporter import Finding, lines
+from lit_prefetch._report.stats import StageStats
 from lit_prefetch._utils import profiler
 from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop

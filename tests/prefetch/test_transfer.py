@@ -10,11 +10,11 @@ import torch
 from torchvision import tv_tensors
 
 from lit_prefetch import Loader, Prefetcher
-from lit_prefetch._prefetch import stats
 from lit_prefetch._prefetch.copying import pin
 from lit_prefetch._prefetch.cuda import Event
-from lit_prefetch._prefetch.stats import GpuWaits, StageStats
 from lit_prefetch._prefetch.transfer import Transfer
+from lit_prefetch._report import stats
+from lit_prefetch._report.stats import GpuWaits, StageStats
 from tests.helpers import Numbers, until
 from tests.prefetch.simulated_cuda import SimulatedCuda
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lit_prefetch._loader.staleness import attributes_key
-from lit_prefetch._prefetch.code_use import may_draw
+from lit_prefetch._prefetch.draw_watch import may_draw
 from lit_prefetch._utils.object_graph import reachable, tensors_inside
 
 touched = []

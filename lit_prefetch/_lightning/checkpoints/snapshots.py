@@ -13,14 +13,14 @@ from lit_prefetch._lightning.checkpoints.progress import FitProgress
 from lit_prefetch._lightning.checkpoints.rewinding import Rewinding
 from lit_prefetch._lightning.feeding.feeds import Feeds
 from lit_prefetch._lightning.run import Run
-from lit_prefetch._rng.generators import Generators, States
+from lit_prefetch._rng.generators import Generators, as_states
 from lit_prefetch._user_loader.replay.own_state import AnyReplay
 from lit_prefetch._user_loader.replay.run_state import RankState
 
 
 @dataclass
 class Snapshot:
-    generators: States
+    raw_states: dict[str, object]
     # One for each train loader. It is `None` for a loader that is not replayed.
     places: list[tuple[AnyReplay, Any] | None]
     # These two are the same on all ranks.
@@ -33,7 +33,7 @@ class Snapshot:
     def rank_state(self, is_between_passes: bool) -> RankState:
         """The first call must come before the loaders' next passes begin."""
         if self._state is None:
-            self._state = RankState(self.generators, [])
+            self._state = RankState(as_states(self.raw_states), [])
             for entry in self.places:
                 if entry is None:
                     self._state.loaders.append(None)
@@ -160,4 +160,4 @@ class Snapshots:
         workers = list(map(torch_internals.has_running_workers, self._validation_loaders))
         logged = None if self._logged is None else self._logged.capture()
         reload_epochs = lightning_internals.reload_epochs(self._trainer)
-        return Snapshot(self._generators.capture(), places, reload_epochs, workers, logged)
+        return Snapshot(self._generators.capture_raw(), places, reload_epochs, workers, logged)

@@ -11,8 +11,8 @@ from types import BuiltinMethodType, FunctionType, MethodType, ModuleType, Simpl
 from typing import TYPE_CHECKING, Any
 
 from lit_prefetch._adapters import lightning_internals
-from lit_prefetch._prefetch.code_use import Use, names_global_generators, use_of, use_of_loader
 from lit_prefetch._utils import dataset_parts
+from lit_prefetch._utils.code_use import Use, names_global_generators, use_of, use_of_loader
 from lit_prefetch._utils.object_graph import is_a, own_attributes, reachable
 
 if TYPE_CHECKING:

@@ -55,6 +55,7 @@ class Job:
     reads: list[object]
     # By row.
     replaced: dict[int, list[ReplacedSample]] = field(default_factory=dict)
+    gathered: LoadedBatch | None = None
 
 
 class Fetcher:
@@ -110,17 +111,21 @@ class Fetcher:
         return self.hooks.fetch(packer)
 
     def run(self, task: BatchTask) -> LoadedBatch:
+        return self._gathered(task) or self._load_alone(task)
+
+    def _gathered(self, task: BatchTask) -> LoadedBatch | None:
+        """A gather runs no user's code, so it needs no seeding, hooks or collation."""
+        gather = self.entries[task.batch.source].gather
+        data = None if gather is None else gather(task.batch.indices)
+        return None if data is None else LoadedBatch(data, task.batch.indices)
+
+    def _load_alone(self, task: BatchTask) -> LoadedBatch:
         began = time.perf_counter()
         job = self.begin(task)
-        rows = range(len(task.batch.indices))
-        if job.entry.gathers and not job.entry.reader.read(job.batch, rows):
-            return LoadedBatch(job.batch.collated, job.batch.indices)
-        pauses = self._was_quick and len(task.batch.indices) >= _MANY_SAMPLES
+        count = len(task.batch.indices)
+        pauses = self._was_quick and count >= _MANY_SAMPLES
         with _collector_paused() if pauses else nullcontext(), self.fetching(job.entry, job.batch.packer):
-            if job.entry.gathers:  # That has just failed.
-                self._load_samples(job, rows)
-            else:
-                self.load(job, rows)
+            self._read(job, range(count))
             loaded = self.finish(job)
             job.batch.samples = []
         self._was_quick = time.perf_counter() - began < _QUICK_BATCH_SECONDS
@@ -141,7 +146,7 @@ class Fetcher:
             position=task.batch.position,
             size=task.batch.size,
             samples=[None] * count,
-            buffer=BatchBuffer(count, self._pin) if self.has_default_collation(entry) and not entry.gathers else None,
+            buffer=BatchBuffer(count, self._pin) if self.has_default_collation(entry) else None,
             packer=packer,
         )
         sending_files = entry.sending_files if task.receiver is Receiver.DECODER else None
@@ -149,22 +154,26 @@ class Fetcher:
         return Job(task, entry, batch, dataset, reads)
 
     def load(self, job: Job, rows: range) -> None:
-        left = job.entry.reader.read(job.batch, rows)
-        if left:
-            self._load_samples(job, left)
+        """A batch that can be gathered must not be divided."""
+        job.gathered = self._gathered(job.task)
+        if job.gathered is None:
+            self._read(job, rows)
 
-    def _load_samples(self, job: Job, rows: Sequence[int]) -> None:
+    def _read(self, job: Job, rows: range) -> None:
+        left = job.entry.reader.read(job.batch, rows)
+        if not left:
+            return
         with self.seeder.seeding(for_user_code=not job.entry.is_built_in) as seed_sample:
             current.size = job.batch.size
             if job.entry.uses_getitems:
                 _load_with_getitems(job, seed_sample)
             else:
-                _load_rows(job, rows, seed_sample)
+                _load_rows(job, left, seed_sample)
 
     def finish(self, job: Job) -> LoadedBatch:
+        if job.gathered is not None:
+            return job.gathered
         batch = job.batch
-        if batch.collated is not None:
-            return LoadedBatch(batch.collated, batch.indices)
         # Only a user's `collate_fn` is seeded, so the others are spared a hash for each batch.
         key = batch.key if job.entry.collate_fn is None else derive(batch.key, "collate")
         data = self.collate(job.entry, batch.samples, key, batch.position, batch.indices, batch.packer)

@@ -117,7 +117,7 @@ def choose_count(fetcher: Fetcher, options: WorkerOptions, worker_type: str, loc
         return 0  # One iterator cannot be shared.
     if options.num_workers != "auto":
         return int(options.num_workers)
-    costs = {entry.reader.cost() for entry in entries}
+    costs = {entry.cost() for entry in entries}
     if options.worker_type == "auto":
         # Only a worker can be given up, or run a `worker_init_fn`.
         needs_workers = options.timeout is not None or _init_functions(fetcher, options)

@@ -12,7 +12,7 @@ from lit_prefetch._utils.batch_reader import BatchReader, PartialBatch, ReadCost
 from lit_prefetch._utils.dataset_parts import CONTAINERS, all_parts_have, has_getitems, hooks, items_at, open_parts
 from lit_prefetch._utils.traits import BUILT_IN, THREAD_SAFE, has_trait
 from lit_prefetch.datasets._batch_reader import BuiltInReader, has_built_in_part
-from lit_prefetch.datasets._gather.reader import GatherReader, can_gather
+from lit_prefetch.datasets._gather.gatherer import Gatherer, can_gather
 from lit_prefetch.datasets._gather.tracing import Tracer, trace
 from lit_prefetch.images._datasets import SendingFiles, can_send_files
 
@@ -22,18 +22,21 @@ class DatasetEntry:
     dataset: Any
     # The user's or the dataset's own. `None` stands for default collation.
     collate_fn: Callable[[Any], Any] | None
+    # It is tried first, and the reader gets the batches that it leaves.
+    gather: Gatherer | None
     reader: BatchReader
     # Whether the dataset and its collation run no code of a user's.
     is_built_in: bool
     is_thread_safe: bool
     # Whether the dataset loads each batch in its own `__getitems__`.
     uses_getitems: bool
-    # Whether the reader makes the whole batch at once, and needs nothing around it.
-    gathers: bool
     # Whether the reader's `prefetch` does anything.
     prefetches: bool
     # If its images can travel as files: it takes a batch's packer, and returns what to index in the dataset's place.
     sending_files: Callable[[Any], Any] | None = None
+
+    def cost(self) -> ReadCost:
+        return self.reader.cost() if self.gather is None else ReadCost.GATHER
 
 
 class OneByOne:
@@ -75,9 +78,7 @@ class IndexingReader(OneByOne):
         return ()
 
 
-def choose_reader(dataset: object, default_collation: bool, device: torch.device | None) -> BatchReader:
-    if default_collation and can_gather(dataset):
-        return GatherReader(dataset, device)
+def choose_reader(dataset: object, default_collation: bool) -> BatchReader:
     if all(type(part) in CONTAINERS or trace(part) is not None for part in open_parts(dataset)):
         return IndexingReader(dataset, default_collation)
     if has_built_in_part(dataset):
@@ -95,19 +96,20 @@ def entries_of(
     entries = {}
     for name, dataset in datasets.items():
         collate = collate_fn or next(iter(hooks(dataset, "collate_fn")), None)
-        reader = choose_reader(dataset, batched and collate is None, device)
-        gathers = isinstance(reader, GatherReader)
+        default_collation = batched and collate is None
+        gathers = default_collation and can_gather(dataset)
+        reader = OneByOne() if gathers else choose_reader(dataset, default_collation)
         is_plain = gathers and can_gather(dataset, with_users_classes=False)
-        sends_files = batched and collate is None and can_send_files(dataset)
+        sends_files = default_collation and can_send_files(dataset)
         entries[name] = DatasetEntry(
             dataset=dataset,
             collate_fn=collate,
+            gather=Gatherer(dataset, device) if gathers else None,
             reader=reader,
             is_built_in=is_plain or (collate is None and all_parts_have(dataset, BUILT_IN)),
             is_thread_safe=is_plain or (has_trait(collate, THREAD_SAFE) and all_parts_have(dataset, THREAD_SAFE)),
             uses_getitems=batched and has_getitems(dataset),
-            gathers=gathers,
-            prefetches=not isinstance(reader, OneByOne | GatherReader),
+            prefetches=not isinstance(reader, OneByOne),
             sending_files=partial(SendingFiles, dataset) if sends_files else None,
         )
     return entries

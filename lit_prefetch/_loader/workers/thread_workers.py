@@ -99,7 +99,7 @@ class ThreadWorkers:
     def run(self, tasks: Iterator[BatchTask], timeout: float | None) -> Iterator[LoadedBatch | Failure]:
         pending: deque[_Batch] = deque()
         settings = ThreadSettings(self._fetcher.device)
-        costs = {name: entry.reader.cost() for name, entry in self._fetcher.entries.items()}
+        costs = {name: entry.cost() for name, entry in self._fetcher.entries.items()}
         self._passes += 1
         try:
             while True:

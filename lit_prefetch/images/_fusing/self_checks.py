@@ -136,6 +136,7 @@ def _normalizations() -> Iterator[object]:
     v1 = torchvision_internals.functional("v1")
     v2 = torchvision_internals.functional("v2")
     channels_last = _byte_tensor().float() / 255
+    yield v1.normalize(channels_last[:1], [0.1307], [0.3081])
     for image in (channels_last, channels_last.contiguous()):
         yield v1.normalize(image, *_STATISTICS)
         if v2 is not None:

@@ -136,15 +136,25 @@ def to_dtype(fetch: Fetch, image: object, dtype: object = torch.float32, scale: 
     return _scaled(fetch, image, dtype, _V2_TABLE) if scale is True else None
 
 
-def _three_numbers(values: Any) -> tuple[float, ...] | None:
+def _for_channels(values: Any, channels: int) -> tuple[float, ...] | None:
+    """Return a number for each channel. One number stands for all."""
     if type(values) in (torch.Tensor, np.ndarray) and values.ndim == 1 and not getattr(values, "requires_grad", False):
         values = values.tolist()
-    if type(values) not in (list, tuple) or len(values) not in (1, 3):
+    if type(values) not in (list, tuple) or len(values) not in (1, channels):
         return None
     for value in values:
         if not isinstance(value, (int, float)) or not abs(value) < 1 << 24:
             return None
-    return tuple(values) * (3 // len(values))
+    return tuple(values) * (channels // len(values))
+
+
+def _constants(mean: object, std: object, channels: int) -> tuple[float, ...] | None:
+    """Return the means, and then the standard deviations."""
+    means = _for_channels(mean, channels)
+    deviations = _for_channels(std, channels)
+    if means is None or deviations is None or min(map(abs, deviations)) < _LEAST_DEVIATION:
+        return None
+    return means + deviations
 
 
 def normalize_v2(fetch: Fetch, image: object, mean: object, std: object, inplace: bool = False) -> torch.Tensor | None:
@@ -152,11 +162,9 @@ def normalize_v2(fetch: Fetch, image: object, mean: object, std: object, inplace
     planar = None if plain is None or plain.dtype != torch.float32 else is_planar(plain)
     if plain is None or planar is None:
         return None
-    means = _three_numbers(mean)
-    deviations = _three_numbers(std)
-    if means is None or deviations is None or min(map(abs, deviations)) < _LEAST_DEVIATION:
+    constants = _constants(mean, std, channels=3)
+    if constants is None:
         return None
-    constants = means + deviations
     if inplace:  # torchvision does this itself, and keeps the tensor's version. The batch can still be packed.
         if fetch.origins is not None:
             fetch.origins.record_normalization(plain, plain, constants)
@@ -173,8 +181,24 @@ def normalize_v2(fetch: Fetch, image: object, mean: object, std: object, inplace
     return _like(result, image)
 
 
+def _normalize_grey(fetch: Fetch, image: torch.Tensor, mean: object, std: object) -> torch.Tensor | None:
+    """For a small image, torchvision spends most of its time on making tensors of the two numbers."""
+    constants = _constants(mean, std, channels=1)
+    if constants is None or image.dtype != torch.float32 or not image.is_cpu or image.requires_grad:
+        return None
+    if kernel_for(fetch, Operation.NORMALIZE) is None:  # This runs the self-check.
+        return None
+    result = image.clone().sub_(constants[0]).div_(constants[1])
+    fetch.stats.done[Operation.NORMALIZE] += 1
+    return result
+
+
 def normalize(fetch: Fetch, tensor: object, mean: object, std: object, inplace: bool = False) -> torch.Tensor | None:
-    return normalize_v2(fetch, tensor, mean, std, inplace) if type(tensor) is torch.Tensor else None
+    if type(tensor) is not torch.Tensor:
+        return None
+    if tensor.shape[:-2] == (1,) and not inplace:
+        return _normalize_grey(fetch, tensor, mean, std)
+    return normalize_v2(fetch, tensor, mean, std, inplace)
 
 
 # By torchvision's version of the transforms, and its name for the function.

@@ -25,16 +25,14 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from lit_prefetch._adapters import accelerate, lightning_internals, torch_internals
-from lit_prefetch._prefetch.copying import CONSTANTS
-from lit_prefetch._rng.generators import is_generator
+from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._utils.object_graph import (
+    CONSTANTS,
     CONTAINERS,
     MAX_OBJECTS,
     closure_of,
     contents,
     is_a,
-    is_proxy,
     is_users_code,
     own_attributes,
     walk,
@@ -231,16 +229,6 @@ def use_of(
 
 
 _METHODS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
-# These use the process's generators for their first batch alone, and run no user's code.
-_TORCHS_SAMPLERS = (
-    data.SequentialSampler,
-    data.RandomSampler,
-    data.DistributedSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
-)
-# A rank's last two, as Accelerate looks at the other ranks' batches before it gives one.
-_BATCHES_THAT_MAY_RUN_OUT = 2
 
 
 def use_of_loader(code: Iterable[object], home: str = "") -> Use:
@@ -255,57 +243,3 @@ def use_of_loader(code: Iterable[object], home: str = "") -> Use:
 def names_global_generators(use: Use) -> bool:
     """Those of numpy and ``random``, that is. A draw from torch's can be caught as it happens."""
     return bool(use.modules & {"random", "numpy.random"})
-
-
-def may_draw(code: Iterable[object]) -> bool:
-    """Whether the code holds a generator or names a global one, however rarely it draws."""
-    use = use_of_loader(code)
-    if names_global_generators(use):
-        return True
-    return any(not is_proxy(value) and is_generator(value) for value in use.objects.values())
-
-
-def _sampler_of(loader: data.DataLoader[Any]) -> object:
-    sampler = accelerate.batch_sampler_inside(torch_internals.index_sampler(loader))
-    return sampler.sampler if type(sampler) is data.BatchSampler else sampler
-
-
-def _is_torchs(sampler: object) -> bool:
-    return type(sampler) in _TORCHS_SAMPLERS or accelerate.is_seedable_sampler(sampler)
-
-
-def own_samplers(loader: data.DataLoader[Any]) -> tuple[object, ...]:
-    """Return the loader's samplers, unless they are torch's own."""
-    sampler = _sampler_of(loader)
-    return () if isinstance(loader.dataset, data.IterableDataset) or _is_torchs(sampler) else (sampler,)
-
-
-def batches_before_next_draw(loader: data.DataLoader[Any]) -> float:
-    """Return how many batches of a pass leave a ``generator=`` as the first has left it.
-
-    ``RandomSampler`` draws from it again as it runs out. A loop that ends early would not have got that far.
-    """
-    sampler = _sampler_of(loader)
-    if not _is_torchs(sampler) or not isinstance(sampler, data.RandomSampler) or sampler.generator is None:
-        return math.inf
-    if sampler.replacement or len(sampler) > len(sampler.data_source):
-        return 0
-    sent_to_workers = loader.num_workers * (loader.prefetch_factor or 0)
-    return len(loader) - sent_to_workers - _BATCHES_THAT_MAY_RUN_OUT
-
-
-def loading_code(loader: data.DataLoader[Any]) -> tuple[object, ...]:
-    """Return the objects whose code loads the loader's samples in this process."""
-    only_stacks = type(loader.dataset) is data.TensorDataset and loader.collate_fn is data.default_collate
-    return () if loader.num_workers or only_stacks else (loader.dataset, loader.collate_fn)
-
-
-def makes_new_batches(loader: Any) -> bool:
-    """Whether a batch is sure to share no memory that the loader writes to again."""
-    if type(loader) in (list, tuple, range):
-        return True
-    if not torch_internals.iterates_as_data_loader(loader):
-        return False
-    if loader.num_workers or (loader.collate_fn is data.default_collate and loader.batch_sampler is not None):
-        return True
-    return loader.collate_fn is data.default_convert and type(loader.dataset) in (list, tuple)

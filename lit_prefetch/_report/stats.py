@@ -1,9 +1,7 @@
-"""Where the loop's time goes: totals for each stage, and a timeline."""
+"""Where the loop's time goes: the totals of each stage, and the part of a wait in which the GPU was idle."""
 
-import json
 from collections import deque
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,10 +9,7 @@ import torch
 from lit_prefetch._prefetch import cuda
 from lit_prefetch._utils.keys import key_at
 
-# About what it costs to pass a batch from one thread to another. No loader could remove a shorter wait.
-HAND_OVER_SECONDS = 0.00025
 _MAX_STEPS_TO_SAMPLE = 15
-_MAX_SPANS = 500_000
 
 
 @dataclass
@@ -132,30 +127,3 @@ class GpuWaits:
 
     def _event(self) -> cuda.Event:
         return cuda.Event(torch.cuda.current_stream(self._device), timed=True)
-
-
-class Trace:
-    """Keeps the latest spans. Any thread may add one."""
-
-    def __init__(self) -> None:
-        self._spans: deque[tuple[str, str, float, float]] = deque(maxlen=_MAX_SPANS)
-
-    def add(self, name: str, lane: str, start: float, end: float) -> None:
-        self._spans.append((name, lane, start, end))
-
-    def write(self, path: Path, rank: int) -> None:
-        spans = list(self._spans)
-        origin = min((start for _, _, start, _ in spans), default=0.0)
-        lanes = {lane: number for number, lane in enumerate(sorted({lane for _, lane, _, _ in spans}), 1)}
-        events: list[dict[str, object]] = [
-            {"ph": "M", "name": "thread_name", "pid": rank, "tid": number, "args": {"name": lane}}
-            for lane, number in lanes.items()
-        ]
-        for name, lane, start, end in spans:
-            begin = round((start - origin) * 1e6)
-            finish = round((end - origin) * 1e6)
-            events.append(
-                {"ph": "X", "name": name, "pid": rank, "tid": lanes[lane], "ts": begin, "dur": finish - begin}
-            )
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}))

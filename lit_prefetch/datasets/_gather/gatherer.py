@@ -1,4 +1,4 @@
-"""The ``BatchReader`` for data that can be indexed with many rows at once, also inside torch's containers.
+"""``Gatherer``: the collated batch of data that can be indexed with many rows at once, also inside torch's containers.
 
 The containers are walked for each batch, so a change to any of them shows at once.
 """
@@ -14,7 +14,7 @@ from torch.utils.data import ConcatDataset, StackDataset, Subset, TensorDataset
 
 from lit_prefetch._adapters.datasets_internals import ArrowDataset
 from lit_prefetch._storage.retrying import StorageError
-from lit_prefetch._utils.batch_reader import CannotGather, PartialBatch, ReadCost
+from lit_prefetch._utils.batch_reader import CannotGather
 from lit_prefetch._utils.dataset_parts import items_at, reads_as
 from lit_prefetch._utils.keys import Indices
 from lit_prefetch._utils.shares import Parts, batch_order
@@ -24,6 +24,8 @@ from lit_prefetch.datasets.parquet import ParquetRecords
 from lit_prefetch.datasets.token_files import TokenFiles
 
 _KNOWN_CLASSES = (Subset, ConcatDataset, StackDataset, TensorDataset, TokenFiles, ParquetRecords)
+# Indices as contiguous int64 in any buffer. Between two steps, even one call into numpy is a large part of a gather.
+_Buffer = Any
 
 
 def can_gather(dataset: Any, with_users_classes: bool = True) -> bool:
@@ -66,7 +68,7 @@ def _is_plain_array(value: Any) -> bool:
     return type(value) in (np.ndarray, np.memmap) and value.dtype.kind in "biufc"
 
 
-class GatherReader:
+class Gatherer:
     """For a dataset that passes ``can_gather``. Tensors that are on some device are gathered to ``device``."""
 
     def __init__(self, dataset: object, device: torch.device | None) -> None:
@@ -75,74 +77,69 @@ class GatherReader:
         self._from_hugging_face = hugging_face.HuggingFaceGather()
         self._trace = Tracer()
 
-    def cost(self) -> ReadCost:
-        return ReadCost.GATHER
-
-    def prefetch(self, indices: Sequence[Any]) -> None:
-        pass
-
-    def read(self, batch: PartialBatch, rows: range) -> Sequence[int]:
+    def __call__(self, indices: list[Any]) -> object:
+        """Return the batch, or ``None`` if its samples must be loaded one by one."""
         try:
-            batch.collated = self._gather(self._dataset, _as_indices(batch.indices))
+            return self._gather(self._dataset, _as_buffer(indices))
         except StorageError:
             raise
         except Exception:
-            return rows
-        return ()
+            return None
 
-    def _gather(self, dataset: Any, indices: Indices, by_row: bool = False) -> object:
+    def _gather(self, dataset: Any, rows: _Buffer, by_row: bool = False) -> object:
         """``by_row`` holds inside a ``ConcatDataset``, which never calls the ``__getitems__`` of its parts."""
         if _is_plain_tensor(dataset):
-            return self._gather_tensor(dataset, indices)
+            return self._gather_tensor(dataset, rows)
         if _is_plain_array(dataset):
             # Indexing keeps the order of the source's dimensions in memory, and stacking does not.
-            return torch.from_numpy(np.ascontiguousarray(dataset[indices]))
+            return torch.from_numpy(np.ascontiguousarray(dataset[_as_array(rows)]))
         if type(dataset) is Converted:
-            return self._gather_converted(dataset, indices)
+            return self._gather_converted(dataset, rows)
         kind = _known_class(dataset)
+        if kind is TensorDataset:
+            return self._gather_each(dataset.tensors, rows, by_row)
+        if kind is StackDataset:
+            return self._gather_each(dataset.datasets, rows, by_row)
         if kind is Subset:
-            return self._gather(dataset.dataset, _looked_up(dataset.indices, indices), by_row)
+            return self._gather(dataset.dataset, _looked_up(dataset.indices, _as_array(rows)), by_row)
         if kind is ConcatDataset:
-            shares = Parts(np.diff([0, *dataset.cumulative_sizes])).shares(indices)
+            shares = Parts(np.diff([0, *dataset.cumulative_sizes])).shares(_as_array(rows))
             batches = [self._gather(dataset.datasets[share.part], share.indices, by_row=True) for share in shares]
             return _joined(batches, batch_order(shares))
-        if kind is StackDataset:
-            return self._gather_each(dataset.datasets, indices, by_row)
-        if kind is TensorDataset:
-            return self._gather_each(dataset.tensors, indices, by_row)
         if kind is TokenFiles:
-            return dataset._token_windows().gather(indices)
+            return dataset._token_windows().gather(_as_array(rows))
         if kind is ParquetRecords and can_gather(dataset):
-            return dataset._parquet_rows().gather(indices)
-        if ArrowDataset.is_one(dataset):
-            return self._from_hugging_face(dataset, indices, by_row)
+            return dataset._parquet_rows().gather(_as_array(rows))
         traced = self._trace(dataset)
+        if traced is None and ArrowDataset.is_one(dataset):
+            return self._from_hugging_face(dataset, _as_array(rows), by_row)
         if traced is None or traced.arrays is None:
             raise CannotGather
         if isinstance(traced.arrays, tuple | dict):
-            return self._gather_each(traced.arrays, indices, by_row)
-        return self._gather(traced.arrays, indices, by_row)
+            return self._gather_each(traced.arrays, rows, by_row)
+        return self._gather(traced.arrays, rows, by_row)
 
-    def _gather_each(self, parts: Any, indices: Indices, by_row: bool) -> object:
+    def _gather_each(self, parts: Any, rows: _Buffer, by_row: bool) -> object:
         if isinstance(parts, dict):
-            return {key: self._gather(part, indices, by_row) for key, part in parts.items()}
-        return [self._gather(part, indices, by_row) for part in parts]
+            return {key: self._gather(part, rows, by_row) for key, part in parts.items()}
+        return [self._gather(part, rows, by_row) for part in parts]
 
-    def _gather_converted(self, column: Converted, indices: Indices) -> object:
+    def _gather_converted(self, column: Converted, rows: _Buffer) -> object:
         if not torch.empty(0).is_cpu:  # Some of the conversions would move their row to the default device.
             raise CannotGather
-        rows: Any = self._gather(column.array, indices)
-        return rows if column.dtype is None else rows.to(column.dtype)
+        values: Any = self._gather(column.array, rows)
+        return values if column.dtype is None else values.to(column.dtype)
 
-    def _gather_tensor(self, tensor: torch.Tensor, indices: Indices) -> torch.Tensor:
+    def _gather_tensor(self, tensor: torch.Tensor, rows: _Buffer) -> torch.Tensor:
         if tensor.is_cpu:
-            return tensor.index_select(0, torch.from_numpy(indices))
+            return tensor.index_select(0, torch.frombuffer(rows, dtype=torch.int64))
+        indices = _as_array(rows)
         if indices.max() >= len(tensor):  # On a GPU that would be a failed assertion.
             raise CannotGather
-        return _rows(tensor, indices).to(self._device or tensor.device)
+        return _select(tensor, indices).to(self._device or tensor.device)
 
 
-def _rows(tensor: torch.Tensor, indices: Indices) -> torch.Tensor:
+def _select(tensor: torch.Tensor, indices: Indices) -> torch.Tensor:
     rows = torch.from_numpy(indices)
     if tensor.is_cuda:
         # Indexing a GPU tensor with pageable memory would make the host wait for the GPU.
@@ -150,23 +147,26 @@ def _rows(tensor: torch.Tensor, indices: Indices) -> torch.Tensor:
     return tensor.index_select(0, rows.to(tensor.device, non_blocking=tensor.is_cuda))
 
 
-def _as_indices(values: Sequence[Any] | NDArray[Any]) -> Indices:
+def _as_buffer(values: Sequence[Any] | NDArray[Any]) -> _Buffer:
     """Only the dataset can make sense of any other key than a row's number."""
     if type(values) is list and type(values[0]) is int:
-        # The quicker way. "Q" is an unsigned integer, so a negative index or any other key raises.
-        return np.frombuffer(array.array("Q", values), np.int64)
+        return array.array("Q", values)  # It is unsigned, so a negative index or any other key raises.
     indices = np.asarray(values)
     if indices.ndim != 1 or indices.dtype.kind not in "iu" or indices.min() < 0:
         raise CannotGather
-    return indices.astype(np.int64, copy=False)
+    return indices.astype(np.int64)
 
 
-def _looked_up(subset_indices: Any, indices: Indices) -> Indices:
+def _as_array(rows: _Buffer) -> Indices:
+    return np.frombuffer(rows, np.int64)
+
+
+def _looked_up(subset_indices: Any, indices: Indices) -> _Buffer:
     if isinstance(subset_indices, torch.Tensor):
-        return _as_indices(subset_indices[torch.from_numpy(indices)].cpu().numpy())
+        return _as_buffer(subset_indices[torch.from_numpy(indices)].cpu().numpy())
     if isinstance(subset_indices, np.ndarray):
-        return _as_indices(subset_indices[indices])
-    return _as_indices(items_at(subset_indices, indices.tolist()))
+        return _as_buffer(subset_indices[indices])
+    return _as_buffer(items_at(subset_indices, indices.tolist()))
 
 
 def _joined(batches: list[Any], order: Indices) -> object:
@@ -177,7 +177,7 @@ def _joined(batches: list[Any], order: Indices) -> object:
     if isinstance(first, torch.Tensor):
         if len({(batch.dtype, batch.shape[1:]) for batch in batches}) > 1:
             raise CannotGather
-        return _rows(torch.cat(batches), order)
+        return _select(torch.cat(batches), order)
     if isinstance(first, dict):
         if len({tuple(batch) for batch in batches}) > 1:
             raise CannotGather
