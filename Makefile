@@ -15,6 +15,8 @@ OLDER_PILLOWS := 10.3.0 11.3.0
 # The tests fork thousands of times, and glibc's huge pages halve the cost of that.
 # Many start a new Python, which would compile every module again where writing bytecode is turned off.
 TEST_ENV := GLIBC_TUNABLES=glibc.malloc.hugetlb=1:glibc.malloc.top_pad=67108864 PYTHONDONTWRITEBYTECODE=
+# One worker more than two cores, as some tests mostly wait for other processes.
+PYTEST := -m pytest -n 3 --dist worksteal
 
 KERNEL := lit_prefetch/images/_backends/c
 BUILT_FROM := pyproject.toml setup.py $(wildcard $(KERNEL)/*.[ch])
@@ -25,15 +27,15 @@ run: $(VENV)/.installed
 	$(VENV)/bin/lit-prefetch $(ARGS)
 
 test: $(VENV)/.installed-dev $(VENV)/.installed-beside
-	$(TEST_ENV) $(VENV)/bin/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(TEST_ENV) $(VENV)/bin/python $(PYTEST) $(ARGS)
 
 test-all:
 	$(MAKE) test ARGS="--all $(ARGS)"
 
 test-fast: $(VENV)/.installed-dev
-	$(TEST_ENV) $(VENV)/bin/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+	$(TEST_ENV) $(VENV)/bin/python $(PYTEST) -m "not slow" $(ARGS)
 
-lint: $(VENV)/.installed-dev
+lint: $(VENV)/.installed-lock
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
@@ -77,7 +79,7 @@ test-aarch64:
 test-matrix: $(MATRIX)
 
 $(MATRIX): test-%: .venv-%/.pinned
-	$(TEST_ENV) .venv-$*/bin/python -m pytest -n 2 --dist worksteal --all $(ARGS)
+	$(TEST_ENV) .venv-$*/bin/python $(PYTEST) --all $(ARGS)
 
 # DALI has no wheel for every Python. Without it, its tests skip.
 .venv-%/.pinned: .ci/pins/%.txt $(BUILT_FROM)

@@ -1,7 +1,7 @@
 """Run each script of `cases/` in a process of its own, which sees the real GPU.
 
-Several change the whole process, or leave its CUDA context unusable. Without a GPU, those that can run on the CPU do,
-so that they keep working. That proves nothing about a GPU.
+Several change the whole process, or leave its CUDA context unusable. Without a GPU, `--all` runs on the CPU those that
+can, so that they keep working. That proves nothing about a GPU.
 """
 
 import functools
@@ -28,16 +28,6 @@ ONLY_ON_A_GPU = {
     "small_steps_are_slower_and_called_data_bound",
     "timm_loader_on_its_own_stream",
 }
-SLOW_ON_THE_CPU = {
-    "compiled_transform_fails_beside_a_compiling_step",
-    "cuda_graphs_with_new_shapes",
-    "draws_on_the_gpu_differ_from_stock",
-    "exit",
-    "fused_bytes",
-    "resume",
-    "two_ranks_on_one_gpu",
-    "wrong_label_loses_the_logs",
-}
 
 
 def run_on_the_real_machine(*arguments):
@@ -54,7 +44,7 @@ def has_gpu():
 def test_case(name, pytestconfig):
     if name in ONLY_ON_A_GPU and not has_gpu():
         pytest.skip("needs a GPU")
-    if name in SLOW_ON_THE_CPU and not has_gpu() and not pytestconfig.getoption("--all"):
+    if not has_gpu() and not pytestconfig.getoption("--all"):
         pytest.skip("needs a GPU, or --all")
     missing = [library for library in LIBRARIES.get(name, ()) if importlib.util.find_spec(library) is None]
     if missing:

@@ -192,14 +192,13 @@ def compare(name, source, fuse=True, size="10MB"):
     return hits
 
 
-def compare_all(fuse=True, only=""):
+def compare_all(names, fuse=True):
     """Give the names of the whole files that the cache answered for, from memory and from disk."""
     answered = set()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "image")
-        for name, data in files().items():
-            if only not in name:
-                continue
+        for name in names:
+            data = files()[name]
             path.write_bytes(data)
             if fuse and " RGB" in name:
                 compare(name, data, fuse, "2kB")  # This holds what is noted about a file, but not its pixels.
@@ -211,8 +210,8 @@ def compare_all(fuse=True, only=""):
 
 if __name__ == "__main__":
     only = sys.argv[2] if sys.argv[2:] else ""
-    names = {name for name in files() if only in name}
-    answered = compare_all(only=only)
+    names = [name for name in files() if only in name]
+    answered = compare_all(names)
     chains.compare(int(sys.argv[1]) if sys.argv[1:] else 2000, cache=ImageCache("100MB"))
     print(f"Pillow {PIL.__version__} agrees on {len(names)} files.")
-    print("Never answered:", sorted(name for name in names - answered if "," not in name))
+    print("Never answered:", sorted(name for name in set(names) - answered if "," not in name))

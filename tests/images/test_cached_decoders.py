@@ -52,7 +52,7 @@ def saved(name, seed=0, size=(90, 120)):
 def test_every_format_of_pillow(fuse):
     whole = {name for name in every_format.files() if "," not in name}
     of_plugins = {name for name in whole if not Image.SAVE[name.split()[0]].__module__.startswith("PIL.")}
-    assert whole - every_format.compare_all(fuse) <= ANIMATED | of_plugins
+    assert whole - every_format.compare_all(every_format.files(), fuse) <= ANIMATED | of_plugins
 
 
 def test_random_chains_of_calls():
