@@ -20,7 +20,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 from torchvision import transforms
 
-from benchmarks.cheap import FEATURES, Linear, Rows
+from benchmarks.cheap import FEATURES, Linear, NoisyRows, Rows
 from lit_prefetch import PrefetchCallback, PrefetchDataModule
 
 TURNS = 7
@@ -39,6 +39,16 @@ class ConvertedRows(Rows):
 class ScaledRows(Rows):
     def __getitem__(self, index):
         return torch.from_numpy(self.x[index]) / 255, int(self.y[index])
+
+
+class TransformedRows(Rows):
+    """We cannot tell that it draws nothing, so each sample gets a generator of its own."""
+
+    def __getitem__(self, index):
+        return self.transform(self.x[index]), self.y[index]
+
+    def transform(self, row):
+        return row * 2
 
 
 class Pictures(Dataset):
@@ -107,8 +117,14 @@ def comparisons():
         ours = partial(fit, Linear, partial(module, own, batch_size=size, num_workers=0))
         stock = partial(fit, Linear, partial(DataLoader, own, size, shuffle=True))
         yield f"Own rows through the DataModule, num_workers=0, batches of {size} (target 0.95)", ours, stock
-    for treatment, kind in (("converted", ConvertedRows), ("scaled", ScaledRows)):
-        own = kind(*(column.numpy() for column in rows(800 * 64)))
+    tensors = rows(800 * 64)
+    arrays = [column.numpy() for column in tensors]
+    for treatment, own in (
+        ("converted", ConvertedRows(*arrays)),
+        ("scaled", ScaledRows(*arrays)),
+        ("given to a transform", TransformedRows(*tensors)),
+        ("given noise", NoisyRows(*tensors)),
+    ):
         ours = partial(fit, Linear, partial(module, own, batch_size=64, num_workers=0))
         stock = partial(fit, Linear, partial(DataLoader, own, 64, shuffle=True))
         yield f"Own rows that are {treatment}, num_workers=0, batches of 64 (target 0.95)", ours, stock

@@ -26,8 +26,8 @@ class Indexed(Protocol):
 
 
 class _Current(threading.local):
-    key: int | None = None
-    position = 0
+    # The sample's key and position. Each `enter_sample` makes a new tuple.
+    sample: tuple[int, int] | None = None
     calls = 0
     rng: np.random.Generator | None = None
     size: Size | None = None
@@ -37,8 +37,7 @@ current = _Current()
 
 
 def enter_sample(key: int, position: int) -> None:
-    current.key = key
-    current.position = position
+    current.sample = (key, position)
     current.calls = 0
     current.rng = None
 
@@ -54,10 +53,10 @@ def sample_rng() -> np.random.Generator:
 
     Outside a ``Loader`` each call gives a new generator, seeded from torch's.
     """
-    if current.key is None:
+    if current.sample is None:
         return np.random.default_rng(draw_seed())
     if current.rng is None:
-        current.rng = np.random.Generator(np.random.PCG64(key_at(current.key, current.position)))
+        current.rng = np.random.Generator(np.random.PCG64(key_at(*current.sample)))
     return current.rng
 
 
@@ -66,11 +65,11 @@ def sample_words() -> tuple[int, ...]:
 
     For the built-in crops: between two decodes, building a numpy generator costs a twentieth of a sample.
     """
-    if current.key is None:
+    if current.sample is None:
         seed = draw_seed()
     else:
         current.calls += 1
-        seed = key_at(current.key, current.position) + (current.calls << 64)
+        seed = key_at(*current.sample) + (current.calls << 64)
     return _WORDS.unpack(hashlib.shake_128(seed.to_bytes(16, "little")).digest(_WORDS.size))
 
 

@@ -18,6 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from lit_prefetch._adapters import torch_internals
 from lit_prefetch._adapters.patching import Patch, SharedPatches
+from lit_prefetch._rng.sample import current
+from lit_prefetch._utils.keys import key_at
 
 if TYPE_CHECKING:
     from typing_extensions import Self
@@ -121,6 +123,17 @@ class BeforeDraws(_ThreadMode):
         return func(*args, **kwargs) if kwargs else func(*args)
 
 
+def _device_of_draw(func: object, args: tuple[Any, ...], options: dict[str, Any]) -> torch.device:
+    if options.get("device") is not None:
+        device = torch.device(options["device"])
+        # There is one generator for each real device, whatever its name.
+        is_current = device.type == "cuda" and device.index is None
+        return torch.device("cuda", torch.cuda.current_device()) if is_current else device
+    if func in _FACTORIES and options.get("out") is None:
+        return torch.empty(0).device  # `torch.get_default_device` takes longer than most draws.
+    return next((value.device for value in (*args, *options.values()) if isinstance(value, torch.Tensor)), _CPU)
+
+
 class PrivateRandom(_ThreadMode):
     """Inside ``with``, this thread's torch draws come from generators seeded by ``seed``."""
 
@@ -131,7 +144,6 @@ class PrivateRandom(_ThreadMode):
         self._seeded: set[torch.device] = set()
 
     def reseed(self, seed: int) -> None:
-        # Seeding is put off until a draw, because most samples of most datasets make none.
         self._seed = seed & _INT64
         self._seeded.clear()
 
@@ -153,18 +165,26 @@ class PrivateRandom(_ThreadMode):
     ) -> Any:
         if func not in _RANDOM or (kwargs and kwargs.get("generator") is not None):
             return func(*args, **kwargs) if kwargs else func(*args)
-        options = {name: value for name, value in (kwargs or {}).items() if name != "generator"}
-        if func in _FACTORIES and options.get("device") is None and options.get("out") is None:
-            options["device"] = torch.get_default_device()
-        tensors = (value.device for value in (*args, *options.values()) if isinstance(value, torch.Tensor))
-        device = torch.device(next(tensors, _CPU) if options.get("device") is None else options["device"])
-        if device.type == "cuda" and device.index is None:  # One generator for each real device, whatever its name.
-            device = torch.device("cuda", torch.cuda.current_device())
+        options = dict(kwargs or ())
+        options.pop("generator", None)
+        device = _device_of_draw(func, args, options)
         if device.type == "meta":
             return func(*args, **options)
         if func in _STAND_INS:
             return _STAND_INS[func](self.generator(device), *args, **options)
         return func(*args, **options, generator=self.generator(device))
+
+
+class SampleRandom(PrivateRandom):
+    """It is seeded anew for each sample of ``enter_sample``, at its first draw. Most samples make none."""
+
+    _sample: tuple[int, int] | None = None
+
+    def generator(self, device: torch.device) -> torch.Generator:
+        if current.sample is not self._sample and current.sample is not None:
+            self._sample = current.sample
+            self.reseed(key_at(*current.sample))
+        return super().generator(device)
 
 
 class _Thread(threading.local):

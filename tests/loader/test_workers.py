@@ -8,6 +8,7 @@ import random
 import signal
 import threading
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -112,6 +113,19 @@ def test_an_error_that_our_thread_causes_says_so_and_depth_0_fixes_it():
     assert fit(PrefetchCallback(depth=0, device_transform=abs), no_thread) == fit()
     with pytest.raises(ValueError, match="worker_type='process'"):
         list(Loader(Computed(sample), num_workers=1, worker_type="thread"))
+
+
+def test_a_loader_inside_a_sample_leaves_that_samples_draws_alone():
+    def sample(_, has_inner_loader):
+        first = torch.rand(1)
+        if has_inner_loader:
+            list(Loader(Computed(lambda _: torch.rand(1), 3), seed=1))
+        return torch.cat([first, torch.rand(1)])
+
+    (nested,) = Loader(Computed(partial(sample, has_inner_loader=True), 4), 4, seed=0)
+    (alone,) = Loader(Computed(partial(sample, has_inner_loader=False), 4), 4, seed=0)
+    assert torch.equal(nested, alone)
+    assert len(alone.unique()) == 8
 
 
 def test_the_default_generator_is_a_generator_while_a_batch_loads():

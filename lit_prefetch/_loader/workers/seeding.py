@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 from torch.utils.data import Dataset
 
 from lit_prefetch._adapters import datasets_internals, libraries, lightning_internals
 from lit_prefetch._rng.generators import Generators, changed
 from lit_prefetch._rng.sample import enter_sample, restored
-from lit_prefetch._rng.torch_modes import PrivateRandom, seed_process
+from lit_prefetch._rng.torch_modes import SampleRandom, seed_process
 from lit_prefetch._utils.keys import derive, key_at
 from lit_prefetch._utils.object_graph import reachable
 
@@ -56,17 +55,19 @@ class Seeder:
             if not for_user_code:
                 yield enter_sample
             elif self.in_worker_process:
-                yield partial(self._seed, seed_process)
+                yield self._seed_process
             else:
-                with PrivateRandom() as private:
-                    yield partial(self._seed, private.reseed)
+                with SampleRandom():
+                    yield self._seed_transforms if self._seed_functions else enter_sample
 
-    def _seed(self, seed_generators: Callable[[int], None], key: int, position: int) -> None:
+    def _seed_process(self, key: int, position: int) -> None:
+        seed_process(key_at(key, position))
+        self._seed_transforms(key, position)
+
+    def _seed_transforms(self, key: int, position: int) -> None:
         enter_sample(key, position)
-        seed = key_at(key, position)
-        seed_generators(seed)
         for number, seed_transform in enumerate(self._seed_functions):
-            seed_transform(key_at(seed, number) >> 32)
+            seed_transform(key_at(key_at(key, position), number) >> 32)
 
 
 class CopiedGenerators:
