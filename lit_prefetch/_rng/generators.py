@@ -37,7 +37,7 @@ def _torch_access(get: Callable[[], torch.Tensor], set_state: Callable[[torch.Te
 
 
 def as_states(raw: Mapping[str, Any]) -> States:
-    """Take the result of ``capture_raw``."""
+    """Turn the result of ``capture_raw`` into plain values."""
     return {name: state.numpy().tobytes() if type(state) is torch.Tensor else state for name, state in raw.items()}
 
 

@@ -176,7 +176,7 @@ class PrivateRandom(_ThreadMode):
 
 
 class SampleRandom(PrivateRandom):
-    """It is seeded anew for each sample of ``enter_sample``, at its first draw. Most samples make none."""
+    """Gives each sample of ``enter_sample`` its own draws. Seeding waits for the first, as most samples make none."""
 
     _sample: tuple[int, int] | None = None
 

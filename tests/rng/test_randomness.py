@@ -37,6 +37,14 @@ def test_a_private_draw_equals_a_seeded_one_and_leaves_torchs_generator(draw):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+def test_a_private_draw_is_made_on_the_default_device():
+    with torch.device("meta"), PrivateRandom(1):
+        assert torch.rand(2).is_meta
+    with PrivateRandom(1), torch.device("meta"):
+        assert torch.rand(2).is_meta
+        assert torch.rand(2, device="cpu").is_cpu
+
+
 def test_reseeding_inside_reaches_the_private_generator_only():
     state = torch.get_rng_state()
     with PrivateRandom(1):

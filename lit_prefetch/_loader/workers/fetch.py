@@ -154,7 +154,7 @@ class Fetcher:
         return Job(task, entry, batch, dataset, reads)
 
     def load(self, job: Job, rows: range) -> None:
-        """A batch that can be gathered must not be divided."""
+        """If the dataset can be gathered, ``rows`` must be the whole batch."""
         job.gathered = self._gathered(job.task)
         if job.gathered is None:
             self._read(job, rows)

@@ -66,8 +66,9 @@ class Seeder:
 
     def _seed_transforms(self, key: int, position: int) -> None:
         enter_sample(key, position)
+        seed = key_at(key, position)
         for number, seed_transform in enumerate(self._seed_functions):
-            seed_transform(key_at(key_at(key, position), number) >> 32)
+            seed_transform(key_at(seed, number) >> 32)
 
 
 class CopiedGenerators:
