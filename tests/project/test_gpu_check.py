@@ -56,7 +56,11 @@ def test_the_resnet_figure_always_has_its_whole_limit():
 @pytest.mark.parametrize(
     ("limit", "time_left", "status"), [(40, 0, "skipped"), (40, 0.01, "skipped"), (0.01, 40, "timed out")]
 )
-def test_an_item_that_the_whole_runs_limit_cuts_is_skipped(limit, time_left, status):
+def test_an_item_that_the_whole_runs_limit_cuts_is_skipped(limit, time_left, status, monkeypatch):
+    stuck = Path("stuck").absolute()
+    stuck.write_text("#!/bin/sh\nexec sleep 100\n")
+    stuck.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(stuck))
     result = run_in_time("safety.races", limit, time_left, [])
     assert result["status"] == status
     assert (result.get("skipped") == OUT_OF_TIME) == (status == "skipped")
