@@ -4,7 +4,7 @@ import dataclasses
 from collections import UserDict, deque
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch.utils import data
 from lit_prefetch._adapters import libraries, torch_internals
 from lit_prefetch._prefetch.deferred import is_deferred
 from lit_prefetch._utils.nesting import has_method, map_leaves
-from lit_prefetch._utils.object_graph import CONSTANTS, own_attributes, tensors_inside
+from lit_prefetch._utils.object_graph import CONSTANTS, is_dense, own_attributes, tensors_inside
 
 
 class CannotCopy(Exception):
@@ -29,15 +29,6 @@ def makes_new_batches(loader: Any) -> bool:
     if loader.num_workers or (loader.collate_fn is data.default_collate and loader.batch_sampler is not None):
         return True
     return loader.collate_fn is data.default_convert and type(loader.dataset) in (list, tuple)
-
-
-def is_dense(value: object) -> TypeGuard[torch.Tensor]:
-    """Whether this is a tensor with ordinary memory and strides."""
-    return (
-        isinstance(value, torch.Tensor)
-        and value.layout == torch.strided
-        and not (value.is_nested or value.is_quantized)
-    )
 
 
 def _span(tensor: torch.Tensor) -> int:

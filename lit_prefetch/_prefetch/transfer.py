@@ -10,12 +10,12 @@ import torch
 
 from lit_prefetch._adapters import torch_internals
 from lit_prefetch._prefetch import cuda
-from lit_prefetch._prefetch.copying import is_dense, pin, to_device
+from lit_prefetch._prefetch.copying import pin, to_device
 from lit_prefetch._prefetch.deferred import Receiver, is_deferred, resolve
 from lit_prefetch._prefetch.source import Item
 from lit_prefetch._rng.torch_modes import PrivateRandom
 from lit_prefetch._utils.nesting import leaves, map_leaves, movable
-from lit_prefetch._utils.object_graph import CONSTANTS, reachable, tensors_inside
+from lit_prefetch._utils.object_graph import CONSTANTS, is_dense, reachable, tensors_inside
 from lit_prefetch._utils.traits import BUILT_IN, has_trait
 
 Transform = Callable[[Any], Any]

@@ -17,7 +17,7 @@ from torch.utils.data import default_collate
 from lit_prefetch._adapters import torch_internals
 from lit_prefetch._adapters.patching import Patch, SharedPatches
 from lit_prefetch._prefetch.deferred import Receiver, resolve
-from lit_prefetch._utils.envelope import Envelope
+from lit_prefetch._utils.envelope import Envelope, pickled
 from lit_prefetch.images._datasets import SendingFiles, can_send_files
 from lit_prefetch.images._deferred.packer import Packer
 from lit_prefetch.images._fusing.loader_fusing import Fusing
@@ -44,12 +44,16 @@ def _arrive(pid: int, batch: object) -> object:
     return batch if pid in resolving_late else resolve(batch)
 
 
+def _has_default_collation(fetcher: Any) -> bool:
+    return fetcher.collate_fn is default_collate and bool(fetcher.auto_collation)
+
+
 @contextmanager
 def packing(fetcher: Any, fusing: Fusing, receiver: Receiver) -> Iterator[Packer | None]:
     """Inside, one of torch's fetchers defers the images of its batch, where it can."""
     dataset = fetcher.dataset
     collate_fn = fetcher.collate_fn
-    has_default_collation = collate_fn is default_collate and fetcher.auto_collation
+    has_default_collation = _has_default_collation(fetcher)
     sends_files = has_default_collation and receiver is Receiver.DECODER and can_send_files(dataset)
     packer = fusing.new_packer(receiver, False, has_default_collation) if fusing.enabled or sends_files else None
     if packer is None:
@@ -75,9 +79,11 @@ def _fusing_fetch(original: Callable[..., Any], fusing: Fusing, receiver: Receiv
             batch = original(fetcher, *args, **kwargs)
             if packer is not None:
                 batch = packer.finish(batch)
-        return fusing.with_stats(
-            Envelope(_arrive, os.getpid(), batch) if packer is not None and packer.has_packed else batch
-        )
+        if _has_default_collation(fetcher):  # Its tensors are new, so nothing can rely on their being shared.
+            batch = pickled(batch)
+        if packer is not None and packer.has_packed:
+            batch = Envelope(_arrive, os.getpid(), batch)
+        return fusing.with_stats(batch)
 
     return fetch
 

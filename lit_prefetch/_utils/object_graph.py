@@ -13,7 +13,7 @@ from itertools import islice
 from numbers import Number
 from pathlib import PurePath
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, MethodType, ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -145,6 +145,15 @@ def _referents(value: Any) -> Iterable[object]:
     if is_a(value, np.ndarray) and value.dtype == object:
         return list(value.flat)
     return gc.get_referents(value)
+
+
+def is_dense(value: object) -> TypeGuard[torch.Tensor]:
+    """Whether this is a tensor with ordinary memory and strides."""
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout == torch.strided
+        and not (value.is_nested or value.is_quantized)
+    )
 
 
 def tensors_inside(batch: object) -> list[torch.Tensor]:

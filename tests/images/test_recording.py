@@ -20,6 +20,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from lit_prefetch import Loader, Prefetcher, datasets
+from lit_prefetch._utils import envelope
 from lit_prefetch._utils.nesting import leaves
 from lit_prefetch.images import CenterCrop, _datasets
 from lit_prefetch.images._augmentations import KINDS
@@ -404,6 +405,7 @@ class TestSharedMemory:
     @pytest.fixture(autouse=True)
     def lending_any_size(self, monkeypatch):
         monkeypatch.setattr(reused_memory, "_FEWEST_BYTES", 0)
+        monkeypatch.setattr(envelope, "_MAX_BYTES_BY_VALUE", 0)
 
     @pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
     def test_it_is_used_again(self, monkeypatch, strategy):

@@ -12,11 +12,11 @@ import torch
 from lit_prefetch._adapters import lightning_internals
 from lit_prefetch._lightning.feeding.sharing import Step
 from lit_prefetch._lightning.options import Options
-from lit_prefetch._prefetch.copying import is_dense
 from lit_prefetch._prefetch.deferred import Receiver
 from lit_prefetch._prefetch.source import BatchSource, Item
 from lit_prefetch._prefetch.transfer import Transfer, apply_transform
 from lit_prefetch._utils.nesting import leaves
+from lit_prefetch._utils.object_graph import is_dense
 from lit_prefetch._utils.traits import BUILT_IN, has_trait
 from lit_prefetch.images._datasets import choose_reception
 

@@ -8,23 +8,20 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
-from lit_prefetch._adapters.torch_internals import WorkerIterator, persistent_iterator, set_worker_info, shared_copy
+from lit_prefetch._adapters.torch_internals import WorkerIterator, persistent_iterator, set_worker_info
 from lit_prefetch._loader.workers.tasks import Failure
 from lit_prefetch._prefetch import fork_barrier
-from lit_prefetch._prefetch.copying import is_dense
 from lit_prefetch._utils import liveness
+from lit_prefetch._utils.envelope import pickled
 from lit_prefetch._utils.errors import explain, log
 from lit_prefetch._utils.iterators import started
 
 _END = object()
-_MAX_BYTES_BY_VALUE = 16 << 10
 _OPEN_FILES = "/proc/self/fd"
 
 
@@ -57,45 +54,6 @@ class _PickledError:
         return error
 
 
-def _storage_from(data: bytearray) -> torch.UntypedStorage:
-    return torch.frombuffer(data, dtype=torch.uint8).clone().untyped_storage()
-
-
-def _is_large_and_private(value: torch.Tensor) -> bool:
-    is_plain = is_dense(value) and value.is_cpu and not value.requires_grad
-    return is_plain and not value.is_shared() and value.untyped_storage().nbytes() > _MAX_BYTES_BY_VALUE
-
-
-class _BatchPickler(ForkingPickler):
-    """Sends small tensors by value, and copies of large ones in shared memory.
-
-    A tensor in shared memory holds a file descriptor for as long as the user keeps it, as many do with labels. And
-    torch would move a tensor's own memory there, to which a ``collate_fn`` may write its next batch.
-    """
-
-    def reducer_override(self, value: object) -> Any:
-        if type(value) is torch.Tensor and _is_large_and_private(value):
-            return reduce_tensor(shared_copy(value))
-        if type(value) is not torch.UntypedStorage or value.device.type != "cpu":
-            return NotImplemented
-        if not 0 < value.nbytes() <= _MAX_BYTES_BY_VALUE:
-            return NotImplemented
-        return _storage_from, (bytearray(torch.empty(0, dtype=torch.uint8, device="cpu").set_(value).numpy()),)
-
-
-class _Pickled:
-    """A value that is already pickled.
-
-    It unpickles as the value itself, so its shared memory is released even if the batch is discarded.
-    """
-
-    def __init__(self, value: object) -> None:
-        self._data = bytes(_BatchPickler.dumps(value))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self._data,)
-
-
 class _TaskDataset(Dataset[Any]):
     """To the DataLoader this is a dataset, and each task is an index."""
 
@@ -114,7 +72,7 @@ class _TaskDataset(Dataset[Any]):
     def __getitem__(self, task: object) -> Any:
         try:
             # Pickled here: on the queue's feeder thread a failure would leave us waiting for ever.
-            return _Pickled(self._handle(task))
+            return pickled(self._handle(task))
         except KeyboardInterrupt:
             raise
         except BaseException as error:

@@ -18,7 +18,7 @@ from lit_prefetch._utils.envelope import Envelope
 HEAD = 64
 # A worker has about so many batches in shared memory at a time.
 BATCHES_OF_A_WORKER = 4
-# Less is not worth keeping.
+# Less is not worth keeping. This must exceed what `pickled` sends by value, as a copy is never given back.
 _FEWEST_BYTES = 1 << 18
 # A new buffer has this much room for a larger batch.
 _SPARE = 1.25
