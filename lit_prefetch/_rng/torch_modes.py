@@ -2,6 +2,9 @@
 
 Torch's default generator is shared by all threads, so draws from a loading thread would interleave
 with the model's, differently in every run.
+
+A mode costs every torch call a microsecond or more. Kernels on a dispatch key would cost only the draws, but torch
+keeps ``TESTING_ONLY_GenericMode`` for its own tests, and has no public key for this.
 """
 
 import functools
