@@ -1,6 +1,7 @@
 """Where a sample's time goes. It follows the calls of one thread, and changes none of the user's objects."""
 
 import functools
+import gc
 import math
 import multiprocessing
 import os
@@ -81,10 +82,12 @@ class _Profiler:
         # For each function: its phase, if it always has one, and whether it is the user's.
         self._functions: dict[CodeType, tuple[str | None, bool]] = {}
         self._since = time.perf_counter()
+        self._collecting_since: float | None = None
 
     def on_event(self, frame: FrameType, event: str, function: object) -> None:
         current = self._calls[-1]
-        self.times.seconds[current.phase] += max(time.perf_counter() - self._since, self._cost.unprofiled)
+        if self._collecting_since is None:
+            self.times.seconds[current.phase] += max(time.perf_counter() - self._since, self._cost.unprofiled)
         if event in ("call", "c_call"):
             if current.phase != phases.START_UP:
                 with suppress(Exception):  # It would be raised in the user's code.
@@ -96,9 +99,19 @@ class _Profiler:
             sys.setprofile(None)
         self._since = time.perf_counter() + self._cost.overhead
 
+    def _on_collection(self, stage: str, details: dict[str, int]) -> None:
+        """Leave out a full collection that Python starts. It falls on any step, and can outlast the whole profile."""
+        if details["generation"] < 2 or self._calls[-1].owner is gc.collect:
+            return
+        if stage == "start":
+            self._collecting_since = time.perf_counter()
+        elif self._collecting_since is not None:
+            self._since += time.perf_counter() - self._collecting_since
+            self._collecting_since = None
+
     def _enter(self, frame: FrameType | None, built_in: object, current: _Call) -> None:
         if frame is None:
-            phase = phases.phase_of_built_in(built_in)
+            phase = current.phase if built_in is gc.collect else phases.phase_of_built_in(built_in)
             call = None if phase is None else _Call(built_in, phase)
         else:
             call = self._call_of(frame, current)
@@ -170,11 +183,13 @@ def profiling(record: Callable[[SampleTimes], None], max_events: float = math.in
     profiler = _Profiler(_event_cost(), max_events)
     began = time.perf_counter()
     began_cpu = time.thread_time()
+    gc.callbacks.append(profiler._on_collection)
     sys.setprofile(profiler.on_event)
     try:
         yield
     finally:
         sys.setprofile(None)
+        gc.callbacks.remove(profiler._on_collection)
     times = profiler.times
     idle_share = 1 - (time.thread_time() - began_cpu) / (time.perf_counter() - began)
     times.seconds.pop(phases.START_UP, None)

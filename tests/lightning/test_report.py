@@ -1,8 +1,12 @@
+import functools
+import gc
 import json
 import logging
 import signal
 import sys
+import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -32,6 +36,13 @@ from tests.selection import extra
 
 def loading_of(loader, **options):
     return Loading(loader, source_of(loader), Reception(Receiver.HOST), **options)
+
+
+@pytest.fixture
+def any_wait_counts(monkeypatch):
+    """In a run of a few batches, a spawn or a pause of the machine can take longer than all the loading."""
+    monkeypatch.setattr(reporter, "DATA_BOUND", 0.001)
+    monkeypatch.setattr(advice_module, "_on_start_up", lambda *_: None)
 
 
 class Slow(Numbers):
@@ -166,9 +177,7 @@ class Blurred(Numbers):
         lambda: PrefetchDataModule(Blurred(24), batch_size=1, num_workers=1, worker_type="process"),
     ],
 )
-def test_a_run_that_waits_hears_so_once_and_its_slow_step_is_named(impatient, capsys, monkeypatch, data):
-    monkeypatch.setattr(reporter, "DATA_BOUND", 0.001)  # Spawning takes longer than the rest.
-    monkeypatch.setattr(advice_module, "_on_start_up", lambda *_: None)
+def test_a_run_that_waits_hears_so_once_and_its_slow_step_is_named(impatient, any_wait_counts, capsys, data):
     trainer(callbacks=[PrefetchCallback()], max_epochs=1).fit(model := Recorder(), loader := data())
     notice, summary = capsys.readouterr().out.split("lit_prefetch: training was data-bound")
     assert notice.count("lit_prefetch: training is waiting for data") == notice.count("Most likely to help") == 1
@@ -221,6 +230,51 @@ def test_a_profile_stops_at_its_limit_of_calls():
     assert "many_small_calls" in recorded[0].seconds
 
 
+class SlowToCollect:
+    """Garbage whose collection takes 100 seconds on a clock."""
+
+    def __init__(self, clock):
+        self.clock = clock
+        self.cycle = self
+
+    def __del__(self):
+        self.clock.seconds += 100
+
+
+def collects():
+    gc.collect()
+
+
+def meets_a_collection():
+    # A profiler sees no call that a built-in makes, just as it sees none when Python starts a collection.
+    functools.partial(gc.collect)()
+
+
+def meets_another_threads_collection():
+    thread = threading.Thread(target=gc.collect)
+    thread.start()
+    thread.join()
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"), [(collects, 100), (meets_a_collection, 0), (meets_another_threads_collection, 0)]
+)
+def test_a_full_collection_counts_only_for_the_code_that_asks_for_it(monkeypatch, step, expected):
+    clock = SimpleNamespace(seconds=0, thread_time=time.thread_time)
+    clock.perf_counter = lambda: time.perf_counter() + clock.seconds
+    monkeypatch.setattr(profiler, "time", clock)
+    callbacks = list(gc.callbacks)
+    garbage = [SlowToCollect(clock)]
+    gc.collect()  # Now only a full collection can find it.
+    recorded = []
+    with profiler.profiling(recorded.append):
+        garbage.clear()
+        step()
+    assert clock.seconds == 100
+    assert recorded[0].total == pytest.approx(expected, abs=50)
+    assert gc.callbacks == callbacks
+
+
 def test_compiled_code_ends_a_profile():
     recorded = []
     double = torch.compile(lambda value: 2 * value, backend="eager")
@@ -232,7 +286,7 @@ def test_compiled_code_ends_a_profile():
 @pytest.mark.parametrize(
     ("stage", "name"), [("validate", "validation"), ("test", "testing"), ("predict", "prediction")]
 )
-def test_each_stage_has_a_report(capsys, stage, name):
+def test_each_stage_has_a_report(any_wait_counts, capsys, stage, name):
     getattr(trainer(callbacks=[PrefetchCallback()]), stage)(Recorder(), DataLoader(Blurred(4)))
     text = capsys.readouterr().out
     assert text.count(f"lit_prefetch: {name} was data-bound") == 1
