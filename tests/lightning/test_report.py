@@ -53,6 +53,7 @@ class Slow(Numbers):
 
 @pytest.mark.slow
 def test_the_report_names_the_bottleneck(capsys):
+    gc.collect()  # A full collection during these short runs would count as a wait.
     trainer(callbacks=[callback := PrefetchCallback()], max_epochs=1).fit(Recorder(), DataLoader(Slow(8)))
     text = capsys.readouterr().out
     assert "data-bound" in text and "raise num_workers" in text and callback.stats["train"].wait_fraction > 0.5
