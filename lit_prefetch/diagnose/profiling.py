@@ -119,6 +119,7 @@ def _phases(loader: Loader, seconds: float) -> dict[str, float]:
     times = SampleTimes()
     samples = 0
     batches = _endless(loader)
+    next(batches)  # It pays for the set-up of the loader and the dataset.
     end = time.perf_counter() + seconds
     while time.perf_counter() < end or not samples:
         with profiling(times.add):

@@ -37,6 +37,27 @@ def test_profile_of_a_users_datamodule():
     assert f"data.num_workers={result.best.num_workers}" in str(result)
 
 
+class OpensLate(Numbers):
+    is_open = False
+
+    def open_archive(self):
+        self.is_open = True
+
+    def look_up(self, index):
+        return super().__getitem__(index)
+
+    def __getitem__(self, index):
+        if not self.is_open:
+            self.open_archive()
+        return self.look_up(index)
+
+
+def test_what_only_the_first_batch_does_is_not_a_samples_time():
+    result = diagnose.profile(DataLoader(OpensLate(8), 2), workers=[1], seconds=0.01, progress=False)
+    assert "look_up" in result.phases
+    assert "open_archive" not in result.phases
+
+
 def test_check_lists_every_bad_sample():
     with nothing_left():
         assert [(bad.split, bad.number) for bad in diagnose.check(Own())] == [("test", 3), ("test", 39)]
