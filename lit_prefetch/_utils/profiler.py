@@ -99,6 +99,7 @@ class _Profiler:
             sys.setprofile(None)
         self._since = time.perf_counter() + self._cost.overhead
 
+    # The underscore keeps `_call_of` from taking this callback for a step of a transform.
     def _on_collection(self, stage: str, details: dict[str, int]) -> None:
         """Leave out a full collection that Python starts. It falls on any step, and can outlast the whole profile."""
         if details["generation"] < 2 or self._calls[-1].owner is gc.collect:
@@ -110,8 +111,12 @@ class _Profiler:
             self._collecting_since = None
 
     def _enter(self, frame: FrameType | None, built_in: object, current: _Call) -> None:
-        if frame is None:
-            phase = current.phase if built_in is gc.collect else phases.phase_of_built_in(built_in)
+        call: _Call | None
+        if built_in is gc.collect:
+            # The phase stays. `_on_collection` sees from this entry that the code asked for the collection.
+            call = _Call(built_in, current.phase)
+        elif frame is None:
+            phase = phases.phase_of_built_in(built_in)
             call = None if phase is None else _Call(built_in, phase)
         else:
             call = self._call_of(frame, current)
