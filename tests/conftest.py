@@ -129,7 +129,7 @@ def without_kernels():
 
 @pytest.fixture
 def no_earlier_loaders():
-    """For a test that checks what is left in the process. An earlier test's loader may still wait for collection."""
+    """Collects earlier tests' garbage, for a test that checks what is left in the process or how long a run waits."""
     gc.collect()
 
 

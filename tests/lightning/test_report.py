@@ -38,13 +38,6 @@ def loading_of(loader, **options):
     return Loading(loader, source_of(loader), Reception(Receiver.HOST), **options)
 
 
-@pytest.fixture
-def any_wait_counts(monkeypatch):
-    """In a run of a few batches, a spawn or a pause of the machine can take longer than all the loading."""
-    monkeypatch.setattr(reporter, "DATA_BOUND", 0.001)
-    monkeypatch.setattr(advice_module, "_on_start_up", lambda *_: None)
-
-
 class Slow(Numbers):
     def __getitem__(self, index):
         time.sleep(0.1)
@@ -52,8 +45,7 @@ class Slow(Numbers):
 
 
 @pytest.mark.slow
-def test_the_report_names_the_bottleneck(capsys):
-    gc.collect()  # A full collection during these short runs would count as a wait.
+def test_the_report_names_the_bottleneck(no_earlier_loaders, capsys):
     trainer(callbacks=[callback := PrefetchCallback()], max_epochs=1).fit(Recorder(), DataLoader(Slow(8)))
     text = capsys.readouterr().out
     assert "data-bound" in text and "raise num_workers" in text and callback.stats["train"].wait_fraction > 0.5
@@ -178,7 +170,9 @@ class Blurred(Numbers):
         lambda: PrefetchDataModule(Blurred(24), batch_size=1, num_workers=1, worker_type="process"),
     ],
 )
-def test_a_run_that_waits_hears_so_once_and_its_slow_step_is_named(impatient, any_wait_counts, capsys, data):
+def test_a_run_that_waits_hears_so_once_and_its_slow_step_is_named(impatient, capsys, monkeypatch, data):
+    monkeypatch.setattr(reporter, "DATA_BOUND", 0.001)  # Spawning takes longer than the rest.
+    monkeypatch.setattr(advice_module, "_on_start_up", lambda *_: None)
     trainer(callbacks=[PrefetchCallback()], max_epochs=1).fit(model := Recorder(), loader := data())
     notice, summary = capsys.readouterr().out.split("lit_prefetch: training was data-bound")
     assert notice.count("lit_prefetch: training is waiting for data") == notice.count("Most likely to help") == 1
@@ -287,8 +281,9 @@ def test_compiled_code_ends_a_profile():
 @pytest.mark.parametrize(
     ("stage", "name"), [("validate", "validation"), ("test", "testing"), ("predict", "prediction")]
 )
-def test_each_stage_has_a_report(any_wait_counts, capsys, stage, name):
-    getattr(trainer(callbacks=[PrefetchCallback()]), stage)(Recorder(), DataLoader(Blurred(4)))
+def test_each_stage_has_a_report(no_earlier_loaders, capsys, stage, name):
+    loader = DataLoader(Blurred(24))  # In a shorter run, most of the wait can be start-up.
+    getattr(trainer(callbacks=[PrefetchCallback()]), stage)(Recorder(), loader)
     text = capsys.readouterr().out
     assert text.count(f"lit_prefetch: {name} was data-bound") == 1
     assert "raise num_workers" in text
