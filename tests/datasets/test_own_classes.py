@@ -1,4 +1,8 @@
-"""A user's class that only looks up and converts rows is read in whole batches. Any other is called for each sample."""
+"""A user's class that only looks up rows and computes with them is read in whole batches. No other is."""
+
+import gc
+import itertools
+import weakref
 
 import numpy as np
 import pytest
@@ -9,6 +13,7 @@ from lit_prefetch import Loader
 from lit_prefetch.datasets._gather.tracing import trace
 
 calls = []
+SCALE = 4
 
 
 class Table(Dataset):
@@ -19,6 +24,20 @@ class Table(Dataset):
 
     def __len__(self):
         return 12
+
+    def centred(self, row, mean=3):
+        return row - mean
+
+    @staticmethod
+    def doubled(row):
+        return 2 * row
+
+    def noisy(self, row):
+        return row + torch.rand(1)
+
+    @property
+    def drawn(self):
+        return torch.rand(1)
 
 
 def table_with(method):
@@ -50,12 +69,44 @@ def counts(self, index):
     return self.x[index]
 
 
+def scaled(row):
+    return row / SCALE
+
+
+def shifting(offset):
+    return lambda row: row + offset
+
+
+def counting():
+    count = 0
+
+    def method(self, index):
+        nonlocal count
+        count += 1
+        return self.x[index] + count
+
+    return method
+
+
+def marks_a_function(self, index):
+    scaled.was_called = True
+    return self.x[index]
+
+
+def recurses(self, index):
+    return recurses(self, index)
+
+
+shifted = shifting(0.5)
 LOOKUPS = {
     "tuple": lambda self, i: (self.x[i], self.y[i]),
     "dict": lambda self, i: {"y": self.y[i], "x": self.x[i]},
     "alone": lambda self, i: self.y[i],
     "optional transform": optional_transform,
     "converted": lambda self, i: (torch.tensor(self.y[i], dtype=torch.float32), int(self.y[i])),
+    "arithmetic": lambda self, i: (1 - self.x[i] * self.x[i] / 7, self.y[i] * self.y[i]),
+    "methods": lambda self, i: self.doubled(self.centred(self.x[i])),
+    "functions": lambda self, i: shifted(scaled(row=self.x[i])),
 }
 COMPUTED = {
     "converted twice": lambda self, i: self.x[i].long().float(),
@@ -74,6 +125,11 @@ OTHERS = {
     "in place": in_place,
     "try": hides_an_error,
     "an attribute is set": counts,
+    "a method of its own draws": lambda self, i: self.noisy(self.x[i]),
+    "a property draws": lambda self, i: self.x[i] + self.drawn,
+    "an enclosed variable is set": counting(),
+    "a function's attribute is set": marks_a_function,
+    "no end": recurses,
 }
 
 
@@ -89,7 +145,7 @@ def described(batch):
 )
 def test_the_batches_are_a_dataloaders(name, wrap):
     data = table_with({**LOOKUPS, **COMPUTED}[name])
-    assert (trace(data).arrays is not None) == (name in LOOKUPS)
+    assert (trace(data).columns is not None) == (name in LOOKUPS)
     assert list(map(described, Loader(wrap(data), 5))) == list(map(described, DataLoader(wrap(data), 5)))
 
 
@@ -112,6 +168,15 @@ CONVERSIONS = [
     "int(row)",
     "int(row).float()",
     "int(torch.tensor(row))",
+    "row / 255",
+    "0.1 * row - 3",
+    "1 - row",
+    "row + 2**40",
+    "row * row + row",
+    "row / row",
+    "int(row + True)",
+    "torch.as_tensor(row / 3).float() * 1e-3",
+    "torch.tensor(row).float() / 255",
 ]
 
 
@@ -128,7 +193,10 @@ def awkward_columns(dtype):
 
 def outcome(loader):
     try:
-        return [(batch.dtype, batch.shape, batch.requires_grad, batch.detach().numpy().tobytes()) for batch in loader]
+        return [
+            (batch.dtype, batch.shape, batch.stride(), batch.requires_grad, batch.detach().numpy().tobytes())
+            for batch in loader
+        ]
     except Exception as error:
         return type(error)
 
@@ -141,6 +209,69 @@ def test_a_conversion_gives_a_dataloaders_bytes_or_error_for_every_type(conversi
         for column in awkward_columns(dtype):
             data.x = column
             assert outcome(Loader(data, 5)) == outcome(DataLoader(data, 5)), data.x
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "expression", ["self.x[i] / self.other", "self.other - self.x[i]", "self.x[i] * self.other[i]"]
+)
+def test_arithmetic_on_two_arrays_gives_a_dataloaders_bytes_or_error(expression):
+    """Some shapes would line up with a batch of 5, or with its rows."""
+    data = table_with(eval(f"lambda self, i: {expression}"))
+    random = np.random.default_rng(0)
+
+    def arrays(shapes, dtypes):
+        for shape, dtype in itertools.product(shapes, dtypes):
+            array = np.asarray(random.uniform(1, 200, shape[::-1])).astype(dtype).T
+            yield from (array[()], torch.from_numpy(array))
+
+    rows = list(arrays([(12,), (12, 5), (12, 1, 37)], ["uint8", "float32"]))
+    others = list(arrays([(), (5,), (5, 37), (12,), (12, 1)], ["int16", "float16", "float64"]))
+    for data.x, data.other in itertools.product(rows, others):
+        assert outcome(Loader(data, 5)) == outcome(DataLoader(data, 5)), (data.x, data.other)
+
+
+def test_arithmetic_on_large_rows_is_left_to_workers():
+    data = table_with(lambda self, i: self.x[i] / 255)
+    data.x = torch.zeros(12, 3, 64, 64)
+    assert Loader(data, 4, num_workers="auto").num_workers > 0
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda data, patch: patch.setitem(globals(), "SCALE", 5),
+        lambda data, patch: patch.setitem(globals(), "scaled", shifting(1)),
+        lambda data, patch: patch.setattr(scaled, "__code__", Table.doubled.__code__),
+        lambda data, patch: patch.setattr(shifted.__closure__[0], "cell_contents", 2),
+        lambda data, patch: patch.setattr(Table.centred, "__defaults__", (1,)),
+        lambda data, patch: patch.setattr(type(data), "centred", lambda self, row: row),
+        lambda data, patch: patch.setattr(data, "centred", shifting(9)),
+        lambda data, patch: data.mean.add_(1),
+    ],
+)
+def test_a_change_to_anything_that_the_code_reads_shows_in_the_next_batch(change, monkeypatch):
+    data = table_with(lambda self, i: self.centred(shifted(scaled(self.x[i]))) - self.mean)
+    data.mean = torch.ones(3)
+    batches = iter(Loader(data, 6))
+    before = next(iter(DataLoader(data, 12)))
+    assert torch.equal(next(batches), before[:6])
+    change(data, monkeypatch)
+    after = next(iter(DataLoader(data, 12)))
+    assert not torch.equal(after, before)
+    assert torch.equal(next(batches), after[6:])
+
+
+def test_tracing_does_not_keep_the_dataset_alive():
+    data = table_with(LOOKUPS["methods"])
+    alive = weakref.ref(data)
+    gc.disable()
+    try:
+        trace(data)
+        del data
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_a_conversion_follows_the_default_device():
@@ -171,7 +302,7 @@ def test_a_transform_that_is_set_in_mid_pass_runs_with_its_samples_draws():
     assert second_batch(is_set_late=True) == second_batch(is_set_late=False)
 
 
-def test_auto_starts_no_worker_for_lookups_alone():
+def test_auto_starts_no_worker_for_what_it_gathers():
     def workers(method):
         return Loader(table_with(method), 4, num_workers="auto").num_workers
 

@@ -5,6 +5,7 @@ The containers are walked for each batch, so a change to any of them shows at on
 
 import array
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from lit_prefetch._utils.dataset_parts import items_at, reads_as
 from lit_prefetch._utils.keys import Indices
 from lit_prefetch._utils.shares import Parts, batch_order
 from lit_prefetch.datasets._gather import hugging_face
-from lit_prefetch.datasets._gather.tracing import Converted, Tracer, trace
+from lit_prefetch.datasets._gather.columns import Applied
+from lit_prefetch.datasets._gather.tracing import Tracer, trace
 from lit_prefetch.datasets.parquet import ParquetRecords
 from lit_prefetch.datasets.token_files import TokenFiles
 
@@ -29,7 +31,7 @@ _Buffer = Any
 
 
 def can_gather(dataset: Any, with_users_classes: bool = True) -> bool:
-    """A user's class counts if its ``__getitem__`` only looks up rows of its arrays, and converts them."""
+    """A user's class counts if its ``__getitem__`` only looks up rows of arrays, converts them and does arithmetic."""
     kind = _known_class(dataset)
     if kind is ParquetRecords:
         return dataset.transform is None and bool(dataset._parquet_rows().can_gather)
@@ -40,7 +42,7 @@ def can_gather(dataset: Any, with_users_classes: bool = True) -> bool:
     if ArrowDataset.is_one(dataset):
         return hugging_face.can_gather(ArrowDataset(dataset))
     traced = trace(dataset) if with_users_classes else None
-    return traced is not None and traced.arrays is not None
+    return traced is not None and traced.columns is not None
 
 
 def _known_class(dataset: object) -> type | None:
@@ -93,8 +95,10 @@ class Gatherer:
         if _is_plain_array(dataset):
             # Indexing keeps the order of the source's dimensions in memory, and stacking does not.
             return torch.from_numpy(np.ascontiguousarray(dataset[_as_array(rows)]))
-        if type(dataset) is Converted:
-            return self._gather_converted(dataset, rows)
+        if type(dataset) is Applied:
+            if not torch.empty(0).is_cpu:  # Some conversions would move their row to the default device.
+                raise CannotGather
+            return dataset.batch(partial(self._gather, rows=rows))
         kind = _known_class(dataset)
         if kind is TensorDataset:
             return self._gather_each(dataset.tensors, rows, by_row)
@@ -113,22 +117,16 @@ class Gatherer:
         traced = self._trace(dataset)
         if traced is None and ArrowDataset.is_one(dataset):
             return self._from_hugging_face(dataset, _as_array(rows), by_row)
-        if traced is None or traced.arrays is None:
+        if traced is None or traced.columns is None:
             raise CannotGather
-        if isinstance(traced.arrays, tuple | dict):
-            return self._gather_each(traced.arrays, rows, by_row)
-        return self._gather(traced.arrays, rows, by_row)
+        if isinstance(traced.columns, tuple | dict):
+            return self._gather_each(traced.columns, rows, by_row)
+        return self._gather(traced.columns, rows, by_row)
 
     def _gather_each(self, parts: Any, rows: _Buffer, by_row: bool) -> object:
         if isinstance(parts, dict):
             return {key: self._gather(part, rows, by_row) for key, part in parts.items()}
         return [self._gather(part, rows, by_row) for part in parts]
-
-    def _gather_converted(self, column: Converted, rows: _Buffer) -> object:
-        if not torch.empty(0).is_cpu:  # Some of the conversions would move their row to the default device.
-            raise CannotGather
-        values: Any = self._gather(column.array, rows)
-        return values if column.dtype is None else values.to(column.dtype)
 
     def _gather_tensor(self, tensor: torch.Tensor, rows: _Buffer) -> torch.Tensor:
         if tensor.is_cpu:

@@ -1,0 +1,196 @@
+"""Stand-ins for a dataset's arrays, and for torch and numpy. They record what is done to a row, to do it to a batch."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, partialmethod
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+
+# These draw no random number, and change no argument.
+_FUNCTIONS = "tensor as_tensor from_numpy array asarray Tensor FloatTensor LongTensor".split()
+_METHODS = frozenset("float long int half double to astype clone copy item reshape view squeeze unsqueeze".split())
+_DTYPES = "float float16 float32 float64 long int32 int64 uint8".split()
+_SMALL_INTEGERS = ("uint8", "int8", "int16", "int32")
+# The types in which `+`, `-`, `*` and `/` round each number alike, whatever the array's shape.
+_EXACT_ARITHMETIC = (*_SMALL_INTEGERS, "int64", "bool", "float32", "float64")
+# By result: the types from which torch converts a whole batch just as it does one row, or one number.
+_EXACT_SOURCES = {
+    None: (*_EXACT_ARITHMETIC, "float16"),
+    torch.float32: (*_SMALL_INTEGERS, "bool", "float32", "float64"),
+    torch.int64: (*_SMALL_INTEGERS, "int64"),
+}
+# Arithmetic on a larger row takes longer than its calls, so it is better left to workers.
+_MAX_ROW_SIZE = 4096
+
+
+@dataclass(frozen=True)
+class _Constant:
+    """An operand that is the same for every row."""
+
+    value: object
+
+
+@dataclass(frozen=True)
+class Applied:
+    """A column that is computed. Each operand is one of the dataset's arrays, a ``_Constant`` or another of these."""
+
+    function: Callable[..., Any]
+    operands: tuple[object, ...]
+
+    def batch(self, gather: Callable[[Any], Any]) -> torch.Tensor:
+        """``gather`` gives the batch's rows of an array, as a tensor."""
+        values = _to_tensor(None, _evaluate(self, gather))
+        return values.reshape(-1).view(values.shape)  # It has the strides of a stack, whatever those of a constant.
+
+
+def _evaluate(column: object, gather: Callable[[Any], Any]) -> Any:
+    if type(column) is Applied:
+        return column.function(*[_evaluate(operand, gather) for operand in column.operands])
+    if type(column) is _Constant:
+        return column.value
+    return gather(column).numpy() if type(column) is np.ndarray else gather(column)
+
+
+def _to_tensor(dtype: torch.dtype | None, values: Any) -> torch.Tensor:
+    tensor: torch.Tensor = values if type(values) is torch.Tensor else torch.from_numpy(np.asarray(values))
+    return tensor if dtype is None else tensor.to(dtype)
+
+
+class Unknown:
+    """Stands for any value. Code that branches on it, or loops over it, ends the trace."""
+
+    def _compute(self, *_: object, **__: object) -> "Unknown":
+        return Unknown()
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError
+
+    def _operate(self, function: Callable[..., Any], other: object, *, reflected: bool = False) -> "Unknown":
+        return _arithmetic(function, (other, self) if reflected else (self, other))
+
+    def __getattr__(self, name: str) -> Any:
+        return self._compute if name in _METHODS else self._refuse()
+
+    __add__ = partialmethod(_operate, operator.add)
+    __sub__ = partialmethod(_operate, operator.sub)
+    __mul__ = partialmethod(_operate, operator.mul)
+    __truediv__ = partialmethod(_operate, operator.truediv)
+    __radd__ = partialmethod(_operate, operator.add, reflected=True)
+    __rsub__ = partialmethod(_operate, operator.sub, reflected=True)
+    __rmul__ = partialmethod(_operate, operator.mul, reflected=True)
+    __getitem__ = __floordiv__ = __mod__ = _compute
+    # An operation in place would change the dataset's array.
+    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _refuse
+    __bool__ = __iter__ = __eq__ = __ne__ = __hash__ = __format__ = __str__ = __repr__ = _refuse
+
+
+INDEX = Unknown()
+
+
+class _Known(Unknown):
+    def __init__(self, column: Any, example: Any, is_cheap: bool) -> None:
+        self._column = column
+        # One number, with the value's library, type and number of dimensions.
+        self._example = example
+        # Whether it is small and on the CPU.
+        self._is_cheap = is_cheap
+
+
+class _Row(_Known):
+    def float(self) -> Unknown:
+        return self._cast(torch.float32)
+
+    def long(self) -> Unknown:
+        return self._cast(torch.int64)
+
+    def _cast(self, dtype: torch.dtype) -> Unknown:
+        return _as_tensor(self, dtype=dtype) if type(self._example) is torch.Tensor else Unknown()
+
+
+class _Integer(_Known):
+    """``int(row)``. Default collation makes ``int64`` of it."""
+
+
+class _Array(_Known):
+    def __getitem__(self, index: object) -> Unknown:  # type: ignore[override]
+        array = self._column.value
+        if index is not INDEX:
+            return Unknown()
+        return _Row(array, self._example[0], self._is_cheap and math.prod(array.shape[1:]) <= _MAX_ROW_SIZE)
+
+
+def array_stand_in(value: Any) -> Unknown | None:
+    """Return ``None`` unless the value is a tensor, or holds numpy's plain numbers."""
+    if type(value) is torch.Tensor:
+        example = torch.ones((1,) * value.ndim, dtype=value.dtype, device="cpu", requires_grad=value.requires_grad)
+        return _Array(_Constant(value), example, value.is_cpu)
+    if (type(value) is np.ndarray or type(value) in np.sctypeDict.values()) and value.dtype.kind in "biuf":
+        return _Array(_Constant(value), np.ones((1,) * value.ndim, value.dtype), True)
+    return None
+
+
+def _is_among(example: Any, types: tuple[str, ...]) -> bool:
+    return str(example.dtype).removeprefix("torch.") in types and not getattr(example, "requires_grad", False)
+
+
+def _arithmetic(function: Callable[..., Any], pair: tuple[Any, Any]) -> Unknown:
+    known = [value for value in pair if type(value) not in (bool, int, float)]
+    rows = [value for value in known if type(value) is _Row]
+    if not rows or not all(type(value) in (_Row, _Array) and value._is_cheap for value in known):
+        return Unknown()
+    mixes_libraries = len({type(value._example) is torch.Tensor for value in known}) > 1
+    # The batch's dimension must line up with no dimension of the other operand.
+    dimensions = max(value._example.ndim for value in known)
+    if mixes_libraries or any(row._example.ndim != dimensions for row in rows):
+        return Unknown()
+    examples = [value._example if isinstance(value, _Known) else value for value in pair]
+    batches = [example[None] if type(value) is _Row else example for value, example in zip(pair, examples, strict=True)]
+    with np.errstate(all="ignore"):
+        result = function(*examples)
+        # The libraries promote a single number by other rules than an array.
+        is_promoted_alike = function(*batches).dtype == result.dtype
+    if not is_promoted_alike or not _is_among(result, _EXACT_ARITHMETIC):
+        return Unknown()
+    operands = tuple(value._column if isinstance(value, _Known) else _Constant(value) for value in pair)
+    return _Row(Applied(function, operands), result, True)
+
+
+def _as_tensor(row: object, *others: object, dtype: Any = None, **options: object) -> Unknown:
+    if type(row) is not _Row or others or options or not _is_among(row._example, _EXACT_SOURCES.get(dtype, ())):
+        return Unknown()
+    convert = partial(_to_tensor, dtype)
+    return _Row(Applied(convert, (row._column,)), convert(row._example), row._is_cheap)
+
+
+def _from_numpy(row: object) -> Unknown:
+    return _as_tensor(row) if type(row) is _Row and type(row._example) is np.ndarray else Unknown()
+
+
+def _int(row: object, *others: object) -> Unknown:
+    tensor = _as_tensor(row, *others, dtype=torch.int64)
+    if type(tensor) is not _Row or tensor._example.ndim:
+        return Unknown()
+    return _Integer(tensor._column, tensor._example, tensor._is_cheap)
+
+
+NUMPY = dict.fromkeys([*_FUNCTIONS, *_DTYPES], INDEX._compute)
+TORCH = NUMPY | {"tensor": _as_tensor, "as_tensor": _as_tensor, "from_numpy": _from_numpy}
+TORCH |= {name: getattr(torch, name) for name in ("float", "float32", "long", "int64")}
+BUILTINS = {"int": _int, "float": INDEX._compute}
+
+
+def columns_of(sample: object) -> object:
+    """Return the column whose row is the sample, or a tuple or a dict of those, or else ``None``."""
+    if type(sample) is _Row or type(sample) is _Integer:
+        return sample._column
+    if type(sample) not in (tuple, list, dict) or not sample:
+        return None
+    rows: Any = sample.values() if isinstance(sample, dict) else sample
+    if not all(type(row) in (_Row, _Integer) for row in rows):
+        return None
+    columns = tuple(row._column for row in rows)
+    return dict(zip(sample, columns, strict=True)) if isinstance(sample, dict) else columns
