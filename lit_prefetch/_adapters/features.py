@@ -4,9 +4,18 @@ import logging
 import multiprocessing
 import operator
 from collections.abc import Iterable
+from typing import NamedTuple
 
 _log = logging.getLogger("lit_prefetch")
 _reported: set[str] = set()
+
+
+class Feature(NamedTuple):
+    name: str
+    # The dotted paths of the parts that it needs, with spaces between them.
+    paths: str = ""
+    # For torch: pairs of a class and the attributes of its instances, which its methods must name.
+    fields: tuple[tuple[str, str], ...] = ()
 
 
 def missing_from(owner: object, paths: Iterable[str]) -> list[str]:

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lit_prefetch._adapters import features
+from lit_prefetch._adapters.features import Feature
 from lit_prefetch._adapters.libraries import has_base_named
 
 if TYPE_CHECKING:
@@ -32,12 +33,7 @@ if TYPE_CHECKING:
         reload_dataloaders_every_n_epochs: int
 
 
-class Feature(NamedTuple):
-    name: str
-    # Dotted paths from the trainer, or from one of the samples in `_parts`.
-    paths: str
-
-
+# Each path starts at the trainer, or at one of the samples in `_parts`.
 FEEDING = Feature(
     "prefetching",
     """trainer.fit_loop._combined_loader trainer.fit_loop._data_fetcher

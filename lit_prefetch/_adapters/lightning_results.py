@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lit_prefetch._adapters.features import Feature
 from lit_prefetch._adapters.libraries import metric_defaults
-from lit_prefetch._adapters.lightning_internals import Feature, package
+from lit_prefetch._adapters.lightning_internals import package
 from lit_prefetch._adapters.patching import StandIn
 
 if TYPE_CHECKING:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from lit_prefetch._adapters.features import Feature
 from lit_prefetch._adapters.libraries import has_base_named
-from lit_prefetch._adapters.lightning_internals import Feature, hook_caller, package
+from lit_prefetch._adapters.lightning_internals import hook_caller, package
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer

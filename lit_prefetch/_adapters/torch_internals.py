@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
 from types import FrameType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from torch.multiprocessing.spawn import ProcessRaisedException
 from torch.utils.data import DataLoader, get_worker_info
 
 from lit_prefetch._adapters import features, libraries
+from lit_prefetch._adapters.features import Feature
 from lit_prefetch._adapters.patching import Patch
 
 _COLLATE = "utils.data._utils.collate"
@@ -29,15 +30,7 @@ _WORKER_ITERATOR = f"{_ITERATORS}._MultiProcessingDataLoaderIter"
 _REMOVE_WORKER_PIDS = "utils.data._utils.signal_handling._remove_worker_pids"
 _ITERATOR_FIELDS = "_data_queue _persistent_workers _workers _workers_done_event _workers_status"
 
-
-class Feature(NamedTuple):
-    name: str
-    # Dotted paths from `torch`.
-    paths: str = ""
-    # Pairs of a class and the attributes of its instances, which its methods must name.
-    fields: tuple[tuple[str, str], ...] = ()
-
-
+# Each path starts at `torch`.
 COLLATION = Feature(
     "our faster collation",
     f"{_COLLATE}.collate {_COLLATE}.collate_tensor_fn {_COLLATE}.collate_numpy_array_fn "

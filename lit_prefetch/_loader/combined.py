@@ -267,7 +267,7 @@ class CombinedSource(CursorSource):
         return merged
 
 
-class Field(NamedTuple):
+class FieldType(NamedTuple):
     """The shape and dtype of a field. One that is no array has its length and its type."""
 
     shape: tuple[int, ...]
@@ -313,12 +313,12 @@ class CombinedSources(EpochLoader):
         self._resets = 0
 
     @property
-    def fields(self) -> dict[Any, Field]:
+    def fields(self) -> dict[Any, FieldType]:
         """Each field's shape and dtype, from a first batch that is still served afterwards."""
         return {
-            name: Field(tuple(value.shape), value.dtype)
+            name: FieldType(tuple(value.shape), value.dtype)
             if hasattr(value, "dtype")
-            else Field((len(value),) if isinstance(value, list | tuple) else (), type(value))
+            else FieldType((len(value),) if isinstance(value, list | tuple) else (), type(value))
             for name, value in self._source.first_batch().items()
         }
 

@@ -1,4 +1,4 @@
-"""Every exchange between ranks.
+"""Every exchange between ranks, other than a ``broadcast`` of the strategy or of Fabric.
 
 They use the job's own process group and store: a second group, over gloo, fails to connect on many NCCL clusters.
 """
@@ -56,12 +56,30 @@ def gather(value: object, group: "dist.ProcessGroup | None" = None) -> list[Any]
     return values
 
 
+def _new_prefix(gather: Gather) -> str:
+    return str(gather(f"lit_prefetch/{uuid.uuid4()}")[0])
+
+
 def gather_through_store(topic: str, value: object) -> list[Any]:
     """Return each rank's value on rank 0, which waits for them all, and elsewhere only the rank's own."""
     if dist.get_rank():
         _send(f"{topic}/{dist.get_rank()}", value)
         return [value]
     return [value, *(_take(f"{topic}/{rank}") for rank in range(1, dist.get_world_size()))]
+
+
+def has_store() -> bool:
+    return has_process_group() and has(JOB_STORE)
+
+
+def first_proposal(key: str, proposal: str, replaced: str = "") -> str:
+    """Return what the first rank to come proposed in place of ``replaced``. It waits for no rank."""
+    return str(job_store().compare_set(key, replaced, proposal).decode())
+
+
+def count_arrival(key: str) -> int:
+    """Return how many calls with this key there have been on all ranks, with this one. It waits for no rank."""
+    return int(job_store().add(key, 1))
 
 
 class RankExchange:
@@ -71,7 +89,7 @@ class RankExchange:
     """
 
     def __init__(self) -> None:
-        self._prefix = gather(f"lit_prefetch/{uuid.uuid4()}")[0]
+        self._prefix = _new_prefix(gather)
         # The point of the latest checkpoint, and how many have been saved there.
         self._point: object = None
         self._saves = 0
@@ -181,7 +199,7 @@ class Collectives:
 
     def is_first(self) -> bool:
         """Whether no other rank has asked since ``prepare_last_gather``. It waits for none."""
-        return self._last_topic is None or bool(job_store().add(f"{self._last_topic}/first", 1) == 1)
+        return self._last_topic is None or count_arrival(f"{self._last_topic}/first") == 1
 
     def vote(self, yes: bool) -> tuple[bool, bool]:
         """Whether any rank says yes, and whether all do."""
@@ -211,7 +229,7 @@ class Collectives:
     @cached_property
     def key_prefix(self) -> str:
         """The start of our keys in the store, which is the same on all ranks. The first use is a collective."""
-        return str(self.gather(f"lit_prefetch/{uuid.uuid4()}")[0])
+        return _new_prefix(self.gather)
 
 
 class _Decision(NamedTuple):

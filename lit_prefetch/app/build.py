@@ -16,7 +16,7 @@ from lit_prefetch._utils.errors import DataError, log
 from lit_prefetch.app import checkpoints, shapes
 from lit_prefetch.app.job import job_of, submission_of
 from lit_prefetch.app.redaction import Redaction
-from lit_prefetch.app.settings import Given, Settings, defaults_of, flattened
+from lit_prefetch.app.settings import Given, SavedSettings, defaults_of, flattened
 from lit_prefetch.app.splits import Purpose, fingerprint_if_divided
 from lit_prefetch.datasets import IndexFile, TarImages
 
@@ -76,12 +76,12 @@ def _may_be_stored(key: str, value: object, redaction: Redaction) -> bool:
 class Builder:
     """A checkpoint's values go straight to the constructors: in a config, Hydra would resolve and instantiate them."""
 
-    def __init__(self, config: DictConfig, given: Given, saved: Settings | None) -> None:
+    def __init__(self, config: DictConfig, given: Given, saved: SavedSettings | None) -> None:
         """``saved`` is ``None`` if the run has no checkpoint."""
         self._config = config
         self._given = given
         self._has_checkpoint = saved is not None
-        self._saved = saved or Settings()
+        self._saved = saved or SavedSettings()
         self._model_target = self._choose_model()
         self._is_built_in_model = self._model_target in (_CONVNET, _TIMM)
         self._own_arguments, self._saved_arguments = self._model_arguments()
@@ -215,7 +215,7 @@ class Builder:
 
     # What goes into checkpoints, and what came from one
 
-    def settings(self, datamodule: LightningDataModule, classes: list[str]) -> Settings:
+    def settings(self, datamodule: LightningDataModule, classes: list[str]) -> SavedSettings:
         arguments = {key: value for key, value in self._arguments.items() if not key.startswith("_")}
         if self._is_built_in_model:
             arguments["num_classes"] = self._num_classes(arguments.get("classes") or classes)
@@ -225,7 +225,7 @@ class Builder:
         left_out = [f"model.{key}" for key in arguments if key not in stored]
         if "device_transform" in self._config.data:
             left_out.append("data.device_transform")
-        return Settings(
+        return SavedSettings(
             model=self._model_target,
             model_settings=stored,
             classes=classes,

@@ -15,7 +15,7 @@ from fsspec.core import url_to_fs
 
 from lit_prefetch._utils import files
 from lit_prefetch.app import settings
-from lit_prefetch.app.settings import Settings
+from lit_prefetch.app.settings import SavedSettings
 
 
 @contextmanager
@@ -66,7 +66,7 @@ def load(file: str, name: str) -> dict[str, Any]:
     return checkpoint
 
 
-def settings_in(file: str, name: str, *, to_resume: bool) -> Settings:
+def settings_in(file: str, name: str, *, to_resume: bool) -> SavedSettings:
     checkpoint = load(file, name)
     if checkpoint and to_resume and "lr_schedulers" not in checkpoint:  # Lightning needs this key under every strategy.
         raise ValueError(f"{name} holds only weights (save_weights_only=True), so a fit cannot resume from it")

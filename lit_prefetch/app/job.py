@@ -9,7 +9,7 @@ import os
 from lit_prefetch._utils.keys import derive
 from lit_prefetch._utils.urls import shown
 from lit_prefetch.app.overrides import packaged
-from lit_prefetch.app.settings import Given, Settings
+from lit_prefetch.app.settings import Given, SavedSettings
 
 Job = dict[str, str]
 
@@ -54,7 +54,7 @@ def _typed_values(given: Given, keys: set[str]) -> Job:
     return {key: _hash(given.texts[key]) for key in keys & given.typed if not _changes_learning(key)}
 
 
-def job_of(given: Given, resumed: Settings | None = None) -> Job:
+def job_of(given: Given, resumed: SavedSettings | None = None) -> Job:
     """A resumed run belongs to its checkpoint's job, but for what it sets."""
     values = {key: given.values.get(key) for key in ("data._target_", "sampler._target_")} | given.changed
     if given.values["model._target_"] != packaged("model/convnet")["_target_"]:

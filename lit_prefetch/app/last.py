@@ -16,7 +16,7 @@ from lit_prefetch._utils.errors import log
 from lit_prefetch.app import checkpoints
 from lit_prefetch.app.best import best_beside, is_named_best
 from lit_prefetch.app.job import conflicts, differing_keys, job_of, keys_that_choose, submission_of, was_requeued
-from lit_prefetch.app.settings import Given, Settings
+from lit_prefetch.app.settings import Given, SavedSettings
 
 if TYPE_CHECKING:
     from lit_prefetch._adapters.lightning_internals import Trainer
@@ -66,7 +66,7 @@ def _newest_first(places: list[_RunFolder]) -> list[str]:
     return sorted(times, key=lambda path: (not is_named_best(path), times[path], path), reverse=True)
 
 
-def _with_settings(paths: list[str], to_resume: bool) -> Iterator[tuple[str, Settings]]:
+def _with_settings(paths: list[str], to_resume: bool) -> Iterator[tuple[str, SavedSettings]]:
     for path in paths:
         try:
             with checkpoints.local_copy(path) as file:

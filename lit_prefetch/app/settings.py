@@ -60,7 +60,7 @@ VERSION = 2
 
 
 @dataclass(frozen=True)
-class Settings:
+class SavedSettings:
     # The `_target_` of the model, and its arguments.
     model: str | None = None
     model_settings: dict[str, Any] = field(default_factory=dict)
@@ -78,27 +78,27 @@ class Settings:
     submission: str = ""
 
 
-def read(checkpoint: Mapping[str, Any], path: str) -> Settings:
+def read(checkpoint: Mapping[str, Any], path: str) -> SavedSettings:
     if KEY not in checkpoint:
         return _of_earlier_release(checkpoint.get("hyper_parameters"))
     values = dict(checkpoint[KEY])
     if values.pop("version", None) not in (1, VERSION):
         raise ValueError(f"{path} was written by a later release of lit_prefetch; upgrade it")
-    return Settings(**values)
+    return SavedSettings(**values)
 
 
-def _of_earlier_release(arguments: object) -> Settings:
+def _of_earlier_release(arguments: object) -> SavedSettings:
     """Those hold only the hyperparameters that the module has saved, and do not say which module it was."""
     if not isinstance(arguments, dict) or not {"num_classes", "width", "lr"} <= arguments.keys():
-        return Settings()
+        return SavedSettings()
     own = {key: arguments[key] for key in ("num_classes", "width", "lr")}
-    return Settings(model_settings=own, classes=list(map(str, arguments.get("classes") or ())))
+    return SavedSettings(model_settings=own, classes=list(map(str, arguments.get("classes") or ())))
 
 
 class SettingsIO(CheckpointIO):
     """Adds the settings to each checkpoint. A callback would miss those that hold only weights."""
 
-    def __init__(self, inner: CheckpointIO, settings: Settings) -> None:
+    def __init__(self, inner: CheckpointIO, settings: SavedSettings) -> None:
         self._inner = inner
         self._settings = settings
 

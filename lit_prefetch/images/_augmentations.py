@@ -112,7 +112,7 @@ class Affine(NamedTuple):
         return image.transform((width, height), Image.Transform.AFFINE, self.matrix, resample, 1, tuple(self.fill))
 
 
-class Resize(NamedTuple):
+class ResizePass(NamedTuple):
     """One of the two passes of a resize, so only one side changes. It is for a resize that the view cannot take."""
 
     size: Size
@@ -128,7 +128,7 @@ class Resize(NamedTuple):
         return image.resize((width, height), FILTERS[self.interpolation])
 
 
-Step = LookUp | Stretch | Blend | Hue | Blur | Affine | Resize
+Step = LookUp | Stretch | Blend | Hue | Blur | Affine | ResizePass
 KINDS = frozenset(
     ["lookup table", "autocontrast", "equalize", "brightness", "contrast", "colour", "filter", "hue", "blur"]
 ).union(AFFINE_KINDS.values(), ["bilinear resize", "bicubic resize"])
@@ -156,7 +156,7 @@ def transposition(size: Size, method: int) -> Affine:
 
 
 def size_after(size: Size, step: Step) -> Size:
-    return step.size if type(step) is Affine or type(step) is Resize else size
+    return step.size if type(step) is Affine or type(step) is ResizePass else size
 
 
 def sizes_along(size: Size, steps: Sequence[Step]) -> list[Size]:

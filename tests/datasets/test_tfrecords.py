@@ -20,7 +20,7 @@ from lit_prefetch import DataError, Loader
 from lit_prefetch._storage.store import Store
 from lit_prefetch.datasets import TFRecordImages, TFRecords
 from lit_prefetch.datasets._tfrecord.payloads import TFRecordShards
-from lit_prefetch.datasets._tfrecord.shard import Shard, read_dali_index
+from lit_prefetch.datasets._tfrecord.shard import TFRecordShard, read_dali_index
 from lit_prefetch.images import CenterCrop
 from tests.helpers import encode, example, framed, masked_crc, picture, write_image_records
 
@@ -114,8 +114,8 @@ def test_ways_to_name_files_and_each_record_once_on_ranks():
 
 def test_the_index_is_built_once_even_in_a_race_and_again_after_a_change(monkeypatch, tmp_path):
     os.mkdir("data")
-    path, scans, scan = numbered("data/r", [1, 300]), [], Shard._scan
-    monkeypatch.setattr(Shard, "_scan", lambda shard: scans.append(1) or scan(shard))
+    path, scans, scan = numbered("data/r", [1, 300]), [], TFRecordShard._scan
+    monkeypatch.setattr(TFRecordShard, "_scan", lambda shard: scans.append(1) or scan(shard))
     with ThreadPoolExecutor(6) as pool:
         assert list(map(numbers, pool.map(TFRecords, [path] * 6))) == [[1, 300]] * 6
     assert len(scans) == 1 and os.listdir("data") == ["r"]

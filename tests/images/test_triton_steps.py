@@ -10,7 +10,17 @@ from torch.utils.data import DataLoader
 from torchvision import transforms
 
 from lit_prefetch import Prefetcher
-from lit_prefetch.images._augmentations import KINDS, Blend, Blur, Hue, Resize, Stretch, apply_all, shift, sizes_along
+from lit_prefetch.images._augmentations import (
+    KINDS,
+    Blend,
+    Blur,
+    Hue,
+    ResizePass,
+    Stretch,
+    apply_all,
+    shift,
+    sizes_along,
+)
 from lit_prefetch.images._backends import gpu, step_check
 from lit_prefetch.images._backends.pillow import finish_rows
 from lit_prefetch.images._backends.triton import jobs
@@ -80,7 +90,9 @@ def test_a_hue_shift_of_many_colours():
 @pytest.mark.parametrize("interpolation", [extra("bilinear"), "bicubic"])
 def test_a_resize_with_many_outputs_or_many_taps(interpolation):
     pixels = np.array(picture(3, 900))
-    steps = [[Resize((3, width), interpolation), Resize((3, 40), interpolation)] for width in (1, 37, 899, 1700)]
+    steps = [
+        [ResizePass((3, width), interpolation), ResizePass((3, 40), interpolation)] for width in (1, 37, 899, 1700)
+    ]
     assert np.array_equal(through_the_kernels(pixels, steps), through_pillow(pixels, steps))
 
 

@@ -24,7 +24,7 @@ from lit_prefetch.images.view import View
 _NOTE = struct.Struct("16sqq24s")
 
 
-class RecordFile(CachedFile):
+class RecordImageFile(CachedFile):
     """One record's image file. ``size`` is (0, 0) until it has been found in the cache or read."""
 
     key = b""
@@ -72,9 +72,9 @@ class CachedFiles:
         self._files = files
         self._places_of = places_of
 
-    def find(self, indices: Sequence[int]) -> list[RecordFile]:
+    def find(self, indices: Sequence[int]) -> list[RecordImageFile]:
         """Return each record's file with its key, size and label. Only those without a valid note are read."""
-        files = [RecordFile(self, index) for index in indices]
+        files = [RecordImageFile(self, index) for index in indices]
         unknown = files
         if self._places_of is not None:
             unknown = self._follow_notes(files, self._places_of(indices))
@@ -89,7 +89,7 @@ class CachedFiles:
                 raise too_many_pixels(self._files.name_of(file.index), width, height, self._files.max_pixels)
         return files
 
-    def _read_records(self, files: list[RecordFile]) -> None:
+    def _read_records(self, files: list[RecordImageFile]) -> None:
         sources, labels = self._files.sources([file.index for file in files])
         for file, label in zip(files, labels, strict=True):
             file.label = label
@@ -111,7 +111,7 @@ class CachedFiles:
         self._parse(unparsed)
 
     def images(
-        self, files: Sequence[RecordFile], shrinks: Sequence[int], views: Sequence[Sequence[View]]
+        self, files: Sequence[RecordImageFile], shrinks: Sequence[int], views: Sequence[Sequence[View]]
     ) -> list[Found]:
         """Return what to cut each file's views from. The files that the cache lacks are read together, and stored."""
         cache = self._cache
@@ -134,12 +134,12 @@ class CachedFiles:
             images.append(image)
         return images
 
-    def contents(self, files: Sequence[RecordFile]) -> list[bytes | None]:
+    def contents(self, files: Sequence[RecordImageFile]) -> list[bytes | None]:
         """Return each file's bytes if they have been read or are cached. Of the others, the cache has the pixels."""
         kept = [None if file.data else self._cache.table.get(_bytes_key(file.key)) for file in files]
         return [file.data if data is None else bytes(data) for file, data in zip(files, kept, strict=True)]
 
-    def keep_contents(self, files: Sequence[RecordFile]) -> None:
+    def keep_contents(self, files: Sequence[RecordImageFile]) -> None:
         """Call for those of ``contents`` that the GPU will decode."""
         cache = self._cache
         misses = 0
@@ -151,7 +151,7 @@ class CachedFiles:
                     self.write_notes(file)
         cache.table.count(hits=len(files) - misses, misses=misses)
 
-    def open(self, files: Sequence[RecordFile]) -> None:
+    def open(self, files: Sequence[RecordImageFile]) -> None:
         """Give each file its ``source``, as the cache lacks the pixels that are wanted of it."""
         unread = [file for file in files if file.data is None and file.source is None]
         if unread:
@@ -161,7 +161,7 @@ class CachedFiles:
                 file.key = content_key(data)
         self._parse([file for file in files if file.source is None])
 
-    def _parse(self, files: Sequence[RecordFile]) -> None:
+    def _parse(self, files: Sequence[RecordImageFile]) -> None:
         contents = [file.data or b"" for file in files]
         for file, encoded in zip(files, self._files.parse([file.index for file in files], contents), strict=True):
             if file.size not in ((0, 0), encoded.size):
@@ -173,7 +173,7 @@ class CachedFiles:
         name_of = self._files.records.store.full_name
         return [content_key(f"{name_of(path)}\0{position}".encode(*FILE_NAME_CODEC)) for path, position in places]
 
-    def _follow_notes(self, files: Sequence[RecordFile], places: Sequence[Place]) -> list[RecordFile]:
+    def _follow_notes(self, files: Sequence[RecordImageFile], places: Sequence[Place]) -> list[RecordImageFile]:
         """Give each file that has a valid note its key and size, and return the others."""
         keys = self._record_keys(places)
         memory, starts = self._cache.table.locate(keys)
@@ -193,7 +193,7 @@ class CachedFiles:
             wait_until_settled(max(changed for _, _, changed in map(STAMP.unpack, stamps)))
         return unknown
 
-    def write_notes(self, file: RecordFile) -> None:
+    def write_notes(self, file: RecordImageFile) -> None:
         """Call once the cache has the file or its pixels. A note for any other would make its read a late one."""
         if file.unnoted is not None:
             key, stamp = file.unnoted

@@ -25,7 +25,7 @@ from lit_prefetch.datasets._table.text import TextFile, open_text
 _ROWS_AT_ONCE = 1 << 16
 
 
-class Part(NamedTuple):
+class TablePart(NamedTuple):
     """Some rows of a table."""
 
     columns: Mapping[str, list[Any]]
@@ -38,7 +38,7 @@ def _names(wanted: Wanted) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for names in wanted.values() for name in names))
 
 
-def _of_delimited(text: TextFile, wanted: Wanted) -> Iterator[Part]:
+def _of_delimited(text: TextFile, wanted: Wanted) -> Iterator[TablePart]:
     names = _names(wanted)
     try:
         file = DelimitedFile(text, TableOptions(names, names[0], None, None, True, text.max_line, is_table=True))
@@ -50,10 +50,10 @@ def _of_delimited(text: TextFile, wanted: Wanted) -> Iterator[Part]:
     for rows in file.rows(range(len(names))):
         every_line = range(rows.line_numbers[0], rows.line_numbers[-1] + 1)
         numbers = every_line if len(every_line) == len(rows.starts) else compact(rows.line_numbers).data
-        yield Part(dict(zip(names, rows.columns, strict=True)), f"{text.path}, line ", numbers)
+        yield TablePart(dict(zip(names, rows.columns, strict=True)), f"{text.path}, line ", numbers)
 
 
-def _of_json_lines(text: TextFile, wanted: Wanted) -> Iterator[Part]:
+def _of_json_lines(text: TextFile, wanted: Wanted) -> Iterator[TablePart]:
     lines = text.lines()
     while True:
         columns = {name: list[Any]() for name in _names(wanted)}
@@ -67,22 +67,22 @@ def _of_json_lines(text: TextFile, wanted: Wanted) -> Iterator[Part]:
                 column.append(record[name])
         if not numbers:
             return
-        yield Part(columns, f"{text.path}, line ", numbers)
+        yield TablePart(columns, f"{text.path}, line ", numbers)
 
 
-def _of_parquet(store: Store, path: str, wanted: Wanted) -> Iterator[Part]:
+def _of_parquet(store: Store, path: str, wanted: Wanted) -> Iterator[TablePart]:
     names = _names(wanted)
     with open_parquet(store, path) as file:
         require_columns(path, file.schema_arrow.names, wanted)
         first = 0
         for batch in file.iter_batches(_ROWS_AT_ONCE, columns=names, use_threads=False):
-            yield Part(
+            yield TablePart(
                 {name: batch[name].to_pylist() for name in names}, f"{path}, row ", range(first, first + len(batch))
             )
             first += len(batch)
 
 
-def of_frame(frame: Any, wanted: Wanted) -> Iterator[Part]:
+def of_frame(frame: Any, wanted: Wanted) -> Iterator[TablePart]:
     require_columns("the DataFrame", list(frame.columns), wanted)
     columns = {}
     for name in _names(wanted):
@@ -90,10 +90,10 @@ def of_frame(frame: Any, wanted: Wanted) -> Iterator[Part]:
         if hasattr(series, "notna"):  # pandas has several kinds of null.
             series = series.astype(object).where(series.notna(), None)
         columns[name] = series.to_list()
-    yield Part(columns, "the DataFrame, row ", range(len(frame)))
+    yield TablePart(columns, "the DataFrame, row ", range(len(frame)))
 
 
-def of_file(store: Store, path: str, wanted: Wanted, encoding: str | None, max_line: int) -> Iterator[Part]:
+def of_file(store: Store, path: str, wanted: Wanted, encoding: str | None, max_line: int) -> Iterator[TablePart]:
     """The first of ``wanted`` is the column of paths."""
     ending = files.ending(path)
     if ending in (".parquet", ".pq"):
@@ -127,7 +127,7 @@ class ImageRows:
         place, numbers = self._places[part]
         return f"{place}{numbers[row_in_part]}"
 
-    def add(self, part: Part) -> None:
+    def add(self, part: TablePart) -> None:
         first = len(self)
         self._places.append((part.place, part.numbers))
         if not part.numbers:

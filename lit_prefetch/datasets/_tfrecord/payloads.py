@@ -16,11 +16,11 @@ from lit_prefetch._utils.keys import digest
 from lit_prefetch.datasets._patterns import Files, Format
 from lit_prefetch.datasets._shards import ShardSet, too_large
 from lit_prefetch.datasets._tfrecord.example_proto import features_of, value_of
-from lit_prefetch.datasets._tfrecord.shard import Shard
+from lit_prefetch.datasets._tfrecord.shard import TFRecordShard
 from lit_prefetch.datasets.records import Place, Record, ShardRecords, read_many
 
 
-class TFRecordShards(ShardSet[Shard]):
+class TFRecordShards(ShardSet[TFRecordShard]):
     def __init__(
         self, store: Store, files: Files, max_inflated: int | str, max_sample: int | str, max_shards: int
     ) -> None:
@@ -33,10 +33,12 @@ class TFRecordShards(ShardSet[Shard]):
                 ) from error
         inflated_limit = parse_bytes("max_inflated", max_inflated)
         self._max_sample = parse_bytes("max_sample", max_sample)
-        super().__init__(store, files, Format("TFRecord"), max_shards, lambda path: Shard(store, path, inflated_limit))
+        super().__init__(
+            store, files, Format("TFRecord"), max_shards, lambda path: TFRecordShard(store, path, inflated_limit)
+        )
         self._is_remote = any(is_url(shard.plain) for shard in self.all)
 
-    def _spans(self, places: Sequence[tuple[Shard, int]]) -> list[Span]:
+    def _spans(self, places: Sequence[tuple[TFRecordShard, int]]) -> list[Span]:
         spans: list[Span] = []
         for shard, number in places:
             path, start, stop = shard.span(number)

@@ -63,7 +63,7 @@ def read_dali_index(text: bytes) -> NDArray[np.int64] | None:
     return edges if (rows[:, 0] == edges[:-1]).all() and (rows[:, 1] >= _HEADER + _FOOTER).all() else None
 
 
-class Shard(IndexedShard):
+class TFRecordShard(IndexedShard):
     """Record i lies between ``edges[i]`` and ``edges[i + 1]`` of the plain, or inflated, file."""
 
     def __init__(self, store: Store, path: str, max_inflated: int) -> None:

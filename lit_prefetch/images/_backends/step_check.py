@@ -5,7 +5,18 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from lit_prefetch.images._augmentations import Affine, Blend, Blur, Hue, Kernel, LookUp, Resize, Step, Stretch, shift
+from lit_prefetch.images._augmentations import (
+    Affine,
+    Blend,
+    Blur,
+    Hue,
+    Kernel,
+    LookUp,
+    ResizePass,
+    Step,
+    Stretch,
+    shift,
+)
 from lit_prefetch.images._backends.pillow import finish_rows
 from lit_prefetch.images._backends.self_check import Differs
 from lit_prefetch.images._backends.triton.jobs import Program, compile_rows
@@ -30,7 +41,7 @@ def _probes() -> list[tuple[Step, ...]]:
     steps += [Affine(_SIZE, (1, 0, 0.2, 0, 1, 0.6), resample) for resample in (2, 3)]
     height, width = _SIZE
     sizes = ((height, 31), (90, 31), (90, width), _SIZE)
-    resizes = [tuple(Resize(size, name) for size in sizes) for name in ("bilinear", "bicubic")]
+    resizes = [tuple(ResizePass(size, name) for size in sizes) for name in ("bilinear", "bicubic")]
     return [*resizes, *((step,) for step in steps)]
 
 

@@ -15,10 +15,9 @@ from weakref import WeakSet
 from torch.utils.data import get_worker_info
 from xxhash import xxh3_128_digest
 
-from lit_prefetch._adapters.torch_internals import JOB_STORE, has, job_store
+from lit_prefetch._utils import ranks
 from lit_prefetch._utils.errors import log, parse_bytes
 from lit_prefetch._utils.limits import available_memory, size_text
-from lit_prefetch._utils.ranks import has_process_group
 from lit_prefetch.images._cache.shared_table import Address, SharedTable, new_table, table_at, table_of
 
 AUTO = "auto"
@@ -152,12 +151,12 @@ def _node() -> str:
     return f"{socket.gethostname()}/{Path('/proc/sys/kernel/random/boot_id').read_text().strip()}"
 
 
-def _agreed_table(store: Any, key: str, own: SharedTable) -> SharedTable:
+def _agreed_table(key: str, own: SharedTable) -> SharedTable:
     """Return the table that the first rank proposed. If that one is gone, propose ours in its place."""
     proposal = json.dumps(own.address)
     replaced = ""
     for _ in range(2):
-        standing = store.compare_set(key, replaced, proposal).decode()
+        standing = ranks.first_proposal(key, proposal, replaced)
         table = table_at(Address(*json.loads(standing)))
         if table is not None:
             return table
@@ -170,21 +169,19 @@ def share_with_node(cache: ImageCache, *, size_is_per_rank: bool) -> None:
 
     Entries are keyed by content, so it does no harm if ranks match caches of different datasets.
     """
-    if cache.shared_by == os.getpid() or not has_process_group():
-        return
-    if get_worker_info() is not None or not has(JOB_STORE):  # A worker's connection to the store is its parent's.
+    is_worker = get_worker_info() is not None  # Its connection to the store is its parent's.
+    if cache.shared_by == os.getpid() or is_worker or not ranks.has_store():
         return
     cache.shared_by = os.getpid()
     kind = f"{cache.size}/{size_is_per_rank}"
     _shared[kind] += 1
     # Without /proc, or with a store that lacks these calls, each rank keeps its own table.
     with suppress(OSError, RuntimeError):
-        store = job_store()
-        cache.table = _agreed_table(store, f"lit_prefetch/cache/{_node()}/{kind}/{_shared[kind]}", cache.table)
+        cache.table = _agreed_table(f"lit_prefetch/cache/{_node()}/{kind}/{_shared[kind]}", cache.table)
         if size_is_per_rank and cache.size != AUTO:
-            ranks = store.add(f"lit_prefetch/cache/{cache.table.address.name}", 1)
-            if ranks > 1:
-                cache.table.grow(cache.fitted(ranks * int(cache.size)))
+            sharers = ranks.count_arrival(f"lit_prefetch/cache/{cache.table.address.name}")
+            if sharers > 1:
+                cache.table.grow(cache.fitted(sharers * int(cache.size)))
 
 
 # A trainer lies in reference cycles, so a finished run's cache would otherwise wait for the garbage collector.

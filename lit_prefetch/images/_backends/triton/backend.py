@@ -15,7 +15,7 @@ from lit_prefetch.images._backends.self_check import PassOrder
 from lit_prefetch.images._backends.triton import augment, entropy, jobs, pixels, resize, tables
 from lit_prefetch.images._backends.triton.inputs import Jpeg, JpegFiles, Outputs, inspect_files, join_files
 from lit_prefetch.images._backends.triton.jpeg_header import TOO_LARGE, UNUSUAL
-from lit_prefetch.images._backends.triton.layout import Layout, Part
+from lit_prefetch.images._backends.triton.layout import BatchLayout, FilePart
 from lit_prefetch.images._plan import Pixels, Plan
 
 # The most device memory for one batch's files and scratch arrays. It also keeps every offset within an int32.
@@ -115,7 +115,7 @@ class TritonBackend:
         """
         headers = np.concatenate([group.headers for group in groups])
         edges = np.cumsum(np.concatenate([[0], *(np.diff(group.edges) for group in groups)]))
-        layout = Layout(headers, edges, outputs, self._tuning.piece, self._vertical_first)
+        layout = BatchLayout(headers, edges, outputs, self._tuning.piece, self._vertical_first)
         is_cuda = self.device.type == "cuda"
         flags = torch.empty(len(headers), dtype=torch.int32, device="cpu", pin_memory=is_cuda).fill_(_NOT_DECODED)
         scratch_bytes = 0
@@ -136,7 +136,7 @@ class TritonBackend:
                 self._queue_rows(part, views, values, out[part.rows.start : part.rows.stop])
         return 4 * max(part.scratch_pixels for part in program.parts)
 
-    def _queue_rows(self, part: jobs.Part, views: torch.Tensor, values: torch.Tensor, out: torch.Tensor) -> None:
+    def _queue_rows(self, part: jobs.RowPart, views: torch.Tensor, values: torch.Tensor, out: torch.Tensor) -> None:
         rows, _, height, width = out.shape
         tile = self._tuning.augment_tile
         words = to_device(torch.frombuffer(bytearray(part.words), dtype=torch.int32), self.device)
@@ -166,7 +166,7 @@ class TritonBackend:
     def _programs(self, elements: int, tile: int) -> int:
         return min(self._tuning.spread, int(cdiv(elements, tile)))
 
-    def _queue(self, part: Part, groups: Sequence[JpegFiles], span: range, out: torch.Tensor) -> torch.Tensor:
+    def _queue(self, part: FilePart, groups: Sequence[JpegFiles], span: range, out: torch.Tensor) -> torch.Tensor:
         """Return the files' flags. No name here holds a stage's input, so it is freed once the stage is queued."""
         files = to_device(torch.from_numpy(part.file_table), self.device)
         self._resize(part, files, self._pixels(part, files, self._samples(part, files, groups, span)), out)
@@ -186,7 +186,9 @@ class TritonBackend:
             group_start += len(group.data)
         return raw
 
-    def _coefficients(self, part: Part, files: torch.Tensor, raw: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def _coefficients(
+        self, part: FilePart, files: torch.Tensor, raw: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the AC coefficients of the blocks that are needed, and the running sum of all DC differences."""
         tuning = self._tuning
         scratch = part.scratch
@@ -224,7 +226,7 @@ class TritonBackend:
         self.launch(entropy.write_coefficients, (programs,), *shared, counts, coefficients, dc[1:], pieces, **shape)
         return coefficients.view(torch.int16), dc.cumsum(0, dtype=torch.int32)
 
-    def _samples(self, part: Part, files: torch.Tensor, groups: Sequence[JpegFiles], span: range) -> torch.Tensor:
+    def _samples(self, part: FilePart, files: torch.Tensor, groups: Sequence[JpegFiles], span: range) -> torch.Tensor:
         tile = self._tuning.dct_tile
         blocks = part.scratch.blocks
         raw = self._copy_files(groups, span)
@@ -234,14 +236,14 @@ class TritonBackend:
         self.launch(pixels.inverse_dct, grid, raw, files, coefficients, dc_sums, samples, TILE=tile)
         return samples.view(torch.uint8)
 
-    def _pixels(self, part: Part, files: torch.Tensor, samples: torch.Tensor) -> torch.Tensor:
+    def _pixels(self, part: FilePart, files: torch.Tensor, samples: torch.Tensor) -> torch.Tensor:
         tile = self._tuning.pixel_tile
         rgb = self.empty(int(part.scratch.pixels.sum()))
         grid = (self._programs(int(part.scratch.pixels.max()), tile), len(files))
         self.launch(pixels.to_rgb, grid, files, samples, rgb, TILE=tile)
         return rgb
 
-    def _resize(self, part: Part, files: torch.Tensor, rgb: torch.Tensor, out: torch.Tensor) -> None:
+    def _resize(self, part: FilePart, files: torch.Tensor, rgb: torch.Tensor, out: torch.Tensor) -> None:
         tile = self._tuning.pixel_tile
         views = to_device(torch.from_numpy(part.view_table), self.device)
         sides = part.view_table[:, [tables.OUT.value, tables.OUT_Y.value]]

@@ -22,7 +22,7 @@ from lit_prefetch.images._augmentations import (
     Blur,
     Hue,
     LookUp,
-    Resize,
+    ResizePass,
     Step,
     Stretch,
     size_after,
@@ -122,7 +122,7 @@ class Round(NamedTuple):
     largest_area: int
 
 
-class Part(NamedTuple):
+class RowPart(NamedTuple):
     """Rows that are made together. Their words come first, in order."""
 
     rows: range
@@ -133,7 +133,7 @@ class Part(NamedTuple):
 
 
 class Program(NamedTuple):
-    parts: list[Part]
+    parts: list[RowPart]
     # The kinds of all its steps.
     kinds: frozenset[str]
     # The plans, which only the CPU would read.
@@ -217,7 +217,7 @@ class _Compiler:
         centred = (a, b, c + a * 0.5 + b * 0.5, d, e, f + d * 0.5 + e * 0.5)
         return Opcode.FIXED, (fill, *[math.floor(value * 65536.0 + 0.5) for value in centred])
 
-    def _resize(self, step: Resize, source: Size) -> _Job:
+    def _resize(self, step: ResizePass, source: Size) -> _Job:
         is_down = step.size[0] != source[0]
         axis = 0 if is_down else 1
         size = source[axis]
@@ -231,7 +231,7 @@ class _Compiler:
     def _jobs(self, step: Step, source: Size) -> Sequence[_Job]:
         if isinstance(step, Affine):
             return [self._affine(step, source)]
-        if isinstance(step, Resize):
+        if isinstance(step, ResizePass):
             return [self._resize(step, source)]
         if isinstance(step, LookUp):
             return [(Opcode.TABLE, [self._put(step.table)])]
@@ -278,14 +278,14 @@ class _Compiler:
         words = (row.first_pixel, area, first_buffer, source, row.first_value, first_word, len(self._words) // 4)
         _ROW.pack_into(self._words, _ROW.size * (number - self._rows.start), *words)
 
-    def part(self) -> Part:
+    def part(self) -> RowPart:
         words = self._words
         words += bytes(-len(words) % 8)  # Jobs hold doubles.
         rounds = []
         for with_tables, others, areas in self._rounds:
             rounds.append(Round(len(words) // 4, len(areas), len(with_tables), max(areas)))
             words += b"".join(with_tables + others)
-        return Part(self._rows, bytes(words), rounds, self._largest_area, self._scratch_pixels)
+        return RowPart(self._rows, bytes(words), rounds, self._largest_area, self._scratch_pixels)
 
 
 def _capacity(row: RowPlan) -> int:

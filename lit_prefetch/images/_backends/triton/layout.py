@@ -36,7 +36,7 @@ class Scratch(NamedTuple):
     weights: Numbers
 
 
-class Part(NamedTuple):
+class FilePart(NamedTuple):
     """Files that are decoded together."""
 
     files: slice
@@ -62,7 +62,7 @@ def _rows(first: Any, count: int = 2) -> slice:
     return slice(first.value, first.value + count)
 
 
-class Layout:
+class BatchLayout:
     """``edges`` are those of the files, end to end. Every file must have a view."""
 
     def __init__(
@@ -188,7 +188,7 @@ class Layout:
         largest += _BYTES_FOR_A_VIEW * np.diff(self._view_edges)
         return largest
 
-    def parts(self, budget: int) -> Iterator[Part]:
+    def parts(self, budget: int) -> Iterator[FilePart]:
         """Yield all files that the budget has room for, in their order."""
         longest_side = np.maximum.reduceat(self._views[_rows(t.SCALED)].max(axis=0), self._view_edges[:-1])
         needed = np.where(longest_side < _MAX_SCALED_SIDE, self._bytes_needed, budget + 1)
@@ -200,7 +200,7 @@ class Layout:
                 yield self._part(slice(start, stop))
             start = max(stop, start + 1)
 
-    def _part(self, its_files: slice) -> Part:
+    def _part(self, its_files: slice) -> FilePart:
         its_views = slice(self._view_edges[its_files.start], self._view_edges[its_files.stop])
         *by_file, between, weights = self._scratch
         scratch = Scratch._make([*(counts[its_files] for counts in by_file), between[its_views], weights[its_views]])
@@ -225,4 +225,4 @@ class Layout:
 
         owners = np.repeat(np.arange(len(scratch.pieces), dtype=np.int32), scratch.pieces)
         file_table, view_table = (np.ascontiguousarray(table.T, np.int32) for table in (files, views))
-        return Part(its_files, file_table, view_table, owners, scratch, int(self._bytes_needed[its_files].sum()))
+        return FilePart(its_files, file_table, view_table, owners, scratch, int(self._bytes_needed[its_files].sum()))

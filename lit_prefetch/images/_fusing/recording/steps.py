@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from lit_prefetch._utils.batch_reader import Size
-from lit_prefetch.images._augmentations import Affine, Blend, Hue, LookUp, Resize, Step, Stretch, shift
+from lit_prefetch.images._augmentations import Affine, Blend, Hue, LookUp, ResizePass, Step, Stretch, shift
 from lit_prefetch.images._backends.self_check import pass_order
 from lit_prefetch.images._backends.triton import jobs
 from lit_prefetch.images._context import Fetch
@@ -58,7 +58,7 @@ def _can_run(fetch: Fetch, step: Step) -> bool:
         return False
     if type(step) is Affine:
         return _fits(step.size) and jobs.fits_fixed_point(step)
-    return type(step) is not Resize or _fits(step.size)
+    return type(step) is not ResizePass or _fits(step.size)
 
 
 def recorded(fetch: Fetch, image: Image.Image, *steps: Step, keeps_info: bool = True) -> Image.Image | None:
@@ -80,7 +80,7 @@ def recorded_resize(fetch: Fetch, image: Image.Image, size: Size, interpolation:
     is_vertical_first = pass_order()(image.height, image.width, *size)
     halfway = (size[0], image.width) if is_vertical_first else (image.height, size[1])
     sizes = [size] if halfway in (size, (image.height, image.width)) else [halfway, size]
-    return recorded(fetch, image, *(Resize(one, interpolation) for one in sizes))
+    return recorded(fetch, image, *(ResizePass(one, interpolation) for one in sizes))
 
 
 def point(fetch: Fetch, image: Image.Image, lut: Any, mode: None = None) -> Image.Image | None:
