@@ -132,6 +132,7 @@ SUITES = {
             for title, name, target in (
                 ("own dataset of rows in tensors", "tensor_rows", 0.95),
                 ("own dataset of rows in arrays", "array_rows", 0.95),
+                ("own dataset that scales each row", "scaled_rows", 0.95),
                 ("own dataset that adds noise to each row", "noisy_rows", None),
                 ("own dataset of rows in tensors, at batch size 64", "small_batches", None),
                 ("TensorDataset after random_split", "split", 5),

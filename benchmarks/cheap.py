@@ -46,6 +46,11 @@ class Rows(Dataset):
         return self.x[index], self.y[index]
 
 
+class ScaledRows(Rows):
+    def __getitem__(self, index):
+        return torch.from_numpy(self.x[index]) / 255, int(self.y[index])
+
+
 class NoisyRows(Rows):
     def __getitem__(self, index):
         return self.x[index] + torch.randn(FEATURES), self.y[index]
@@ -72,6 +77,7 @@ def _parquet(x, y, work):
 DATASETS = {
     "tensor_rows": lambda x, y, _: Rows(x, y),
     "array_rows": lambda x, y, _: Rows(x.numpy(), y.numpy()),
+    "scaled_rows": lambda x, y, _: ScaledRows(x.numpy(), y.numpy()),
     "noisy_rows": lambda x, y, _: NoisyRows(x, y),
     "small_batches": lambda x, y, _: Rows(x[:100_000], y[:100_000]),
     "split": lambda x, y, _: random_split(TensorDataset(x, y), [0.9, 0.1])[0],

@@ -20,7 +20,7 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 from torchvision import transforms
 
-from benchmarks.cheap import FEATURES, Linear, NoisyRows, Rows
+from benchmarks.cheap import FEATURES, Linear, NoisyRows, Rows, ScaledRows
 from lit_prefetch import PrefetchCallback, PrefetchDataModule
 
 TURNS = 7
@@ -36,19 +36,25 @@ class ConvertedRows(Rows):
         return torch.from_numpy(self.x[index]).float(), int(self.y[index])
 
 
-class ScaledRows(Rows):
+class ReshapedRows(Rows):
+    """It is known to draw nothing, but is loaded one sample at a time."""
+
     def __getitem__(self, index):
-        return torch.from_numpy(self.x[index]) / 255, int(self.y[index])
+        return self.x[index].reshape(FEATURES), self.y[index]
 
 
 class TransformedRows(Rows):
-    """We cannot tell that it draws nothing, so each sample gets a generator of its own."""
-
     def __getitem__(self, index):
         return self.transform(self.x[index]), self.y[index]
 
     def transform(self, row):
         return row * 2
+
+
+class ComposedRows(TransformedRows):
+    """We cannot tell that it draws nothing, so each sample gets a generator of its own."""
+
+    transform = transforms.Compose([lambda row: row * 2])
 
 
 class Pictures(Dataset):
@@ -122,7 +128,9 @@ def comparisons():
     for treatment, own in (
         ("converted", ConvertedRows(*arrays)),
         ("scaled", ScaledRows(*arrays)),
-        ("given to a transform", TransformedRows(*tensors)),
+        ("given to a method", TransformedRows(*tensors)),
+        ("reshaped", ReshapedRows(*tensors)),
+        ("given to a Compose", ComposedRows(*tensors)),
         ("given noise", NoisyRows(*tensors)),
     ):
         ours = partial(fit, Linear, partial(module, own, batch_size=64, num_workers=0))

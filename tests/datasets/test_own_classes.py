@@ -231,9 +231,17 @@ def test_arithmetic_on_two_arrays_gives_a_dataloaders_bytes_or_error(expression)
         assert outcome(Loader(data, 5)) == outcome(DataLoader(data, 5)), (data.x, data.other)
 
 
+@pytest.mark.parametrize("wrap", [lambda data: data, lambda data: Subset(data, range(99, 0, -1))])
+def test_a_batch_that_is_computed_in_pieces_is_a_dataloaders(wrap):
+    data = type("Long", (Table,), {"__len__": lambda _: 100, "__getitem__": lambda self, i: self.x[i] / 255 - 1})()
+    data.x = torch.randint(256, (100, 3, 64, 64), dtype=torch.uint8)
+    assert trace(data).columns is not None
+    assert outcome(Loader(wrap(data), 90)) == outcome(DataLoader(wrap(data), 90))
+
+
 def test_arithmetic_on_large_rows_is_left_to_workers():
     data = table_with(lambda self, i: self.x[i] / 255)
-    data.x = torch.zeros(12, 3, 64, 64)
+    data.x = torch.zeros(12, 3, 96, 96)
     assert Loader(data, 4, num_workers="auto").num_workers > 0
 
 

@@ -2,13 +2,16 @@
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial, partialmethod
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
+
+# It takes an array and the numbers of rows, and returns those rows as a tensor.
+GatherRows = Callable[[Any, Sequence[int]], Any]
 
 # These draw no random number, and change no argument.
 _FUNCTIONS = "tensor as_tensor from_numpy array asarray Tensor FloatTensor LongTensor".split()
@@ -24,7 +27,9 @@ _EXACT_SOURCES = {
     torch.int64: (*_SMALL_INTEGERS, "int64"),
 }
 # Arithmetic on a larger row takes longer than its calls, so it is better left to workers.
-_MAX_ROW_SIZE = 4096
+_MAX_ROW_SIZE = 16_384
+# How many numbers are computed at once. A larger intermediate result would get new pages from the system each time.
+_PIECE_SIZE = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -40,19 +45,24 @@ class Applied:
 
     function: Callable[..., Any]
     operands: tuple[object, ...]
+    # See `_Known`.
+    row_size: float
 
-    def batch(self, gather: Callable[[Any], Any]) -> torch.Tensor:
-        """``gather`` gives the batch's rows of an array, as a tensor."""
-        values = _to_tensor(None, _evaluate(self, gather))
+    def batch(self, rows: Sequence[int], gather: GatherRows) -> torch.Tensor:
+        step = len(rows) if self.row_size > _MAX_ROW_SIZE else int(_PIECE_SIZE / max(1, self.row_size))
+        starts = range(0, len(rows), step)
+        pieces = [_to_tensor(None, _evaluate(self, rows[start : start + step], gather)) for start in starts]
+        values = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
         return values.reshape(-1).view(values.shape)  # It has the strides of a stack, whatever those of a constant.
 
 
-def _evaluate(column: object, gather: Callable[[Any], Any]) -> Any:
+def _evaluate(column: object, rows: Sequence[int], gather: GatherRows) -> Any:
     if type(column) is Applied:
-        return column.function(*[_evaluate(operand, gather) for operand in column.operands])
+        return column.function(*[_evaluate(operand, rows, gather) for operand in column.operands])
     if type(column) is _Constant:
         return column.value
-    return gather(column).numpy() if type(column) is np.ndarray else gather(column)
+    values = gather(column, rows)
+    return values.numpy() if type(column) is np.ndarray else values
 
 
 def _to_tensor(dtype: torch.dtype | None, values: Any) -> torch.Tensor:
@@ -92,12 +102,12 @@ INDEX = Unknown()
 
 
 class _Known(Unknown):
-    def __init__(self, column: Any, example: Any, is_cheap: bool) -> None:
+    def __init__(self, column: Any, example: Any, size: float) -> None:
         self._column = column
         # One number, with the value's library, type and number of dimensions.
         self._example = example
-        # Whether it is small and on the CPU.
-        self._is_cheap = is_cheap
+        # How many numbers the largest array or row behind it has. It is infinite if one is not on the CPU.
+        self._size = size
 
 
 class _Row(_Known):
@@ -120,16 +130,16 @@ class _Array(_Known):
         array = self._column.value
         if index is not INDEX:
             return Unknown()
-        return _Row(array, self._example[0], self._is_cheap and math.prod(array.shape[1:]) <= _MAX_ROW_SIZE)
+        return _Row(array, self._example[0], self._size / max(1, len(array)))
 
 
 def array_stand_in(value: Any) -> Unknown | None:
     """Return ``None`` unless the value is a tensor, or holds numpy's plain numbers."""
     if type(value) is torch.Tensor:
         example = torch.ones((1,) * value.ndim, dtype=value.dtype, device="cpu", requires_grad=value.requires_grad)
-        return _Array(_Constant(value), example, value.is_cpu)
+        return _Array(_Constant(value), example, value.numel() if value.is_cpu else math.inf)
     if (type(value) is np.ndarray or type(value) in np.sctypeDict.values()) and value.dtype.kind in "biuf":
-        return _Array(_Constant(value), np.ones((1,) * value.ndim, value.dtype), True)
+        return _Array(_Constant(value), np.ones((1,) * value.ndim, value.dtype), value.size)
     return None
 
 
@@ -140,7 +150,7 @@ def _is_among(example: Any, types: tuple[str, ...]) -> bool:
 def _arithmetic(function: Callable[..., Any], pair: tuple[Any, Any]) -> Unknown:
     known = [value for value in pair if type(value) not in (bool, int, float)]
     rows = [value for value in known if type(value) is _Row]
-    if not rows or not all(type(value) in (_Row, _Array) and value._is_cheap for value in known):
+    if not rows or not all(type(value) in (_Row, _Array) and value._size <= _MAX_ROW_SIZE for value in known):
         return Unknown()
     mixes_libraries = len({type(value._example) is torch.Tensor for value in known}) > 1
     # The batch's dimension must line up with no dimension of the other operand.
@@ -156,14 +166,15 @@ def _arithmetic(function: Callable[..., Any], pair: tuple[Any, Any]) -> Unknown:
     if not is_promoted_alike or not _is_among(result, _EXACT_ARITHMETIC):
         return Unknown()
     operands = tuple(value._column if isinstance(value, _Known) else _Constant(value) for value in pair)
-    return _Row(Applied(function, operands), result, True)
+    size = max(value._size for value in known)
+    return _Row(Applied(function, operands, size), result, size)
 
 
 def _as_tensor(row: object, *others: object, dtype: Any = None, **options: object) -> Unknown:
     if type(row) is not _Row or others or options or not _is_among(row._example, _EXACT_SOURCES.get(dtype, ())):
         return Unknown()
     convert = partial(_to_tensor, dtype)
-    return _Row(Applied(convert, (row._column,)), convert(row._example), row._is_cheap)
+    return _Row(Applied(convert, (row._column,), row._size), convert(row._example), row._size)
 
 
 def _from_numpy(row: object) -> Unknown:
@@ -174,7 +185,7 @@ def _int(row: object, *others: object) -> Unknown:
     tensor = _as_tensor(row, *others, dtype=torch.int64)
     if type(tensor) is not _Row or tensor._example.ndim:
         return Unknown()
-    return _Integer(tensor._column, tensor._example, tensor._is_cheap)
+    return _Integer(tensor._column, tensor._example, tensor._size)
 
 
 NUMPY = dict.fromkeys([*_FUNCTIONS, *_DTYPES], INDEX._compute)

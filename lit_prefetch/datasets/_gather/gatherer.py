@@ -5,7 +5,6 @@ The containers are walked for each batch, so a change to any of them shows at on
 
 import array
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -98,7 +97,7 @@ class Gatherer:
         if type(dataset) is Applied:
             if not torch.empty(0).is_cpu:  # Some conversions would move their row to the default device.
                 raise CannotGather
-            return dataset.batch(partial(self._gather, rows=rows))
+            return dataset.batch(rows, self._gather)
         kind = _known_class(dataset)
         if kind is TensorDataset:
             return self._gather_each(dataset.tensors, rows, by_row)
