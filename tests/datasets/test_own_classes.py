@@ -113,6 +113,7 @@ COMPUTED = {
     "scaled": lambda self, i: self.x[i].double() / 255,
     "another row": lambda self, i: (self.x[i], self.x[(i + 1) % 12]),
     "a constant": lambda self, i: (self.x[i], 7),
+    "a tensor and an array": lambda self, i: torch.tensor(self.y[i]) * self.y[i],
     "the whole array": lambda self, i: (self.x[i], self.y),
 }
 OTHERS = {
