@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-# It takes an array and the numbers of rows, and returns those rows as a tensor.
+# It takes a tensor and the numbers of rows, and returns those rows.
 GatherRows = Callable[[Any, Sequence[int]], Any]
 
 # These draw no random number, and change no argument.
@@ -53,7 +53,9 @@ class Applied:
         starts = range(0, len(rows), step)
         pieces = [_to_tensor(None, _evaluate(self, rows[start : start + step], gather)) for start in starts]
         values = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-        return values.reshape(-1).view(values.shape)  # It has the strides of a stack, whatever those of a constant.
+        # Torch calls a tensor contiguous whatever the stride of a dimension of size 1.
+        has_strides_of_a_stack = values.is_contiguous() and 1 not in values.shape
+        return values if has_strides_of_a_stack else values.reshape(-1).view(values.shape)
 
 
 def _evaluate(column: object, rows: Sequence[int], gather: GatherRows) -> Any:
@@ -61,8 +63,7 @@ def _evaluate(column: object, rows: Sequence[int], gather: GatherRows) -> Any:
         return column.function(*[_evaluate(operand, rows, gather) for operand in column.operands])
     if type(column) is _Constant:
         return column.value
-    values = gather(column, rows)
-    return values.numpy() if type(column) is np.ndarray else values
+    return column[np.asarray(rows)] if type(column) is np.ndarray else gather(column, rows)
 
 
 def _to_tensor(dtype: torch.dtype | None, values: Any) -> torch.Tensor:
