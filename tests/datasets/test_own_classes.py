@@ -257,6 +257,7 @@ def test_arithmetic_on_large_rows_is_left_to_workers():
         lambda data, patch: patch.setattr(type(data), "centred", lambda self, row: row),
         lambda data, patch: patch.setattr(data, "centred", shifting(9)),
         lambda data, patch: data.mean.add_(1),
+        lambda data, patch: patch.setattr(data, "__class__", type(table_with(lambda self, i: self.x[i]))),
     ],
 )
 def test_a_change_to_anything_that_the_code_reads_shows_in_the_next_batch(change, monkeypatch):

@@ -64,7 +64,7 @@ class _Trace:
         self._values: list[object] = []
         self._attributes = list(own_attributes(dataset).values())
         self.result: Traced | None = None
-        kind: Any = type(dataset)
+        kind = self._read(type, dataset)
         has_hooks = kind.__getattribute__ is not object.__getattribute__ or hasattr(kind, "__getattr__")
         if not (has_hooks or hasattr(dataset, "__getitems__") or isinstance(dataset, IterableDataset)):
             with suppress(Exception):
