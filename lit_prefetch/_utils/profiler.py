@@ -220,5 +220,9 @@ class ProfileRequest:
     def is_open(self) -> bool:
         return bool(self._seconds_left.value > 0)
 
+    @property
+    def is_half_done(self) -> bool:
+        return bool(self._seconds_left.value <= _SECONDS_A_REQUEST / 2)
+
     def spend(self, seconds: float) -> None:
         self._seconds_left.value -= seconds

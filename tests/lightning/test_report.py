@@ -13,7 +13,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.loggers import CSVLogger
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 from torchvision.transforms import Compose
 
 from lit_prefetch import Loader, PrefetchCallback, PrefetchDataModule, Prefetcher
@@ -29,6 +29,7 @@ from lit_prefetch.datasets import ImageFolder
 from lit_prefetch.images import CenterCrop
 from lit_prefetch.images._context import FusionStats
 from lit_prefetch.images._datasets import Reception
+from lit_prefetch.images._fusing.loader_fusing import Fusing
 from tests.helpers import Numbers, Recorder, Stream, plain, trainer
 from tests.scripts import run_script
 from tests.selection import extra
@@ -178,6 +179,23 @@ def test_a_run_that_waits_hears_so_once_and_its_slow_step_is_named(impatient, ca
     assert notice.count("lit_prefetch: training is waiting for data") == notice.count("Most likely to help") == 1
     assert "A sample's time goes to: Blur " in summary
     assert len(model.seen["train"]) == len(loader.dataset if isinstance(loader, DataLoader) else loader.train)
+
+
+def test_a_profile_that_the_end_of_the_run_cuts_short_does_not_replace_a_whole_one():
+    fusing = Fusing()
+
+    def collate_the_last_batch():
+        fusing.ask_for_profile()
+        with fusing.caching():
+            default_collate([1])
+
+    profiler._event_cost()
+    collate_the_last_batch()
+    assert fusing.sample_times().total == 0
+    with fusing.caching():
+        Compose([Blur()] * 10)(0)
+    collate_the_last_batch()
+    assert fusing.sample_times().shares()["Blur"] > 0.5
 
 
 def test_a_run_that_does_not_wait_is_not_profiled(monkeypatch, capsys):

@@ -134,16 +134,22 @@ class Fusing:
             self._profile_request.spend(time.perf_counter() - began)
 
     def ask_for_profile(self) -> None:
-        """Profile the next few batches, wherever they load."""
+        """Profile the next few batches, wherever they load. A profile that is under way goes on."""
+        if self._profile_request.is_open:
+            return
         with self._lock:
             self._earlier_times = self.stats.times or self._earlier_times
             self.stats.times = None
         self._profile_request.ask()
 
     def sample_times(self) -> SampleTimes:
-        """Return a copy of the latest profile. It is empty if there was none."""
+        """Return a copy of the latest profile. It is empty if there was none.
+
+        One that has barely begun does not count. It may hold only the end of a batch, such as its collation.
+        """
         with self._lock:
-            return copy.deepcopy(self.stats.times or self._earlier_times)
+            latest = self.stats.times if self._profile_request.is_half_done else None
+            return copy.deepcopy(latest or self._earlier_times)
 
     def fetch(self, packer: Packer | None = None) -> AbstractContextManager[None]:
         """Return the context in which a user's code loads and collates a batch."""
