@@ -93,6 +93,22 @@ def test_a_step_that_waits_for_the_gil_counts_as_waiting_though_each_batch_is_re
     assert stats.wait_fraction == pytest.approx(share, abs=0.06)
 
 
+@pytest.mark.parametrize(("taking", "queue_fill", "share"), [(0.2, 0.0, 0), (1, 0.5, 0), (1, 0.0, 0.5)])
+def test_the_time_to_hand_a_batch_over_is_no_wait_for_data(monkeypatch, taking, queue_fill, share):
+    clock = fake_clock(monkeypatch)
+
+    def items():
+        while True:
+            clock["wall"] += taking
+            yield Item(None, queue_fill=queue_fill)
+
+    meter = Meter()
+    stats = meter.add_stage("train", torch.device("cpu"))
+    for _ in itertools.islice(Timed(items(), meter, "train"), 200):
+        clock["wall"] += 1
+    assert stats.wait_fraction == pytest.approx(share, abs=0.01)
+
+
 def flip_at_random(monkeypatch):
     choices = random.Random(0)
 
