@@ -56,8 +56,8 @@ def gather(value: object, group: "dist.ProcessGroup | None" = None) -> list[Any]
     return values
 
 
-def _new_prefix(gather: Gather) -> str:
-    return str(gather(f"lit_prefetch/{uuid.uuid4()}")[0])
+def _new_prefix(collective: Gather) -> str:
+    return str(collective(f"lit_prefetch/{uuid.uuid4()}")[0])
 
 
 def gather_through_store(topic: str, value: object) -> list[Any]:

@@ -98,7 +98,7 @@ def recurses(self, index):
 
 
 shifted = shifting(0.5)
-LOOKUPS = {
+GATHERED = {
     "tuple": lambda self, i: (self.x[i], self.y[i]),
     "dict": lambda self, i: {"y": self.y[i], "x": self.x[i]},
     "alone": lambda self, i: self.y[i],
@@ -108,7 +108,7 @@ LOOKUPS = {
     "methods": lambda self, i: self.doubled(self.centred(self.x[i])),
     "functions": lambda self, i: shifted(scaled(row=self.x[i])),
 }
-COMPUTED = {
+ONE_BY_ONE = {
     "converted twice": lambda self, i: self.x[i].long().float(),
     "scaled": lambda self, i: self.x[i].double() / 255,
     "another row": lambda self, i: (self.x[i], self.x[(i + 1) % 12]),
@@ -140,13 +140,13 @@ def described(batch):
     return [(key, described(value)) for key, value in (batch.items() if type(batch) is dict else enumerate(batch))]
 
 
-@pytest.mark.parametrize("name", [*LOOKUPS, *COMPUTED])
+@pytest.mark.parametrize("name", [*GATHERED, *ONE_BY_ONE])
 @pytest.mark.parametrize(
     "wrap", [lambda data: data, lambda data: Subset(data, [5, -1, 2, 7]), lambda data: data + data]
 )
 def test_the_batches_are_a_dataloaders(name, wrap):
-    data = table_with({**LOOKUPS, **COMPUTED}[name])
-    assert (trace(data).columns is not None) == (name in LOOKUPS)
+    data = table_with({**GATHERED, **ONE_BY_ONE}[name])
+    assert (trace(data).columns is not None) == (name in GATHERED)
     assert list(map(described, Loader(wrap(data), 5))) == list(map(described, DataLoader(wrap(data), 5)))
 
 
@@ -273,7 +273,7 @@ def test_a_change_to_anything_that_the_code_reads_shows_in_the_next_batch(change
 
 
 def test_tracing_does_not_keep_the_dataset_alive():
-    data = table_with(LOOKUPS["methods"])
+    data = table_with(GATHERED["methods"])
     alive = weakref.ref(data)
     gc.disable()
     try:
@@ -316,5 +316,5 @@ def test_auto_starts_no_worker_for_what_it_gathers():
     def workers(method):
         return Loader(table_with(method), 4, num_workers="auto").num_workers
 
-    assert workers(LOOKUPS["tuple"]) == 0
-    assert workers(COMPUTED["scaled"]) > 0
+    assert workers(GATHERED["tuple"]) == 0
+    assert workers(ONE_BY_ONE["scaled"]) > 0

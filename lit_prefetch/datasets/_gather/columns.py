@@ -45,11 +45,12 @@ class Applied:
 
     function: Callable[..., Any]
     operands: tuple[object, ...]
-    # See `_Known`.
+    # The `_size` of the stand-in for its row.
     row_size: float
 
     def batch(self, rows: Sequence[int], gather: GatherRows) -> torch.Tensor:
-        step = len(rows) if self.row_size > _MAX_ROW_SIZE else int(_PIECE_SIZE / max(1, self.row_size))
+        is_large = self.row_size > _MAX_ROW_SIZE  # Such a row is only converted, so pieces would just add a copy.
+        step = len(rows) if is_large else int(_PIECE_SIZE / max(1, self.row_size))
         starts = range(0, len(rows), step)
         pieces = [_to_tensor(None, _evaluate(self, rows[start : start + step], gather)) for start in starts]
         values = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
@@ -103,6 +104,8 @@ INDEX = Unknown()
 
 
 class _Known(Unknown):
+    """Stands for a value that a batch can compute too, as its ``column`` says."""
+
     def __init__(self, column: Any, example: Any, size: float) -> None:
         self._column = column
         # One number, with the value's library, type and number of dimensions.
@@ -128,9 +131,9 @@ class _Integer(_Known):
 
 class _Array(_Known):
     def __getitem__(self, index: object) -> Unknown:  # type: ignore[override]
-        array = self._column.value
         if index is not INDEX:
             return Unknown()
+        array = self._column.value
         return _Row(array, self._example[0], self._size / max(1, len(array)))
 
 
@@ -139,7 +142,8 @@ def array_stand_in(value: Any) -> Unknown | None:
     if type(value) is torch.Tensor:
         example = torch.ones((1,) * value.ndim, dtype=value.dtype, device="cpu", requires_grad=value.requires_grad)
         return _Array(_Constant(value), example, value.numel() if value.is_cpu else math.inf)
-    if (type(value) is np.ndarray or type(value) in np.sctypeDict.values()) and value.dtype.kind in "biuf":
+    is_numpy_scalar = type(value) in np.sctypeDict.values()
+    if (type(value) is np.ndarray or is_numpy_scalar) and value.dtype.kind in "biuf":
         return _Array(_Constant(value), np.ones((1,) * value.ndim, value.dtype), value.size)
     return None
 
@@ -148,27 +152,32 @@ def _is_among(example: Any, types: tuple[str, ...]) -> bool:
     return str(example.dtype).removeprefix("torch.") in types and not getattr(example, "requires_grad", False)
 
 
+def _broadcasts_as_a_row(operands: list[_Known]) -> bool:
+    """Whether the batch's dimension would line up with no dimension of an operand that lacks it."""
+    dimensions = max(operand._example.ndim for operand in operands)
+    return all(operand._example.ndim == dimensions for operand in operands if type(operand) is _Row)
+
+
 def _arithmetic(function: Callable[..., Any], pair: tuple[Any, Any]) -> Unknown:
-    known = [value for value in pair if type(value) not in (bool, int, float)]
-    rows = [value for value in known if type(value) is _Row]
-    if not rows or not all(type(value) in (_Row, _Array) and value._size <= _MAX_ROW_SIZE for value in known):
+    arrays = [value for value in pair if type(value) not in (bool, int, float)]
+    kinds = set(map(type, arrays))
+    if _Row not in kinds or not kinds <= {_Row, _Array}:
         return Unknown()
-    mixes_libraries = len({type(value._example) is torch.Tensor for value in known}) > 1
-    # The batch's dimension must line up with no dimension of the other operand.
-    dimensions = max(value._example.ndim for value in known)
-    if mixes_libraries or any(row._example.ndim != dimensions for row in rows):
+    size = max(array._size for array in arrays)
+    tensors = [array for array in arrays if type(array._example) is torch.Tensor]
+    mixes_libraries = 0 < len(tensors) < len(arrays)
+    if size > _MAX_ROW_SIZE or mixes_libraries or not _broadcasts_as_a_row(arrays):
         return Unknown()
-    examples = [value._example if isinstance(value, _Known) else value for value in pair]
-    batches = [example[None] if type(value) is _Row else example for value, example in zip(pair, examples, strict=True)]
+
+    operands = [value if isinstance(value, _Known) else _Known(_Constant(value), value, 1) for value in pair]
+    as_batches = [operand._example[None] if type(operand) is _Row else operand._example for operand in operands]
     with np.errstate(all="ignore"):
-        result = function(*examples)
-        # The libraries promote a single number by other rules than an array.
-        is_promoted_alike = function(*batches).dtype == result.dtype
-    if not is_promoted_alike or not _is_among(result, _EXACT_ARITHMETIC):
+        of_a_row = function(*[operand._example for operand in operands])
+        of_a_batch = function(*as_batches)
+    # The libraries promote a single number by other rules than an array.
+    if of_a_batch.dtype != of_a_row.dtype or not _is_among(of_a_row, _EXACT_ARITHMETIC):
         return Unknown()
-    operands = tuple(value._column if isinstance(value, _Known) else _Constant(value) for value in pair)
-    size = max(value._size for value in known)
-    return _Row(Applied(function, operands, size), result, size)
+    return _Row(Applied(function, tuple(operand._column for operand in operands), size), of_a_row, size)
 
 
 def _as_tensor(row: object, *others: object, dtype: Any = None, **options: object) -> Unknown:

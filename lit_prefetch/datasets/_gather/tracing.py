@@ -5,11 +5,10 @@ can have no effect, and anything that the stand-ins do not know ends the trace.
 """
 
 import dis
-import functools
 import operator
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from types import CellType, CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from lit_prefetch.datasets._gather import columns
 _CONSTANTS = (type(None), bool, int, float, str)
 # A `try` would hide the end of the trace.
 _TRY = {"PUSH_EXC_INFO", "SETUP_FINALLY"}
-_EFFECTS = {f"{action}_{target}" for action in ("STORE", "DELETE") for target in ("GLOBAL", "DEREF", "ATTR")}
+_EFFECTS = {"STORE_GLOBAL", "DELETE_GLOBAL", "STORE_DEREF", "DELETE_DEREF", "STORE_ATTR", "DELETE_ATTR"}
 _MISSING = object()
 
 
@@ -32,7 +31,7 @@ class Traced(NamedTuple):
     columns: Any
 
 
-@functools.lru_cache(maxsize=256)
+@lru_cache(maxsize=256)
 def _can_be_traced(code: CodeType) -> bool:
     """Nested code and special names lead past the stand-ins."""
     operations = {instruction.opname for instruction in dis.get_instructions(code)}
@@ -55,6 +54,8 @@ class _Self:
 
 
 class _Trace:
+    """One run of a dataset's ``__getitem__`` on stand-ins, with all that its ``result`` depends on."""
+
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
         # By id, so that `is` gives what it would.
@@ -89,16 +90,19 @@ class _Trace:
     def _attribute(self, name: str) -> object:
         member = self._class_member(name)
         own = own_attributes(self._dataset).get(name, _MISSING)
-        if type(member) is FunctionType and own is _MISSING:
-            return partial(self._call, member, self._stand_in(self._dataset))
+        if member is _MISSING:
+            return self._stand_in(own)
         # A property would come before the dataset's own attribute. It has no stand-in, and so ends the trace here.
         inherited = self._stand_in(member.__func__ if type(member) is staticmethod else member)
-        if own is _MISSING and member is _MISSING:
-            raise AttributeError(name)
-        return inherited if own is _MISSING else self._stand_in(own)
+        if own is not _MISSING:
+            return self._stand_in(own)
+        if type(member) is FunctionType:
+            return partial(self._call, member, self._stand_in(self._dataset))
+        return inherited
 
     def _stand_in(self, value: object) -> object:
-        if type(value) in _CONSTANTS or value is _MISSING:
+        """Raise ``TypeError`` for a value that has none, such as ``_MISSING``."""
+        if type(value) in _CONSTANTS:
             return value
         if id(value) not in self._stand_ins:
             self._stand_ins[id(value)] = self._new_stand_in(value)
